@@ -1,0 +1,1 @@
+"""FP4 training and fused tensor-parallel matmuls for PaddlePaddle."""
