@@ -1,0 +1,219 @@
+// What a device must implement. Pointers, sizes and a stream: no framework is named here.
+//
+// Arrays are row-major and dense unless they have a stride. Any size may be 0, and any pointer may be
+// aligned to its element only. A null output is not wanted. No kernel waits for the device; errors are
+// thrown as std::exception.
+#pragma once
+
+#include "types.h"
+
+namespace fp4 {
+
+struct Context {
+  void* stream;
+  // Device memory that stays valid for work queued on `stream` during this call.
+  void* (*allocate)(void* owner, int64_t bytes);
+  void* owner;
+
+  template <typename T>
+  T* scratch(int64_t count) const {
+    return static_cast<T*>(allocate(owner, count * int64_t(sizeof(T))));
+  }
+};
+
+template <typename Pointer>
+struct Typed {
+  Pointer data;
+  DType dtype;
+};
+using Input = Typed<const void*>;
+using Output = Typed<void*>;
+
+// One factor for each index (stride 1), one for all (stride 0), or none (null).
+struct Factors {
+  const float* data;
+  int64_t stride;
+
+  FP4_INLINE float operator[](int64_t i) const { return data ? data[i * stride] : 1.f; }
+};
+
+// How a kernel's [rows, cols] input comes from memory. Activations and their gradients are rounded to
+// `dtype`, so that a fused kernel gives what two kernels would.
+enum class Transform : int32_t {
+  none,
+  gelu,             // gelu(data)
+  swiglu,           // data is [rows, 2 cols], gate then up: silu(gate) * up
+  gelu_backward,    // data * gelu_slope(saved)
+  swiglu_backward,  // data is [rows, cols / 2]: data * up * silu_slope(gate), then data * silu(gate)
+  hadamard,         // hadamard16 on each 16 columns, with zeros past `stored_cols`; not rounded
+};
+
+struct Source {
+  const void* data;
+  const void* saved;  // [rows, cols]: the activation's input, for the backward transforms
+  DType dtype;        // of both: f32, bf16 or f16
+  int64_t rows, cols;
+  int64_t stored_cols;  // of `data`
+  Transform transform;
+  uint32_t signs;
+};
+
+// Where a tensor-wide scale comes from, if not from the source's own amax (see scales.h).
+struct TensorRange {
+  const float* amax;  // replaces the source's amax: the one that ranks agreed on
+  const int32_t* history;
+  int32_t* next_history;
+  int64_t history_length;
+  int32_t margin;
+};
+
+// A group is the tensor, a row or a column. Unused slots have index -1 and value 0; order is free.
+struct Outliers {
+  int64_t capacity;      // slots a group; 0 where there is no compensation
+  Output index;          // [groups, capacity], i16, i32 or i64: position within the group
+  Output value;          // [groups, capacity]: the value before clamping, in the source's dtype
+  float* bounds;         // [groups, 2]: low, high; a zero is +0, and a non-finite group has 0, 0
+  float* folded_scales;  // [rows]: for 4-bit codes by token only, else null
+};
+
+struct Packed {
+  Format format;
+  Granularity granularity;
+  int64_t rows, cols;
+  uint8_t* codes;  // [rows, code_bytes(cols)]
+  // f32 [groups], or for block formats u8 [rows or ceil(rows / 16), ceil(cols / block_width)].
+  void* scales;
+  float* tensor_scale;          // nvfp4 only
+  int64_t tensor_scale_stride;  // 1 where rows gathered from several ranks each keep their own
+  Outliers outliers;
+};
+
+struct QuantizeArgs {
+  Source source;
+  Scaling scaling;
+  Rounding rounding;
+  // Each group of n values is clamped to [sorted[below], sorted[n - 1 - above]] and scaled by the
+  // larger bound's magnitude. Never with block formats, `range` or the Hadamard transform.
+  int64_t below, above;
+  const int64_t* seed;
+  uint32_t salt;
+  TensorRange range;  // tensor granularity; nvfp4 reads `amax` alone
+  Packed out;
+  // [rows, round_up(cols, 16)]: what `expand` gives for `out` as an e4m3 operand. Only for e2m1 and
+  // e1m2 by token.
+  uint8_t* operand;
+};
+
+enum class Expansion : int32_t {
+  // decode * scale + residual, or decode * block scale * tensor scale, saturated to the output's dtype.
+  values,
+  // Exact codes, with the f32 scales left to the GEMM. Block formats give bf16 (decode * block scale),
+  // e5m2 gives e5m2 and the rest e4m3, folded where there are `folded_scales`.
+  operand,
+};
+
+struct ExpandArgs {
+  Packed in;
+  Expansion expansion;
+  bool transpose;
+  Output out;
+  int64_t stride;  // of the output's rows; the padding is zeroed
+};
+
+// One FP8 copy of the source, with one scale: that of source * factors, or the one `range` gives.
+// A copy with no `codes` is not wanted.
+struct Cast {
+  Factors factors;
+  uint8_t* codes;
+  int64_t stride;  // the padding is zeroed
+  float* scale;
+};
+
+struct CastTransposeArgs {
+  Source source;
+  Format format;  // e4m3 or e5m2, rounded to nearest even
+  Scaling scaling;
+  TensorRange range;   // only where neither copy has factors
+  Cast straight;       // [rows, stride]; a factor for each column
+  Cast transposed;     // [cols, stride]; a factor for each row of the source
+  float* column_sums;  // [cols], of the source itself, added in an order that repeats
+};
+
+struct EvaluateArgs {
+  Source source;
+  bool transpose;
+  Output out;
+  float* column_sums;
+};
+
+// [rows, depth], or [depth, rows] if transposed (f32, bf16 and f16 only). Elements of a row past
+// `depth` and before `stride` are zero.
+struct Operand {
+  Input values;  // e4m3, e5m2, bf16, f16 or f32; the two sides may differ
+  int64_t rows, stride;
+  bool transposed;
+  Factors scales;
+};
+
+// Multiplies element (i, j) by weight_dge(weight[i, j], scale), the scale being that of i or of j.
+struct Dge {
+  Input weight;  // null: no DGE
+  Factors scales;
+  bool by_row;
+  float k, limit;
+};
+
+// out[i, j] = sum(a[i, :] * b[j, :]) * alpha * (a.scales[i] * b.scales[j]) * dge + bias[j] + addend[i, j]
+struct GemmArgs {
+  Operand a, b;
+  int64_t depth;
+  float alpha;
+  Dge dge;
+  Input bias, addend;
+  Output out;
+};
+
+// out = values * dge, where absent values are ones.
+struct DgeArgs {
+  int64_t rows, cols;
+  Input values;
+  Dge dge;
+  Output out;
+};
+
+// out = parts[0] + parts[1] + ... + bias[j] + addend[i, j], in fp32 and in that order.
+struct SumArgs {
+  static constexpr int kMaxParts = 16;
+  int64_t rows, cols;
+  const void* parts[kMaxParts];
+  int32_t count;
+  DType dtype;
+  Input bias, addend;
+  Output out;
+};
+
+class Kernels {
+ public:
+  // One line for users: the instruction set or GPU, and the GEMM in use.
+  virtual const char* describe() const = 0;
+  // The largest magnitude; NaN if any value is not finite, unless `finite_only` skips those.
+  virtual void amax(const Context&, const Source&, bool finite_only, float* out) const = 0;
+  virtual void quantize(const Context&, const QuantizeArgs&) const = 0;
+  virtual void expand(const Context&, const ExpandArgs&) const = 0;
+  virtual void cast_transpose(const Context&, const CastTransposeArgs&) const = 0;
+  virtual void evaluate(const Context&, const EvaluateArgs&) const = 0;
+  virtual void gemm(const Context&, const GemmArgs&) const = 0;
+  virtual void dge(const Context&, const DgeArgs&) const = 0;
+  virtual void sum(const Context&, const SumArgs&) const = 0;
+
+ protected:
+  ~Kernels() = default;
+};
+
+}  // namespace fp4
+
+#define FP4_EXPORT extern "C" __attribute__((visibility("default")))
+
+// The one symbol of a device library. `setting` is for the device to read: the CPU takes the path of
+// oneDNN. Throws, with the reason, where the device can't be used.
+FP4_EXPORT const fp4::Kernels* fp4_device_kernels(const char* setting);
