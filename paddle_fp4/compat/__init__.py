@@ -1,0 +1,1 @@
+"""Other projects' names and gaps, kept out of the core."""
