@@ -26,3 +26,5 @@ FP4_EXPORT const char* fp4_op_inputs(const char* op);
 FP4_EXPORT const char* fp4_op_outputs(const char* op);
 // Null for a device that is not loaded.
 FP4_EXPORT const char* fp4_describe_device(const char* name);
+// The widest CPU device that this machine runs: 0 baseline, 1 AVX2, 2 AVX-512.
+FP4_EXPORT int fp4_cpu_level();

@@ -121,7 +121,7 @@ struct ExpandArgs {
 };
 
 // One FP8 copy of the source, with one scale: that of source * factors, or the one `range` gives.
-// A copy with no `codes` is not wanted.
+// A copy with no `scale` is not wanted.
 struct Cast {
   Factors factors;
   uint8_t* codes;

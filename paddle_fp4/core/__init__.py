@@ -1,0 +1,1 @@
+"""Formats, recipes, flags and the steps of a linear layer. Nothing here imports Paddle."""

@@ -1,0 +1,86 @@
+"""How one tensor is quantized, and which combinations of options exist."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Real
+
+FORMATS = ("e2m1", "e1m2", "e4m3", "e5m2", "mxfp4", "nvfp4")
+FP8_FORMATS = ("e4m3", "e5m2")
+BLOCK_WIDTHS = {"mxfp4": 32, "nvfp4": 16}
+ROUNDINGS = ("nearest_even", "nearest_up", "stochastic")
+
+# The first of each is the default.
+_SCALINGS = {"mxfp4": ("floor", "rceil"), "nvfp4": ("exact",)}
+_GRANULARITIES = {"mxfp4": ("block",), "nvfp4": ("block", "tile")}
+
+
+def check_choice(name: str, value: object, choices: Collection[str], context: str = "") -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is not known{context}. It may be: {', '.join(choices)}.")
+
+
+def check_clip(clip: object, name: str = "clip") -> None:
+    meaning = "It is the upper quantile: 0.99 clamps 1% at each end."
+    if isinstance(clip, bool) or not isinstance(clip, Real):
+        raise TypeError(f"{name}={clip!r} is not a number in (0.5, 1]. {meaning}")
+    if not 0.5 < float(clip) <= 1:
+        raise ValueError(f"{name}={clip} is outside (0.5, 1]. {meaning}")
+
+
+def check_switch(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise TypeError(f"{name}={value!r} is not a switch. It may be True or False.")
+
+
+@dataclass(frozen=True)
+class Spec:
+    format: str
+    granularity: str
+    scaling: str = "exact"
+    rounding: str = "nearest_even"
+    clip: float | None = None
+    compensate: bool = True
+    delayed: bool = False
+
+    @classmethod
+    def checked(
+        cls,
+        format: str,
+        granularity: str,
+        scaling: str | None,
+        rounding: str,
+        clip: float | None,
+        compensate: bool,
+    ) -> Spec:
+        """Build a spec from a user's arguments."""
+        check_choice("format", format, FORMATS)
+        scalings = _SCALINGS.get(format, ("exact", "pow2"))
+        scaling = scalings[0] if scaling is None else scaling
+        if format in BLOCK_WIDTHS and granularity == "token":
+            granularity = "block"  # "token" is the default argument, and blocks lie within a token
+        granularities = _GRANULARITIES.get(format, ("token", "tensor", "channel"))
+        check_choice("granularity", granularity, granularities, f" for {format}")
+        check_choice("scaling", scaling, scalings, f" for {format}")
+        check_choice("rounding", rounding, ROUNDINGS)
+        check_switch("compensate", compensate)
+        if clip is not None:
+            check_clip(clip)
+            if format in BLOCK_WIDTHS and clip != 1:
+                raise ValueError(
+                    f"clip={clip} does not apply to {format}, whose block scales already confine outliers. "
+                    "Leave clip out, or use e2m1."
+                )
+        return cls(format, granularity, scaling, rounding, clip, bool(compensate))
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.granularity == "tensor" or self.format == "nvfp4"
+
+    def clamp_counts(self, rows: int, cols: int) -> tuple[int, int]:
+        """Return how many of a group's sorted values lie below its low bound, and above its high one."""
+        size = {"token": cols, "channel": rows}.get(self.granularity, rows * cols)
+        if self.clip is None or size == 0:
+            return 0, 0
+        return int((1 - self.clip) * size), size - 1 - min(int(self.clip * size), size - 1)

@@ -1,0 +1,149 @@
+"""Recipes: what happens to each operand of a linear layer, as data."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from paddle_fp4.core import flags
+from paddle_fp4.core.formats import Spec, check_choice, check_clip, check_switch
+
+_log = logging.getLogger("paddle_fp4")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Each tuple is a chain: a value goes through every spec in turn. An empty one leaves it as it is."""
+
+    input: tuple[Spec, ...] = ()
+    weight: tuple[Spec, ...] = ()
+    gradient: Spec | None = None
+    transpose_weight: bool = False  # quantize [out, in], so that blocks lie along `in`
+    hadamard: bool = False  # rotate and quantize both operands of the weight gradient along tokens
+    dge: bool = False
+
+
+_FP8 = Spec("e4m3", "tensor")
+_FP8_DELAYED = replace(_FP8, delayed=True)
+# A power of two gives the same values whether a gradient is cast whole or shard by shard.
+_GRADIENT = Spec("e5m2", "tensor", "pow2")
+_GRADIENT_DELAYED = Spec("e5m2", "tensor", delayed=True)
+_MSAMP = Spec("e2m1", "token", "pow2", "nearest_up")
+_MXFP4 = Spec("mxfp4", "block", "floor")
+_NVFP4 = Spec("nvfp4", "block")
+
+# For each recipe: its scheme, then the input's and the weight's chain when that operand is left in FP8.
+_SCHEMES: dict[str, tuple[Scheme, tuple[Spec, ...], tuple[Spec, ...]]] = {
+    "fp4": (
+        Scheme((Spec("e2m1", "token"),), (Spec("e2m1", "channel"),), _GRADIENT),
+        (Spec("e4m3", "token"),),
+        (Spec("e4m3", "channel"),),
+    ),
+    "fp8": (Scheme(gradient=_GRADIENT_DELAYED), (_FP8_DELAYED,), (_FP8,)),
+    "msamp": (Scheme((_MSAMP, _FP8_DELAYED), (_MSAMP, _FP8), _GRADIENT_DELAYED), (_FP8_DELAYED,), (_FP8,)),
+    "mxfp4": (Scheme((_MXFP4,), (_MXFP4,), _GRADIENT, transpose_weight=True), (_FP8,), (_FP8,)),
+    "nvfp4": (
+        Scheme(
+            (_NVFP4,),
+            (replace(_NVFP4, granularity="tile"),),
+            replace(_NVFP4, rounding="stochastic"),
+            hadamard=True,
+        ),
+        (_FP8,),
+        (_FP8,),
+    ),
+    "off": (Scheme(), (), ()),
+}
+# Clamping and DGE belong to e2m1 with one scale a row or column.
+_CLAMPING = ("fp4", "msamp")
+_OPTIONS = ("weight", "activation", "dge", "clip", "compensate")
+_MSAMP_FLAGS = {
+    "weight": "MSAMP_USE_WEIGHT_SIMULATE_FP4",
+    "activation": "MSAMP_USE_ACTIVATION_SIMULATE_FP4",
+    "dge": "MSAMP_USE_WEIGHT_DIFFERENTIABLE_GRADIENT_ESTIMATOR",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A frozen description of a layer's quantization. Get one from `preset` or `from_env`."""
+
+    name: str
+    weight: bool
+    activation: bool
+    dge: bool
+    clip: float | None
+    compensate: bool
+
+    def __post_init__(self) -> None:
+        check_choice("recipe", self.name, flags.RECIPES)
+        for option in ("weight", "activation", "dge", "compensate"):
+            check_switch(option, getattr(self, option))
+        if self.clip is not None:
+            check_clip(self.clip)
+        if self.dge and not (self.weight and self.name in _CLAMPING):
+            raise ValueError(
+                f"dge=True needs FP4 weights scaled by channel, which {self.name!r} with "
+                f"weight={self.weight} does not have. Use fp4 or msamp with weight on, or turn dge off."
+            )
+
+    @classmethod
+    def preset(cls, name: str = "fp4", **overrides: Any) -> Recipe:
+        """Return a named recipe, with any of weight, activation, dge, clip and compensate changed."""
+        check_choice("recipe", name, flags.RECIPES)
+        given = {key.removeprefix("flags_").removeprefix("fp4_"): value for key, value in overrides.items()}
+        for option in given:
+            check_choice("option", option, _OPTIONS)
+        four_bit, clamps = bool(_SCHEMES[name][0].input), name in _CLAMPING
+        base = cls(name, four_bit, four_bit, False, 0.99 if clamps else None, name == "fp4")
+        recipe = replace(base, **{"dge": bool(clamps and given.get("weight", True)), **given})
+        idle = [] if four_bit else ["weight", "activation"]
+        idle += [] if clamps else ["clip", "compensate"]
+        # Only a warning: one config often serves several recipes, the baseline among them.
+        for option in idle:
+            if getattr(recipe, option) != getattr(base, option):
+                _log.warning("%s=%s has no effect under the recipe %s.", option, given[option], name)
+        return replace(recipe, **{option: getattr(base, option) for option in idle})
+
+    @classmethod
+    def requested(cls) -> Recipe | None:
+        """Return the recipe that the flags ask for, or None if they ask for none."""
+        flags.check_environment()
+        name = flags.read("FLAGS_FP4_RECIPE")
+        given = {option: flags.read(f"FLAGS_FP4_{option.upper()}") for option in _OPTIONS}
+        given = {option: value for option, value in given.items() if value is not None}
+        parts = {option: bool(flags.read(flag)) for option, flag in _MSAMP_FLAGS.items()}
+        if any(parts.values()):
+            if name in (None, "msamp"):
+                return cls.preset("msamp", **parts | given)
+            _log.warning("FLAGS_FP4_RECIPE=%s is used, so the MSAMP_USE_* variables have no effect.", name)
+        return cls.preset(name or "fp4", **given) if name or given else None
+
+    @classmethod
+    def from_env(cls) -> Recipe:
+        """Return the recipe that the flags ask for, or else fp4."""
+        return cls.requested() or cls.preset()
+
+    @cached_property
+    def scheme(self) -> Scheme:
+        scheme, fp8_input, fp8_weight = _SCHEMES[self.name]
+        chain = scheme.input if self.activation else fp8_input
+        if self.activation and self.name in _CLAMPING:
+            chain = (replace(chain[0], clip=self.clip, compensate=self.compensate), *chain[1:])
+        return replace(scheme, input=chain, weight=scheme.weight if self.weight else fp8_weight, dge=self.dge)
+
+
+PRESETS = {name: Recipe.preset(name) for name in flags.RECIPES}
+
+
+def resolve(recipe: Recipe | str | None) -> Recipe:
+    """Interpret a `recipe=` argument. Only None reads the flags."""
+    if recipe is None:
+        return Recipe.from_env()
+    if isinstance(recipe, str):
+        return Recipe.preset(recipe)
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe={recipe!r} is not a recipe. It may be a Recipe or: {', '.join(PRESETS)}.")
+    return recipe

@@ -1,0 +1,102 @@
+#include "arguments.h"
+
+namespace fp4 {
+
+Format read_format(const Call& call) {
+  return call.choice<Format>("format", "e2m1 e1m2 e4m3 e5m2 mxfp4 nvfp4");
+}
+
+Granularity read_granularity(const Call& call, Format format) {
+  const auto granularity = call.choice<Granularity>("granularity", "tensor token channel block tile");
+  const bool fits = granularity == Granularity::tile
+                        ? format == Format::nvfp4
+                        : is_block(format) == (granularity == Granularity::block);
+  call.require(fits, "this granularity does not go with this format");
+  return granularity;
+}
+
+int64_t group_count(const Packed& p) {
+  return p.granularity == Granularity::token ? p.rows : p.granularity == Granularity::channel ? p.cols : 1;
+}
+
+int64_t group_size(const Packed& p) {
+  if (p.granularity == Granularity::tensor) return p.rows * p.cols;
+  return p.granularity == Granularity::channel ? p.rows : p.cols;
+}
+
+Shape scales_shape(const Packed& p) {
+  if (!is_block(p.format)) return {group_count(p)};
+  const int64_t rows = p.granularity == Granularity::tile ? ceil_div(p.rows, 16) : p.rows;
+  return {rows, ceil_div(p.cols, block_width(p.format))};
+}
+
+Source read_source(const Call& call) {
+  const Fp4Tensor& x = call.input("x", kFloats, {-1, -1});
+  const auto transform =
+      call.choice<Transform>("transform", "none gelu swiglu gelu_backward swiglu_backward hadamard");
+  Source source{x.data,     nullptr,    x.dtype,   x.shape[0],
+                x.shape[1], x.shape[1], transform, uint32_t(call.integer("signs"))};
+  if (transform == Transform::swiglu) {
+    call.require(source.cols % 2 == 0, "swiglu needs an even number of columns");
+    source.cols /= 2;
+  }
+  if (transform == Transform::swiglu_backward) source.cols *= 2;
+  if (transform == Transform::hadamard) source.cols = round_up(source.cols, 16);
+  if (transform == Transform::gelu_backward || transform == Transform::swiglu_backward) {
+    source.saved = call.input("saved", {x.dtype}, {source.rows, source.cols}).data;
+  }
+  return source;
+}
+
+Packed read_packed(const Call& call) {
+  Packed p{};
+  p.format = read_format(call);
+  p.granularity = read_granularity(call, p.format);
+  p.cols = call.integer("cols");
+  call.require(p.cols >= 0, "cols must not be negative");
+  const Fp4Tensor& codes = call.input("codes", {DType::u8}, {-1, code_bytes(p.format, p.cols)});
+  p.rows = codes.shape[0];
+  p.codes = static_cast<uint8_t*>(codes.data);
+  p.scales = call.input("scales", {is_block(p.format) ? DType::u8 : DType::f32}, scales_shape(p)).data;
+  if (p.format == Format::nvfp4) {
+    p.tensor_scale_stride = call.input("tensor_scale").rank == 2;
+    const Shape shape = p.tensor_scale_stride ? Shape{p.rows, 1} : Shape{1};
+    p.tensor_scale = static_cast<float*>(call.input("tensor_scale", {DType::f32}, shape).data);
+  }
+  if (!call.has("bounds")) return p;
+
+  call.require(!is_block(p.format), "block formats have no outliers");
+  const int64_t groups = group_count(p);
+  const Fp4Tensor& index = call.input("outlier_index", {DType::i16, DType::i32, DType::i64}, {groups, -1});
+  const Fp4Tensor& value = call.input("outlier_value", kFloats, {groups, index.shape[1]});
+  p.outliers = {index.shape[1],
+                {index.data, index.dtype},
+                {value.data, value.dtype},
+                static_cast<float*>(call.input("bounds", {DType::f32}, {groups, 2}).data),
+                nullptr};
+  if (is_four_bit(p.format) && p.granularity == Granularity::token) {
+    p.outliers.folded_scales = static_cast<float*>(call.input("folded_scales", {DType::f32}, {groups}).data);
+  }
+  return p;
+}
+
+DType operand_dtype(Format format) {
+  return is_block(format) ? DType::bf16 : format == Format::e5m2 ? DType::e5m2 : DType::e4m3;
+}
+
+Operand read_operand(const Call& call, const std::string& side) {
+  const int encoding = call.choice<int>(side + "_encoding", "plain e4m3 e5m2");
+  const Fp4Tensor& values =
+      encoding ? call.input(side, {DType::u8}, {-1, -1}) : call.input(side, kFloats, {-1, -1});
+  const bool transposed = call.integer(side + "_transposed");
+  call.require(!(encoding && transposed), "an FP8 operand can't be transposed");
+  const int64_t rows = values.shape[transposed], width = values.shape[!transposed],
+                depth = call.integer("depth");
+  if (depth < 0 || (width != depth && (transposed || width != round_up(depth, kOperandAlignment)))) {
+    call.fail(side + " has depth " + std::to_string(width) + " and must have " + std::to_string(depth));
+  }
+  const DType dtype = encoding == 1 ? DType::e4m3 : encoding == 2 ? DType::e5m2 : values.dtype;
+  return {{values.data, dtype}, rows, values.shape[1], transposed, call.factors(side + "_scales", rows)};
+}
+
+}  // namespace fp4

@@ -1,0 +1,152 @@
+// The ops that change a matrix's representation. An amax crosses their interface as int32 bits, so
+// that an integer maximum over ranks keeps a NaN.
+#include <algorithm>
+
+#include "arguments.h"
+
+namespace fp4 {
+namespace {
+
+Scaling read_scaling(const Call& call, Format format) {
+  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil");
+  call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil),
+               "this scaling does not go with this format");
+  return scaling;
+}
+
+TensorRange read_range(Call& call) {
+  TensorRange range{};
+  range.amax = static_cast<const float*>(call.optional("amax", {DType::i32}, {1}).data);
+  if (!call.has("history")) return range;
+  const Fp4Tensor& history = call.input("history", {DType::i32}, {-1});
+  range.history = static_cast<const int32_t*>(history.data);
+  range.history_length = history.shape[0];
+  range.next_history = call.output_as<int32_t>("next_history", DType::i32, {range.history_length});
+  range.margin = int32_t(call.integer("margin"));
+  call.require(range.history_length > 0, "history must not be empty");
+  call.require(0 <= range.margin && range.margin < 127, "margin must be in 0..126");
+  return range;
+}
+
+void declare_outliers(Call& call, DType dtype, int64_t capacity, Packed& packed) {
+  const int64_t groups = group_count(packed), size = group_size(packed);
+  const DType index = size <= (1 << 15) ? DType::i16 : size <= (int64_t(1) << 31) ? DType::i32 : DType::i64;
+  packed.outliers = {capacity, call.output("outlier_index", index, {groups, capacity}),
+                     call.output("outlier_value", dtype, {groups, capacity}),
+                     call.output_as<float>("bounds", DType::f32, {groups, 2}), nullptr};
+  if (is_four_bit(packed.format) && packed.granularity == Granularity::token) {
+    packed.outliers.folded_scales = call.output_as<float>("folded_scales", DType::f32, {groups});
+  }
+}
+
+void amax(Call& call) {
+  const Source source = read_source(call);
+  float* out = call.output_as<float>("amax", DType::i32, {1});
+  if (!call.inferring()) call.kernels().amax(call.context(), source, call.integer("finite_only"), out);
+}
+
+void quantize(Call& call) {
+  QuantizeArgs args{};
+  Packed& out = args.out;
+  args.source = read_source(call);
+  out.format = read_format(call);
+  out.granularity = read_granularity(call, out.format);
+  out.rows = args.source.rows;
+  out.cols = args.source.cols;
+  args.scaling = read_scaling(call, out.format);
+  args.rounding = call.choice<Rounding>("rounding", "nearest_even nearest_up stochastic");
+  if (args.rounding == Rounding::stochastic) {
+    args.seed = static_cast<const int64_t*>(call.input("seed", {DType::i64}, {1}).data);
+    args.salt = uint32_t(call.integer("salt"));
+  }
+  const bool by_tensor = out.granularity == Granularity::tensor;
+  call.require(!call.has("history") || by_tensor, "a history needs granularity=tensor");
+  call.require(!call.has("amax") || by_tensor || out.format == Format::nvfp4, "an amax needs a tensor scale");
+  args.range = read_range(call);
+
+  args.below = call.integer("below");
+  args.above = call.integer("above");
+  const int64_t clamped = args.below + args.above;
+  call.require(args.below >= 0 && args.above >= 0 && clamped < std::max<int64_t>(group_size(out), 1),
+               "below and above must leave a value of each group unclamped");
+  call.require(!clamped || !(is_block(out.format) || call.has("amax") || call.has("history") ||
+                             args.source.transform == Transform::hadamard),
+               "clamping does not go with block formats, a given range or the Hadamard transform");
+
+  out.codes = call.output_as<uint8_t>("codes", DType::u8, {out.rows, code_bytes(out.format, out.cols)});
+  out.scales = call.output("scales", is_block(out.format) ? DType::u8 : DType::f32, scales_shape(out)).data;
+  if (out.format == Format::nvfp4) out.tensor_scale = call.output_as<float>("tensor_scale", DType::f32, {1});
+  if (clamped && call.integer("compensate")) declare_outliers(call, args.source.dtype, clamped, out);
+  if (call.integer("operand")) {
+    call.require(is_four_bit(out.format) && out.granularity == Granularity::token,
+                 "an operand needs e2m1 or e1m2 by token");
+    args.operand =
+        call.output_as<uint8_t>("operand", DType::u8, {out.rows, round_up(out.cols, kOperandAlignment)});
+  }
+  if (!call.inferring()) call.kernels().quantize(call.context(), args);
+}
+
+void expand(Call& call) {
+  ExpandArgs args{};
+  args.in = read_packed(call);
+  args.expansion = call.choice<Expansion>("expansion", "values operand");
+  args.transpose = call.integer("transpose");
+  const int64_t rows = args.transpose ? args.in.cols : args.in.rows;
+  args.stride = args.transpose ? args.in.rows : args.in.cols;
+  DType dtype = call.float_dtype("dtype", DType::f32);
+  if (args.expansion == Expansion::operand) {
+    call.require(!call.has("bounds") || call.has("folded_scales"), "these outliers can't be folded");
+    args.stride = round_up(args.stride, kOperandAlignment);
+    dtype = operand_dtype(args.in.format);
+  }
+  args.out = call.output("out", dtype, {rows, args.stride});
+  if (!call.inferring()) call.kernels().expand(call.context(), args);
+}
+
+Cast declare_cast(Call& call, const std::string& name, const char* factors, int64_t rows, int64_t cols) {
+  if (!call.integer(name)) return {};
+  call.require(!call.has(factors) || !(call.has("amax") || call.has("history")),
+               "factors exclude a given range");
+  const int64_t stride = call.integer("pad", 1) ? round_up(cols, kOperandAlignment) : cols;
+  return {call.factors(factors, cols), call.output_as<uint8_t>(name, DType::u8, {rows, stride}), stride,
+          call.output_as<float>(name + "_scale", DType::f32, {1})};
+}
+
+void cast_transpose(Call& call) {
+  CastTransposeArgs args{};
+  args.source = read_source(call);
+  args.format = read_format(call);
+  call.require(!is_four_bit(args.format), "format must be e4m3 or e5m2");
+  args.scaling = read_scaling(call, args.format);
+  args.range = read_range(call);
+  args.straight = declare_cast(call, "straight", "column_factors", args.source.rows, args.source.cols);
+  args.transposed = declare_cast(call, "transposed", "row_factors", args.source.cols, args.source.rows);
+  if (call.integer("sums"))
+    args.column_sums = call.output_as<float>("column_sums", DType::f32, {args.source.cols});
+  if (!call.inferring()) call.kernels().cast_transpose(call.context(), args);
+}
+
+void evaluate(Call& call) {
+  EvaluateArgs args{};
+  args.source = read_source(call);
+  args.transpose = call.integer("transpose");
+  const int64_t rows = args.source.rows, cols = args.source.cols;
+  if (call.integer("values", 1)) {
+    const DType dtype = call.float_dtype("dtype", args.source.dtype);
+    args.out = call.output("out", dtype, args.transpose ? Shape{cols, rows} : Shape{rows, cols});
+  }
+  if (call.integer("sums")) args.column_sums = call.output_as<float>("column_sums", DType::f32, {cols});
+  if (!call.inferring()) call.kernels().evaluate(call.context(), args);
+}
+
+const Op kOps[] = {
+    {"amax", "x saved", "amax", amax},
+    {"quantize", "x saved amax history seed", FP4_PACKED_BUFFERS " operand next_history", quantize},
+    {"expand", FP4_PACKED_BUFFERS, "out", expand},
+    {"cast_transpose", "x saved column_factors row_factors amax history",
+     "straight straight_scale transposed transposed_scale column_sums next_history", cast_transpose},
+    {"evaluate", "x saved", "out column_sums", evaluate},
+};
+
+}  // namespace
+}  // namespace fp4
