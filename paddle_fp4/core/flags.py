@@ -57,6 +57,12 @@ def _seconds(name: str, text: str) -> float:
     return seconds
 
 
+def _steps(name: str, text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{name}={text!r} is not a whole number of steps. 0 turns it off.")
+    return int(text)
+
+
 def _patterns(name: str, text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -75,6 +81,8 @@ FLAGS = {
     "FLAGS_FP4_CLIP": Flag(_clip, "the quantile, in (0.5, 1], at which activations are clamped"),
     "FLAGS_FP4_COMPENSATE": Flag(_switch, "keep what the clamp cuts off"),
     "FLAGS_FP4_SKIP": Flag(_patterns, "comma-separated patterns of layer names to leave alone"),
+    "FLAGS_FP4_FREEZE": Flag(_switch, "under a Trainer, keep only the packed form of frozen weights"),
+    "FLAGS_FP4_MONITOR": Flag(_steps, "under a Trainer, log each layer's SNR every so many steps"),
     "FLAGS_FP4_COMM": Flag(_one_of(BACKENDS), f"the communication backend: {', '.join(BACKENDS)}"),
     "FLAGS_FP4_COMM_TIMEOUT": Flag(_seconds, "seconds to wait for another rank"),
     "FLAGS_NPU_MC2": Flag(_switch, "use Ascend's fused MC2 ops where they exist"),
