@@ -1,0 +1,136 @@
+"""Builds the native libraries with ninja. None of them includes or links a framework.
+
+PADDLE_FP4_BUILD_CUDA=0 leaves the CUDA library out, and 1 insists on it; otherwise it is built if nvcc is found.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent / "paddle_fp4" / "custom_ops"
+COMMON = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES / 'include'}", f"-I{SOURCES / 'ops'}"]
+# No fused multiply-add, so that every device rounds alike. No trapping, so that selects vectorise.
+HOST = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math", "-Wall"]
+X86_SETS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    sources: list[Path]
+    compile: Callable[[Path], list[str]]
+    link: list[str]
+    link_libraries: tuple[str, ...] = ("-ldl", "-lrt", "-lpthread")
+
+    @property
+    def file_name(self) -> str:
+        return f"libpaddle_fp4_{self.name}.so"
+
+
+def find(*patterns: str) -> list[Path]:
+    return [path for pattern in patterns for path in sorted(SOURCES.glob(pattern))]
+
+
+def host_library(name: str, sources: list[Path], flags: list[str]) -> Library:
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    # With only fp4_* exported, code built for one instruction set can't be linked into another's calls.
+    link = [*compiler, "-shared", *flags, f"-Wl,--version-script={SOURCES / 'exports.map'}"]
+    link.append(f"-Wl,-soname,libpaddle_fp4_{name}.so")
+    return Library(name, sources, lambda _: [*compiler, *COMMON, *HOST, *flags], link)
+
+
+def find_nvcc() -> str | None:
+    wanted = os.environ.get("PADDLE_FP4_BUILD_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        sys.exit(f"PADDLE_FP4_BUILD_CUDA={wanted} is not known. It may be 0 or 1.")
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    nvcc = None if wanted == "0" else shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin")
+    if nvcc is None and wanted == "1":
+        sys.exit("PADDLE_FP4_BUILD_CUDA=1, but there is no nvcc on the PATH or under CUDA_HOME.")
+    return nvcc
+
+
+def cutlass_includes() -> list[str]:
+    package = importlib.util.find_spec("cutlass_library")
+    if package is None or package.origin is None:
+        sys.exit(
+            "The CUDA kernels need CUTLASS: pip install nvidia-cutlass==4.2.0.0, or set PADDLE_FP4_BUILD_CUDA=0."
+        )
+    source = Path(package.origin).parent / "source"
+    return [f"-I{source / 'include'}", f"-I{source / 'tools/util/include'}"]
+
+
+def cuda_library(nvcc: str) -> Library:
+    hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
+    ampere_and_later = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
+
+    def compile_command(source: Path) -> list[str]:
+        targets = hopper if source.stem.endswith("_sm90") else ampere_and_later + hopper
+        arithmetic = cutlass_includes() if source.stem.startswith("gemm") else ["--fmad=false"]
+        host = "-Xcompiler=-fPIC,-fvisibility=hidden"
+        return [nvcc, *COMMON, "--expt-relaxed-constexpr", host, *targets, *arithmetic]
+
+    link = [
+        nvcc,
+        "-shared",
+        "-cudart=static",
+        *hopper,
+        f"-Xlinker=--version-script={SOURCES / 'exports.map'}",
+    ]
+    return Library("cuda", find("cuda/*.cu", "peer/*.cu"), compile_command, link)
+
+
+def libraries() -> list[Library]:
+    found = [host_library("ops", find("ops/*.cc", "peer/*.cc"), [])]
+    sets = {"baseline": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
+    for name, flags in sets.items():
+        named = f'-DFP4_INSTRUCTION_SET="{name}"'
+        found.append(host_library(f"cpu_{name}", find("cpu/*.cc"), ["-fopenmp", named, *flags]))
+    if (nvcc := find_nvcc()) and find("cuda/*.cu"):
+        found.append(cuda_library(nvcc))
+    return found
+
+
+def ninja_file(wanted: list[Library]) -> str:
+    def command(words: list[str]) -> str:
+        return shlex.join(words).replace("$", "$$")
+
+    lines = [
+        "rule compile\n  command = $run -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc",
+        "  description = compile $out",
+        "rule link\n  command = $run $in $libraries -o $out\n  description = link $out",
+    ]
+    for library in wanted:
+        objects = [f"{library.name}/{source.parent.name}_{source.name}.o" for source in library.sources]
+        for source, target in zip(library.sources, objects, strict=True):
+            path = str(source).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+            lines.append(f"build {target}: compile {path}\n  run = {command(library.compile(source))}")
+        lines.append(f"build {library.file_name}: link {' '.join(objects)}\n  run = {command(library.link)}")
+        lines.append(f"  libraries = {' '.join(library.link_libraries)}")
+    return "\n".join(lines) + "\n"
+
+
+def build(work: Path, destination: Path) -> None:
+    ninja = shutil.which("ninja") or sys.exit("The build needs ninja: pip install ninja.")
+    wanted = libraries()
+    work.mkdir(parents=True, exist_ok=True)
+    (work / "build.ninja").write_text(ninja_file(wanted))
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    subprocess.run([ninja, "-j", jobs], cwd=work, check=True)
+    destination.mkdir(parents=True, exist_ok=True)
+    for library in wanted:
+        # A new file, not new bytes in the old one, which a running process may have mapped.
+        (destination / library.file_name).unlink(missing_ok=True)
+        shutil.copy2(work / library.file_name, destination)

@@ -1,0 +1,39 @@
+// The CPU's implementation of the kernel interface.
+#pragma once
+
+#include <string>
+
+#include "kernels.h"
+#include "scales.h"
+
+namespace fp4::cpu {
+
+class CpuKernels final : public Kernels {
+ public:
+  explicit CpuKernels(const char* onednn_path);
+
+  const char* describe() const override { return description_.c_str(); }
+  void amax(const Context&, const Source&, bool finite_only, float* out) const override;
+  void quantize(const Context&, const QuantizeArgs&) const override;
+  void expand(const Context&, const ExpandArgs&) const override;
+  void cast_transpose(const Context&, const CastTransposeArgs&) const override;
+  void evaluate(const Context&, const EvaluateArgs&) const override;
+  void gemm(const Context&, const GemmArgs&) const override;
+  void dge(const Context&, const DgeArgs&) const override;
+  void sum(const Context&, const SumArgs&) const override;
+
+ private:
+  using Sgemm = int (*)(char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
+                        int64_t, float, float*, int64_t);
+  Sgemm sgemm_ = nullptr;
+  std::string description_;
+};
+
+// The amax that a tensor's scale comes from, given its current one. Advances the history.
+inline float ranged_amax(const TensorRange& range, float current) {
+  if (!range.history) return current;
+  advance_history(range.history, range.history_length, current, range.next_history);
+  return delayed_amax(history_amax(range.history, range.history_length), current, range.margin);
+}
+
+}  // namespace fp4::cpu

@@ -1,0 +1,36 @@
+// Exact clamping bounds by selection, and the side buffers that keep what the clamp cuts off.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace fp4::cpu {
+
+struct GroupRange {
+  float low, high;
+  float amax;  // after clamping
+  float peak;  // before
+};
+
+// Holds working memory, so one serves many groups on one thread.
+class Clamper {
+ public:
+  explicit Clamper(const QuantizeArgs& args) : args_(args) {}
+  // Also fills the group's bounds and outlier slots, where the output has them.
+  GroupRange measure(const float* values, int64_t count, int64_t group);
+
+ private:
+  void find_candidates(const float* values, int64_t count);
+  void keep_outliers(const float* values, const GroupRange& range, int64_t group) const;
+
+  const QuantizeArgs& args_;
+  std::vector<float> lane_low_, lane_high_, sorted_;
+  std::vector<int64_t> candidates_;
+  int64_t candidate_count_ = 0;
+};
+
+// Writes a group's outliers over their codes' places in `out`, which `expand` has otherwise filled.
+void restore_outliers(const ExpandArgs& args, int64_t group);
+
+}  // namespace fp4::cpu

@@ -1,0 +1,189 @@
+// Values to packed codes, scales and outliers.
+#include <mutex>
+#include <vector>
+
+#include "device.h"
+#include "outliers.h"
+#include "rows.h"
+
+namespace fp4::cpu {
+namespace {
+
+// Rounds one run of scaled values and packs it into its row.
+void write_codes(const QuantizeArgs& args, int64_t row, int64_t col, int64_t count,
+                 const float* __restrict scaled) {
+  const Packed& out = args.out;
+  const Minifloat format = minifloat(out.format);
+  uint8_t codes[kRun];
+  if (args.rounding == Rounding::nearest_even) {
+    for (int64_t i = 0; i < count; ++i) codes[i] = encode(format, scaled[i]);
+  } else if (args.rounding == Rounding::nearest_up) {
+    for (int64_t i = 0; i < count; ++i) codes[i] = encode<Rounding::nearest_up>(format, scaled[i]);
+  } else {
+    const uint32_t key = row_key(*args.seed, args.salt, row), first_pair = uint32_t(col / 2);
+    uint16_t noise[kRun];
+    for (int32_t i = 0; i < int32_t(ceil_div(count, 2)); ++i) {
+      const uint32_t bits = pair_noise(key, first_pair + i);
+      noise[2 * i] = uint16_t(bits);
+      noise[2 * i + 1] = uint16_t(bits >> 16);
+    }
+    for (int64_t i = 0; i < count; ++i) codes[i] = encode<Rounding::stochastic>(format, scaled[i], noise[i]);
+  }
+  uint8_t* __restrict to = out.codes + row * code_bytes(out.format, out.cols) + code_bytes(out.format, col);
+  if (!is_four_bit(out.format)) return void(std::copy_n(codes, count, to));
+  if (count % 2) codes[count] = 0;
+  for (int64_t i = 0; i < ceil_div(count, 2); ++i) to[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+}
+
+void write_row(const QuantizeArgs& args, int64_t row, const float* scaled) {
+  for (int64_t col = 0; col < args.out.cols; col += kRun) {
+    write_codes(args, row, col, std::min(kRun, args.out.cols - col), scaled + col);
+  }
+}
+
+// A NaN multiplier stands for a non-finite group, whose codes are 0.
+FP4_INLINE float scaled_value(float value, float low, float high, float multiplier) {
+  const float scaled = clamp(value, low, high) * multiplier;
+  return multiplier == multiplier ? scaled : 0.f;
+}
+
+float store_scale(const QuantizeArgs& args, int64_t group, float amax) {
+  const Scale scale = group_scale(amax, minifloat(args.out.format).max, args.scaling);
+  static_cast<float*>(args.out.scales)[group] = scale.stored;
+  return is_finite(scale.stored) ? scale.multiplier : quiet_nan();
+}
+
+void quantize_tokens(const QuantizeArgs& args) {
+  const Packed& out = args.out;
+  parallel_ranges(out.rows, out.rows * out.cols, [&](int64_t begin, int64_t end) {
+    Clamper clamper(args);
+    std::vector<float> values(out.cols);
+    for (int64_t row = begin; row < end; ++row) {
+      read_source(args.source, row, 0, out.cols, values.data());
+      const GroupRange range = clamper.measure(values.data(), out.cols, row);
+      const float multiplier = store_scale(args, row, range.amax);
+      for (float& value : values) value = scaled_value(value, range.low, range.high, multiplier);
+      write_row(args, row, values.data());
+      if (out.outliers.folded_scales) {
+        out.outliers.folded_scales[row] = folded_scale(static_cast<float*>(out.scales)[row], range.peak);
+      }
+    }
+  });
+}
+
+std::vector<GroupRange> measure_channels(const Source& source) {
+  std::vector<uint32_t> largest(source.cols, 0);
+  std::mutex mutex;
+  parallel_ranges(source.rows, source.rows * source.cols / 16, [&](int64_t begin, int64_t end) {
+    const int64_t cols = source.cols;
+    std::vector<float> values(cols);
+    std::vector<uint32_t> mine(cols, 0);
+    for (int64_t row = begin; row < end; ++row) {
+      read_source(source, row, 0, cols, values.data());
+      for (int64_t j = 0; j < cols; ++j) mine[j] = std::max(mine[j], magnitude_bits(values[j]));
+    }
+    const std::lock_guard<std::mutex> lock(mutex);
+    for (int64_t j = 0; j < cols; ++j) largest[j] = std::max(largest[j], mine[j]);
+  });
+  std::vector<GroupRange> ranges;
+  for (uint32_t bits : largest) ranges.push_back({-kFloatMax, kFloatMax, amax_from_bits(bits), 0.f});
+  return ranges;
+}
+
+// For the groups that span rows: channels, or the whole tensor.
+std::vector<GroupRange> measure_groups(const Kernels& kernels, const Context& context,
+                                       const QuantizeArgs& args) {
+  const Source& source = args.source;
+  const bool by_channel = args.out.granularity == Granularity::channel;
+  if (args.below + args.above == 0) {
+    if (by_channel) return measure_channels(source);
+    float amax = args.range.amax ? *args.range.amax : 0.f;
+    if (!args.range.amax) kernels.amax(context, source, false, &amax);
+    return {{-kFloatMax, kFloatMax, ranged_amax(args.range, amax), 0.f}};
+  }
+  const int64_t elements = source.rows * source.cols, size = by_channel ? source.rows : elements;
+  float* values = context.scratch<float>(elements);
+  kernels.evaluate(context, {source, by_channel, {values, DType::f32}, nullptr});
+  std::vector<GroupRange> ranges(by_channel ? source.cols : 1);
+  parallel_ranges(ranges.size(), elements, [&](int64_t begin, int64_t end) {
+    Clamper clamper(args);
+    for (int64_t group = begin; group < end; ++group)
+      ranges[group] = clamper.measure(values + group * size, size, group);
+  });
+  return ranges;
+}
+
+void quantize_across_rows(const QuantizeArgs& args, const std::vector<GroupRange>& ranges) {
+  // A tensor's one range is repeated over a run, so that the same loop serves both granularities.
+  const bool by_channel = args.out.granularity == Granularity::channel;
+  const int64_t width = by_channel ? args.out.cols : kRun;
+  std::vector<float> low(width), high(width), multiplier(width);
+  for (int64_t j = 0; j < width; ++j) {
+    const int64_t group = by_channel ? j : 0;
+    low[j] = ranges[group].low;
+    high[j] = ranges[group].high;
+    multiplier[j] = store_scale(args, group, ranges[group].amax);
+  }
+  for_each_run(args.out.rows, args.out.cols, [&](int64_t row, int64_t col, int64_t count) {
+    float values[kRun];
+    read_source(args.source, row, col, count, values);
+    const int64_t first = by_channel ? col : 0;
+    const float *lows = &low[first], *highs = &high[first], *multipliers = &multiplier[first];
+    for (int64_t i = 0; i < count; ++i)
+      values[i] = scaled_value(values[i], lows[i], highs[i], multipliers[i]);
+    write_codes(args, row, col, count, values);
+  });
+}
+
+template <int64_t kWidth>
+void quantize_blocks(const QuantizeArgs& args) {
+  const Packed& out = args.out;
+  const int64_t height = out.granularity == Granularity::tile ? 16 : 1;
+  const int64_t blocks = ceil_div(out.cols, kWidth), stride = blocks * kWidth;
+  parallel_ranges(ceil_div(out.rows, height), out.rows * out.cols, [&](int64_t begin, int64_t end) {
+    std::vector<float> band(height * stride, 0.f);
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t first = index * height, rows = std::min(height, out.rows - first);
+      for (int64_t i = 0; i < rows; ++i)
+        read_source(args.source, first + i, 0, out.cols, band.data() + i * stride);
+      for (int64_t block = 0; block < blocks; ++block) {
+        float* corner = band.data() + block * kWidth;
+        uint32_t bits = 0;
+        for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, largest_bits(corner + i * stride, kWidth));
+        const BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale)
+                                                  : mxfp4_scale(from_bits(bits), args.scaling);
+        static_cast<uint8_t*>(out.scales)[index * blocks + block] = scale.byte;
+        for (int64_t i = 0; i < rows; ++i) {
+          float* values = corner + i * stride;
+          for (int64_t j = 0; j < kWidth; ++j) values[j] = scale.finite ? values[j] * scale.multiplier : 0.f;
+        }
+      }
+      for (int64_t i = 0; i < rows; ++i) write_row(args, first + i, band.data() + i * stride);
+    }
+  });
+}
+
+}  // namespace
+
+void CpuKernels::quantize(const Context& context, const QuantizeArgs& args) const {
+  const Packed& out = args.out;
+  if (out.format == Format::nvfp4) {
+    float largest = args.range.amax ? *args.range.amax : 0.f;
+    if (!args.range.amax) amax(context, args.source, true, &largest);
+    *out.tensor_scale = nvfp4_tensor_scale(largest);
+    quantize_blocks<16>(args);
+  } else if (out.format == Format::mxfp4) {
+    quantize_blocks<32>(args);
+  } else if (out.granularity == Granularity::token) {
+    quantize_tokens(args);
+  } else {
+    quantize_across_rows(args, measure_groups(*this, context, args));
+  }
+  if (args.operand) {
+    expand(
+        context,
+        {out, Expansion::operand, false, {args.operand, DType::e4m3}, round_up(out.cols, kOperandAlignment)});
+  }
+}
+
+}  // namespace fp4::cpu

@@ -1,0 +1,49 @@
+// Runs of elements to and from float32. Every CPU kernel computes on such runs, in loops that the
+// compiler vectorises for the instruction set that this copy of the library is built for.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels.h"
+#include "rounding.h"
+
+namespace fp4::cpu {
+
+void load(Input from, int64_t offset, int64_t count, float* to);
+void store(const float* from, int64_t count, Output to, int64_t offset);
+// `col` is a multiple of 16.
+void read_source(const Source& source, int64_t row, int64_t col, int64_t count, float* to);
+
+uint32_t largest_bits(const float* values, int64_t count, bool finite_only = false);
+inline float amax_from_bits(uint32_t bits) { return bits < kInfinityBits ? from_bits(bits) : quiet_nan(); }
+
+void multiply(float* values, int64_t count, float factor);
+void multiply(float* values, int64_t count, Factors factors, int64_t offset);
+void add(float* values, int64_t count, Input other, int64_t offset);
+
+// Calls body(begin, end) on disjoint ranges, on several threads if there are enough `elements` in all.
+template <typename Body>
+void parallel_ranges(int64_t count, int64_t elements, Body body) {
+  constexpr int64_t kElementsPerTask = 1 << 16;
+  const int64_t tasks = std::min(count, ceil_div(elements + 1, kElementsPerTask));
+#pragma omp parallel for schedule(static) if (tasks > 1)
+  for (int64_t task = 0; task < tasks; ++task) {
+    const int64_t size = count / tasks, extra = count % tasks, begin = task * size + std::min(task, extra);
+    body(begin, begin + size + (task < extra));
+  }
+}
+
+// Calls body(row, col, count) on every run of a matrix.
+constexpr int64_t kRun = 1024;
+template <typename Body>
+void for_each_run(int64_t rows, int64_t cols, Body body) {
+  const int64_t across = ceil_div(cols, kRun);
+  parallel_ranges(rows * across, rows * cols, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t col = i % across * kRun;
+      body(i / across, col, std::min(kRun, cols - col));
+    }
+  });
+}
+
+}  // namespace fp4::cpu

@@ -1,0 +1,47 @@
+// Cache-sized pieces of a matrix, for the kernels that may transpose.
+#pragma once
+
+#include "rows.h"
+
+namespace fp4::cpu {
+
+struct Tile {
+  static constexpr int64_t kRows = 64, kCols = 256;
+  int64_t row, col, rows, cols;
+  alignas(64) float values[kRows][kCols];
+
+  void read(const Source& source);
+  void write(Output out, int64_t stride, bool transpose) const;
+};
+
+template <typename Body>
+void for_each_tile(int64_t rows, int64_t cols, Body body) {
+  const int64_t across = ceil_div(cols, Tile::kCols);
+  parallel_ranges(ceil_div(rows, Tile::kRows) * across, rows * cols, [&](int64_t begin, int64_t end) {
+    Tile tile;
+    for (int64_t i = begin; i < end; ++i) {
+      tile.row = i / across * Tile::kRows;
+      tile.col = i % across * Tile::kCols;
+      tile.rows = std::min(Tile::kRows, rows - tile.row);
+      tile.cols = std::min(Tile::kCols, cols - tile.col);
+      body(tile);
+    }
+  });
+}
+
+void zero_padding(Output out, int64_t rows, int64_t cols, int64_t stride);
+
+// Sums each band of tiles apart and then the bands in order, so that the thread count can't matter.
+class ColumnSums {
+ public:
+  // Does nothing if `out` is null.
+  ColumnSums(const Context& context, const Source& source, float* out);
+  void add(const Tile& tile) const;
+  void finish() const;
+
+ private:
+  int64_t bands_, cols_;
+  float *out_, *partial_;
+};
+
+}  // namespace fp4::cpu
