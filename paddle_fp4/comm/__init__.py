@@ -1,0 +1,16 @@
+"""Matmuls fused with the collectives of tensor and sequence parallelism."""
+
+from paddle_fp4.comm.backends import connect, describe, gather_last_axis, resolve_backend
+from paddle_fp4.comm.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
+from paddle_fp4.core.agreement import CommError
+
+__all__ = [
+    "CommError",
+    "all_gather_matmul",
+    "connect",
+    "describe",
+    "gather_last_axis",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "resolve_backend",
+]

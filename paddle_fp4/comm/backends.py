@@ -1,0 +1,106 @@
+"""Chooses a group's backend, and has its ranks agree on it."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import paddle
+from paddle.distributed.communication.group import Group
+
+from paddle_fp4.comm import mc2
+from paddle_fp4.comm.collective import Collective
+from paddle_fp4.comm.fallback import report_fallback
+from paddle_fp4.comm.pipelined import Pipelined
+from paddle_fp4.comm.wire import Wire, open_wire
+from paddle_fp4.core import flags
+from paddle_fp4.core.agreement import check_same, timeout
+from paddle_fp4.core.formats import check_choice
+from paddle_fp4.core.protocols import Comm
+
+
+def resolve_backend(backend: str | None) -> str:
+    """Check a backend's name. None stands for FLAGS_FP4_COMM, or else "auto"."""
+    # Read here too, so that a bad value is refused before any collective starts.
+    timeout()
+    flags.read("FLAGS_NPU_MC2")
+    if backend is None:
+        return flags.read("FLAGS_FP4_COMM") or "auto"
+    check_choice("backend", backend, flags.BACKENDS)
+    return backend
+
+
+def resolve_group(group: Any) -> Any:
+    """Return the Paddle group that `group` stands for, or None where this rank is alone."""
+    if group is None:
+        if paddle.distributed.get_world_size() == 1:
+            return None
+        if not paddle.distributed.is_initialized():
+            raise RuntimeError(
+                "There is no default group yet. Call paddle.distributed.init_parallel_env() first."
+            )
+        group = paddle.distributed.get_group(0)
+    if not isinstance(group, Group):
+        raise TypeError(
+            f"group={group!r} is not a group. It may be None, or the result of paddle.distributed.new_group."
+        )
+    # Paddle gives the only rank of a group the rank -1, as it does to those outside.
+    if paddle.distributed.get_rank() not in group.ranks:
+        raise ValueError(
+            f"This process is rank {paddle.distributed.get_rank()}, which is not in group={group.ranks}. "
+            "Only a group's own ranks may call with it."
+        )
+    return group if len(group.ranks) > 1 else None
+
+
+def connect(group: Any, backend: str | None, signature: str) -> Comm:
+    """Return the communicator of a group of two or more ranks.
+
+    The first call with each backend and signature (a recipe's repr) is a collective, in which the ranks
+    check that they agree on both.
+    """
+    backend = resolve_backend(backend)
+    return _connect(group, backend, backend == "auto" and bool(flags.read("FLAGS_NPU_MC2")), signature)
+
+
+@cache
+def _wire(group: Any) -> Wire:
+    return open_wire(group)
+
+
+@cache
+def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str) -> Comm:
+    group = resolve_group(group)
+    if group is None:
+        raise ValueError("A group of one rank has no communicator.")
+    wire = _wire(group)
+    terms = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; {signature}"
+    check_same(wire.exchange(f"the first call under {terms}"))
+    if backend == "pipelined":
+        return Pipelined(wire, terms)
+    if backend == "peer":
+        raise ValueError("backend='peer' is not built.")
+    if backend == "mc2" or prefer_mc2:
+        reason = next(filter(None, wire.exchange(mc2.why_unavailable() or "")), None)
+        if reason is None:
+            return mc2.Mc2(wire, terms, required=backend == "mc2")
+        if backend == "mc2":
+            raise ValueError(f"backend='mc2' can't run here: {reason}. Use backend='auto'.")
+        report_fallback("mc2", reason)
+    return Collective(wire, terms)
+
+
+def describe(group: Any = None) -> list[tuple[str, str | None]]:
+    """Return each backend with the reason why it can't run, or None. This starts no collective."""
+    return [("collective", None), ("pipelined", None), ("mc2", mc2.why_unavailable())]
+
+
+def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
+    """Join the ranks' tensors along the last axis. No gradient flows through it."""
+    group = resolve_group(group)
+    if group is None:
+        return x
+    call = f"a gather along the last axis of {x.dtype}{list(x.shape)}"
+    with paddle.no_grad():
+        stacked = _wire(group).all_gather(x.unsqueeze(0), call)()
+        return paddle.concat([stacked[rank] for rank in range(group.nranks)], axis=-1)

@@ -1,0 +1,143 @@
+"""The `mc2` backend: Ascend's fused ops, which multiply dequantized 16-bit values."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import paddle
+
+from paddle_fp4.comm.collective import Collective, add_parts
+from paddle_fp4.comm.fallback import report_fallback
+from paddle_fp4.comm.wire import Wait, Wire
+from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.protocols import Array
+from paddle_fp4.core.source import Source
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
+from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.portable import decode_operand
+
+FUSED_OPS = ("fused_allgather_mm", "fused_mm_reduce_scatter", "fused_mm_allreduce")
+GROUP_SIZES = (2, 4, 8)
+DEPTHS = range(256, 65535)
+
+
+def on_npu() -> bool:
+    return bool(paddle.get_device().startswith("npu"))
+
+
+def _npu() -> Any:
+    return importlib.import_module("paddle_custom_device").npu
+
+
+def why_unavailable() -> str | None:
+    """Say why this process can't run MC2 at all."""
+    if not on_npu():
+        return f"the device is {paddle.get_device()}, not an Ascend NPU"
+    try:
+        missing = [name for name in FUSED_OPS if not hasattr(_npu(), name)]
+    except (ImportError, AttributeError):
+        return "paddle_custom_device.npu can't be imported"
+    return f"paddle_custom_device.npu has no {missing[0]} (it needs CANN 8.0.RC2)" if missing else None
+
+
+def _plain_dtype(x: Matrix | Operand) -> str | None:
+    """Return the dtype of values that were never quantized."""
+    if isinstance(x, Operand):
+        return None if x.encoding or x.scales is not None else dtype_name(x.values.dtype)
+    return None if isinstance(x, QuantizedTensor) else dtype_name(x.dtype)
+
+
+def _working_dtype(a: Matrix | Operand, b: Operand) -> str:
+    # A scaled operand may lie far outside float16's range.
+    return "float16" if _plain_dtype(a) == _plain_dtype(b) == "float16" else "bfloat16"
+
+
+def _cast(x: Array, dtype: str) -> Array:
+    return Source(x).evaluate(ops_for(x), dtype=dtype)[0].contiguous()
+
+
+def _right(b: Operand, dtype: str, with_summed_scales: bool = False) -> Array:
+    """Return the [depth, rows] matrix that MC2 takes as its second input."""
+    if with_summed_scales and b.summed_scales is not None:
+        return _cast(decode_operand(b, "float32") * b.summed_scales, dtype).t().contiguous()
+    return decode_operand(b, dtype).t().contiguous()
+
+
+class Mc2(Collective):
+    """Chooses call by call. Outside MC2's limits it raises if `required`, else runs standard collectives."""
+
+    def __init__(self, wire: Wire, terms: str, required: bool) -> None:
+        super().__init__(wire, terms)
+        self.required = required
+        self._hcom = wire.group.process_group.get_comm_name(paddle.distributed.get_rank())
+
+    def why_not(self, operation: str, rows: int, w: Operand, dtype: str) -> str | None:
+        """Decide from what the ranks share: the group and the call's shapes and dtype."""
+        if dtype == "float32":
+            return "MC2 takes float16 or bfloat16, not float32"
+        if rows == 0 or w.rows == 0 or w.depth == 0:
+            return "MC2 takes no empty matrix"
+        if operation == "matmul_all_reduce":
+            return None
+        if self.size not in GROUP_SIZES:
+            return f"MC2's {operation} takes 2, 4 or 8 ranks, not {self.size}"
+        if w.depth not in DEPTHS:
+            return f"MC2's {operation} takes an inner size from 256 to 65534, not {w.depth}"
+        return None
+
+    def all_gather_matmul(
+        self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
+    ) -> tuple[Array, Matrix | None]:
+        if not self._takes("all_gather_matmul", x.shape[0], w, dtype):
+            return super().all_gather_matmul(x, w, dtype, bias, keep)
+        working = _working_dtype(x, w)
+        # MC2 hands back what it was given. A packed input is kept packed, so that is gathered beside it.
+        as_given = _plain_dtype(x) == working
+        y, whole = _npu().fused_allgather_mm(
+            x.dequantize(working) if isinstance(x, QuantizedTensor) else _cast(x, working),
+            _right(w, working, with_summed_scales=True),
+            bias=None,
+            hcom=self._hcom,
+            world_size=self.size,
+            gather_index=0,
+            gather_output=keep and as_given,
+            comm_turn=0,
+        )
+        if keep and not as_given:
+            whole = self.all_gather(x)()
+        return add_parts(y.unsqueeze(0), dtype, bias, None), whole if keep else None
+
+    def matmul_reduce_scatter(
+        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+    ) -> Wait[Array]:
+        if not self._takes("matmul_reduce_scatter", a.rows, b, dtype):
+            return super().matmul_reduce_scatter(a, b, dtype, bias, addend)
+        total = self._sum(_npu().fused_mm_reduce_scatter, a, b, world_size=self.size)
+        return lambda: add_parts(total, dtype, bias, addend)
+
+    def matmul_all_reduce(
+        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+    ) -> Wait[Array]:
+        if not self._takes("matmul_all_reduce", a.rows, b, dtype):
+            return super().matmul_all_reduce(a, b, dtype, bias, addend)
+        total = self._sum(_npu().fused_mm_allreduce, a, b)
+        return lambda: add_parts(total, dtype, bias, addend)
+
+    def _sum(self, fused_op: Any, a: Operand, b: Operand, **options: int) -> Array:
+        working = _working_dtype(a, b)
+        x1, x2 = decode_operand(a, working).contiguous(), _right(b, working)
+        return fused_op(
+            x1, x2, bias=None, hcom=self._hcom, reduce_op="sum", comm_turn=0, **options
+        ).unsqueeze(0)
+
+    def _takes(self, operation: str, rows: int, w: Operand, dtype: str) -> bool:
+        reason = self.why_not(operation, rows, w, dtype)
+        if reason and self.required:
+            raise ValueError(
+                f"backend='mc2' can't run this call: {reason}. With backend='auto' and FLAGS_NPU_MC2=1, "
+                "such calls run on standard collectives."
+            )
+        if reason:
+            report_fallback("mc2", reason)
+        return reason is None
