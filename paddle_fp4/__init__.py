@@ -1,1 +1,51 @@
-"""FP4 training and fused tensor-parallel matmuls for PaddlePaddle."""
+"""FP4 training and fused tensor-parallel matmuls for PaddlePaddle.
+
+Names are loaded on first use, so that `paddle_fp4.core` works without Paddle and importing has no effects.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from typing import Any
+
+from paddle_fp4.version import __version__
+
+_MODULES = {
+    "core.recipe": ("Recipe",),
+    "core.tensor": ("QuantizedTensor",),
+    "ops.tensors": ("quantize", "fake_quantize", "dge", "cast_transpose"),
+    "ops.matmul": ("matmul",),
+    "ops.state": ("DelayedScaler",),
+    "comm": ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "CommError"),
+    "nn": (
+        "Linear",
+        "ColumnParallelLinear",
+        "RowParallelLinear",
+        "ColumnSequenceParallelLinear",
+        "RowSequenceParallelLinear",
+        "MLP",
+        "convert",
+        "freeze",
+    ),
+    "compat.cpu_fleet": ("enable_cpu_fleet",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+__all__ = ["__version__", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paddle_fp4' has no attribute {name!r}")
+    if not _HOMES[name].startswith("core.") and importlib.util.find_spec("paddle") is None:
+        raise ImportError(
+            f"paddle_fp4.{name} needs PaddlePaddle, which is not installed. Run `pip install paddlepaddle` "
+            "for the CPU, or install Paddle's build for your GPU or NPU."
+        )
+    globals()[name] = getattr(importlib.import_module(f"paddle_fp4.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -78,9 +78,12 @@ class Spec:
     def has_tensor_scale(self) -> bool:
         return self.granularity == "tensor" or self.format == "nvfp4"
 
+    def group_size(self, rows: int, cols: int) -> int:
+        return {"token": cols, "channel": rows}.get(self.granularity, rows * cols)
+
     def clamp_counts(self, rows: int, cols: int) -> tuple[int, int]:
         """Return how many of a group's sorted values lie below its low bound, and above its high one."""
-        size = {"token": cols, "channel": rows}.get(self.granularity, rows * cols)
+        size = self.group_size(rows, cols)
         if self.clip is None or size == 0:
             return 0, 0
         return int((1 - self.clip) * size), size - 1 - min(int(self.clip * size), size - 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from paddle_fp4.core.formats import FP8_FORMATS, Spec
 from paddle_fp4.core.operand import Operand, as_operand, cast_operands
 from paddle_fp4.core.protocols import Array, Comm, Ops
-from paddle_fp4.core.quantize import History, Noise, agreed_amax, quantize
+from paddle_fp4.core.quantize import History, Noise, agreed_amax, cast_transpose, quantize
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 
@@ -76,17 +76,12 @@ class GradientCaster:
     def _cast_transpose(
         self, grad: Source, spec: Spec, agree: Comm | None = None, **wanted: bool
     ) -> dict[str, Array]:
-        history = self.history if spec.delayed else None
         inputs = {
             "column_factors": self.channel_scales,
             "row_factors": self.token_scales,
             "amax": agreed_amax(self.ops, grad, spec, agree),
-            "history": history and history.value,
         }
-        out = grad.run(self.ops, "cast_transpose", inputs, format=spec.format, scaling=spec.scaling, **wanted)
-        if history:
-            history.value = out["next_history"]
-        return out
+        return cast_transpose(self.ops, grad, spec, self.history if spec.delayed else None, inputs, **wanted)
 
 
 def rotated_operand(ops: Ops, x: Matrix, spec: Spec, noise: Noise | None = None) -> Operand:

@@ -86,8 +86,13 @@ def quantize_input(
 
 
 def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tuple[Matrix, Dge | None]:
-    """Return the weight as the GEMMs take it, and what DGE needs. A frozen weight is already there."""
+    """Return the weight as the GEMMs take it, and what DGE needs. 
+
+    A frozen weight comes packed, by the first spec of its chain.
+    """
     if isinstance(weight, QuantizedTensor):
+        for spec in scheme.weight[1:]:
+            weight, _ = quantize(ops, Source(weight.dequantize()), spec)
         return weight, None
     if not scheme.weight:
         return Source(weight).evaluate(ops, dtype=dtype)[0], None

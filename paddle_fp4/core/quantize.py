@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from paddle_fp4.core.formats import Spec
@@ -57,6 +58,7 @@ def quantize(
         below=below,
         above=above,
         compensate=spec.compensate,
+        group_size=spec.group_size(*source.shape),
         margin=history and history.margin,
         salt=noise and noise.salt,
         operand=with_operand and spec.granularity == "token" and spec.format in ("e2m1", "e1m2"),
@@ -68,6 +70,23 @@ def quantize(
         spec.format, spec.granularity, source.shape, ops.dtype(source.data), buffers, ops
     )
     return packed, out.get("operand")
+
+
+def cast_transpose(
+    ops: Ops,
+    source: Source,
+    spec: Spec,
+    history: History | None,
+    inputs: Mapping[str, Array | None] | None = None,
+    **wanted: bool,
+) -> dict[str, Array]:
+    """Run the op of this name, and advance the history."""
+    inputs = {**(inputs or {}), "history": history and history.value}
+    options = {"format": spec.format, "scaling": spec.scaling, "margin": history and history.margin}
+    out = source.run(ops, "cast_transpose", inputs, **options, **wanted)
+    if history:
+        history.value = out["next_history"]
+    return out
 
 
 def agreed_amax(ops: Ops, source: Source, spec: Spec, comm: Comm | None) -> Array | None:

@@ -1,7 +1,8 @@
 // The C interface of the op library. Bindings, Paddle's or any other, need nothing else.
 //
 // A call has two steps: fp4_infer gives the outputs' shapes and dtypes, the caller allocates them, and
-// fp4_run fills them. Options are one string, "name=value name=value".
+// fp4_run fills them. Options are one string, "name=value name=value". A caller of fp4_infer that knows
+// only shapes, or only dtypes, passes any value for the rest and adds the option "unchecked=1".
 #pragma once
 
 #include "kernels.h"

@@ -92,9 +92,8 @@ Operand read_operand(const Call& call, const std::string& side) {
   call.require(!(encoding && transposed), "an FP8 operand can't be transposed");
   const int64_t rows = values.shape[transposed], width = values.shape[!transposed],
                 depth = call.integer("depth");
-  if (depth < 0 || (width != depth && (transposed || width != round_up(depth, kOperandAlignment)))) {
-    call.fail(side + " has depth " + std::to_string(width) + " and must have " + std::to_string(depth));
-  }
+  call.require(depth >= 0 && (width == depth || (!transposed && width == round_up(depth, kOperandAlignment))),
+               "an operand's summed axis must have the length `depth`, or that padded to 16");
   const DType dtype = encoding == 1 ? DType::e4m3 : encoding == 2 ? DType::e5m2 : values.dtype;
   return {{values.data, dtype}, rows, values.shape[1], transposed, call.factors(side + "_scales", rows)};
 }

@@ -60,6 +60,7 @@ Call::Call(const Op& op, const Fp4Tensor* inputs, const char* options, Fp4Tensor
            const Kernels* kernels, const Context* context)
     : op_(op), inputs_(inputs), options_(options), outputs_(outputs), kernels_(kernels), context_(context) {
   if (!inferring()) return;
+  checking_ = !integer("unchecked");
   for (std::string_view names = op.outputs; !names.empty(); take_word(names)) {
     *outputs++ = {nullptr, DType::u8, -1, {}};
   }
@@ -79,6 +80,7 @@ const Fp4Tensor& Call::input(std::string_view name, std::initializer_list<DType>
                              const Shape& shape) const {
   const Fp4Tensor& tensor = input(name);
   if (tensor.rank < 0) fail("the input " + std::string(name) + " is missing");
+  if (!checking_) return tensor;
   if (std::find(dtypes.begin(), dtypes.end(), tensor.dtype) == dtypes.end()) {
     std::string allowed;
     for (DType dtype : dtypes)

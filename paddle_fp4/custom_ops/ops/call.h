@@ -63,7 +63,7 @@ class Call {
   DType float_dtype(std::string_view option, DType fallback) const;
 
   void require(bool condition, std::string_view rule) const {
-    if (!condition) fail(std::string(rule));
+    if (!condition && checking_) fail(std::string(rule));
   }
   [[noreturn]] void fail(const std::string& message) const;
 
@@ -76,6 +76,7 @@ class Call {
   Fp4Tensor* outputs_;
   const Kernels* kernels_;
   const Context* context_;
+  bool checking_ = true;
 };
 
 // Turns an exception into the C interface's error message.

@@ -29,7 +29,9 @@ TensorRange read_range(Call& call) {
 }
 
 void declare_outliers(Call& call, DType dtype, int64_t capacity, Packed& packed) {
-  const int64_t groups = group_count(packed), size = group_size(packed);
+  const int64_t groups = group_count(packed), size = call.integer("group_size", group_size(packed));
+  // The option repeats what the shape says, for frameworks that infer dtypes without shapes.
+  call.require(size == group_size(packed), "group_size does not match the shape");
   const DType index = size <= (1 << 15) ? DType::i16 : size <= (int64_t(1) << 31) ? DType::i32 : DType::i64;
   packed.outliers = {capacity, call.output("outlier_index", index, {groups, capacity}),
                      call.output("outlier_value", dtype, {groups, capacity}),

@@ -1,0 +1,82 @@
+"""Frozen layers that keep only their packed weight, and the versioned form in which it is saved."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import paddle
+
+from paddle_fp4.core.linear import quantize_weight
+from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.ops.state import ExactBuffers
+
+FORMAT_VERSION = 1
+# A header stores positions in these. Only ever append to them.
+_FORMATS = ("e2m1", "e1m2", "e4m3", "e5m2", "mxfp4", "nvfp4")
+_GRANULARITIES = ("tensor", "token", "channel", "block", "tile")
+
+
+class PackedWeight(ExactBuffers):
+    """Holds a weight's buffers under a header: version, format, granularity, transposed, in, out.
+
+    float32 scales are held as int32 bits, so that checkpoint code which casts floats leaves them whole.
+    """
+
+    def __init__(self, packed: QuantizedTensor) -> None:
+        super().__init__()
+        kind = (_FORMATS.index(packed.format), _GRANULARITIES.index(packed.granularity), int(packed.transposed))
+        self._expected = [FORMAT_VERSION, *kind, *packed.shape]
+        self._description = (packed.format, packed.granularity, list(packed.shape), packed.dtype)
+        self._transposed, self._names = packed.transposed, tuple(packed.buffers)
+        self.keep("header", paddle.to_tensor(self._expected, "int64"))
+        for name, buffer in packed.buffers.items():
+            self.keep(name, buffer.view("int32") if buffer.dtype == paddle.float32 else buffer)
+
+    def tensor(self) -> QuantizedTensor:
+        self._check_header()
+        buffers = {name: self._buffers[name] for name in self._names}
+        buffers = {name: b.view("float32") if b.dtype == paddle.int32 else b for name, b in buffers.items()}
+        return QuantizedTensor(*self._description, buffers, ops_for(self.codes), self._transposed)
+
+    def _check_header(self) -> None:
+        # Paddle tells a layer nothing of a load, so the header is read at each use. On the host that is free.
+        if not self.header.place.is_cpu_place():
+            self.keep("header", self.header.cpu())
+        found = self.header.tolist()
+        if found[0] != FORMAT_VERSION:
+            raise ValueError(
+                f"The loaded packed weight has format version {found[0]}, and this release reads version "
+                f"{FORMAT_VERSION}. Upgrade paddle_fp4."
+            )
+        if found != self._expected:
+            raise ValueError(
+                f"The loaded packed weight has the header {found}, and this layer's is {self._expected}. "
+                "Convert and freeze the model with the recipe that it was saved under, then load it."
+            )
+
+
+def freeze(model: paddle.nn.Layer) -> list[str]:
+    """Replace each converted layer's weight that has `stop_gradient` by its packed form; return their names."""
+    names = []
+    for name, layer in model.named_sublayers(include_self=True):
+        if not isinstance(layer, QuantizedLinear):
+            continue
+        if "packed_weight" not in layer._sub_layers:
+            scheme = layer.recipe.scheme
+            if not (layer.weight.stop_gradient and scheme.weight):
+                continue
+            with exact_ops():
+                first = replace(scheme, weight=scheme.weight[:1])
+                packed, _ = quantize_weight(ops_for(layer.weight), first, layer.weight, "float32")
+            layer.add_sublayer("packed_weight", PackedWeight(packed))
+            layer.weight = None
+        names.append(name)
+    if not names:
+        raise ValueError(
+            "There is no layer to freeze. Convert the model with a recipe other than off, and set "
+            "stop_gradient=True on the weights that should be packed."
+        )
+    return names

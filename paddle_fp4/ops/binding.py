@@ -1,0 +1,82 @@
+"""Builds the Paddle binding against the installed Paddle on first use, and loads it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import shlex
+import subprocess
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+import paddle
+from filelock import FileLock
+
+from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, library, library_path
+
+_log = logging.getLogger("paddle_fp4")
+_SOURCE = DIRECTORY / "bindings" / "paddle_ops.cc"
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("PADDLE_FP4_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paddle_fp4")
+
+
+def binding_path() -> Path:
+    """Return a path that changes with Paddle's build and with the binding's source."""
+    digest = hashlib.sha256(f"{paddle.version.commit} {paddle.version.cuda()}".encode())
+    for source in (_SOURCE, *(DIRECTORY / "include" / name for name in ("api.h", "kernels.h", "types.h"))):
+        digest.update(source.read_bytes())
+    return cache_directory() / f"paddle-{paddle.__version__}-{digest.hexdigest()[:16]}" / "binding.so"
+
+
+def _compile(target: Path) -> None:
+    root = Path(paddle.__file__).parent
+    includes = (DIRECTORY / "include", root / "include", root / "include/third_party", sysconfig.get_path("include"))
+    unfinished = target.with_suffix(".part")
+    command = [
+        *shlex.split(os.environ.get("CXX", "c++")),
+        *("-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_KERNEL", "-DPADDLE_NO_PYTHON"),
+        *(f"-I{path}" for path in includes),
+        *(str(_SOURCE), "-o", str(unfinished)),
+        # Both are loaded before the binding is, so it needs no search path and serves any installation.
+        *(f"-L{root / 'base'}", "-l:libpaddle.so", str(library_path("ops"))),
+    ]
+    _log.warning("Building the paddle_fp4 binding for Paddle %s, once, in %s.", paddle.__version__, target.parent)
+    try:
+        result = subprocess.run(command, capture_output=True, text=True)
+    except FileNotFoundError:
+        raise NativeUnavailableError(
+            f"The Paddle binding needs a C++ compiler, and {command[0]!r} was not found. Install g++ or set CXX."
+        ) from None
+    if result.returncode:
+        raise NativeUnavailableError(
+            f"The binding did not compile against Paddle {paddle.__version__}:\n{result.stderr[-2000:]}"
+        )
+    unfinished.replace(target)
+
+
+@cache
+def load_binding() -> Path:
+    library()
+    target = binding_path()
+    try:
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Ranks start together: one builds while the others wait.
+            with FileLock(target.with_suffix(".lock")):
+                if not target.exists():
+                    _compile(target)
+    except OSError as error:
+        raise NativeUnavailableError(
+            f"The binding can't be written ({error}). Set PADDLE_FP4_CACHE to a writable folder."
+        ) from error
+    try:
+        paddle.base.core.load_op_meta_info_and_register_op(str(target))
+    except (OSError, RuntimeError) as error:
+        raise NativeUnavailableError(f"{target} did not load. Delete it to have it built again. {error}") from error
+    return target

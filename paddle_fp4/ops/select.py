@@ -1,0 +1,74 @@
+"""Chooses the kernels for a tensor's device, and says why when they are not the native ones."""
+
+from __future__ import annotations
+
+import logging
+import os
+from functools import cache
+
+import paddle
+
+from paddle_fp4.core import devices
+from paddle_fp4.core.formats import check_choice
+from paddle_fp4.core.library import NativeUnavailableError
+from paddle_fp4.ops.binding import load_binding
+from paddle_fp4.ops.native import NativeOps
+from paddle_fp4.ops.portable import PortableOps
+
+_log = logging.getLogger("paddle_fp4")
+_PATHS = ("auto", "native", "portable")
+
+
+def ops_for(tensor: paddle.Tensor) -> PortableOps:
+    place = tensor.place
+    device = "cpu" if place.is_cpu_place() else "gpu" if place.is_gpu_place() else "other"
+    return _choose(device, _requested_path())
+
+
+def _requested_path() -> str:
+    return os.environ.get("PADDLE_FP4_KERNELS") or "auto"
+
+
+def _load(device: str) -> str:
+    if device == "other":
+        raise NativeUnavailableError("There are native kernels for CPUs and NVIDIA GPUs only.")
+    description = devices.load_cpu() if device == "cpu" else devices.load_cuda()
+    load_binding()
+    return description
+
+
+@cache
+def _choose(device: str, path: str) -> PortableOps:
+    check_choice("PADDLE_FP4_KERNELS", path, _PATHS)
+    if path == "portable":
+        return PortableOps()
+    try:
+        _load(device)
+    except NativeUnavailableError as reason:
+        if path == "native":
+            raise
+        _log.warning("paddle_fp4 uses its portable path, which is much slower. %s", reason)
+        return PortableOps()
+    if device == "gpu":
+        return NativeOps(own_plain_gemm=False)
+    if not devices.find_onednn():
+        _log.warning("This build of Paddle has no oneDNN, so paddle_fp4 multiplies with paddle.matmul.")
+    return NativeOps(own_gemm=bool(devices.find_onednn()))
+
+
+def describe() -> list[tuple[str, str]]:
+    """Return, for each kind of device, the kernels in use or why the native ones are not."""
+    path = _requested_path()
+    check_choice("PADDLE_FP4_KERNELS", path, _PATHS)
+    rows = []
+    for device, label in (("cpu", "CPU"), ("gpu", "GPU"), ("other", "NPU and others")):
+        if device == "gpu" and not paddle.is_compiled_with_cuda():
+            rows.append((label, "not used: this build of Paddle has no CUDA"))
+        elif path == "portable":
+            rows.append((label, "portable: PADDLE_FP4_KERNELS=portable"))
+        else:
+            try:
+                rows.append((label, f"native: {_load(device)}"))
+            except NativeUnavailableError as reason:
+                rows.append((label, f"portable: {reason}"))
+    return rows

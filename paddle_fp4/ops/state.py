@@ -1,0 +1,84 @@
+"""State that lives on the device and is saved with a model: amax histories and rounding seeds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from paddle_fp4.core.formats import FP8_FORMATS, check_choice
+from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.ops.replay import remembered
+
+
+class ExactBuffers(paddle.nn.Layer):
+    """A layer whose buffers follow a model to another device, but never to another dtype."""
+
+    def keep(self, name: str, value: paddle.Tensor) -> None:
+        value.stop_gradient = True
+        value.no_sync = True  # each rank has its own, so fleet must not broadcast it
+        self.register_buffer(name, value)
+
+    def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
+        super()._apply(func, device, None, *args, **kwargs)
+
+
+def _check_count(name: str, value: object, low: int, high: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ValueError(f"{name}={value!r} is not a whole number from {low} to {high}.")
+
+
+class DelayedScaler(ExactBuffers):
+    """Takes a tensor's FP8 scale from the largest of its last `history` amaxes, times `2 ** margin`.
+
+    Until the history is full the current amax is used. In eval mode the history stays as it is.
+    """
+
+    def __init__(self, format: str, history: int = 16, margin: int = 0) -> None:
+        check_choice("format", format, FP8_FORMATS, " for delayed scaling")
+        _check_count("history", history, 1, 4096)
+        _check_count("margin", margin, 0, 126)
+        super().__init__()
+        self.format, self.margin = format, margin
+        # Float bits, newest first, with -1 for an empty slot. As integers they survive checkpoint code that
+        # casts every floating-point tensor.
+        self.keep("amax_bits", paddle.full([history], -1, "int32"))
+
+    @property
+    def amax_history(self) -> list[float]:
+        """The amaxes on record, newest first."""
+        bits = self.amax_bits.numpy()
+        return bits[bits >= 0].view("float32").tolist()
+
+    @contextmanager
+    def _advancing(self, *, in_forward: bool = True) -> Iterator[History]:
+        """Lend the history to one cast, and keep what the cast makes of it."""
+        value, replayed = remembered(self, self.amax_bits.clone) if in_forward else (self.amax_bits, False)
+        history = History(value, self.margin)
+        yield history
+        if self.training and not replayed and history.value is not value:
+            paddle.assign(history.value, self.amax_bits)
+
+    def extra_repr(self) -> str:
+        return f"format={self.format}, history={self.amax_bits.shape[0]}, margin={self.margin}"
+
+
+def draw_seed() -> paddle.Tensor:
+    # Paddle draws 31 bits at most. The low half is left for counting steps.
+    return paddle.randint(0, 2**31 - 1, [1], "int64") * paddle.full([1], 2**32, "int64")
+
+
+class RoundingSeed(ExactBuffers):
+    """Counts backward calls from a random start, so that each gets other random bits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.keep("counter", draw_seed())
+
+    def take(self, rank: int) -> Noise:
+        seed = self.counter.clone()
+        paddle.assign(seed + paddle.ones_like(seed), self.counter)
+        # The salt's low bit tells the gradient's two casts apart.
+        return Noise(seed, 2 * rank)

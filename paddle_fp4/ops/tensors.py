@@ -1,0 +1,160 @@
+"""The public functions on tensors."""
+
+from __future__ import annotations
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.core import quantize as steps
+from paddle_fp4.core.formats import FP8_FORMATS, Spec, check_choice, check_switch
+from paddle_fp4.core.operand import DGE_K, DGE_LIMIT
+from paddle_fp4.core.source import Source
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
+from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.ops.checks import check_float
+from paddle_fp4.ops.select import ops_for
+from paddle_fp4.ops.state import DelayedScaler, draw_seed
+
+
+class _Default(str):
+    """A default argument, which a scaler may overrule."""
+
+
+_E2M1, _E4M3, _TOKEN = _Default("e2m1"), _Default("e4m3"), _Default("token")
+
+
+def _plain_matrix(x: Matrix) -> Tensor:
+    check_float("x", x, quantized=True)
+    return as_matrix(x.dequantize() if isinstance(x, QuantizedTensor) else x.detach())
+
+
+def _scaler_format(scaler: DelayedScaler | None, format: str) -> str:
+    if scaler is None:
+        return str(format) if isinstance(format, _Default) else format
+    if not isinstance(scaler, DelayedScaler):
+        raise TypeError(f"scaler is a {type(scaler).__name__}. It must be a DelayedScaler or None.")
+    if not isinstance(format, _Default) and format != scaler.format:
+        raise ValueError(f"format={format!r} differs from the scaler's, {scaler.format!r}. They must be equal.")
+    return str(scaler.format)
+
+
+def _history(scaler: DelayedScaler | None) -> AbstractContextManager[steps.History | None]:
+    return nullcontext() if scaler is None else scaler._advancing()
+
+
+def _noise(rounding: str, seed: int | None) -> steps.Noise | None:
+    if seed is not None and (not isinstance(seed, Integral) or not -(2**63) <= seed < 2**63):
+        raise ValueError(f"seed={seed!r} is not a 64-bit integer. Pass one, or None for Paddle's generator.")
+    if rounding != "stochastic":
+        return None
+    if seed is None:
+        return steps.Noise(draw_seed(), paddle.distributed.get_rank())
+    return steps.Noise(paddle.to_tensor([int(seed)], "int64"))
+
+
+def quantize(
+    x: Matrix,
+    format: str = _E2M1,
+    granularity: str = _TOKEN,
+    *,
+    scaling: str | None = None,
+    rounding: str = "nearest_even",
+    clip: float | None = None,
+    compensate: bool = True,
+    seed: int | None = None,
+    scaler: DelayedScaler | None = None,
+) -> QuantizedTensor:
+    """Pack `x` along its last axis. docs/numerics.md gives the arithmetic of each option."""
+    format = _scaler_format(scaler, format)
+    if isinstance(granularity, _Default):
+        granularity = "token" if scaler is None else "tensor"
+    spec = Spec.checked(format, granularity, scaling, rounding, clip, compensate)
+    if scaler is not None and (granularity != "tensor" or clip not in (None, 1)):
+        raise ValueError(
+            f"A scaler keeps one scale for the whole tensor, so it needs granularity='tensor' and no clip, "
+            f"not granularity={granularity!r} and clip={clip}."
+        )
+    with exact_ops():
+        matrix, noise = _plain_matrix(x), _noise(rounding, seed)
+        with _history(scaler) as history:
+            spec = replace(spec, delayed=scaler is not None)
+            packed, _ = steps.quantize(ops_for(matrix), Source(matrix), spec, history=history, noise=noise)
+    return replace(packed, shape=list(x.shape))
+
+
+def cast_transpose(
+    x: Matrix, format: str = _E4M3, scaler: DelayedScaler | None = None
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """Return `x` and its transpose in FP8, with one scale. Leading axes count as rows."""
+    format = _scaler_format(scaler, format)
+    check_choice("format", format, FP8_FORMATS, " for cast_transpose")
+    with exact_ops():
+        matrix = _plain_matrix(x)
+        ops = ops_for(matrix)
+        with _history(scaler) as history:
+            out = steps.cast_transpose(
+                ops, Source(matrix), Spec(format, "tensor"), history, straight=True, transposed=True, pad=False
+            )
+
+    def packed(name: str, shape: list[int]) -> QuantizedTensor:
+        buffers = {"codes": out[name], "scales": out[f"{name}_scale"]}
+        return QuantizedTensor(format, "tensor", shape, ops.dtype(matrix), buffers, ops)
+
+    return packed("straight", list(x.shape)), packed("transposed", list(matrix.shape)[::-1])
+
+
+def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:
+    """Return the slope that stands in for e2m1's rounding, at values already scaled to [-6, 6]."""
+    check_float("scaled", scaled)
+    for name, value in (("k", k), ("limit", limit)):
+        if not isinstance(value, Real) or not 0 < value < math.inf:
+            raise ValueError(f"{name}={value!r} is not a positive number.")
+    inputs = {"dge_weight": as_matrix(scaled.detach())}
+    return ops_for(scaled).run("dge", inputs, dge_k=float(k), dge_limit=float(limit))["out"].reshape(scaled.shape)
+
+
+class _FakeQuantize(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: QuantizedTensor, with_dge: bool) -> Tensor:
+        ctx.with_dge, ctx.by_row = with_dge, packed.granularity == "token"
+        if with_dge:
+            ctx.save_for_backward(x, packed.scales)
+        return packed.dequantize()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        if not ctx.with_dge:
+            return grad
+        x, scales = ctx.saved_tensor()
+        inputs = {"dge_weight": as_matrix(x), "dge_scales": scales, "values": as_matrix(grad)}
+        return ops_for(x).run("dge", inputs, dge_by_row=ctx.by_row)["out"].reshape(x.shape)
+
+
+def fake_quantize(
+    x: Tensor,
+    format: str = _E2M1,
+    granularity: str = _TOKEN,
+    *,
+    scaling: str | None = None,
+    rounding: str = "nearest_even",
+    clip: float | None = None,
+    compensate: bool = True,
+    seed: int | None = None,
+    scaler: DelayedScaler | None = None,
+    dge: bool = False,
+) -> Tensor:
+    """Quantize and dequantize. The gradient passes straight through, or is multiplied by DGE."""
+    check_float("x", x)
+    check_switch("dge", dge)
+    if dge and _scaler_format(scaler, format) != "e2m1":
+        raise ValueError(f"dge=True needs format='e2m1', not {_scaler_format(scaler, format)!r}.")
+    packed = quantize(
+        x, format, granularity, scaling=scaling, rounding=rounding, clip=clip, compensate=compensate, seed=seed, scaler=scaler
+    )
+    return _FakeQuantize.apply(x, packed, dge)
