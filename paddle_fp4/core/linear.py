@@ -86,7 +86,7 @@ def quantize_input(
 
 
 def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tuple[Matrix, Dge | None]:
-    """Return the weight as the GEMMs take it, and what DGE needs. 
+    """Return the weight as the GEMMs take it, and what DGE needs.
 
     A frozen weight comes packed, by the first spec of its chain.
     """

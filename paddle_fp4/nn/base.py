@@ -40,7 +40,9 @@ class QuantizedLinear(paddle.nn.Layer):
     def site(self) -> Site:
         group = getattr(self, "model_parallel_group", None) if self.layout != PLAIN else None
         layout = self.layout if group is not None and group.nranks > 1 else PLAIN
-        return Site(self.recipe, layout, group, self.backend, self.regather, self._sub_layers.get("fp4_state"))
+        return Site(
+            self.recipe, layout, group, self.backend, self.regather, self._sub_layers.get("fp4_state")
+        )
 
     @property
     def matrix(self) -> Matrix:

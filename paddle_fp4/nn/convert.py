@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
 
 import paddle
 from paddle.distributed.fleet import meta_parallel
@@ -56,7 +55,9 @@ class Report:
         return [entry.name for entry in self.entries if entry.converted]
 
     def __str__(self) -> str:
-        lines = [f"Converted {len(self.converted)} of {len(self.entries)} linear layers to {self.recipe.name}:"]
+        lines = [
+            f"Converted {len(self.converted)} of {len(self.entries)} linear layers to {self.recipe.name}:"
+        ]
         name_width = max((len(entry.name) for entry in self.entries), default=0)
         kind_width = max((len(entry.kind) for entry in self.entries), default=0)
         for entry in self.entries:
@@ -119,7 +120,6 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
     return target if isinstance(target, str) or issubclass(target, cls) else _joined(target, cls)
 
 
-@cache
 def _joined(ours: type, theirs: type) -> type[QuantizedLinear]:
     """Return a class with our `forward` and the other methods of a user's subclass."""
     return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})

@@ -32,5 +32,7 @@ def gather_features(x: Tensor, group: Any) -> Tensor:
 def split_features(x: Tensor, group: Any) -> Tensor:
     check_float("x", x)
     if x.shape[-1] % group.nranks:
-        raise ValueError(f"x has shape {list(x.shape)}. Its last size must divide among {group.nranks} ranks.")
+        raise ValueError(
+            f"x has shape {list(x.shape)}. Its last size must divide among {group.nranks} ranks."
+        )
     return apply_step(_MoveStep(_own_part, comm.gather_last_axis, group), x)[0]

@@ -27,7 +27,11 @@ class PackedWeight(ExactBuffers):
 
     def __init__(self, packed: QuantizedTensor) -> None:
         super().__init__()
-        kind = (_FORMATS.index(packed.format), _GRANULARITIES.index(packed.granularity), int(packed.transposed))
+        kind = (
+            _FORMATS.index(packed.format),
+            _GRANULARITIES.index(packed.granularity),
+            int(packed.transposed),
+        )
         self._expected = [FORMAT_VERSION, *kind, *packed.shape]
         self._description = (packed.format, packed.granularity, list(packed.shape), packed.dtype)
         self._transposed, self._names = packed.transposed, tuple(packed.buffers)

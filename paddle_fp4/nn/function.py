@@ -15,7 +15,7 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, as_matrix
 from paddle_fp4.nn.site import ScalingState, Site
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
 from paddle_fp4.ops.checks import check_float, check_matrices
 
 
@@ -30,23 +30,30 @@ class _LinearStep(Step):
         self.needs = Needs(*map(needs_gradient, (x, weight, bias)))
         self.plan = site.plan(x)
 
-    def forward(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> tuple[tuple[Tensor, ...], steps.Saved]:
+    def forward(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None
+    ) -> tuple[tuple[Tensor, ...], steps.Saved]:
         with self.site.input_history() as history:
             y, saved = steps.forward(self.plan, Source(as_matrix(x)), weight, bias, self.needs, history)
         meter.count_saved(self.plan.ops, saved.input)
         y = y.reshape(self.output_shape)
-        # Paddle refuses an output that is itself an input.
-        return ((y, x.detach()) if self.residual else (y,)), saved
+        return ((y, passed_through(x)) if self.residual else (y,)), saved
 
-    def backward(self, saved: steps.Saved, grad: Tensor, residual: Tensor | None = None) -> list[Tensor | None]:
+    def backward(
+        self, saved: steps.Saved, grad: Tensor, residual: Tensor | None = None
+    ) -> list[Tensor | None]:
         addend = None if residual is None else as_matrix(residual)
         with self.site.gradient_state() as (history, noise):
-            grads = steps.backward(self.plan, saved, Source(as_matrix(grad)), self.needs, history, noise, addend)
+            grads = steps.backward(
+                self.plan, saved, Source(as_matrix(grad)), self.needs, history, noise, addend
+            )
         grad_input = None if grads.input is None else grads.input.reshape(self.input_shape)
         return [grad_input, *parameter_gradients(grads, self.bias_dtype)]
 
 
-def apply_linear(site: Site, x: Tensor, weight: Matrix, bias: Tensor | None, return_residual: bool = False) -> Any:
+def apply_linear(
+    site: Site, x: Tensor, weight: Matrix, bias: Tensor | None, return_residual: bool = False
+) -> Any:
     check_float("x", x)
     check_matrices(x, weight, bias, names=("x", "weight"))
     fused = return_residual and needs_gradient(x)

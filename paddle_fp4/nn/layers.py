@@ -65,13 +65,20 @@ class _ParallelLinear(QuantizedLinear):
     """Builds the parameters itself, because Paddle's constructors need `fleet.init` even on one rank."""
 
     def _build(
-        self, features: tuple[int, int], axis: int, weight_attr: Any, has_bias: Any, group: Any, name: str | None
+        self,
+        features: tuple[int, int],
+        axis: int,
+        weight_attr: Any,
+        has_bias: Any,
+        group: Any,
+        name: str | None,
     ) -> None:
         check_features(in_features=features[0], out_features=features[1])
         paddle.nn.Layer.__init__(self)
         group = fleet_group() if group is None else group
         self.model_parallel_group, self._name, self._weight_attr = group, name, weight_attr
-        self.world_size, self.rank = (1, 0) if group is None else (group.nranks, group.rank)
+        self.world_size: int = 1 if group is None else group.nranks
+        self.rank: int = 0 if group is None else group.rank
         self.is_mp = self.world_size > 1
         self.in_features, self.out_features = shape = list(features)
         if shape[axis] % self.world_size:

@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix, as_matrix
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.function import parameter_gradients
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
 from paddle_fp4.ops.checks import check_float, check_matrices
 
 
@@ -43,7 +43,10 @@ class _MlpStep(Step):
         meter.count_saved(self.plan.first.ops, saved.first.input, saved.hidden, saved.second.input)
         y = y.reshape(self.output_shape)
         # In eval mode only the caller's own tensors are held. A backward, which is rare, starts again from them.
-        return ((y, x.detach()) if self.residual else (y,)), saved if self.training else (arguments, before)
+        return ((y, passed_through(x)) if self.residual else (y,)), saved if self.training else (
+            arguments,
+            before,
+        )
 
     def backward(self, saved: Any, grad: Tensor, residual: Tensor | None = None) -> list[Tensor | None]:
         if not self.training:
@@ -52,7 +55,9 @@ class _MlpStep(Step):
         addend = None if residual is None else as_matrix(residual)
         with self.sites[0].gradient_state() as one, self.sites[1].gradient_state() as two:
             histories, noises = (one[0], two[0]), (one[1], two[1])
-            first, second = steps.backward(self.plan, saved, as_matrix(grad), self.needs, histories, noises, addend)
+            first, second = steps.backward(
+                self.plan, saved, as_matrix(grad), self.needs, histories, noises, addend
+            )
         return [
             None if first.input is None else first.input.reshape(self.input_shape),
             *parameter_gradients(first, self.bias_dtypes[0]),
@@ -85,16 +90,24 @@ class MLP(paddle.nn.Layer):
         backend: str | None = None,
     ) -> None:
         out_features = in_features if out_features is None else out_features
-        layers.check_features(in_features=in_features, hidden_features=hidden_features, out_features=out_features)
+        layers.check_features(
+            in_features=in_features, hidden_features=hidden_features, out_features=out_features
+        )
         check_choice("activation", activation, steps.ACTIVATIONS)
         if checkpoint_lvl not in (0, 1, 2):
             raise ValueError(f"checkpoint_lvl={checkpoint_lvl!r} is not known. It may be: 0, 1, 2.")
         super().__init__()
-        self.activation, self.checkpoint_lvl, self.return_residual = activation, checkpoint_lvl, return_residual
+        self.activation, self.checkpoint_lvl, self.return_residual = (
+            activation,
+            checkpoint_lvl,
+            return_residual,
+        )
         recipe, width = resolve(recipe), hidden_features * (2 if activation == "swiglu" else 1)
         if mp_group is None and not sequence_parallel:
             self.fc1 = layers.Linear(in_features, width, bias_attr=None if bias1 else False, recipe=recipe)
-            self.fc2 = layers.Linear(hidden_features, out_features, bias_attr=None if bias2 else False, recipe=recipe)
+            self.fc2 = layers.Linear(
+                hidden_features, out_features, bias_attr=None if bias2 else False, recipe=recipe
+            )
             return
         column = layers.ColumnSequenceParallelLinear if sequence_parallel else layers.ColumnParallelLinear
         row = layers.RowSequenceParallelLinear if sequence_parallel else layers.RowParallelLinear

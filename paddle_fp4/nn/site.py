@@ -52,11 +52,15 @@ class Site:
         if self.layout.forward in ("all_gather_matmul", "matmul_reduce_scatter"):
             ranks = self.group.nranks
             if not leading:
-                raise ValueError(f"x has shape {list(shape)}. Sequence parallelism needs [tokens, ..., features].")
+                raise ValueError(
+                    f"x has shape {list(shape)}. Sequence parallelism needs [tokens, ..., features]."
+                )
             if self.layout.forward == "all_gather_matmul":
                 leading[0] *= ranks
             elif leading[0] % ranks:
-                raise ValueError(f"x has shape {list(shape)}. Its first size must divide among {ranks} ranks.")
+                raise ValueError(
+                    f"x has shape {list(shape)}. Its first size must divide among {ranks} ranks."
+                )
             else:
                 leading[0] //= ranks
         return [*leading, features]
@@ -66,7 +70,9 @@ class Site:
         ranks = None
         if self.layout != PLAIN:
             ranks = comm.connect(self.group, self.backend, f"{self.recipe!r}, regather={self.regather}")
-        return Plan(ops, self.recipe.scheme, autocast_dtype() or ops.dtype(x), self.layout, ranks, self.regather)
+        return Plan(
+            ops, self.recipe.scheme, autocast_dtype() or ops.dtype(x), self.layout, ranks, self.regather
+        )
 
     def input_history(self) -> AbstractContextManager[History | None]:
         scaler = self.state.input if self.state is not None else None

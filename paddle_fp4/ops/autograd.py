@@ -27,6 +27,11 @@ def needs_gradient(x: object) -> bool:
     return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
 
 
+def passed_through(x: Tensor) -> Tensor:
+    """Return an input as an output. Paddle would take the tensor itself, even detached, for an in-place op."""
+    return x.unsqueeze(0).squeeze(0)
+
+
 class _Slot:
     """Stands for a tensor that Paddle keeps, so that it is freed after backward and seen by recompute."""
 

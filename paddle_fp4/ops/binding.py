@@ -36,7 +36,12 @@ def binding_path() -> Path:
 
 def _compile(target: Path) -> None:
     root = Path(paddle.__file__).parent
-    includes = (DIRECTORY / "include", root / "include", root / "include/third_party", sysconfig.get_path("include"))
+    includes = (
+        DIRECTORY / "include",
+        root / "include",
+        root / "include/third_party",
+        sysconfig.get_path("include"),
+    )
     unfinished = target.with_suffix(".part")
     command = [
         *shlex.split(os.environ.get("CXX", "c++")),
@@ -46,7 +51,9 @@ def _compile(target: Path) -> None:
         # Both are loaded before the binding is, so it needs no search path and serves any installation.
         *(f"-L{root / 'base'}", "-l:libpaddle.so", str(library_path("ops"))),
     ]
-    _log.warning("Building the paddle_fp4 binding for Paddle %s, once, in %s.", paddle.__version__, target.parent)
+    _log.warning(
+        "Building the paddle_fp4 binding for Paddle %s, once, in %s.", paddle.__version__, target.parent
+    )
     try:
         result = subprocess.run(command, capture_output=True, text=True)
     except FileNotFoundError:
@@ -78,5 +85,7 @@ def load_binding() -> Path:
     try:
         paddle.base.core.load_op_meta_info_and_register_op(str(target))
     except (OSError, RuntimeError) as error:
-        raise NativeUnavailableError(f"{target} did not load. Delete it to have it built again. {error}") from error
+        raise NativeUnavailableError(
+            f"{target} did not load. Delete it to have it built again. {error}"
+        ) from error
     return target

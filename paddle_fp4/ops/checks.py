@@ -17,13 +17,17 @@ def check_float(name: str, x: object, *, quantized: bool = False) -> str:
         raise TypeError(f"{name} is a {type(x).__name__}. It must be {allowed}.")
     dtype = dtype_name(x.dtype)
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{name} has dtype {dtype}. It may be: {', '.join(FLOAT_DTYPES)}. Cast it with astype.")
+        raise TypeError(
+            f"{name} has dtype {dtype}. It may be: {', '.join(FLOAT_DTYPES)}. Cast it with astype."
+        )
     if x.ndim == 0:
         raise ValueError(f"{name} is a scalar. It needs at least one axis.")
     return dtype
 
 
-def check_matrices(x: Matrix, w: Matrix, bias: paddle.Tensor | None, names: tuple[str, str] = ("x", "w")) -> str:
+def check_matrices(
+    x: Matrix, w: Matrix, bias: paddle.Tensor | None, names: tuple[str, str] = ("x", "w")
+) -> str:
     """Check [..., k] by [k, n] plus [n], and return the product's dtype, which is that of `x`."""
     dtype = check_float(names[0], x, quantized=True)
     check_float(names[1], w, quantized=True)
@@ -37,5 +41,7 @@ def check_matrices(x: Matrix, w: Matrix, bias: paddle.Tensor | None, names: tupl
     if bias is not None:
         check_float("bias", bias)
         if list(bias.shape) != [w.shape[1]]:
-            raise ValueError(f"bias has shape {list(bias.shape)}. It must be [{w.shape[1]}], one for each output.")
+            raise ValueError(
+                f"bias has shape {list(bias.shape)}. It must be [{w.shape[1]}], one for each output."
+            )
     return dtype

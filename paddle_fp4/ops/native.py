@@ -32,5 +32,10 @@ class NativeOps(PortableOps):
 
 
 def _is_quantized(inputs: Mapping[str, object], options: Mapping[str, object]) -> bool:
-    marks = (inputs.get("a_scales"), inputs.get("b_scales"), options.get("a_encoding"), options.get("b_encoding"))
+    marks = (
+        inputs.get("a_scales"),
+        inputs.get("b_scales"),
+        options.get("a_encoding"),
+        options.get("b_encoding"),
+    )
     return any(mark is not None for mark in marks)

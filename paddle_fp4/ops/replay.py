@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MODULES = ("paddle.distributed.fleet.recompute.recompute", "paddle.distributed.fleet.recompute.recompute_hybrid")
+_MODULES = (
+    "paddle.distributed.fleet.recompute.recompute",
+    "paddle.distributed.fleet.recompute.recompute_hybrid",
+)
 # For each of their functions: the local that both runs share, and whether this is the second run.
 _FUNCTIONS = {
     "forward": ("ctx", False),

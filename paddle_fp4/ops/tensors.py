@@ -40,7 +40,9 @@ def _scaler_format(scaler: DelayedScaler | None, format: str) -> str:
     if not isinstance(scaler, DelayedScaler):
         raise TypeError(f"scaler is a {type(scaler).__name__}. It must be a DelayedScaler or None.")
     if not isinstance(format, _Default) and format != scaler.format:
-        raise ValueError(f"format={format!r} differs from the scaler's, {scaler.format!r}. They must be equal.")
+        raise ValueError(
+            f"format={format!r} differs from the scaler's, {scaler.format!r}. They must be equal."
+        )
     return str(scaler.format)
 
 
@@ -99,7 +101,13 @@ def cast_transpose(
         ops = ops_for(matrix)
         with _history(scaler) as history:
             out = steps.cast_transpose(
-                ops, Source(matrix), Spec(format, "tensor"), history, straight=True, transposed=True, pad=False
+                ops,
+                Source(matrix),
+                Spec(format, "tensor"),
+                history,
+                straight=True,
+                transposed=True,
+                pad=False,
             )
 
     def packed(name: str, shape: list[int]) -> QuantizedTensor:
@@ -116,7 +124,11 @@ def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:
         if not isinstance(value, Real) or not 0 < value < math.inf:
             raise ValueError(f"{name}={value!r} is not a positive number.")
     inputs = {"dge_weight": as_matrix(scaled.detach())}
-    return ops_for(scaled).run("dge", inputs, dge_k=float(k), dge_limit=float(limit))["out"].reshape(scaled.shape)
+    return (
+        ops_for(scaled)
+        .run("dge", inputs, dge_k=float(k), dge_limit=float(limit))["out"]
+        .reshape(scaled.shape)
+    )
 
 
 class _FakeQuantize(paddle.autograd.PyLayer):
@@ -155,6 +167,14 @@ def fake_quantize(
     if dge and _scaler_format(scaler, format) != "e2m1":
         raise ValueError(f"dge=True needs format='e2m1', not {_scaler_format(scaler, format)!r}.")
     packed = quantize(
-        x, format, granularity, scaling=scaling, rounding=rounding, clip=clip, compensate=compensate, seed=seed, scaler=scaler
+        x,
+        format,
+        granularity,
+        scaling=scaling,
+        rounding=rounding,
+        clip=clip,
+        compensate=compensate,
+        seed=seed,
+        scaler=scaler,
     )
     return _FakeQuantize.apply(x, packed, dge)

@@ -8,7 +8,8 @@
 
 // paddle::Tensor::stream(). Only GPU builds define it, and naming it in C++ would need CUDA's and cuBLAS's
 // headers on every user's machine.
-extern "C" void* tensor_stream(const paddle::Tensor*) __asm__("_ZNK6paddle6Tensor6streamEv") __attribute__((weak));
+extern "C" void* tensor_stream(const paddle::Tensor*) __asm__("_ZNK6paddle6Tensor6streamEv")
+    __attribute__((weak));
 
 namespace {
 
@@ -33,7 +34,9 @@ std::vector<std::string> optional_inputs(const char* op) {
 }
 
 // Paddle turns its own exceptions into Python's, and aborts on any other.
-[[noreturn]] void refuse(const std::string& message) { PADDLE_THROW(phi::errors::InvalidArgument("%s", message)); }
+[[noreturn]] void refuse(const std::string& message) {
+  PADDLE_THROW(phi::errors::InvalidArgument("%s", message));
+}
 void check(const char* error) {
   if (error) PADDLE_THROW(phi::errors::PreconditionNotMet("%s", error));
 }
@@ -54,7 +57,8 @@ std::vector<int64_t> shape_of(const Fp4Tensor& t) {
 }
 DataType dtype_of(const Fp4Tensor& t) { return t.rank < 0 ? DataType::BOOL : kDataTypes[int(t.dtype)]; }
 
-std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& inputs, const std::string& options) {
+std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& inputs,
+                             const std::string& options) {
   const std::string_view names = fp4_op_outputs(op);
   std::vector<Fp4Tensor> outputs(std::count(names.begin(), names.end(), ' ') + 1);
   if (const char* error = fp4_infer(op, inputs.data(), options.c_str(), outputs.data())) {
@@ -88,7 +92,8 @@ void run(paddle::CustomOpKernelContext* call) {
     if (!empty && tensor.place() != first->place()) {
       refuse(std::string("fp4_") + kOp + ": the inputs are on different devices.");
     }
-    inputs.push_back(describe(empty ? nullptr : const_cast<void*>(tensor.data()), tensor.dtype(), tensor.shape()));
+    inputs.push_back(
+        describe(empty ? nullptr : const_cast<void*>(tensor.data()), tensor.dtype(), tensor.shape()));
   }
   const auto options = call->AttrAt<std::string>(0);
   std::vector<Fp4Tensor> outputs = infer(kOp, inputs, options);
@@ -106,7 +111,9 @@ void run(paddle::CustomOpKernelContext* call) {
   check(fp4_run(kOp, inputs.data(), options.c_str(), outputs.data(), device, &context));
 }
 
-std::string unchecked(const Attributes& attributes) { return "unchecked=1 " + paddle::any_cast<std::string>(attributes[0]); }
+std::string unchecked(const Attributes& attributes) {
+  return "unchecked=1 " + paddle::any_cast<std::string>(attributes[0]);
+}
 
 // Infers with two sizes for each unknown one. An output size that changes between them is unknown too.
 template <const char* kOp>
@@ -118,7 +125,8 @@ Shapes infer_shapes(const Shapes& shapes, const std::vector<Shapes>&, const Attr
       std::replace(shape.begin(), shape.end(), int64_t(-1), int64_t(1024) << trial);
       inputs.push_back(shape.empty() ? kAbsent : describe(nullptr, DataType::FLOAT32, shape));
     }
-    for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes))) results[trial].push_back(shape_of(output));
+    for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes)))
+      results[trial].push_back(shape_of(output));
   }
   for (size_t i = 0; i < results[0].size(); ++i) {
     for (size_t axis = 0; axis < results[0][i].size(); ++axis) {
@@ -129,25 +137,27 @@ Shapes infer_shapes(const Shapes& shapes, const std::vector<Shapes>&, const Attr
 }
 
 template <const char* kOp>
-std::vector<DataType> infer_dtypes(const std::vector<DataType>& dtypes, const std::vector<std::vector<DataType>>&,
-                                   const Attributes& attributes) {
+std::vector<DataType> infer_dtypes(const std::vector<DataType>& dtypes,
+                                   const std::vector<std::vector<DataType>>&, const Attributes& attributes) {
   std::vector<Fp4Tensor> inputs;
-  for (DataType dtype : dtypes) inputs.push_back(dtype == DataType::UNDEFINED ? kAbsent : describe(nullptr, dtype, {1, 1, 1}));
+  for (DataType dtype : dtypes)
+    inputs.push_back(dtype == DataType::UNDEFINED ? kAbsent : describe(nullptr, dtype, {1, 1, 1}));
   std::vector<DataType> results;
-  for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes))) results.push_back(dtype_of(output));
+  for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes)))
+    results.push_back(dtype_of(output));
   return results;
 }
 
 }  // namespace
 
-#define FP4_BIND(op)                               \
-  constexpr char k_##op[] = #op;                   \
-  PD_BUILD_OP(fp4_##op)                            \
-      .Inputs(optional_inputs(#op))                \
-      .Outputs(words(fp4_op_outputs(#op)))         \
-      .Attrs({"options: std::string"})             \
-      .SetKernelFn(run<k_##op>)                    \
-      .SetInferShapeFn(infer_shapes<k_##op>)       \
+#define FP4_BIND(op)                         \
+  constexpr char k_##op[] = #op;             \
+  PD_BUILD_OP(fp4_##op)                      \
+      .Inputs(optional_inputs(#op))          \
+      .Outputs(words(fp4_op_outputs(#op)))   \
+      .Attrs({"options: std::string"})       \
+      .SetKernelFn(run<k_##op>)              \
+      .SetInferShapeFn(infer_shapes<k_##op>) \
       .SetInferDtypeFn(infer_dtypes<k_##op>)
 
 FP4_BIND(amax);

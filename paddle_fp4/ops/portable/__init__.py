@@ -40,8 +40,12 @@ class PortableOps:
         return _dtype_name(array.dtype)
 
     def run(self, op: str, inputs: Mapping[str, Tensor | None], **options: object) -> dict[str, Tensor]:
-        given: dict[str, Any] = {name: value for name, value in {**inputs, **options}.items() if value is not None}
+        given: dict[str, Any] = {
+            name: value for name, value in {**inputs, **options}.items() if value is not None
+        }
         with exact_ops():
             if "x" in given:
-                given["source"] = read_source(**{name: given.pop(name) for name in _SOURCE_ARGUMENTS if name in given})
+                given["source"] = read_source(
+                    **{name: given.pop(name) for name in _SOURCE_ARGUMENTS if name in given}
+                )
             return {name: tensor.contiguous() for name, tensor in _OPS[op](**given).items()}

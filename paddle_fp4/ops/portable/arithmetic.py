@@ -46,7 +46,9 @@ def gemm(
     **dge_arguments: Any,
 ) -> dict[str, Tensor]:
     # bf16 holds every FP8 value. Paddle's CPU multiplies only in float32.
-    dtypes = {"bfloat16" if encoding else dtype_name(x.dtype) for x, encoding in ((a, a_encoding), (b, b_encoding))}
+    dtypes = {
+        "bfloat16" if encoding else dtype_name(x.dtype) for x, encoding in ((a, a_encoding), (b, b_encoding))
+    }
     working = dtypes.pop() if len(dtypes) == 1 and not a.place.is_cpu_place() else "float32"
     left = _unscaled(a, a_encoding, a_transposed, depth).astype(working)
     right = _unscaled(b, b_encoding, b_transposed, depth).astype(working)
@@ -79,7 +81,9 @@ def _slope(
         scaled = scaled / (scales.unsqueeze(1) if dge_by_row else scales)
     size = scaled.abs()
     inside = paddle.where(size < real(6), size, real(6))
-    steps = inside * paddle.where(inside < real(2), real(2), paddle.where(inside < real(4), real(1), real(0.5)))
+    steps = inside * paddle.where(
+        inside < real(2), real(2), paddle.where(inside < real(4), real(1), real(0.5))
+    )
     distance = (2 * (steps - steps.floor()) - 1).abs()
     slope = paddle.minimum(distance.pow(1 / dge_k - 1) / dge_k, real(dge_limit))
     # Rounding can put a channel's largest weight a hair above 6.

@@ -41,7 +41,10 @@ def cast_transpose(
     pad: bool = True,
 ) -> dict[str, Tensor]:
     out = evaluate(source, values=False, sums=sums)
-    for name, wanted, factors in (("straight", straight, column_factors), ("transposed", transposed, row_factors)):
+    for name, wanted, factors in (
+        ("straight", straight, column_factors),
+        ("transposed", transposed, row_factors),
+    ):
         if not wanted:
             continue
         values = source.values if name == "straight" else source.values.T.contiguous()
@@ -49,5 +52,9 @@ def cast_transpose(
         largest, advanced = scales.ranged_amax(values, amax, history, margin)
         multiplier, scale = scales.group_scale(largest, format, scaling)
         codes = numbers.encode(format, scales.scaled(values, multiplier))
-        out |= {name: numbers.pad(codes, ALIGNMENT if pad else 1).astype("uint8"), f"{name}_scale": scale, **advanced}
+        out |= {
+            name: numbers.pad(codes, ALIGNMENT if pad else 1).astype("uint8"),
+            f"{name}_scale": scale,
+            **advanced,
+        }
     return out

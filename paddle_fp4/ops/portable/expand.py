@@ -75,4 +75,6 @@ def _residual(grouped: Tensor, index: Tensor, value: Tensor, bounds: Tensor) -> 
     # Unused slots land in one column past the end.
     index = paddle.where(index < whole(0, "int64"), whole(size, "int64"), index)
     residuals = value - numbers.clamp(value, bounds[:, :1], bounds[:, 1:])
-    return paddle.zeros([count, size + 1], "float32").put_along_axis(index, residuals, 1, broadcast=False)[:, :size]
+    return paddle.zeros([count, size + 1], "float32").put_along_axis(index, residuals, 1, broadcast=False)[
+        :, :size
+    ]

@@ -19,5 +19,7 @@ def spread(blocks: Tensor, granularity: str, width: int, shape: list[int]) -> Te
     """Repeat one value a block, or a tile, over its elements."""
     height = 16 if granularity == "tile" else 1
     rows, cols = blocks.shape
-    repeated = blocks.reshape([rows, 1, cols, 1]).tile([1, height, 1, width]).reshape([rows * height, cols * width])
+    repeated = (
+        blocks.reshape([rows, 1, cols, 1]).tile([1, height, 1, width]).reshape([rows * height, cols * width])
+    )
     return repeated[: shape[0], : shape[1]].contiguous()

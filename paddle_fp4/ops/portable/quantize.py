@@ -46,9 +46,13 @@ def quantize(
         multiplier, out["scales"] = scales.group_scale(largest, format, scaling)
         if "bounds" in out and granularity == "token" and format not in FP8_FORMATS:
             out["folded_scales"] = scales.folded_scale(out["scales"], peak)
-        scaled = groups.from_groups(scales.scaled(grouped, multiplier.unsqueeze(1)), granularity, [rows, cols])
+        scaled = groups.from_groups(
+            scales.scaled(grouped, multiplier.unsqueeze(1)), granularity, [rows, cols]
+        )
 
-    noise = numbers.rounding_noise(seed, salt, rows, cols) if rounding == "stochastic" and rows * cols else None
+    noise = (
+        numbers.rounding_noise(seed, salt, rows, cols) if rounding == "stochastic" and rows * cols else None
+    )
     codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled, rounding, noise)
     if format not in FP8_FORMATS:
         pairs = numbers.pad(codes, 2).reshape([rows, (cols + 1) // 2, 2])
@@ -95,4 +99,6 @@ def _scale_blocks(
         out["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax))
         multiplier, byte = scales.nvfp4_scale(largest, out["tensor_scale"])
     out["scales"] = byte.astype("uint8")
-    return scales.scaled(source.values, groups.spread(multiplier, granularity, width, source.values.shape)), out
+    return scales.scaled(
+        source.values, groups.spread(multiplier, granularity, width, source.values.shape)
+    ), out

@@ -79,7 +79,9 @@ def ranged_amax(
 
 def folded_scale(scale: Tensor, peak: Tensor) -> Tensor:
     needed = peak / real(448 * FOLD_FACTOR)
-    needed = paddle.where((peak > real(0)) & (needed < real(_SMALLEST_NORMAL)), real(_SMALLEST_NORMAL), needed)
+    needed = paddle.where(
+        (peak > real(0)) & (needed < real(_SMALLEST_NORMAL)), real(_SMALLEST_NORMAL), needed
+    )
     return paddle.where(needed > scale, needed, scale)
 
 

@@ -23,7 +23,9 @@ def read_source(x: Tensor, saved: Tensor | None = None, transform: str = "none",
         values = _hadamard(values, signs)
     elif transform != "none":
         hidden = values if saved is None else saved.astype("float32")
-        result = (_gelu if transform.startswith("gelu") else _swiglu)(hidden, None if saved is None else values)
+        result = (_gelu if transform.startswith("gelu") else _swiglu)(
+            hidden, None if saved is None else values
+        )
         values = result.astype(dtype).astype("float32")
     return Values(values, dtype)
 
@@ -49,7 +51,9 @@ def _hadamard(values: Tensor, signs: int) -> Tensor:
     values = pad(values, 16)
     if 0 in values.shape:
         return values
-    factors = paddle.to_tensor([-0.25 if signs >> i & 1 else 0.25 for i in range(16)], "float32", values.place)
+    factors = paddle.to_tensor(
+        [-0.25 if signs >> i & 1 else 0.25 for i in range(16)], "float32", values.place
+    )
     blocks = values.reshape([-1, 16]) * factors
     for span in (1, 2, 4, 8):
         first, second = blocks.reshape([-1, 2, span]).unbind(1)
