@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.distributed.communication.group import Group
 
-from paddle_fp4.comm import mc2
+from paddle_fp4.comm import mc2, peer
 from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.fallback import report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
@@ -17,6 +17,7 @@ from paddle_fp4.core import flags
 from paddle_fp4.core.agreement import check_same, timeout
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.protocols import Comm
+from paddle_fp4.ops.amp import exact_ops
 
 
 def resolve_backend(backend: str | None) -> str:
@@ -79,9 +80,13 @@ def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str) -> Comm
     if backend == "pipelined":
         return Pipelined(wire, terms)
     if backend == "peer":
-        raise ValueError("backend='peer' is not built.")
+        with exact_ops():
+            opened = peer.open_group(wire)
+        if not isinstance(opened, str):
+            return peer.Peer(opened, terms)
+        report_fallback("peer", opened)
     if backend == "mc2" or prefer_mc2:
-        reason = next(filter(None, wire.exchange(mc2.why_unavailable() or "")), None)
+        reason = wire.first_reason(mc2.why_unavailable())
         if reason is None:
             return mc2.Mc2(wire, terms, required=backend == "mc2")
         if backend == "mc2":
@@ -91,8 +96,18 @@ def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str) -> Comm
 
 
 def describe(group: Any = None) -> list[tuple[str, str | None]]:
-    """Return each backend with the reason why it can't run, or None. This starts no collective."""
-    return [("collective", None), ("pipelined", None), ("mc2", mc2.why_unavailable())]
+    """Return each backend with the reason why it can't run, or None.
+
+    This starts no collective, so it can't tell that the ranks of a group are on several hosts.
+    """
+    group = None if group is None else resolve_group(group)
+    device = "cpu" if group and group.backend == "GLOO" else paddle.get_device()
+    return [
+        ("collective", None),
+        ("pipelined", None),
+        ("peer", peer.why_unavailable(device, group.nranks if group else 1)),
+        ("mc2", mc2.why_unavailable()),
+    ]
 
 
 def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
@@ -101,6 +116,6 @@ def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
     if group is None:
         return x
     call = f"a gather along the last axis of {x.dtype}{list(x.shape)}"
-    with paddle.no_grad():
+    with exact_ops():
         stacked = _wire(group).all_gather(x.unsqueeze(0), call)()
         return paddle.concat([stacked[rank] for rank in range(group.nranks)], axis=-1)

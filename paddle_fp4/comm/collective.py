@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from paddle.base.core import ReduceOp
 
-from paddle_fp4.comm.rows import describe_rows, gather_rows, ops_of
+from paddle_fp4.comm.rows import gather_rows, ops_of
 from paddle_fp4.comm.wire import Wait, Wire
+from paddle_fp4.core.agreement import describe_gather, describe_rows, describe_sum
 from paddle_fp4.core.operand import Operand, gemm, left_operand
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, dtype_name
@@ -41,21 +42,25 @@ class Collective:
         self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
     ) -> tuple[Array, Matrix | None]:
         ops = ops_of(x)
-        whole = gather_rows(self.wire, x, self._gather_call(x))()
+        whole = gather_rows(self.wire, x, describe_gather(x, self.terms))()
         return gemm(ops, left_operand(ops, whole, w), w, dtype, bias), whole if keep else None
 
     def matmul_reduce_scatter(
         self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
     ) -> Wait[Array]:
-        return self._reduce_scatter(a, b, dtype, bias, addend, self._sum_call("reduce_scatter", a, b, dtype))
+        return self._reduce_scatter(
+            a, b, dtype, bias, addend, describe_sum("matmul_reduce_scatter", a, b, dtype, self.terms)
+        )
 
     def matmul_all_reduce(
         self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
     ) -> Wait[Array]:
-        return self._all_reduce(a, b, dtype, bias, addend, self._sum_call("all_reduce", a, b, dtype))
+        return self._all_reduce(
+            a, b, dtype, bias, addend, describe_sum("matmul_all_reduce", a, b, dtype, self.terms)
+        )
 
     def all_gather(self, x: Matrix) -> Wait[Matrix]:
-        return gather_rows(self.wire, x, self._gather_call(x))
+        return gather_rows(self.wire, x, describe_gather(x, self.terms))
 
     def all_reduce_max(self, bits: Array) -> Array:
         return self.wire.all_reduce(
@@ -73,9 +78,3 @@ class Collective:
     ) -> Wait[Array]:
         total = self.wire.all_reduce(gemm(ops_for(a.values), a, b, partial_dtype(dtype)), call)
         return lambda: add_parts(total().unsqueeze(0), dtype, bias, addend)
-
-    def _gather_call(self, x: Matrix) -> str:
-        return f"all_gather of {describe_rows(x)}; {self.terms}"
-
-    def _sum_call(self, operation: str, a: Operand, b: Operand, dtype: str) -> str:
-        return f"matmul_{operation} to {dtype}{[a.rows, b.rows]}; {self.terms}"

@@ -1,23 +1,24 @@
-"""The three fused operations, on tensors of any rank."""
+"""The three fused operations, on tensors of any rank. Gradients reach the arguments that are Tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import paddle
+from paddle import Tensor
 
 from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group
 from paddle_fp4.comm.rows import ops_of
+from paddle_fp4.core import linear
 from paddle_fp4.core.formats import check_switch
-from paddle_fp4.core.operand import as_operand, gemm
-from paddle_fp4.core.protocols import Comm
-from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
+from paddle_fp4.core.operand import as_operand
+from paddle_fp4.core.protocols import Array
+from paddle_fp4.core.recipe import Scheme
+from paddle_fp4.core.source import Source
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.ops.checks import check_matrices
-
-_SIGNATURE = "no recipe"
+from paddle_fp4.ops.matmul import matmul
 
 
 def all_gather_matmul(
@@ -25,87 +26,112 @@ def all_gather_matmul(
     w: Matrix,
     group: Any = None,
     *,
-    bias: paddle.Tensor | None = None,
+    bias: Tensor | None = None,
     gather_output: bool = True,
     backend: str = "auto",
-) -> tuple[paddle.Tensor, Matrix | None]:
+) -> tuple[Tensor, Matrix | None]:
     """Gather `x` along axis 0 and multiply it by this rank's `w`.
 
-    Return `gathered @ w + bias` and `gathered`, which is None unless `gather_output`. A QuantizedTensor
-    travels packed and is returned packed; a tensor-wide scale becomes one for each row.
+    Return `gathered @ w + bias` and `gathered`, which is None unless `gather_output` and has no gradient.
+    A QuantizedTensor travels packed and is returned packed; a tensor-wide scale becomes one for each row.
     """
-    dtype, backend, group = check_matrices(x, w, bias), resolve_backend(backend), resolve_group(group)
     check_switch("gather_output", gather_output)
-    _check_rows(x, "all_gather_matmul", 1)
-    with _as_given():
-        if group is None:
-            return _multiply(None, x, w, bias, dtype), x if gather_output else None
-        shard = _with_row_scales(as_matrix(x))
-        comm = connect(group, backend, _SIGNATURE)
-        y, whole = comm.all_gather_matmul(shard, as_operand(w, transpose=True), dtype, bias, gather_output)
-        shape = [comm.size * x.shape[0], *x.shape[1:]]
-        if whole is not None:
-            whole = (
-                replace(whole, shape=shape) if isinstance(whole, QuantizedTensor) else whole.reshape(shape)
-            )
-        return y.reshape([*shape[:-1], w.shape[1]]), whole
+    return _apply(linear.COLUMN_SEQUENCE, x, w, bias, group, backend, gather_output)
 
 
 def matmul_reduce_scatter(
-    x: Matrix, w: Matrix, group: Any = None, *, bias: paddle.Tensor | None = None, backend: str = "auto"
-) -> paddle.Tensor:
+    x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
     """Sum the ranks' `x @ w`, and return this rank's part of axis 0, plus `bias`."""
-    dtype, backend, group = check_matrices(x, w, bias), resolve_backend(backend), resolve_group(group)
-    _check_rows(x, "matmul_reduce_scatter", group.nranks if group else 1)
-    with _as_given():
-        return _multiply(group and connect(group, backend, _SIGNATURE), x, w, bias, dtype, scatter=True)
+    return _apply(linear.ROW_SEQUENCE, x, w, bias, group, backend)[0]
 
 
 def matmul_all_reduce(
-    x: Matrix, w: Matrix, group: Any = None, *, bias: paddle.Tensor | None = None, backend: str = "auto"
-) -> paddle.Tensor:
-    """Return the sum of the ranks' `x @ w`, plus `bias`, which every rank must give alike."""
+    x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
+    """Return the sum of the ranks' `x @ w`, plus `bias`."""
+    return _apply(linear.ROW, x, w, bias, group, backend)[0]
+
+
+def _apply(
+    layout: linear.Layout,
+    x: Matrix,
+    w: Matrix,
+    bias: Tensor | None,
+    group: Any,
+    backend: str,
+    keep: bool = False,
+) -> tuple[Tensor, Matrix | None]:
     dtype, backend, group = check_matrices(x, w, bias), resolve_backend(backend), resolve_group(group)
-    with _as_given():
-        return _multiply(group and connect(group, backend, _SIGNATURE), x, w, bias, dtype)
+    rows = _output_rows(layout, list(x.shape), 1 if group is None else group.nranks)
+    if group is None:
+        gathered = x if isinstance(x, QuantizedTensor) else x.detach()
+        return matmul(x, w, bias), gathered if keep else None
+    if layout == linear.COLUMN_SEQUENCE and isinstance(x, QuantizedTensor):
+        x.row_buffers()  # raises for a tensor that can't be gathered
+    plan = linear.Plan(ops_of(x), Scheme(), dtype, layout, connect(group, backend, "no recipe"))
+    step = _FusedStep(plan, rows, keep, linear.Needs(*map(needs_gradient, (x, w, bias))))
+    (y,) = apply_step(step, x, w, bias)
+    return y, step.gathered.pop() if keep else None
 
 
-@contextmanager
-def _as_given() -> Iterator[None]:
-    """Keep autograd from recording, and auto_cast from rounding, the slices and views made inside."""
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
-        yield
-
-
-def _multiply(
-    comm: Comm | None, x: Matrix, w: Matrix, bias: paddle.Tensor | None, dtype: str, scatter: bool = False
-) -> paddle.Tensor:
-    a, b = as_operand(as_matrix(x)), as_operand(w, transpose=True)
-    shape = [*x.shape[:-1], w.shape[1]]
-    if comm is None:
-        return gemm(ops_of(x), a, b, dtype, bias).reshape(shape)
-    if scatter:
-        return comm.matmul_reduce_scatter(a, b, dtype, bias)().reshape([shape[0] // comm.size, *shape[1:]])
-    return comm.matmul_all_reduce(a, b, dtype, bias)().reshape(shape)
-
-
-def _check_rows(x: Matrix, operation: str, parts: int) -> None:
-    if len(x.shape) < 2:
+def _output_rows(layout: linear.Layout, shape: list[int], ranks: int) -> list[int]:
+    """Return all of the output's shape but its last size."""
+    if layout == linear.ROW:
+        return shape[:-1]
+    if len(shape) < 2:
+        raise ValueError(f"x has shape {shape}, but {layout.forward} needs an axis of rows before the last.")
+    if layout == linear.COLUMN_SEQUENCE:
+        return [shape[0] * ranks, *shape[1:-1]]
+    if shape[0] % ranks:
         raise ValueError(
-            f"x has shape {list(x.shape)}, but {operation} needs an axis of rows before the last."
+            f"x has shape {shape}, but {layout.forward} splits axis 0 over {ranks} ranks. "
+            f"Pad it to a multiple of {ranks}."
         )
-    if x.shape[0] % parts:
-        raise ValueError(
-            f"x has shape {list(x.shape)}, but {operation} splits axis 0 over {parts} ranks. "
-            f"Pad it to a multiple of {parts}."
-        )
+    return [shape[0] // ranks, *shape[1:-1]]
+
+
+class _FusedStep(Step):
+    """Its backward is that of the parallel layer with the same forward, unquantized."""
+
+    def __init__(self, plan: linear.Plan, rows: list[int], keep: bool, needs: linear.Needs) -> None:
+        self.plan, self.rows, self.keep, self.needs = plan, rows, keep, needs
+        self.gathered: list[Matrix] = []  # handed to the caller outside autograd
+
+    def forward(self, x: Matrix, w: Matrix, bias: Tensor | None) -> tuple[tuple[Tensor], Any]:
+        plan, needs = self.plan, self.needs
+        self.input_shape, self.weight_dtype = list(x.shape), dtype_name(w.dtype)
+        self.bias_dtype = None if bias is None else bias.dtype
+        left, right = as_matrix(x), as_operand(w, transpose=True)
+        if plan.layout == linear.COLUMN_SEQUENCE:
+            keep = self.keep or needs.weight
+            y, left = plan.ranks.all_gather_matmul(_with_row_scales(left), right, plan.dtype, bias, keep)
+            if self.keep:
+                self.gathered.append(_reshaped(left, [*self.rows, x.shape[-1]]))
+        else:
+            y = getattr(plan.ranks, plan.layout.forward)(as_operand(left), right, plan.dtype, bias)()
+        saved = (left if needs.weight else None, w if needs.input else None)
+        return (y.reshape([*self.rows, w.shape[1]]),), saved
+
+    def backward(self, saved: Any, grad: Tensor) -> list[Tensor | None]:
+        x, w = (m.dequantize() if isinstance(m, QuantizedTensor) else m for m in saved)
+        kept = linear.Saved(x, False, None, w, None, self.plan.dtype, self.weight_dtype)
+        grads = linear.backward(self.plan, kept, Source(as_matrix(grad)), self.needs)
+        return [
+            None if grads.input is None else grads.input.reshape(self.input_shape),
+            grads.weight,
+            None if grads.bias is None else grads.bias.astype(self.bias_dtype),
+        ]
+
+
+def _reshaped(x: Array, shape: list[int]) -> Matrix:
+    return replace(x, shape=shape) if isinstance(x, QuantizedTensor) else x.reshape(shape)
 
 
 def _with_row_scales(x: Matrix) -> Matrix:
     """Give each row its own copy of a tensor-wide scale, which may differ from rank to rank."""
     if not isinstance(x, QuantizedTensor):
         return x
-    x.row_buffers()  # raises for a tensor that can't be gathered
     rows = x.shape[0]
     if x.granularity == "tensor":
         return replace(x, granularity="token", buffers={**x.buffers, "scales": x.scales.tile([rows])})

@@ -10,11 +10,9 @@ import paddle
 from paddle_fp4.comm.collective import Collective, add_parts
 from paddle_fp4.comm.fallback import report_fallback
 from paddle_fp4.comm.wire import Wait, Wire
-from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.operand import Operand, as_operand
 from paddle_fp4.core.protocols import Array
-from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
-from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.portable import decode_operand
 
 FUSED_OPS = ("fused_allgather_mm", "fused_mm_reduce_scatter", "fused_mm_allreduce")
@@ -53,14 +51,10 @@ def _working_dtype(a: Matrix | Operand, b: Operand) -> str:
     return "float16" if _plain_dtype(a) == _plain_dtype(b) == "float16" else "bfloat16"
 
 
-def _cast(x: Array, dtype: str) -> Array:
-    return Source(x).evaluate(ops_for(x), dtype=dtype)[0].contiguous()
-
-
 def _right(b: Operand, dtype: str, with_summed_scales: bool = False) -> Array:
     """Return the [depth, rows] matrix that MC2 takes as its second input."""
     if with_summed_scales and b.summed_scales is not None:
-        return _cast(decode_operand(b, "float32") * b.summed_scales, dtype).t().contiguous()
+        return (decode_operand(b, "float32") * b.summed_scales).astype(dtype).t().contiguous()
     return decode_operand(b, dtype).t().contiguous()
 
 
@@ -95,7 +89,7 @@ class Mc2(Collective):
         # MC2 hands back what it was given. A packed input is kept packed, so that is gathered beside it.
         as_given = _plain_dtype(x) == working
         y, whole = _npu().fused_allgather_mm(
-            x.dequantize(working) if isinstance(x, QuantizedTensor) else _cast(x, working),
+            decode_operand(as_operand(x), working),
             _right(w, working, with_summed_scales=True),
             bias=None,
             hcom=self._hcom,
@@ -126,7 +120,7 @@ class Mc2(Collective):
 
     def _sum(self, fused_op: Any, a: Operand, b: Operand, **options: int) -> Array:
         working = _working_dtype(a, b)
-        x1, x2 = decode_operand(a, working).contiguous(), _right(b, working)
+        x1, x2 = decode_operand(a, working), _right(b, working)
         return fused_op(
             x1, x2, bias=None, hcom=self._hcom, reduce_op="sum", comm_turn=0, **options
         ).unsqueeze(0)

@@ -10,6 +10,7 @@ import paddle
 from paddle_fp4.comm.collective import Collective, partial_dtype
 from paddle_fp4.comm.rows import concat_rows, gather_rows, ops_of, slice_rows
 from paddle_fp4.comm.wire import Wait
+from paddle_fp4.core.agreement import describe_gather, describe_sum
 from paddle_fp4.core.operand import Operand, gemm, left_operand
 from paddle_fp4.core.protocols import ITEM_BYTES, Array
 from paddle_fp4.core.tensor import Matrix, nbytes
@@ -44,7 +45,9 @@ class Pipelined(Collective):
         if len(chunks) == 1:
             return super().all_gather_matmul(x, w, dtype, bias, keep)
         waits = [
-            gather_rows(self.wire, slice_rows(x, start, stop), None if start else self._gather_call(x))
+            gather_rows(
+                self.wire, slice_rows(x, start, stop), None if start else describe_gather(x, self.terms)
+            )
             for start, stop in chunks
         ]
         gathered, products = [], []
@@ -60,7 +63,7 @@ class Pipelined(Collective):
         chunks = split(share, self.size, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
         if len(chunks) == 1:
             return super().matmul_reduce_scatter(a, b, dtype, bias, addend)
-        call, waits = self._sum_call("reduce_scatter", a, b, dtype), []
+        call, waits = describe_sum("matmul_reduce_scatter", a, b, dtype, self.terms), []
         for start, stop in chunks:
             rows = _concat_operands([a.slice_rows(s + start, s + stop) for s in range(0, a.rows, share)], a)
             extra = None if addend is None else addend[start:stop]
@@ -73,7 +76,7 @@ class Pipelined(Collective):
         chunks = split(a.rows, 1, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
         if len(chunks) == 1:
             return super().matmul_all_reduce(a, b, dtype, bias, addend)
-        call, waits = self._sum_call("all_reduce", a, b, dtype), []
+        call, waits = describe_sum("matmul_all_reduce", a, b, dtype, self.terms), []
         for start, stop in chunks:
             extra = None if addend is None else addend[start:stop]
             waits.append(

@@ -9,20 +9,12 @@ import paddle
 
 from paddle_fp4.comm.wire import Wait, Wire
 from paddle_fp4.core.protocols import Ops
-from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 from paddle_fp4.ops import ops_for
 
 
 def ops_of(x: Matrix) -> Ops:
     return x.ops if isinstance(x, QuantizedTensor) else ops_for(x)
-
-
-def describe_rows(x: Matrix) -> str:
-    """Say all that decides the size and meaning of the message for `x`."""
-    if not isinstance(x, QuantizedTensor):
-        return f"{dtype_name(x.dtype)}{list(x.shape)}"
-    buffers = ", ".join(f"{name} {describe_rows(buffer)}" for name, buffer in sorted(x.row_buffers().items()))
-    return f"{x.format}{list(x.shape)} by {x.granularity} ({buffers})"
 
 
 def slice_rows(x: Matrix, start: int, stop: int) -> Matrix:

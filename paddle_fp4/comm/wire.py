@@ -61,6 +61,10 @@ class Wire:
         """Return every rank's short text."""
         return _read_notes(self.all_gather(_note(text, self.device), None)())
 
+    def first_reason(self, reason: str | None) -> str | None:
+        """Return the lowest rank's reason against something, so that all ranks decide alike."""
+        return next(filter(None, self.exchange(reason or "")), None)
+
     def all_gather(self, shard: paddle.Tensor, call: str | None) -> Wait[paddle.Tensor]:
         shard = shard.contiguous()
         whole = _empty([self.size * shard.shape[0], *shard.shape[1:]], shard)

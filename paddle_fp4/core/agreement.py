@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from paddle_fp4.core import flags
+from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -26,3 +28,19 @@ def check_same(calls: Sequence[str]) -> None:
             "The ranks of a group must make the same call, with the same backend, recipe and shapes.\n"
             f"  rank 0: {calls[0]}\n  rank {other}: {calls[other]}"
         )
+
+
+def describe_rows(x: Matrix) -> str:
+    """Say all that decides the size and meaning of the message for `x`."""
+    if not isinstance(x, QuantizedTensor):
+        return f"{dtype_name(x.dtype)}{list(x.shape)}"
+    buffers = ", ".join(f"{name} {describe_rows(buffer)}" for name, buffer in sorted(x.row_buffers().items()))
+    return f"{x.format}{list(x.shape)} by {x.granularity} ({buffers})"
+
+
+def describe_gather(x: Matrix, terms: str) -> str:
+    return f"all_gather of {describe_rows(x)}; {terms}"
+
+
+def describe_sum(operation: str, a: Operand, b: Operand, dtype: str, terms: str) -> str:
+    return f"{operation} to {dtype}{[a.rows, b.rows]}; {terms}"

@@ -168,3 +168,6 @@ FP4_BIND(evaluate);
 FP4_BIND(gemm);
 FP4_BIND(dge);
 FP4_BIND(sum);
+FP4_BIND(all_gather_matmul);
+FP4_BIND(matmul_reduce_scatter);
+FP4_BIND(matmul_all_reduce);

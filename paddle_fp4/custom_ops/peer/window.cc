@@ -1,0 +1,69 @@
+#include "window.h"
+
+#include <algorithm>
+
+namespace fp4::peer {
+
+void Window::open(void* stream, const std::string& call, int64_t bytes) {
+  if (open_bytes_ >= 0) throw std::logic_error("this slot's last operation was not finished");
+  ranks_.meet(call + " (" + std::to_string(bytes) + " bytes in slot " + std::to_string(slot_) + ")");
+  // A rank releases a window after it has read all that it was sent. So once all have, nothing reads or
+  // writes the window on any of them.
+  for (int rank = 0; rank < ranks_.size; ++rank) {
+    ranks_.wait(stream, rank, ranks_.board(rank).released[slot_], uses_);
+  }
+  if (bytes > capacity_ || memory_.empty()) grow(bytes);
+  open_bytes_ = bytes;
+  ++uses_;
+}
+
+void Window::grow(int64_t bytes) {
+  Transport& transport = ranks_.transport();
+  if (!memory_.empty()) {
+    transport.drain();
+    for (int rank = 0; rank < ranks_.size; ++rank) {
+      if (rank != ranks_.rank) transport.unmap(memory_[rank]);
+    }
+    ranks_.meet("unmapped");
+    transport.free(memory_[ranks_.rank]);
+    memory_.clear();
+  }
+  // By half at least, so that slowly growing shapes stop the device only a few times.
+  capacity_ = round_up(std::max({bytes, capacity_ + capacity_ / 2, int64_t(1)}), 2 << 20);
+  MemoryHandle handle{};
+  void* own = transport.allocate(capacity_, handle);
+  const std::vector<MemoryHandle> handles = ranks_.meet("allocated", handle);
+  for (int rank = 0; rank < ranks_.size; ++rank) {
+    memory_.push_back(static_cast<char*>(rank == ranks_.rank ? own : transport.map(handles[rank])));
+  }
+  // No rank may queue a wait for one that has failed to map.
+  ranks_.meet("mapped");
+}
+
+void Window::resume(int64_t bytes) const {
+  if (bytes != open_bytes_) throw std::logic_error("this operation was not started in this slot");
+}
+
+void Window::release(void* stream) {
+  ranks_.transport().signal(stream, ranks_.board(ranks_.rank).released[slot_], uses_);
+  open_bytes_ = -1;
+}
+
+void Window::copy(void* stream, void* to, const void* from, int64_t bytes) const {
+  if (bytes > 0) ranks_.transport().copy(stream, to, from, bytes);
+}
+
+void Window::put(void* stream, int rank, int64_t to, int64_t from, int64_t bytes) {
+  copy(stream, memory_[rank] + to, at(from), bytes);
+  bytes_put_ += bytes;
+}
+
+void Window::mark_sent(void* stream, int to_rank, int round) {
+  ranks_.transport().signal(stream, ranks_.board(ranks_.rank).sent[slot_][to_rank], 2 * uses_ + round);
+}
+
+void Window::await(void* stream, int from_rank, int round) {
+  ranks_.wait(stream, from_rank, ranks_.board(from_rank).sent[slot_][ranks_.rank], 2 * uses_ + round);
+}
+
+}  // namespace fp4::peer

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.distributed.checks import assert_clean_exit, assert_passed, names_in
+
+BACKENDS = ("collective", "pipelined", "peer", "mc2")
+# nccl_calls is `collective` making NCCL's calls. Only the launch of 4 patches gloo to take them.
+LAUNCHES = {2: BACKENDS, 3: BACKENDS, 4: (*BACKENDS, "nccl_calls")}
+GROUPS = {"2 ranks": 2, "3 ranks": 3, "4 ranks": 4, "2 of 4 ranks": 4}
+
+
+@pytest.mark.parametrize("check", names_in("conformance.py"))
+@pytest.mark.parametrize(("group", "backend"), [(g, b) for g, n in GROUPS.items() for b in LAUNCHES[n]])
+def test_conformance(group, backend, check):
+    nproc = GROUPS[group]
+    assert_passed("conformance.py", nproc, *LAUNCHES[nproc], check=check, case=f"{group}, {backend}")
+
+
+@pytest.mark.parametrize("nproc", LAUNCHES)
+def test_every_rank_exits_cleanly(nproc):
+    assert_clean_exit("conformance.py", nproc, *LAUNCHES[nproc])
