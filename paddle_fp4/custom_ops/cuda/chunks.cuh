@@ -1,0 +1,168 @@
+// Threads work on chunks of 8 neighbouring values. A whole, aligned chunk moves in 16-byte accesses; any
+// other moves element by element, with zeros for the missing ones.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "runtime.cuh"
+
+namespace fp4::gpu {
+
+using bf16 = __nv_bfloat16;
+using f16 = __half;
+
+constexpr int kChunk = 8;
+
+template <typename To, typename From>
+FP4_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+// Calls `body` with a value of the C++ type for f32, bf16 or f16.
+template <typename Body>
+void with_float_type(DType dtype, Body body) {
+  if (dtype == DType::bf16) return body(bf16{});
+  if (dtype == DType::f16) return body(f16{});
+  body(float{});
+}
+
+// How many of the `limit` elements from `start` on come before `end`.
+FP4_DEVICE int count_before(int64_t end, int64_t start, int limit = kChunk) {
+  return int(larger<int64_t>(smaller<int64_t>(end - start, limit), 0));
+}
+
+FP4_INLINE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+template <int kWords>
+struct alignas(kWords >= 4 ? 16 : 4 * kWords) Words {
+  uint32_t words[kWords];
+};
+
+template <int kBytes>
+using Bits = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+
+// Reads elements [first, end) of the `kWords` words at `data`.
+template <int kWords, typename T>
+FP4_DEVICE Words<kWords> load_words(const T* data, int end, int first = 0) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  if (first == 0 && end == kWords * kPerWord && is_aligned(data, alignof(Words<kWords>))) {
+    return *reinterpret_cast<const Words<kWords>*>(data);
+  }
+  Words<kWords> out{};
+#pragma unroll
+  for (int i = 0; i < kWords * kPerWord; ++i) {
+    const uint32_t bits = i >= first && i < end ? reinterpret_cast<const Bits<sizeof(T)>*>(data)[i] : 0;
+    out.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(T));
+  }
+  return out;
+}
+
+template <int kWords, typename T>
+FP4_DEVICE void store_words(T* data, const Words<kWords>& in, int count) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  if (count == kWords * kPerWord && is_aligned(data, alignof(Words<kWords>))) {
+    *reinterpret_cast<Words<kWords>*>(data) = in;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kWords * kPerWord; ++i) {
+    const uint32_t bits = in.words[i / kPerWord] >> (i % kPerWord * 8 * sizeof(T));
+    if (i < count) reinterpret_cast<Bits<sizeof(T)>*>(data)[i] = Bits<sizeof(T)>(bits);
+  }
+}
+
+// A chunk as it is stored, and as it is computed on.
+template <typename T>
+using Chunk = Words<kChunk * sizeof(T) / 4>;
+
+struct Values {
+  float values[kChunk];
+
+  FP4_DEVICE float& operator[](int i) { return values[i]; }
+  FP4_DEVICE float operator[](int i) const { return values[i]; }
+};
+
+template <typename T, int kWords>
+FP4_DEVICE float element_of(const Words<kWords>& chunk, int i) {
+  if constexpr (std::is_same_v<T, float>) {
+    return from_bits(chunk.words[i]);
+  } else if constexpr (std::is_same_v<T, bf16>) {
+    return from_bits(i % 2 ? chunk.words[i / 2] & 0xFFFF0000u : chunk.words[i / 2] << 16);
+  } else {
+    const __half2 pair = bit_cast<__half2>(chunk.words[i / 2]);
+    return i % 2 ? __high2float(pair) : __low2float(pair);
+  }
+}
+
+template <typename T, int kWords>
+FP4_DEVICE Values unpack(const Words<kWords>& chunk) {
+  Values out;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) out[i] = element_of<T>(chunk, i);
+  return out;
+}
+
+// The hardware rounds as float_to_bf16 and float_to_f16 do; only a NaN's payload differs.
+template <typename T>
+FP4_DEVICE Chunk<T> pack(const Values& in) {
+  Chunk<T> out;
+#pragma unroll
+  for (int i = 0; i < int(sizeof out / 4); ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+      out.words[i] = to_bits(in[i]);
+    } else if constexpr (std::is_same_v<T, bf16>) {
+      out.words[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(in[2 * i], in[2 * i + 1]));
+    } else {
+      out.words[i] = bit_cast<uint32_t>(__floats2half2_rn(in[2 * i], in[2 * i + 1]));
+    }
+  }
+  return out;
+}
+
+template <typename T>
+FP4_DEVICE Chunk<T> load_chunk(const T* data, int end, int first = 0) {
+  return load_words<sizeof(Chunk<T>) / 4>(data, end, first);
+}
+
+// A chunk whose dtype is known at run time. Fetching and unpacking are apart so that the loads of
+// several can be in flight together.
+FP4_DEVICE Chunk<float> fetch(Input in, int64_t index, int count) {
+  if (in.dtype == DType::f32) return load_chunk(static_cast<const float*>(in.data) + index, count);
+  const Words<4> half = load_words<4>(static_cast<const uint16_t*>(in.data) + index, count);
+  return {{half.words[0], half.words[1], half.words[2], half.words[3]}};
+}
+
+FP4_DEVICE Values unpack(const Chunk<float>& fetched, DType dtype) {
+  if (dtype == DType::bf16) return unpack<bf16>(fetched);
+  return dtype == DType::f16 ? unpack<f16>(fetched) : unpack<float>(fetched);
+}
+
+FP4_DEVICE Values load_values(Input in, int64_t index, int count) {
+  return unpack(fetch(in, index, count), in.dtype);
+}
+
+FP4_DEVICE void store_values(Output out, int64_t index, const Values& in, int count) {
+  if (out.dtype == DType::f32)
+    return store_words(static_cast<float*>(out.data) + index, pack<float>(in), count);
+  const Words<4> half = out.dtype == DType::bf16 ? pack<bf16>(in) : pack<f16>(in);
+  store_words(static_cast<uint16_t*>(out.data) + index, half, count);
+}
+
+// Factors `first` to `first + 7`, with ones from `end` on.
+FP4_DEVICE Values load_factors(Factors factors, int64_t first, int64_t end) {
+  const int count = factors.data ? count_before(end, first) : 0;
+  Values out;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) out[i] = i < count ? factors.data[(first + i) * factors.stride] : 1.f;
+  return out;
+}
+
+}  // namespace fp4::gpu

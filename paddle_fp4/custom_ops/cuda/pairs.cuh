@@ -1,0 +1,48 @@
+// Comparisons of two values at a time: one instruction each for the 16-bit types.
+#pragma once
+
+#include "chunks.cuh"
+
+namespace fp4::gpu {
+
+template <typename T>
+struct Pair {
+  using Native = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
+  Native both;
+
+  static FP4_DEVICE Pair of(const Chunk<T>& chunk, int i) { return {bit_cast<Native>(chunk.words[i])}; }
+  static FP4_DEVICE Pair twice(uint32_t bits) { return {bit_cast<Native>(bits * 0x10001u)}; }
+  FP4_DEVICE uint32_t bits(int half) const { return bit_cast<uint32_t>(both) >> 16 * half & 0xFFFFu; }
+
+  // Both keep a NaN.
+  FP4_DEVICE Pair max(Pair other) const { return {__hmax2_nan(both, other.both)}; }
+  FP4_DEVICE Pair min(Pair other) const { return {__hmin2_nan(both, other.both)}; }
+
+  // 16 set bits for each value that is strictly outside.
+  FP4_DEVICE uint32_t outside(Pair low, Pair high) const {
+    return __hlt2_mask(both, low.both) | __hgt2_mask(both, high.both);
+  }
+};
+
+template <>
+struct Pair<float> {
+  float x, y;
+
+  static FP4_DEVICE Pair of(const Chunk<float>& chunk, int i) {
+    return {from_bits(chunk.words[2 * i]), from_bits(chunk.words[2 * i + 1])};
+  }
+  static FP4_DEVICE Pair twice(uint32_t bits) { return {from_bits(bits), from_bits(bits)}; }
+  FP4_DEVICE uint32_t bits(int half) const { return to_bits(half ? y : x); }
+
+  FP4_DEVICE Pair max(Pair other) const {
+    return {x > other.x || x != x ? x : other.x, y > other.y || y != y ? y : other.y};
+  }
+  FP4_DEVICE Pair min(Pair other) const {
+    return {x < other.x || x != x ? x : other.x, y < other.y || y != y ? y : other.y};
+  }
+  FP4_DEVICE uint32_t outside(Pair low, Pair high) const {
+    return (x < low.x || x > high.x ? 0xFFFFu : 0) | (y < low.y || y > high.y ? 0xFFFF0000u : 0);
+  }
+};
+
+}  // namespace fp4::gpu

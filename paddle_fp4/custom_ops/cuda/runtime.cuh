@@ -1,0 +1,109 @@
+// Launches, shared memory and warp reductions.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "device.h"
+
+#define FP4_DEVICE __device__ __forceinline__
+
+namespace fp4::gpu {
+
+constexpr int kWarp = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  throw std::runtime_error(std::string("CUDA failed to ") + what + ": " + cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+
+inline int current_gpu() {
+  int gpu = 0;
+  check(cudaGetDevice(&gpu), "find a GPU");
+  return gpu;
+}
+
+inline int gpu_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_gpu()), "query the GPU");
+  return value;
+}
+
+template <typename T>
+T* fill_bytes(const Context& context, T* data, int64_t count, int byte) {
+  if (count > 0) check(cudaMemsetAsync(data, byte, count * sizeof(T), stream_of(context)), "fill memory");
+  return data;
+}
+
+template <typename T>
+T* zeroed_scratch(const Context& context, int64_t count) {
+  return fill_bytes(context, context.scratch<T>(count), count, 0);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+// One thread for each item; see `item_index`.
+inline Grid grid_over(int64_t items) { return {ceil_div(items, 256), 256}; }
+FP4_DEVICE int64_t item_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// No kernel asks for more, and every GPU since Ampere has as much.
+constexpr int kMaxSharedBytes = 99 << 10;
+
+template <typename... Parameters, typename... Arguments>
+void launch(const Context& context, Grid grid, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX)
+    throw std::length_error("the tensor needs more than 2^31 CUDA blocks; split it");
+  if (grid.shared_bytes > 48 << 10) {
+    // Always the same limit, so that threads that launch different sizes can't lower each other's.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+          "reserve shared memory");
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(uint32_t(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream_of(context);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+// All shared memory is dynamic, so that the emulator in tests/gpu can poison it and check its bounds.
+extern __shared__ uint4 shared_storage[];
+
+template <typename T>
+FP4_DEVICE T& shared() {
+  return *reinterpret_cast<T*>(shared_storage);
+}
+
+FP4_DEVICE int lane_index() { return threadIdx.x % kWarp; }
+FP4_DEVICE int warp_index() { return threadIdx.x / kWarp; }
+
+template <typename T>
+FP4_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+template <typename T>
+FP4_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+// The maximum over the lanes whose indices differ from this one's only in bits [kFirst, kEnd).
+template <int kFirst, int kEnd>
+FP4_DEVICE uint32_t max_across(uint32_t value) {
+#pragma unroll
+  for (int step = kFirst; step < kEnd; step *= 2)
+    value = larger(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+}
+
+}  // namespace fp4::gpu

@@ -1,0 +1,102 @@
+// Passes that only measure or copy a source: amax, evaluate and the column sums.
+#include "survey.cuh"
+
+namespace fp4::gpu {
+namespace {
+
+struct Copy {
+  Output out;
+  bool transpose;
+  int64_t stride;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
+    survey_tiles(const Source source, const Survey survey, const Tiling tiling, const Copy copy) {
+  SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+  // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
+  const Position origin = tiling.origin(gridDim.x - 1 - blockIdx.x);
+  staged.tile.load(source, origin);
+  survey_tile(survey, source, staged, origin);
+  if (!copy.out.data) return;
+  if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
+
+  const PatchIndex index = PatchIndex::along_rows();
+  const Position at = index.from(origin);
+  const int count = count_before(copy.stride, at.col), rows = count_before(source.rows, at.row);
+  for (int row = 0; row < rows; ++row) {
+    const Values values = unpack<T>(staged.tile.at(index.down * kChunk + row, index.across));
+    store_values(copy.out, (at.row + row) * copy.stride + at.col, values, count);
+  }
+}
+
+void survey_and_copy(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling,
+                     const Copy& copy) {
+  with_float_type(staged_dtype(source), [&](auto element) {
+    using T = decltype(element);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)}, survey_tiles<T>, source,
+           survey, tiling, copy);
+  });
+}
+
+constexpr int kSumWarps = 8;
+using WarpSums = float[kSumWarps][kWarp];
+
+// No atomics, so that the order of the additions is fixed.
+__global__ void add_columns(const float* tile_sums, int64_t rows, int64_t cols, float* out) {
+  WarpSums& warp_sums = shared<WarpSums>();
+  const int64_t col = int64_t(blockIdx.x) * kWarp + lane_index();
+  float sum = 0.f;
+  if (col < cols) {
+    for (int64_t row = warp_index(); row < rows; row += kSumWarps) sum += tile_sums[row * cols + col];
+  }
+  warp_sums[warp_index()][lane_index()] = sum;
+  __syncthreads();
+  if (warp_index() != 0 || col >= cols) return;
+  for (int warp = 1; warp < kSumWarps; ++warp) sum += warp_sums[warp][lane_index()];
+  out[col] = sum;
+}
+
+}  // namespace
+
+Tiling tiling_for(const Source& source, int64_t rows, int64_t cols) {
+  return Tiling(rows, cols, staged_dtype(source) == DType::f32 ? Tile<float>::kRows : Tile<bf16>::kRows);
+}
+
+void survey_source(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling) {
+  survey_and_copy(context, source, survey, tiling, {});
+}
+
+float* tile_sums_for(const Context& context, const Tiling& tiling, int64_t cols, const float* column_sums) {
+  return column_sums && tiling.down * cols > 0 ? context.scratch<float>(tiling.down * cols) : nullptr;
+}
+
+void add_tile_sums(const Context& context, const Tiling& tiling, int64_t cols, const float* tile_sums,
+                   float* column_sums) {
+  if (!column_sums) return;
+  launch(context, {ceil_div(cols, kWarp), kSumWarps * kWarp, sizeof(WarpSums)}, add_columns, tile_sums,
+         tiling.down, cols, column_sums);
+}
+
+void amax(const Context& context, const Source& source, bool finite_only, float* out) {
+  Survey survey{};
+  survey.peak = fill_bytes(context, reinterpret_cast<uint32_t*>(out), 1, 0);
+  survey.finite_only = finite_only;
+  survey_source(context, source, survey, tiling_for(source, source.rows, source.cols));
+}
+
+void evaluate_padded(const Context& context, const EvaluateArgs& args, int64_t stride) {
+  const Source& source = args.source;
+  const Tiling tiling =
+      args.transpose ? tiling_for(source, stride, source.cols) : tiling_for(source, source.rows, stride);
+  Survey survey{};
+  survey.tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
+  survey_and_copy(context, source, survey, tiling, {args.out, args.transpose, stride});
+  add_tile_sums(context, tiling, source.cols, survey.tile_sums, args.column_sums);
+}
+
+void evaluate(const Context& context, const EvaluateArgs& args) {
+  evaluate_padded(context, args, args.transpose ? args.source.rows : args.source.cols);
+}
+
+}  // namespace fp4::gpu

@@ -1,0 +1,104 @@
+// A 32 KB tile of a matrix in shared memory, in which each thread takes a patch of 8 by 8 values.
+// A thread transposes its patch in registers.
+#pragma once
+
+#include "staging.cuh"
+
+namespace fp4::gpu {
+
+constexpr int kTileCols = 128;
+constexpr int kTileChunks = kTileCols / kChunk;
+
+struct Position {
+  int64_t row, col;
+};
+
+// Tiles are numbered along the rows.
+struct Tiling {
+  Tiling(int64_t rows, int64_t cols, int height)
+      : down(ceil_div(rows, height)), across(ceil_div(cols, kTileCols)), height(height) {}
+
+  FP4_INLINE int64_t count() const { return down * across; }
+  FP4_DEVICE Position origin(uint32_t tile) const {
+    return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * kTileCols};
+  }
+
+  int64_t down, across;
+  int height;
+};
+
+// Which of its tile's patches a thread takes. Neighbouring lanes should store to neighbouring addresses.
+struct PatchIndex {
+  int down, across;
+
+  static FP4_DEVICE PatchIndex along_rows() {
+    return {int(threadIdx.x / kTileChunks), int(threadIdx.x % kTileChunks)};
+  }
+  template <int kRows>
+  static FP4_DEVICE PatchIndex along_columns() {
+    return {int(threadIdx.x % (kRows / kChunk)), int(threadIdx.x / (kRows / kChunk))};
+  }
+  FP4_DEVICE Position from(Position origin) const {
+    return {origin.row + down * kChunk, origin.col + across * kChunk};
+  }
+};
+
+template <typename T>
+struct Patch {
+  Chunk<T> rows[kChunk];
+
+  FP4_DEVICE float at(int row, int col) const { return element_of<T>(rows[row], col); }
+  FP4_DEVICE Values column(int col) const {
+    Values out;
+#pragma unroll
+    for (int row = 0; row < kChunk; ++row) out[row] = at(row, col);
+    return out;
+  }
+};
+
+template <typename T>
+class Tile {
+ public:
+  static constexpr int kRows = 256 / sizeof(T);
+  static constexpr int kThreads = kRows / kChunk * kTileChunks;
+
+  static FP4_DEVICE PatchIndex along_columns() { return PatchIndex::along_columns<kRows>(); }
+
+  // Swizzled, so that lanes along a column of patches meet different banks too.
+  FP4_DEVICE Chunk<T>& at(int row, int chunk) { return chunks_[row][chunk ^ (row / kChunk % 8)]; }
+
+  FP4_DEVICE Patch<T> patch(PatchIndex index) {
+    Patch<T> out;
+#pragma unroll
+    for (int row = 0; row < kChunk; ++row) out.rows[row] = at(index.down * kChunk + row, index.across);
+    return out;
+  }
+
+  FP4_DEVICE void start_loading(const Source& source, Position origin) {
+    start_staging<T>(source, kRows * kTileChunks, [&](uint32_t i) {
+      const int row = i / kTileChunks, chunk = i % kTileChunks;
+      return Destination<T>{origin.row + row, origin.col + chunk * kChunk, &at(row, chunk)};
+    });
+  }
+
+  FP4_DEVICE void load(const Source& source, Position origin) {
+    start_loading(source, origin);
+    finish_staging();
+  }
+
+  // Writes the tile's place in the transposed matrix, whose rows are `stride` long and number `cols`.
+  FP4_DEVICE void store_transposed(Position origin, Output out, int64_t cols, int64_t stride) {
+    const Patch<T> values = patch(along_columns());
+    const Position at = along_columns().from(origin);
+    const int count = count_before(stride, at.row);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (at.col + i < cols) store_values(out, (at.col + i) * stride + at.row, values.column(i), count);
+    }
+  }
+
+ private:
+  Chunk<T> chunks_[kRows][kTileChunks];
+};
+
+}  // namespace fp4::gpu
