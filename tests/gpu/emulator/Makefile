@@ -1,0 +1,21 @@
+# Builds the CUDA sources with g++ into a device library that runs on the CPU.
+# make CUDA_INCLUDE=... OUT=... [ASAN=1], from this folder.
+OPS := ../../../paddle_fp4/custom_ops
+KERNELS := $(filter-out gemm_sm%,$(notdir $(wildcard $(OPS)/cuda/*.cu)))
+OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,$(KERNELS) machine.cc mainloops.cc faults.cc))
+
+FLAGS := -std=c++17 -O1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -fcf-protection=none \
+  -Wall -Werror -Wno-unknown-pragmas -Wno-maybe-uninitialized \
+  -Iinclude -I$(OPS)/include -I$(OPS)/cuda -isystem $(CUDA_INCLUDE)
+# Fibers' stacks are heap blocks, which AddressSanitizer's stack checks can't follow.
+SANITIZE := $(if $(ASAN),-g1 -fsanitize=address --param=asan-stack=0)
+
+vpath %.cu $(OPS)/cuda
+
+$(OUT)/emulator.so: $(OBJECTS)
+	$(CXX) -shared $(SANITIZE) -Wl,--version-script=$(OPS)/exports.map $^ -o $@
+
+$(OUT)/%.o: % Makefile
+	$(CXX) $(FLAGS) $(SANITIZE) $(if $(findstring machine,$<),-U_FORTIFY_SOURCE,-fsanitize=alignment) -MMD -MP -x c++ -c $< -o $@
+
+-include $(OBJECTS:.o=.d)

@@ -1,0 +1,72 @@
+"""Ops that run each call on the CPU and on a device, and insist that the two agree."""
+
+import ml_dtypes
+import numpy as np
+
+from tests.numpy_ops import NumpyOps
+
+
+class Mirror(NumpyOps):
+    """Returns the CPU's outputs, so that in a chain of calls both sides always get the same inputs."""
+
+    def __init__(self, other):
+        super().__init__()
+        self.other = other
+        self.calls = 0
+
+    def run(self, op, inputs, **options):
+        wanted = super().run(op, inputs, **options)
+        got = self.run_on_device(op, inputs, **options)
+        given = {name: (array.dtype.name, array.shape) for name, array in inputs.items() if array is not None}
+        for name, expected in sort_outliers(wanted).items():
+            label = f"{name} of {op} with {given}, {options}"
+            if op == "gemm":
+                assert_close(got[name], expected, self.gemm_tolerance(options), label)
+            elif name == "column_sums":
+                assert_close(got[name], expected, 1e-5, label)
+            else:
+                assert_same_bits(got[name], expected, label)
+        self.calls += 1
+        return wanted
+
+    def run_on_device(self, op, inputs, **options):
+        placed = {name: self.other.upload(array) for name, array in inputs.items() if array is not None}
+        outputs = self.other.run(op, placed, **options)
+        self.other.check_margins()
+        return sort_outliers({name: self.other.download(array) for name, array in outputs.items()})
+
+    def gemm_tolerance(self, options):
+        # Rounding errors add up as a random walk. Hopper keeps about 13 fraction bits in FP8 sums.
+        in_fp8 = self.other.has_fp8_sums and options.get("a_encoding") and options.get("b_encoding")
+        return 2.0 ** (-13 if in_fp8 else -21) * (8 + options["depth"] ** 0.5)
+
+
+def sort_outliers(outputs):
+    """A group's outliers may come in any order."""
+    if "outlier_index" not in outputs:
+        return outputs
+    order = np.argsort(outputs["outlier_index"], axis=1, kind="stable")
+    names = ("outlier_index", "outlier_value")
+    return outputs | {name: np.take_along_axis(outputs[name], order, axis=1) for name in names}
+
+
+def assert_same_bits(got, wanted, label):
+    """Only the payload of a NaN may differ."""
+    bits = f"u{wanted.itemsize}"
+    differs = got.view(bits) != wanted.view(bits)
+    if "float" in wanted.dtype.name:
+        with np.errstate(invalid="ignore"):
+            differs &= ~(np.isnan(got) & np.isnan(wanted))
+    assert not differs.any(), (
+        f"{label}: {differs.sum()} of {differs.size} differ, from {np.argwhere(differs)[0]}: "
+        f"{got[differs][:8]} for {wanted[differs][:8]}"
+    )
+
+
+def assert_close(got, wanted, tolerance, label):
+    """Within `tolerance` of the largest value, and one step of the output's dtype."""
+    limits = ml_dtypes.finfo(wanted.dtype)
+    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    slack = tolerance * largest + float(limits.smallest_subnormal)
+    np.testing.assert_allclose(got, wanted, rtol=float(limits.eps), atol=slack, err_msg=label)

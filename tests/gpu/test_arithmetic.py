@@ -1,0 +1,108 @@
+"""The GEMM agrees with the CPU's within rounding; DGE and the sum bit for bit."""
+
+from itertools import product
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.gpu.samples import FLOATS, SHAPES, factors, finite_patterns, normal
+
+FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
+KINDS = (*FP8, *FLOATS)
+
+
+@pytest.fixture(params=["default", "no_fp8"])
+def any_gemm(request, anywhere, monkeypatch):
+    if request.param == "no_fp8":
+        monkeypatch.setenv("PADDLE_FP4_NO_FP8", "1")
+        anywhere.other.has_fp8_sums = False
+    return anywhere
+
+
+def operand(side, kind, rows, depth, layout="dense"):
+    values = normal([rows, depth], seed=ord(side))
+    if layout == "padded":
+        values = np.pad(values, [(0, 0), (0, -depth % 16)])
+    if kind in FP8:
+        return {side: values.astype(FP8[kind]).view(np.uint8)}, {f"{side}_encoding": kind}
+    transposed = layout == "transposed"
+    return {side: (values.T if transposed else values).astype(kind)}, {f"{side}_transposed": transposed}
+
+
+def multiply(ops, kinds, shape, layouts=("dense", "dense"), inputs=None, **options):
+    rows, cols, depth = shape
+    a, a_options = operand("a", kinds[0], rows, depth, layouts[0])
+    b, b_options = operand("b", kinds[1], cols, depth, layouts[1])
+    return ops.run("gemm", a | b | (inputs or {}), depth=depth, **a_options, **b_options, **options)["out"]
+
+
+def test_every_pair_of_dtypes_in_every_layout(any_gemm):
+    layouts = [("dense", "padded"), ("padded", "transposed"), ("transposed", "dense")]
+    for kinds, layout, depth in product(product(KINDS, KINDS), layouts, (17, 24)):
+        multiply(any_gemm, kinds, (9, 15, depth), layout)
+
+
+@pytest.mark.parametrize("kinds", [("e4m3", "e4m3"), ("e5m2", "e4m3"), ("bfloat16",) * 2, ("float32",) * 2])
+def test_sizes(any_gemm, kinds):
+    shapes = [(0, 4, 8), (4, 0, 8), (3, 5, 0), (1, 1, 1), (128, 128, 32), (131, 260, 150), (1160, 130, 3)]
+    for shape in shapes:
+        multiply(any_gemm, kinds, shape, inputs={"bias": normal([shape[1]])})
+
+
+@pytest.mark.parametrize("kinds", [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e4m3")])
+def test_depths_on_both_sides_of_fast_accumulation(both, kinds):
+    for depth in (8192, 16400):
+        multiply(both, kinds, (5, 9, depth))
+
+
+@pytest.mark.parametrize("kinds", [("e4m3", "e5m2"), ("float16",) * 2, ("float32",) * 2])
+def test_epilogue(any_gemm, kinds):
+    for (rows, cols), dtype in zip([(140, 136), (11, 141), (24, 8)], FLOATS, strict=True):
+        weight = normal([rows, cols], dtype, seed=3)
+        scales = {"a_scales": factors(rows), "b_scales": factors(cols, seed=1)}
+        terms = {"bias": normal([cols], dtype), "addend": normal([rows, cols], seed=2)}
+        choices = [
+            (scales, {"alpha": 256.0}),
+            ({"a_scales": factors(1), "b_scales": factors(1, seed=1)}, {}),
+            ({"bias": normal([cols]), "addend": weight}, {}),
+            ({"dge_weight": weight}, {"dge_k": 3.0, "dge_limit": 2.0}),
+            ({"dge_weight": weight, "dge_scales": factors(rows)}, {"dge_by_row": True}),
+            (scales | terms | {"dge_weight": weight, "dge_scales": factors(cols)}, {}),
+        ]
+        for inputs, options in choices:
+            multiply(any_gemm, kinds, (rows, cols, 16), inputs=inputs, dtype=dtype, **options)
+
+
+def test_a_nan_scale_spoils_its_own_row_only(any_gemm):
+    scales = np.array([1, np.nan, 2], np.float32)
+    out = multiply(any_gemm, ("e4m3", "e4m3"), (3, 20, 32), inputs={"a_scales": scales})
+    assert np.isnan(out).all(axis=1).tolist() == [False, True, False]
+
+
+def test_a_misspelt_switch_is_an_error(both, monkeypatch):
+    multiply(both, ("e4m3", "e4m3"), (3, 3, 16))
+    monkeypatch.setenv("PADDLE_FP4_NO_FP8", "maybe")
+    with pytest.raises(RuntimeError, match="PADDLE_FP4_NO_FP8=maybe is not a boolean"):
+        multiply(both, ("e4m3", "e4m3"), (3, 3, 16))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_dge(anywhere, dtype):
+    for (rows, cols), by_row in product(SHAPES, (False, True)):
+        inputs = {
+            "dge_weight": normal([rows, cols], dtype),
+            "dge_scales": factors(rows if by_row else cols),
+            "values": normal([rows, cols], seed=1),
+        }
+        anywhere.run("dge", inputs, dge_by_row=by_row)
+    anywhere.run("dge", {"dge_weight": finite_patterns("bfloat16").astype(np.float32)})
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sum(anywhere, dtype):
+    for (rows, cols), count in zip(SHAPES, (2, 2, 1, 16, 3, 2, 4, 1), strict=True):
+        parts = normal([count, rows, cols], dtype)
+        anywhere.run("sum", {"parts": parts})
+        terms = {"bias": normal([cols]), "addend": normal([rows, cols], "bfloat16")}
+        anywhere.run("sum", {"parts": parts, **terms}, dtype="float32")

@@ -1,0 +1,94 @@
+"""amax, evaluate and the FP8 cast give the CPU's bits."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+
+from tests.gpu.samples import (
+    FLOATS,
+    SHAPES,
+    TRANSFORMS,
+    bits_of,
+    factors,
+    finite_patterns,
+    hard_rows,
+    normal,
+    source,
+)
+
+BOTH_COPIES = {"straight": True, "transposed": True}
+
+
+@pytest.mark.parametrize(("transform", "dtype"), list(product(TRANSFORMS, FLOATS)))
+def test_every_shape_and_transform(anywhere, transform, dtype):
+    for index, (rows, cols) in enumerate(SHAPES):
+        inputs, options = source(transform, rows, cols, dtype)
+        anywhere.run("amax", inputs, **options)
+        anywhere.run("evaluate", inputs, sums=True, values=False, **options)
+        anywhere.run("evaluate", inputs, dtype=FLOATS[index % 3], **options)
+        anywhere.run("evaluate", inputs, transpose=True, sums=True, **options)
+        anywhere.run("cast_transpose", inputs, format="e5m2", sums=True, **BOTH_COPIES, **options)
+        anywhere.run("cast_transpose", inputs, format="e4m3", pad=False, **BOTH_COPIES, **options)
+
+
+@pytest.mark.parametrize(
+    ("transform", "dtype"), list(product(("gelu", "swiglu", "gelu_backward"), FLOATS[:2]))
+)
+def test_activations_of_every_16_bit_value(both, transform, dtype):
+    x = finite_patterns(dtype)
+    both.run("evaluate", {"x": x, "saved": x}, transform=transform)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_extreme_and_non_finite_values(both, dtype):
+    rows = hard_rows(150, dtype)
+    for x in [*rows[:, None], rows]:
+        both.run("amax", {"x": x})
+        both.run("amax", {"x": x}, finite_only=True)
+        both.run("cast_transpose", {"x": x}, format="e4m3", **BOTH_COPIES)
+    for wanted in FLOATS:
+        both.run("evaluate", {"x": rows}, dtype=wanted)
+
+
+@pytest.mark.parametrize(("dtype", "scaling"), list(product(FLOATS, ("exact", "pow2"))))
+def test_factors(anywhere, dtype, scaling):
+    x = normal([133, 150], dtype)
+    by_column, by_row = factors(150), factors(133)
+    spoilt = np.where(np.arange(133) == 132, np.float32("nan"), by_row)
+    choices = [(by_column, by_row), (None, -by_row), (by_column[:1], None), (0 * by_column, spoilt)]
+    options = {"format": "e5m2", "scaling": scaling}
+    for columns, rows in choices:
+        inputs = {"x": x, "column_factors": columns, "row_factors": rows}
+        anywhere.run("cast_transpose", inputs, sums=True, **BOTH_COPIES, **options)
+        anywhere.run("cast_transpose", inputs, straight=True, **options)
+        anywhere.run("cast_transpose", inputs, transposed=True, **options)
+
+
+@pytest.mark.parametrize("agreed", [False, True])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [
+        ("cast_transpose", {"format": "e5m2", "sums": True, **BOTH_COPIES}),
+        ("cast_transpose", {"format": "e4m3", "transposed": True, "margin": 2}),
+        ("quantize", {"format": "e4m3", "granularity": "tensor"}),
+        ("quantize", {"format": "e2m1", "granularity": "tensor", "margin": 1}),
+    ],
+)
+def test_delayed_scaling(both, op, options, agreed):
+    # Zeros fill the history without giving a scale; then it saturates, meets a NaN and an empty batch.
+    history = np.full(2, -1, np.int32)
+    for step, size in enumerate([0, 0, 1, 2, 300, np.nan, 0.5, None, 1]):
+        x = normal([0 if size is None else 140, 300], seed=step) * np.float32(size or 0)
+        inputs = {"x": x.astype(np.float16), "history": history}
+        if agreed:
+            inputs["amax"] = bits_of(np.abs(x).max(initial=0) * 1.5)
+        history = both.run(op, inputs, **options)["next_history"]
+    assert (history >= 0).all()
+
+
+def test_column_sums_repeat_bit_for_bit(both):
+    inputs = {"x": normal([1500, 70])}
+    both.run("evaluate", inputs, sums=True)
+    sums = [both.run_on_device("evaluate", inputs, sums=True)["column_sums"].tobytes() for _ in range(4)]
+    assert len(set(sums)) == 1

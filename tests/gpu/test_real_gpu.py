@@ -1,0 +1,119 @@
+"""What only a real GPU can show: full sizes, streams and graph capture."""
+
+import pytest
+
+from paddle_fp4.core import linear
+from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.source import Source
+from tests.gpu.devices import guarded_torch_ops, skip_without_gpu
+from tests.gpu.mirror import Mirror
+from tests.gpu.samples import factors, normal
+
+ALL = Needs(input=True, weight=True, bias=True)
+# One block of rows is repeated until there are more than 2^31 values.
+BLOCK_ROWS, COLS, COPIES = 128, 4096, 4100
+
+
+@pytest.fixture
+def torch():
+    return skip_without_gpu()
+
+
+@pytest.fixture
+def ops(torch):
+    from tests.gpu.torch_ops import TorchOps
+
+    return TorchOps()
+
+
+@pytest.fixture
+def block(torch, ops):
+    if torch.cuda.mem_get_info()[1] < 30 << 30:
+        pytest.skip("needs 30 GB of GPU memory")
+    return torch.randn(BLOCK_ROWS, COLS, device=ops.device).bfloat16()
+
+
+def assert_repeats(large, small, transposed=False):
+    copies = large.reshape(small.shape[0], COPIES, -1).transpose(0, 1) if transposed else large
+    assert bool((copies.reshape(COPIES, *small.shape) == small).all())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "e2m1", "granularity": "token", "below": 40, "above": 40, "compensate": True},
+        {"format": "e4m3", "granularity": "channel"},
+        {"format": "nvfp4", "granularity": "tile"},
+    ],
+    ids=lambda options: options["granularity"],
+)
+def test_huge_quantize_and_expand(ops, block, options):
+    small, large = (ops.run("quantize", {"x": x}, **options) for x in (block, block.repeat(COPIES, 1)))
+    assert_repeats(large["codes"], small["codes"])
+    for expansion, transpose in [("values", False), ("operand", True)]:
+        how = options | {"cols": COLS, "expansion": expansion, "transpose": transpose, "dtype": "bfloat16"}
+        assert_repeats(*(ops.run("expand", packed, **how)["out"] for packed in (large, small)), transpose)
+
+
+def test_huge_selection(ops, block):
+    options = {"format": "e2m1", "granularity": "tensor", "compensate": True, "cols": COLS}
+    small = ops.run("quantize", {"x": block}, below=9, above=7, **options)
+    large = ops.run("quantize", {"x": block.repeat(COPIES, 1)}, below=9 * COPIES, above=7 * COPIES, **options)
+    assert int(large["outlier_index"].max()) >= BLOCK_ROWS * COLS * (COPIES - 1)
+    assert_repeats(
+        *(ops.run("expand", packed, dtype="bfloat16", **options)["out"] for packed in (large, small))
+    )
+
+
+def test_huge_cast(ops, block):
+    options = {"format": "e5m2", "straight": True, "transposed": True}
+    small, large = (ops.run("cast_transpose", {"x": x}, **options) for x in (block, block.repeat(COPIES, 1)))
+    assert_repeats(large["straight"], small["straight"])
+    assert_repeats(large["transposed"], small["transposed"], transposed=True)
+
+
+@pytest.mark.parametrize("no_fp8", ["0", "1"])
+@pytest.mark.parametrize(("depth", "cols"), [(COLS, 16), (16, COLS)], ids=["operand", "output"])
+def test_huge_gemm(ops, block, monkeypatch, no_fp8, depth, cols):
+    monkeypatch.setenv("PADDLE_FP4_NO_FP8", no_fp8)
+    # Small whole numbers add up exactly in any order.
+    a, b = block[:, :depth].round(), block.repeat(COLS // BLOCK_ROWS, 1)[:cols, :depth].round()
+    large = ops.run("gemm", {"a": a.repeat(COPIES, 1), "b": b}, depth=depth, dtype="bfloat16")["out"]
+    assert_repeats(large, (a.double() @ b.double().T).bfloat16())
+
+
+@pytest.mark.parametrize("no_fp8", ["0", "1"])
+@pytest.mark.parametrize("recipe", ["fp4", "mxfp4"])
+def test_a_step_with_more_tiles_than_multiprocessors(torch, monkeypatch, recipe, no_fp8):
+    monkeypatch.setenv("PADDLE_FP4_NO_FP8", no_fp8)
+    plan = Plan(Mirror(guarded_torch_ops("cuda")), PRESETS[recipe].scheme, "bfloat16")
+    x, weight = normal([4096, 2100], "bfloat16"), normal([2100, 2048], "bfloat16")
+    y, saved = linear.forward(plan, Source(x), weight, factors(2048), ALL)
+    assert linear.backward(plan, saved, Source(y), ALL, addend=x).weight.shape == weight.shape
+
+
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_a_captured_step_repeats_the_eager_one_on_new_data(torch, ops, recipe):
+    """Capture fails if a kernel waits for the GPU or strays from its stream."""
+    plan = Plan(ops, PRESETS[recipe].scheme, "bfloat16")
+    shapes = (300, 512), (512, 200), (300, 200)
+    x, weight, grad = (torch.randn(shape, device=ops.device).bfloat16() for shape in shapes)
+    history = torch.full([2], -1, dtype=torch.int32, device=ops.device)
+    noise = Noise(torch.tensor([3], device=ops.device))
+
+    def step():
+        y, saved = linear.forward(plan, Source(x), weight, None, ALL, History(history))
+        return [y, *linear.backward(plan, saved, Source(grad), ALL, History(history), noise)]
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for _ in range(3):
+        for tensor in (x, weight, grad):
+            tensor.normal_()
+        graph.replay()
+        assert all(map(torch.equal, captured, step()))
+        history.copy_(torch.tensor([5.0, 4.0]).view(torch.int32))
