@@ -1,6 +1,6 @@
 """Builds the native libraries with ninja. None of them includes or links a framework.
 
-PADDLE_FP4_BUILD_CUDA=0 leaves the CUDA library out, and 1 insists on it; otherwise it is built if nvcc is found.
+The CUDA library is built if nvcc is found. PADDLE_FP4_BUILD_CUDA=0 leaves it out, and 1 insists on it.
 """
 
 from __future__ import annotations
@@ -65,9 +65,7 @@ def find_nvcc() -> str | None:
 def cutlass_includes() -> list[str]:
     package = importlib.util.find_spec("cutlass_library")
     if package is None or package.origin is None:
-        sys.exit(
-            "The CUDA kernels need CUTLASS: pip install nvidia-cutlass==4.2.0.0, or set PADDLE_FP4_BUILD_CUDA=0."
-        )
+        sys.exit("CUDA needs CUTLASS: pip install nvidia-cutlass==4.2.0.0, or set PADDLE_FP4_BUILD_CUDA=0.")
     source = Path(package.origin).parent / "source"
     return [f"-I{source / 'include'}", f"-I{source / 'tools/util/include'}"]
 

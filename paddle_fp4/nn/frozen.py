@@ -63,7 +63,7 @@ class PackedWeight(ExactBuffers):
 
 
 def freeze(model: paddle.nn.Layer) -> list[str]:
-    """Replace each converted layer's weight that has `stop_gradient` by its packed form; return their names."""
+    """Pack the weight of each converted layer that has `stop_gradient`, and return the layers' names."""
     names = []
     for name, layer in model.named_sublayers(include_self=True):
         if not isinstance(layer, QuantizedLinear):

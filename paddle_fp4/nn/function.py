@@ -70,7 +70,7 @@ def linear(
     group: Any = None,
     backend: str | None = None,
 ) -> Tensor:
-    """For callers that have no layer. With nowhere to keep a history, FP8 scales come from the current amax."""
+    """For callers with no layer. With nowhere to keep a history, FP8 scales come from the current amax."""
     recipe, group = resolve(recipe), None if layout == PLAIN else comm.backends.resolve_group(group)
     regather = bool(flags.read("FLAGS_NPU_MC2_Recompute"))
     site = Site(recipe, PLAIN if group is None else layout, group, backend, regather, ScalingState(recipe))

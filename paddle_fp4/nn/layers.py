@@ -82,9 +82,8 @@ class _ParallelLinear(QuantizedLinear):
         self.is_mp = self.world_size > 1
         self.in_features, self.out_features = shape = list(features)
         if shape[axis] % self.world_size:
-            raise ValueError(
-                f"{('in_features', 'out_features')[axis]}={shape[axis]} does not divide among {self.world_size} ranks."
-            )
+            argument = ("in_features", "out_features")[axis]
+            raise ValueError(f"{argument}={shape[axis]} does not divide among {self.world_size} ranks.")
         shape[axis] //= self.world_size
         setattr(self, ("input_size_per_partition", "output_size_per_partition")[axis], shape[axis])
         self._dtype = paddle.get_default_dtype()

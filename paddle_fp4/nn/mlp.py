@@ -42,7 +42,7 @@ class _MlpStep(Step):
             y, saved = steps.forward(self.plan, *arguments, needs, (first, second))
         meter.count_saved(self.plan.first.ops, saved.first.input, saved.hidden, saved.second.input)
         y = y.reshape(self.output_shape)
-        # In eval mode only the caller's own tensors are held. A backward, which is rare, starts again from them.
+        # In eval mode only the caller's own tensors are held, and a backward starts again from them.
         return ((y, passed_through(x)) if self.residual else (y,)), saved if self.training else (
             arguments,
             before,

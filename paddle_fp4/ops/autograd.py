@@ -22,13 +22,24 @@ class Step:
     backward: Callable[..., Sequence[Tensor | None]]
     """Take what was saved and the outputs' gradients. Return a gradient or None for each argument."""
 
+    _backward_began = False
+
+    def refuse_second_backward(self, _: Tensor) -> None:
+        # Paddle frees a PyLayer's context after one backward, and a second one crashes the process.
+        if self._backward_began:
+            raise RuntimeError(
+                "backward reached a paddle_fp4 layer for the second time, which Paddle's PyLayer does not "
+                "support, even with retain_graph=True. Add the losses and call backward once."
+            )
+        self._backward_began = True
+
 
 def needs_gradient(x: object) -> bool:
     return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
 
 
 def passed_through(x: Tensor) -> Tensor:
-    """Return an input as an output. Paddle would take the tensor itself, even detached, for an in-place op."""
+    """Return an input as an output. Paddle takes the tensor itself, even detached, for an in-place op."""
     return x.unsqueeze(0).squeeze(0)
 
 
@@ -78,4 +89,6 @@ def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
         with exact_ops():
             return step.forward(*arguments)[0]
     outputs = _Function.apply(step, *arguments)
-    return (outputs,) if isinstance(outputs, Tensor) else outputs
+    outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+    outputs[0].register_hook(step.refuse_second_backward)
+    return outputs

@@ -58,7 +58,7 @@ def _compile(target: Path) -> None:
         result = subprocess.run(command, capture_output=True, text=True)
     except FileNotFoundError:
         raise NativeUnavailableError(
-            f"The Paddle binding needs a C++ compiler, and {command[0]!r} was not found. Install g++ or set CXX."
+            f"The binding needs a C++ compiler, and {command[0]!r} was not found. Install g++ or set CXX."
         ) from None
     if result.returncode:
         raise NativeUnavailableError(

@@ -6,17 +6,17 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_fp4.core import quantize as steps
 from paddle_fp4.core.formats import FP8_FORMATS, Spec, check_choice, check_switch
-from paddle_fp4.core.operand import DGE_K, DGE_LIMIT
+from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Dge
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
 from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.ops.autograd import Step, apply_step
 from paddle_fp4.ops.checks import check_float
 from paddle_fp4.ops.select import ops_for
 from paddle_fp4.ops.state import DelayedScaler, draw_seed
@@ -131,21 +131,19 @@ def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:
     )
 
 
-class _FakeQuantize(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: QuantizedTensor, with_dge: bool) -> Tensor:
-        ctx.with_dge, ctx.by_row = with_dge, packed.granularity == "token"
-        if with_dge:
-            ctx.save_for_backward(x, packed.scales)
-        return packed.dequantize()
+class _FakeQuantize(Step):
+    def __init__(self, with_dge: bool) -> None:
+        self.with_dge = with_dge
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        if not ctx.with_dge:
-            return grad
-        x, scales = ctx.saved_tensor()
-        inputs = {"dge_weight": as_matrix(x), "dge_scales": scales, "values": as_matrix(grad)}
-        return ops_for(x).run("dge", inputs, dge_by_row=ctx.by_row)["out"].reshape(x.shape)
+    def forward(self, x: Tensor, packed: QuantizedTensor) -> tuple[tuple[Tensor], Dge | None]:
+        saved = Dge(as_matrix(x), packed.scales, packed.granularity == "token") if self.with_dge else None
+        return (packed.dequantize(),), saved
+
+    def backward(self, saved: Dge | None, grad: Tensor) -> list[Tensor]:
+        if saved is None:
+            return [grad]
+        inputs = {"dge_weight": saved.weight, "dge_scales": saved.scales, "values": as_matrix(grad)}
+        return [ops_for(grad).run("dge", inputs, dge_by_row=saved.by_row)["out"].reshape(grad.shape)]
 
 
 def fake_quantize(
@@ -177,4 +175,4 @@ def fake_quantize(
         seed=seed,
         scaler=scaler,
     )
-    return _FakeQuantize.apply(x, packed, dge)
+    return apply_step(_FakeQuantize(dge), x, packed)[0]

@@ -77,7 +77,7 @@ def _slope(
 ) -> Tensor:
     scaled = dge_weight.astype("float32")
     if dge_scales is not None:
-        scales = paddle.where(dge_scales == real(0), real(1), dge_scales)
+        scales = paddle.where(dge_scales <= real(0), real(1), dge_scales)
         scaled = scaled / (scales.unsqueeze(1) if dge_by_row else scales)
     size = scaled.abs()
     inside = paddle.where(size < real(6), size, real(6))

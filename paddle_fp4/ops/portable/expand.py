@@ -44,7 +44,7 @@ def expand(
             addend = residual
             if expansion == "operand" and folded_scales is not None:
                 addend = residual / folded_scales.unsqueeze(1) / real(FOLD_FACTOR)
-            grouped = paddle.where(residual == real(0), grouped, grouped + addend)
+            grouped = paddle.where(residual.abs() > real(0), grouped + addend, grouped)
         values = groups.from_groups(grouped, granularity, shape)
 
     values = values.T.contiguous() if transpose else values

@@ -1,7 +1,8 @@
 """Rounding and random bits, as in include/rounding.h.
 
 Constants are tensors throughout. Paddle computes `x * 2.0` as `x * 2.0 + 0`, which loses the sign of a zero,
-and on some devices `x / 6.0` as a product with the reciprocal.
+and on some devices `x / 6.0` as a product with the reciprocal. Floats are never compared with `==`, which
+in Paddle lets them differ by 1e-8.
 """
 
 from __future__ import annotations
@@ -89,7 +90,7 @@ def encode(format: str, x: Tensor, rounding: str = "nearest_even", noise: Tensor
         up = fraction > (noise.astype("float32") + real(0.5)) * real(2.0**-16)
     else:
         tie_goes_up = ~negative if rounding == "nearest_up" else count % whole(2) == whole(1)
-        up = (fraction > real(0.5)) | ((fraction == real(0.5)) & tie_goes_up)
+        up = (fraction > real(0.5)) | ((fraction >= real(0.5)) & tie_goes_up)
     first = (exponent - whole(min_exponent)) * whole(1 << mantissa_bits)
     return first + count + up.astype("int32") + negative.astype("int32") * whole(sign)
 

@@ -21,7 +21,7 @@ def group_scale(amax: Tensor, format: str, scaling: str) -> tuple[Tensor, Tensor
     if scaling == "exact":
         pair = largest / usable, usable / largest
     else:
-        # The offset keeps the dividend positive: Paddle's versions disagree on how `//` rounds a negative one.
+        # The offset keeps the dividend positive, so that `//` rounds down on every device.
         gap = to_bits(largest).astype("int64") - to_bits(usable).astype("int64") + whole(1 << 31, "int64")
         exponent = (gap // whole(1 << 23, "int64")).astype("int32") - whole(256)
         pair = power_of_two(exponent), power_of_two(-exponent)
