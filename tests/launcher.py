@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 import signal
-import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from paddle_fp4.cli.ranks import launch_command
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -28,17 +27,6 @@ class Launched:
         return "\n".join(
             f"----- {name} -----\n" + "\n".join(log.splitlines()[-lines:]) for name, log in logs.items()
         )
-
-
-def free_ports(count: int) -> int:
-    """The first of `count` free ports in a row, below the range that the kernel hands out by itself."""
-    while True:
-        # Not the seeded global generator: test runs side by side must not pick alike.
-        first = random.SystemRandom().randrange(15000, 32000)
-        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-            for port in range(first, first + count):
-                held.enter_context(socket.socket()).bind(("127.0.0.1", port))
-            return first
 
 
 def rank_environment(env: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -61,9 +49,7 @@ def launch(
     A time-out, and with `check` a failed rank, raises AssertionError with the end of every log.
     """
     with tempfile.TemporaryDirectory(prefix="launch-") as folder:
-        command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", str(nproc)]
-        command += ["--host", "127.0.0.1", "--ips", "127.0.0.1", "--start_port", str(free_ports(nproc + 1))]
-        command += ["--log_dir", folder, str(script), *map(str, args)]
+        command = [*launch_command(nproc, folder), str(script), *map(str, args)]
         output = Path(folder, "launcher.log")
         with output.open("wb") as sink:
             process = subprocess.Popen(

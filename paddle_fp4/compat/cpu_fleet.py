@@ -27,11 +27,9 @@ _CALC_STREAM_METHODS = (
     "all_gather_into_tensor",
     "all_reduce",
     "broadcast",
-    "recv",
     "reduce",
     "reduce_scatter",
     "reduce_scatter_tensor",
-    "send",
 )
 
 
@@ -43,6 +41,7 @@ def enable_cpu_fleet() -> None:
     """
     _give_each_group_a_store()
     _complete_gloo_collectives()
+    _order_pipeline_transfers()
     _supply_cpu_kernels()
     _broadcast_inputs_on_cpu()
 
@@ -114,6 +113,36 @@ def _complete_gloo_collectives() -> None:
         setattr(gloo, method.__name__, method)
     for name in _CALC_STREAM_METHODS:
         setattr(gloo, f"{name}_on_calc_stream", _synchronous(getattr(gloo, name)))
+
+
+def _order_pipeline_transfers() -> None:
+    """A gloo send blocks until it is received, so two stages that both send first would wait for ever."""
+    gloo = core.ProcessGroupGloo
+    batch: list[tuple[bool, Callable[[], Any]]] | None = None
+
+    def transfer(group: Any, tensor: paddle.Tensor, peer: int, *, sends: bool) -> Any:
+        method = group.send if sends else group.recv
+        call = functools.partial(method, tensor.contiguous() if sends else tensor, peer, True)
+        if batch is None:
+            return call()
+        toward_first_stage = sends == (peer < group.rank())
+        return batch.append((toward_first_stage, call))
+
+    def start_batch(group: Any) -> None:
+        nonlocal batch
+        batch = []
+
+    def end_batch(group: Any, tasks: Any = None) -> None:
+        nonlocal batch
+        calls, batch = sorted(batch or [], key=lambda entry: entry[0]), None
+        for _, call in calls:
+            call()
+
+    gloo.send_on_calc_stream = functools.partialmethod(transfer, sends=True)
+    gloo.recv_on_calc_stream = functools.partialmethod(transfer, sends=False)
+    gloo._start_coalescing, gloo._end_coalescing = start_batch, end_batch
+    # PipelineLayer reads this, and a CPU build never sets it.
+    paddle.distributed.ParallelEnv._device_id = 0
 
 
 def _synchronous(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,74 @@
+"""Time a training step of two linears on this machine, beside Paddle's own layers.
+
+On several ranks they are a sequence-parallel column and row pair.
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.core import flags
+from paddle_fp4.nlp.errors import ConfigError
+
+_SIZES = {
+    "nproc": (1, "ranks"),
+    "tokens": (1024, "rows of the input, over all ranks"),
+    "hidden": (1024, "width of the input and the output"),
+    "intermediate": (2816, "width between the two layers"),
+    "repeats": (7, "timed steps, of which the median counts"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, (default, text) in _SIZES.items():
+        parser.add_argument(
+            f"--{name}",
+            type=inputs.positive_int,
+            default=default,
+            metavar="N",
+            help=f"{text} (default: {default})",
+        )
+    parser.add_argument(
+        "--recipes", default="off,fp8,fp4,mxfp4,nvfp4", metavar="LIST", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--backends", default="auto", metavar="LIST", help=f"any of {','.join(flags.BACKENDS)}"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def execute(args: argparse.Namespace) -> None:
+    request = {name: getattr(args, name) for name in _SIZES}
+    request["variants"] = inputs.parse_recipes(args.recipes)
+    request["backends"] = args.backends.lower().replace(",", " ").split() or ["auto"]
+    for backend in request["backends"]:
+        inputs.recipe_of({"FLAGS_FP4_COMM": backend})
+    if args.nproc == 1 and request["backends"] != ["auto"]:
+        raise ConfigError("one rank does not communicate. Pass --nproc 2 with --backends.")
+    for name in ("tokens", "intermediate"):
+        if request[name] % args.nproc:
+            raise ConfigError(f"--{name} {request[name]} must be a multiple of --nproc {args.nproc}")
+    result = ranks.run_task("benchmark", request, args.nproc)
+    if args.json:
+        display.print_json(result)
+    else:
+        print(_describe(args, result))
+
+
+def _describe(args: argparse.Namespace, result: dict[str, Any]) -> str:
+    header = ["layers", "backend", "ms a step", "speed", "output SNR (dB)", "input saved", "input gathered"]
+    rows = [
+        [
+            *(row["layers"], row["backend"] or "-", f"{row['milliseconds']:.1f}", f"{row['speed']:.2f}x"),
+            "-" if row["snr_db"] is None else f"{row['snr_db']:.1f}",
+            *(display.size(row["saved_bytes"]), display.size(row["gathered_bytes"])),
+        ]
+        for row in result["rows"]
+    ]
+    return (
+        f"Forward and backward of {args.tokens} x {args.hidden} x {args.intermediate} x {args.hidden}, "
+        f"{result['dtype']}, {args.nproc} {result['device']} rank(s), median of {args.repeats}\n\n"
+        + display.table(header, rows, text_columns=2)
+    )

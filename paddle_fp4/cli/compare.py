@@ -1,0 +1,85 @@
+"""Train the same run under several recipes, and show their losses as a table and a plot.
+
+It takes the config and options of `train`. The first recipe is the baseline.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paddle_fp4.cli import display, inputs, ranks, results, train
+from paddle_fp4.nlp.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipes",
+        default="off,fp4",
+        metavar="LIST",
+        help="such as off,fp4,fp4:dge=0 (default: %(default)s)",
+    )
+    train.add_shared_arguments(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    variants = inputs.parse_recipes(args.recipes)
+    flags, settings = train.gather_settings(args)
+    ranks.require("matplotlib", "nlp")
+    if "resume_from_checkpoint" in settings:
+        raise ConfigError("compare starts every run afresh: remove resume_from_checkpoint")
+    folder = train.output_folder(settings, "compare")
+    plot = folder / "loss.png"
+    inputs.check_plot_path(plot, settings["overwrite_output_dir"])
+    jobs = [
+        train.make_job(flags | variant, settings, folder / label.replace(":", "_")) | {"label": label}
+        for label, variant in variants.items()
+    ]
+    summaries = dict(zip(variants, train.run_jobs(jobs, args.nproc, folder), strict=True))
+    _plot(plot, summaries)
+    if args.json:
+        display.print_json({"runs": summaries, "plot": str(plot)})
+    else:
+        print(f"{_table(summaries)}\n\nLoss curves: {plot}")
+
+
+def _table(summaries: dict[str, dict[str, Any]]) -> str:
+    baseline_label, baseline = next(iter(summaries.items()))
+    change = f"vs {baseline_label}"
+    header = [
+        "recipe",
+        "loss",
+        change,
+        "held-out loss",
+        change,
+        "tokens/s",
+        "saved a step",
+        "gathered a step",
+    ]
+    rows = []
+    for label, summary in summaries.items():
+        row = [label]
+        for key in ("loss", "held_out_loss"):
+            row += [
+                f"{summary[key]:.4f}",
+                f"{summary[key] / baseline[key] - 1:+.2%}" if baseline[key] else "-",
+            ]
+        row += [f"{summary['tokens_per_second']:,.0f}"]
+        rows.append([*row, display.size(summary["saved_bytes"]), display.size(summary["gathered_bytes"])])
+    return display.table(header, rows)
+
+
+def _plot(path: Path, summaries: dict[str, dict[str, Any]]) -> None:
+    curves = {}
+    for label, summary in summaries.items():
+        rows = list(results.read_lines(Path(summary["output_dir"], results.METRICS)))
+        curves[label] = ([row["step"] for row in rows], [row["loss"] for row in rows])
+    # The runs see the same batches, so the gap to the baseline is far less noisy than the curves.
+    baseline_label, (_, baseline) = next(iter(curves.items()))
+    gaps = {
+        label: (steps, np.subtract(losses, baseline).tolist()) for label, (steps, losses) in curves.items()
+    }
+    display.plot(path, {"training loss": curves, f"loss minus that of {baseline_label}": gaps}, "step")

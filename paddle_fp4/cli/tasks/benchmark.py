@@ -1,0 +1,92 @@
+"""Times each contender's step in turn, round after round, so that a busy moment hits them all alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
+
+import paddle_fp4 as fp4
+from paddle_fp4.cli import inputs
+from paddle_fp4.cli.worker import Worker
+from paddle_fp4.core.meter import meter
+from paddle_fp4.nlp import hooks, quality
+
+_WARM_UP_STEPS = 2
+
+
+def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
+    ranks, tokens, hidden, width = (request[key] for key in ("nproc", "tokens", "hidden", "intermediate"))
+    device = paddle.get_device().partition(":")[0]
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    if ranks > 1:
+        hooks.enable_fleet_on_cpu()
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"mp_degree": ranks, "dp_degree": 1, "pp_degree": 1}
+        fleet.init(is_collective=True, strategy=strategy)
+    paddle.seed(worker.rank)
+    x, grad = (paddle.randn([tokens // ranks, hidden]).astype(dtype) for _ in range(2))
+    paddle.set_default_dtype(dtype)
+
+    stock = _build_pair(ranks, hidden, width)
+    pairs: dict[tuple[str, str | None], Any] = {("paddle", None): stock}
+    for label, flags in request["variants"].items():
+        for backend in request["backends"]:
+            pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
+            pair.set_state_dict(stock.state_dict())
+            fp4.convert(pair, inputs.recipe_of(flags), skip=(), backend=backend)
+
+    rows = []
+    expected = _step(stock, x, grad)[0]
+    for (label, backend), pair in pairs.items():
+        meter.reset()
+        output = _step(pair, x, grad)[0]
+        row = {"layers": label, "backend": backend, "snr_db": quality.snr_db(expected, output)}
+        rows.append(row | {"saved_bytes": meter.saved_bytes, "gathered_bytes": meter.gathered_bytes})
+    # Paddle's layers keep both inputs as they are, the first one gathered.
+    item_bytes = x.element_size()
+    rows[0] |= {"snr_db": None, "saved_bytes": tokens * (hidden + width // ranks) * item_bytes}
+    rows[0]["gathered_bytes"] = tokens * hidden * item_bytes if ranks > 1 else 0
+
+    rounds = []
+    for _ in range(_WARM_UP_STEPS + request["repeats"]):
+        rounds.append([_step(pair, x, grad)[1] for pair in pairs.values()])
+        worker.progress("round", len(rounds), _WARM_UP_STEPS + request["repeats"])
+    medians = [statistics.median(times) for times in zip(*rounds[_WARM_UP_STEPS:], strict=True)]
+    for row, seconds in zip(rows, medians, strict=True):
+        row |= {"milliseconds": 1000 * seconds, "speed": medians[0] / seconds}
+    return {"device": device, "dtype": dtype, "rows": rows}
+
+
+def _build_pair(ranks: int, hidden: int, width: int) -> paddle.nn.Sequential:
+    if ranks == 1:
+        return paddle.nn.Sequential(
+            paddle.nn.Linear(hidden, width, bias_attr=False), paddle.nn.Linear(width, hidden, bias_attr=False)
+        )
+    return paddle.nn.Sequential(
+        sequence.ColumnSequenceParallelLinear(hidden, width, has_bias=False, gather_output=False),
+        sequence.RowSequenceParallelLinear(width, hidden, has_bias=False, input_is_parallel=True),
+    )
+
+
+def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple[paddle.Tensor, float]:
+    x = x.detach()
+    x.stop_gradient = False
+    pair.clear_gradients(set_to_zero=False)
+    _synchronize()
+    start = time.perf_counter()
+    output = pair(x)
+    output.backward(grad)
+    _synchronize()
+    return output.detach(), time.perf_counter() - start
+
+
+def _synchronize() -> None:
+    if paddle.distributed.get_world_size() > 1:
+        paddle.distributed.barrier()
+    if paddle.get_device() != "cpu":
+        paddle.device.synchronize()

@@ -1,0 +1,154 @@
+"""Builds or loads a PaddleNLP language model and its tokenizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddlenlp import transformers
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from paddle_fp4.cli.tasks.corpus import Encode
+from paddle_fp4.nlp import files, hooks
+from paddle_fp4.nlp.errors import ConfigError
+
+BYTE_VOCABULARY = 256
+_CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "gpt": "GPT"}
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str = ""
+    # The size of a new model. A row-parallel shard is 128 wide on 2 ranks: clip=0.99 needs 100 to clamp.
+    model_type: str = "llama"
+    hidden_size: int = 256
+    intermediate_size: int = 768
+    num_hidden_layers: int = 4
+    num_attention_heads: int = 4
+    fuse_attention_qkv: bool = False
+    fuse_attention_ffn: bool = False
+    lora: bool = False
+    lora_rank: int = 8
+
+
+def _model_class(model_type: str, suffix: str) -> Any:
+    if model_type.lower() not in _CLASS_PREFIXES:
+        raise ConfigError(f"model_type={model_type!r} is not one of {', '.join(_CLASS_PREFIXES)}")
+    return getattr(transformers, _CLASS_PREFIXES[model_type.lower()] + suffix)
+
+
+def save_new_model(folder: Path, arguments: ModelArguments, length: int, seed: int) -> None:
+    """Write an unsplit byte-level model. Loading it, like any other, gives the same weights at any degree."""
+    if arguments.hidden_size % (2 * arguments.num_attention_heads):
+        raise ConfigError(
+            f"hidden_size={arguments.hidden_size} must be an even multiple of "
+            f"num_attention_heads={arguments.num_attention_heads}"
+        )
+    config = _model_class(arguments.model_type, "Config")(
+        vocab_size=BYTE_VOCABULARY,
+        hidden_size=arguments.hidden_size,
+        intermediate_size=arguments.intermediate_size,
+        num_hidden_layers=arguments.num_hidden_layers,
+        num_attention_heads=arguments.num_attention_heads,
+        num_key_value_heads=arguments.num_attention_heads,
+        max_position_embeddings=length,
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    paddle.seed(seed)
+    # Optimizer state is stored by parameter name, so this model must not use up names on one rank.
+    with paddle.utils.unique_name.guard():
+        model = _model_class(arguments.model_type, "ForCausalLM")(config)
+    _save_tied_head_once(model).save_pretrained(str(folder))
+
+
+def _save_tied_head_once(model: Any) -> Any:
+    """GPT's head is its embedding, and PaddleNLP neither splits nor merges it under that second name."""
+    if isinstance(model, transformers.GPTForCausalLM):
+        model._keys_to_ignore_on_save = ["lm_head.weight"]
+    return model
+
+
+def read_model_config(folder: str) -> Any:
+    model_type = files.read_config(Path(folder, "config.json")).get("model_type", "")
+    return _model_class(str(model_type), "Config").from_pretrained(folder)
+
+
+def load_model(folder: str, length: int, dtype: str = "float32", **overrides: Any) -> Any:
+    """The model in `folder`, with `overrides` in its config. It is split as their degrees say."""
+    hooks.stop_download_counter()
+    config = read_model_config(folder)
+    if length > config.max_position_embeddings:
+        raise ConfigError(
+            f"a sequence of {length} tokens is over this model's limit of {config.max_position_embeddings}"
+        )
+    degree = overrides.get("tensor_parallel_degree", 1)
+    for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
+        if (getattr(config, key, None) or degree) % degree:
+            raise ConfigError(
+                f"the model's {key}={getattr(config, key)} does not split over {degree} ranks. "
+                "Change --nproc, or pass --tensor_parallel_degree 1 for data parallelism."
+            )
+    for key, value in {"seq_length": length, "use_cache": False, "ignore_index": -100, **overrides}.items():
+        setattr(config, key, value)
+    suffix = "ForCausalLMPipe" if overrides.get("pipeline_parallel_degree", 1) > 1 else "ForCausalLM"
+    model = _model_class(config.model_type, suffix).from_pretrained(folder, config=config, dtype=dtype)
+    return _save_tied_head_once(model)
+
+
+def has_torch_weights(folder: str) -> bool:
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, framework="np") as weights:
+            return (weights.metadata() or {}).get("format") == "pt"
+    return False
+
+
+def save_converted_model(folder: Path, source: str) -> None:
+    """Write a PyTorch model as Paddle's. PaddleNLP would write into `source`, and could not split it."""
+    config = read_model_config(source)
+    config.save_pretrained(str(folder))
+    index = Path(source, "model.safetensors.index.json")
+    weights = index if index.is_file() else Path(source, "model.safetensors")
+    _model_class(config.model_type, "ForCausalLM").convert(str(weights), config, cache_dir=str(folder))
+
+
+def add_lora(model: Any, rank: int, seed: int) -> Any:
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+
+    config = LoRAConfig(
+        target_modules=[r".*_proj$", r".*linear[12]$"],
+        r=rank,
+        lora_alpha=2 * rank,
+        tensor_parallel_degree=model.config.tensor_parallel_degree,
+        dtype=model.config.dtype,
+    )
+    adapted = LoRAModel(model, config)
+    # PaddleNLP draws these shard by shard. Drawn whole, they are the same at any degree.
+    for name, parameter in model.state_dict().items():
+        if name.endswith("lora_A"):
+            generator = np.random.default_rng([seed, *name.encode()])
+            shards = model.config.tensor_parallel_degree if parameter.is_distributed else 1
+            rows = parameter.shape[0] * shards
+            whole = generator.uniform(-1, 1, (rows, rank)) / np.sqrt(rows)
+            shard = np.split(whole, shards)[model.config.tensor_parallel_rank % shards]
+            parameter.set_value(paddle.to_tensor(shard).astype(parameter.dtype))
+    return adapted
+
+
+def load_encoder(folder: str) -> Encode:
+    if Path(folder, "tokenizer.json").is_file():
+        tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+        tokenizer.no_truncation()
+        return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    if Path(folder, "tokenizer_config.json").is_file():
+        slow = transformers.AutoTokenizer.from_pretrained(folder)
+        return lambda text: slow(text, add_special_tokens=False)["input_ids"]
+    if read_model_config(folder).vocab_size == BYTE_VOCABULARY:
+        return lambda text: text.encode(errors="replace")
+    raise ConfigError(f"{folder} has no tokenizer: expected tokenizer.json or tokenizer_config.json")

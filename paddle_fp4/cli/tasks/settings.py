@@ -1,0 +1,102 @@
+"""The keys of a `train` config, and their defaults."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+
+from paddle_fp4.cli.tasks.models import ModelArguments
+from paddle_fp4.nlp import config
+from paddle_fp4.nlp.errors import ConfigError
+
+_DEFAULTS = {
+    "max_steps": 300,
+    "learning_rate": 1e-3,
+    "lr_scheduler_type": "cosine",
+    "warmup_ratio": 0.1,
+    "adam_beta2": 0.95,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "prediction_loss_only": True,
+}
+_POSITIVE = (
+    *("max_steps", "max_seq_length", "global_batch_size", "per_device_train_batch_size", "learning_rate"),
+    *("gradient_accumulation_steps", "logging_steps", "save_steps", "lora_rank"),
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+)
+
+
+@dataclass
+class DataArguments:
+    data: str = ""
+    max_seq_length: int = 128
+    # Sequences a step over all ranks, so that the run does not depend on the parallel layout.
+    global_batch_size: int = 8
+
+
+def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any]:
+    """Check the keys and build their dataclasses, which also starts fleet."""
+    parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments))
+    parser.error = config.raise_config_error
+    defaults = _DEFAULTS | {"device": paddle.get_device().partition(":")[0]}
+    if "save_steps" in settings:
+        defaults["save_strategy"] = "steps"
+    arguments = config.config_to_arguments(defaults | settings, parser)
+    config.reject_unknown_keys(arguments, parser)
+    values = parser.parse_args(arguments)
+    for key in _POSITIVE:
+        if not getattr(values, key) > 0:
+            raise ConfigError(f"{key}={getattr(values, key)} must be above 0")
+    derived = _layout(values, set(settings))
+    derived |= {key: getattr(values, key).lower() for key in ("device", "lr_scheduler_type", "optim")}
+    try:
+        paddle.set_device(derived["device"])
+        arguments += config.config_to_arguments(derived, parser)
+        return parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:
+    """By default the ranks are tensor and sequence parallel; ranks left over split the batch."""
+    ranks = paddle.distributed.get_world_size()
+    stages = max(values.pipeline_parallel_degree, 1)
+    degree = max(values.tensor_parallel_degree, 1)
+    if not given & {"tensor_parallel_degree", "pipeline_parallel_degree", "sharding"}:
+        degree = ranks
+    if ranks % (degree * stages):
+        raise ConfigError(
+            f"tensor_parallel_degree={degree} and pipeline_parallel_degree={stages} need a multiple of "
+            f"{degree * stages} ranks, not {ranks}. Pass --nproc {degree * stages}."
+        )
+    if values.device.lower() == "cpu" and (stages > 2 or {"stage2", "stage3"} & set(values.sharding.split())):
+        raise ConfigError("on the CPU, Paddle can run at most 2 pipeline stages, and only stage1 of sharding")
+    sequence_parallel = degree > 1 and (values.sequence_parallel or "sequence_parallel" not in given)
+    if sequence_parallel and values.max_seq_length % degree:
+        raise ConfigError(f"max_seq_length={values.max_seq_length} must be a multiple of the {degree} ranks")
+    pieces = ranks // (degree * stages) * values.gradient_accumulation_steps
+    batch = values.global_batch_size
+    if "per_device_train_batch_size" in given:
+        batch = values.per_device_train_batch_size * pieces
+        if "global_batch_size" in given and batch != values.global_batch_size:
+            raise ConfigError("per_device_train_batch_size and global_batch_size disagree. Keep one.")
+    if batch % pieces:
+        raise ConfigError(
+            f"global_batch_size={batch} must be a multiple of {pieces}, "
+            "the data-parallel ranks times gradient_accumulation_steps"
+        )
+    # A pipeline evaluates as it trains, in micro-batches.
+    eval_batch = batch // pieces * (values.gradient_accumulation_steps if stages > 1 else 1)
+    return {
+        "tensor_parallel_degree": degree,
+        "sequence_parallel": sequence_parallel,
+        "global_batch_size": batch,
+        "per_device_train_batch_size": batch // pieces,
+        "per_device_eval_batch_size": eval_batch,
+    }

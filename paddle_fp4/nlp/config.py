@@ -1,0 +1,142 @@
+"""Separates this package's flags from the rest of a PaddleNLP config or command line."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import difflib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from paddle_fp4.core import flags
+from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.nlp.errors import ConfigError
+
+
+def _flag_name(key: str) -> str | None:
+    try:
+        return flags.flag_name(key)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A config's flags, under their environment names, and its other keys. A null leaves a flag unset."""
+    ours: dict[str, Any] = {}
+    others = {}
+    for key, value in config.items():
+        name = _flag_name(str(key))
+        if name is None:
+            others[key] = value
+        elif value is not None and ours.setdefault(name, value) != value:
+            raise ConfigError(f"{name} is set twice, to {ours[name]!r} and {value!r}. Keep one.")
+    return ours, others
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """A command line's flags, of which the last of a name wins, and its other words."""
+    ours: dict[str, Any] = {}
+    others = []
+    for key, values, words in _options(arguments):
+        name = _flag_name(key) if key else None
+        if name is None:
+            others += words
+        else:
+            ours[name] = _option_value(values)
+    return ours, others
+
+
+def arguments_to_config(arguments: Sequence[str]) -> dict[str, Any]:
+    """`--key value ...` as a config."""
+    config = {}
+    for key, values, words in _options(arguments):
+        if not key:
+            raise ConfigError(f"unexpected argument {words[0]!r}. Config keys are given as --key value.")
+        config[_flag_name(key) or key.replace("-", "_")] = _option_value(values)
+    return config
+
+
+def _options(arguments: Sequence[str]) -> list[tuple[str, list[str], list[str]]]:
+    """Each `--key` with its values and the words as they were typed; words before any key have key ''."""
+    options: list[tuple[str, list[str], list[str]]] = []
+    for word in arguments:
+        if word.startswith("--"):
+            key, equals, value = word[2:].partition("=")
+            options.append((key, [value] if equals else [], [word]))
+        elif options:
+            options[-1][1].append(word)
+            options[-1][2].append(word)
+        else:
+            options.append(("", [word], [word]))
+    return options
+
+
+def _option_value(values: list[str]) -> Any:
+    if not values:
+        return "true"
+    return values[0] if len(values) == 1 else values
+
+
+def export(settings: Mapping[str, Any]) -> None:
+    """Check these flags and those already in the environment, and leave them all there in plain form."""
+    try:
+        flags.export(settings)
+        # PaddleNLP reads the MC2 variables too, with int(): "true" must become 1.
+        flags.export({name: value for name in flags.FLAGS if (value := flags.read(name)) is not None})
+    except (TypeError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+@contextlib.contextmanager
+def exported(settings: Mapping[str, Any]) -> Iterator[None]:
+    """`export` for the length of a block."""
+    before = {name: os.environ[name] for name in flags.FLAGS if name in os.environ}
+    try:
+        export(settings)
+        yield
+    finally:
+        for name in flags.FLAGS:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def requested_recipe() -> Recipe | None:
+    try:
+        return Recipe.requested()
+    except (TypeError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def config_to_arguments(config: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
+    """A config as a command line, with keys and choices in the letter case that the parser declares."""
+    actions = {option[2:].lower(): (option, a) for a in parser._actions for option in a.option_strings}
+    arguments = []
+    for key, value in config.items():
+        if value is None:
+            continue
+        option, action = actions.get(key.lower(), (f"--{key}", None))
+        if f"--{key}" in parser._option_string_actions:
+            option = f"--{key}"
+        choices = {str(choice).lower(): str(choice) for choice in getattr(action, "choices", None) or ()}
+        items = value if isinstance(value, list | tuple) else [value]
+        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        words = [choices.get(word.lower(), word) for word in words]
+        # argparse would take a separate "-1e-3" for an option.
+        arguments += [f"{option}={words[0]}"] if len(words) == 1 else [option, *words]
+    return arguments
+
+
+def reject_unknown_keys(arguments: Sequence[str], parser: argparse.ArgumentParser) -> None:
+    known = [option[2:] for option in parser._option_string_actions if option.startswith("--")]
+    for key, _, _ in _options(arguments):
+        if key and key not in known:
+            candidates = known + [name.removeprefix("FLAGS_").lower() for name in flags.FLAGS]
+            nearest = difflib.get_close_matches(key.lower().removeprefix("flags_"), candidates, 1, cutoff=0)
+            raise ConfigError(f"unknown key {key!r}. The nearest valid one is {nearest[0]!r}.")
+
+
+def raise_config_error(message: str) -> NoReturn:
+    """Stands in for `ArgumentParser.error`, which would print the Trainer's hundreds of options."""
+    raise ConfigError(message.removeprefix("argument --"))

@@ -1,0 +1,137 @@
+"""Reads text files and JSON or YAML configs as editors really save them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paddle_fp4.nlp.errors import ConfigError
+
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
+MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_DEPTH = 32
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_text(path: str | Path, max_bytes: int | None = None) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with `\\n` line ends."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if max_bytes is not None and len(data) > max_bytes:
+        raise ConfigError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?")
+    encoding = _detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows itself by the zero half of its ASCII characters.
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if odd > 4 * even:
+        return "utf-16-le"
+    return "utf-16-be" if even > 4 * odd else "utf-8"
+
+
+def is_config(argument: str) -> bool:
+    return not argument.startswith("-") and argument.lower().endswith(CONFIG_SUFFIXES)
+
+
+def read_config(path: str | Path) -> dict[str, Any]:
+    """The keys and values of a JSON or YAML config."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in CONFIG_SUFFIXES:
+        raise ConfigError(f"{path} is not a config: its name must end in {', '.join(CONFIG_SUFFIXES)}")
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        config = json.loads(text, object_pairs_hook=unique) if suffix == ".json" else yaml.load(text, _Loader)
+        _check_extent(config)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: broken JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: broken YAML: {error.problem}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: {_TOO_DEEP}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f'{path} must hold keys and values, such as {{"fp4_recipe": "fp4"}}')
+    return {str(key).strip(): value for key, value in config.items()}
+
+
+_TOO_DEEP = f"nested more than {MAX_CONFIG_DEPTH} levels deep"
+
+
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if mapping.setdefault(key, value) != value:
+            raise ConfigError(f"{key} is set twice, to different values. Keep one.")
+    return mapping
+
+
+def _check_extent(config: Any) -> None:
+    """Walk level by level, since YAML aliases can make a small file endless."""
+    level, values = [config], 0
+    for _ in range(MAX_CONFIG_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        values += sum(map(len, containers))
+        if values > MAX_CONFIG_BYTES:
+            raise ValueError(f"its aliases expand to over {MAX_CONFIG_BYTES:,} values")
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise ValueError(_TOO_DEEP)
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps `off`, `no` and dates as text: `off` is a recipe's name, and `no` a Trainer strategy's."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # Checked as it is read: the scanner slows down with depth.
+        self._depth += 1
+        if self._depth > MAX_CONFIG_DEPTH + 1:
+            raise ValueError(_TOO_DEEP)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_word = tag.endswith(":bool") and not re.fullmatch("true|false", value, re.IGNORECASE)
+        return self.DEFAULT_SCALAR_TAG if is_word or tag.endswith(":timestamp") else tag
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        unique((k.value, v.value) for k, v in node.value if k.id == v.id == "scalar")
+        return node

@@ -1,0 +1,71 @@
+import argparse
+import os
+
+import pytest
+
+from paddle_fp4.core import flags
+from paddle_fp4.nlp import config
+from paddle_fp4.nlp.errors import ConfigError
+
+
+@pytest.fixture
+def parser():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--learning_rate", type=float)
+    parser.add_argument("--buffer_MB", type=int)
+    parser.add_argument("--save_strategy", choices=["no", "steps"])
+    parser.add_argument("--names", nargs="+")
+    return parser
+
+
+@pytest.mark.parametrize("name", flags.FLAGS)
+def test_every_flag_is_a_key_and_an_argument_in_any_spelling(name):
+    bare = name.removeprefix("FLAGS_")
+    for key in (name, name.lower(), bare.upper(), bare.title(), f"flags_{bare}"):
+        assert config.split_config({key: 1, "other": 2}) == ({name: 1}, {"other": 2})
+        for words in ([f"--{key}", "1"], [f"--{key}=1"]):
+            assert config.split_arguments(["x", *words, "--other", "2"]) == (
+                {name: "1"},
+                ["x", "--other", "2"],
+            )
+
+
+def test_the_last_argument_wins_and_a_bare_switch_is_on():
+    words = ["--fp4_recipe", "fp8", "--fp4_skip", "a", "b", "--npu_mc2", "--FP4-RECIPE", "off"]
+    expected = {"FLAGS_FP4_RECIPE": "off", "FLAGS_FP4_SKIP": ["a", "b"], "FLAGS_NPU_MC2": "true"}
+    assert config.split_arguments(words) == (expected, [])
+
+
+def test_two_spellings_of_a_flag_must_agree():
+    with pytest.raises(ConfigError, match="FLAGS_FP4_RECIPE is set twice"):
+        config.split_config({"fp4_recipe": "fp4", "FLAGS_FP4_RECIPE": "fp8"})
+
+
+def test_the_config_beats_the_environment_for_as_long_as_it_is_exported(monkeypatch):
+    monkeypatch.setenv("FLAGS_FP4_RECIPE", "fp8")
+    monkeypatch.setenv("FLAGS_NPU_MC2_Recompute", "yes")
+    with config.exported({"fp4_recipe": "FP4", "fp4_clip": "0.97", "fp4_dge": "False"}):
+        recipe = config.requested_recipe()
+        assert (recipe.name, recipe.clip, recipe.dge) == ("fp4", 0.97, False)
+        assert os.environ["FLAGS_NPU_MC2_Recompute"] == "1"  # noqa: SIM112
+    assert os.environ["FLAGS_FP4_RECIPE"] == "fp8" and "FLAGS_FP4_CLIP" not in os.environ
+
+
+def test_other_keys_take_the_parsers_letter_case(parser):
+    keys = {"Learning_Rate": "-1e-3", "buffer_mb": "4", "save_strategy": "No", "names": ["a", "b"], "x": None}
+    values = parser.parse_args(config.config_to_arguments(keys, parser))
+    assert vars(values) == {
+        "learning_rate": -1e-3,
+        "buffer_MB": 4,
+        "save_strategy": "no",
+        "names": ["a", "b"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [("lerning_rate", "learning_rate"), ("fp4recipe", "fp4_recipe"), ("fp4_recipie", "fp4_recipe")],
+)
+def test_a_misspelt_key_gets_the_nearest_one(parser, key, nearest):
+    with pytest.raises(ConfigError, match=f"{key}.*{nearest}"):
+        config.reject_unknown_keys(config.split_arguments([f"--{key}", "1"])[1], parser)
