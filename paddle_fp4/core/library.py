@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from paddle_fp4.core.protocols import Array
@@ -70,7 +70,12 @@ def signature(op: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def format_options(options: Mapping[str, object]) -> str:
-    given = ((name, value) for name, value in options.items() if value is not None)
+    return _format_options(tuple(options.items()))
+
+
+@lru_cache(maxsize=4096)
+def _format_options(options: tuple[tuple[str, object], ...]) -> str:
+    given = ((name, value) for name, value in options if value is not None)
     return " ".join(f"{name}={int(value) if isinstance(value, bool) else value}" for name, value in given)
 
 

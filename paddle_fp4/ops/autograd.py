@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
 from typing import Any
 
 import paddle
@@ -48,14 +47,16 @@ class _Slot:
 
 
 def _swap(nest: Any, kind: type, swap_one: Callable[[Any], Any]) -> Any:
+    """Copy a nest with each `kind` in it swapped."""
     if isinstance(nest, kind):
         return swap_one(nest)
-    if isinstance(nest, dict):
-        return {name: _swap(value, kind, swap_one) for name, value in nest.items()}
-    if type(nest) is tuple:
-        return tuple(_swap(value, kind, swap_one) for value in nest)
-    if is_dataclass(nest) and not isinstance(nest, type):
-        return replace(nest, **_swap(vars(nest), kind, swap_one))
+    cls = type(nest)
+    if cls is dict:
+        return {name: None if x is None else _swap(x, kind, swap_one) for name, x in nest.items()}
+    if cls is tuple:
+        return tuple([_swap(x, kind, swap_one) for x in nest])
+    if "__dataclass_fields__" in cls.__dict__:
+        return cls(**_swap(nest.__dict__, kind, swap_one))
     return nest
 
 

@@ -82,7 +82,8 @@ def test_the_thread_count_changes_nothing():
     # The plain-loop GEMM, because oneDNN may split a sum among its threads.
     code = (
         "import hashlib; from tests.core.test_cpu_kernels import *; ops = device('baseline', False);"
-        "print(hashlib.sha256(b''.join(a.tobytes() for r in ('fp4', 'fp8', 'nvfp4') for a in mlp_step(ops, r))).hexdigest())"
+        "arrays = [a for recipe in ('fp4', 'fp8', 'nvfp4') for a in mlp_step(ops, recipe)];"
+        "print(hashlib.sha256(b''.join(a.tobytes() for a in arrays)).hexdigest())"
     )
     assert python(code, OMP_NUM_THREADS="1") == python(code, OMP_NUM_THREADS="3")
 

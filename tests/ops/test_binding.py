@@ -15,18 +15,45 @@ ROWS = None  # the size that is unknown to the static graph
 MATRIX = ([ROWS, 301], "bfloat16")
 CALLS = [
     ("amax", {"x": MATRIX}, {}),
-    ("quantize", {"x": MATRIX}, {"granularity": "token", "below": 3, "above": 3, "compensate": True, "group_size": 301, "operand": True}),
-    ("quantize", {"x": ([ROWS, 40000], "float16")}, {"granularity": "token", "below": 1, "compensate": True, "group_size": 40000}),
+    (
+        "quantize",
+        {"x": MATRIX},
+        {
+            "granularity": "token",
+            "below": 3,
+            "above": 3,
+            "compensate": True,
+            "group_size": 301,
+            "operand": True,
+        },
+    ),
+    (
+        "quantize",
+        {"x": ([ROWS, 40000], "float16")},
+        {"granularity": "token", "below": 1, "compensate": True, "group_size": 40000},
+    ),
     ("quantize", {"x": MATRIX}, {"format": "nvfp4", "granularity": "tile", "transform": "hadamard"}),
     ("quantize", {"x": MATRIX, "history": ([16], "int32")}, {"format": "e4m3"}),
-    ("expand", {"codes": ([ROWS, 9], "uint8"), "scales": ([ROWS], "float32")}, {"granularity": "token", "cols": 17, "dtype": "float16"}),
-    ("expand", {"codes": ([ROWS, 9], "uint8"), "scales": ([ROWS, 1], "uint8")}, {"format": "mxfp4", "granularity": "block", "cols": 17, "expansion": "operand", "transpose": True}),
+    (
+        "expand",
+        {"codes": ([ROWS, 9], "uint8"), "scales": ([ROWS], "float32")},
+        {"granularity": "token", "cols": 17, "dtype": "float16"},
+    ),
+    (
+        "expand",
+        {"codes": ([ROWS, 9], "uint8"), "scales": ([ROWS, 1], "uint8")},
+        {"format": "mxfp4", "granularity": "block", "cols": 17, "expansion": "operand", "transpose": True},
+    ),
     ("cast_transpose", {"x": MATRIX}, {"format": "e5m2", "straight": True, "transposed": True, "sums": True}),
     ("evaluate", {"x": ([ROWS, 10], "float16")}, {"transform": "swiglu", "sums": True}),
-    ("gemm", {"a": MATRIX, "b": ([7, 304], "uint8")}, {"depth": 301, "b_encoding": "e4m3", "dtype": "bfloat16"}),
+    (
+        "gemm",
+        {"a": MATRIX, "b": ([7, 304], "uint8")},
+        {"depth": 301, "b_encoding": "e4m3", "dtype": "bfloat16"},
+    ),
     ("dge", {"dge_weight": MATRIX}, {}),
     ("sum", {"parts": ([2, ROWS, 5], "float16")}, {}),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("op, inputs, options", CALLS)

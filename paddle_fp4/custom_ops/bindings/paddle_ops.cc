@@ -99,8 +99,13 @@ void run(paddle::CustomOpKernelContext* call) {
   std::vector<Fp4Tensor> outputs = infer(kOp, inputs, options);
 
   Scratch scratch{first->place(), {}};
+  // Never destroyed: Paddle's allocator may be gone first.
+  static const auto& not_produced =
+      *new paddle::Tensor(paddle::empty({0}, DataType::BOOL, paddle::CPUPlace()));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    paddle::Tensor made = paddle::empty(shape_of(outputs[i]), dtype_of(outputs[i]), scratch.place);
+    paddle::Tensor made = outputs[i].rank < 0
+                              ? not_produced
+                              : paddle::empty(shape_of(outputs[i]), dtype_of(outputs[i]), scratch.place);
     outputs[i].data = made.numel() ? made.data() : nullptr;
     paddle::AssignTensorImpl(made, call->MutableOutputAt(i));
   }

@@ -110,16 +110,6 @@ void read_source(const Source& source, int64_t row, int64_t col, int64_t count, 
   }
 }
 
-uint32_t largest_bits(const float* values, int64_t count, bool finite_only) {
-  const int32_t limit = finite_only ? int32_t(kInfinityBits) - 1 : INT32_MAX;
-  int32_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const int32_t bits = int32_t(magnitude_bits(values[i]));
-    largest = std::max(largest, bits & -int32_t(bits <= limit));
-  }
-  return uint32_t(largest);
-}
-
 void multiply(float* values, int64_t count, float factor) {
   for (int64_t i = 0; i < count; ++i) values[i] *= factor;
 }

@@ -14,7 +14,15 @@ void store(const float* from, int64_t count, Output to, int64_t offset);
 // `col` is a multiple of 16.
 void read_source(const Source& source, int64_t row, int64_t col, int64_t count, float* to);
 
-uint32_t largest_bits(const float* values, int64_t count, bool finite_only = false);
+inline uint32_t largest_bits(const float* values, int64_t count, bool finite_only = false) {
+  const int32_t limit = finite_only ? int32_t(kInfinityBits) - 1 : INT32_MAX;
+  int32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t bits = int32_t(magnitude_bits(values[i]));
+    largest = std::max(largest, bits & -int32_t(bits <= limit));
+  }
+  return uint32_t(largest);
+}
 inline float amax_from_bits(uint32_t bits) { return bits < kInfinityBits ? from_bits(bits) : quiet_nan(); }
 
 void multiply(float* values, int64_t count, float factor);

@@ -54,17 +54,24 @@ FP4_INLINE float silu_slope(float x) {
   return gate * (1.f + x * (1.f - gate));
 }
 
+template <int kSpan>
+FP4_INLINE void butterflies(float* values) {
+  for (int start = 0; start < 16; start += 2 * kSpan) {
+    for (int i = start; i < start + kSpan; ++i) {
+      const float first = values[i], second = values[i + kSpan];
+      values[i] = first + second;
+      values[i + kSpan] = first - second;
+    }
+  }
+}
+
 // In place and orthonormal. Bit i of `signs` negates value i first.
 FP4_INLINE void hadamard16(float* values, uint32_t signs) {
   for (int i = 0; i < 16; ++i) values[i] *= (signs >> i) & 1 ? -0.25f : 0.25f;
-  for (int span = 1; span < 16; span *= 2) {
-    for (int pair = 0; pair < 8; ++pair) {
-      const int i = pair / span * 2 * span + pair % span;
-      const float first = values[i], second = values[i + span];
-      values[i] = first + second;
-      values[i + span] = first - second;
-    }
-  }
+  butterflies<1>(values);
+  butterflies<2>(values);
+  butterflies<4>(values);
+  butterflies<8>(values);
 }
 
 }  // namespace fp4

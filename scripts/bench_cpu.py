@@ -1,0 +1,99 @@
+"""Time forward and backward on the CPU, beside Paddle's own layers in float32, and print Markdown tables.
+
+Usage: python scripts/bench_cpu.py [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+import paddle
+from paddle.nn import functional
+
+import paddle_fp4 as fp4
+from paddle_fp4.core.meter import meter
+from paddle_fp4.ops import describe
+
+TOKENS, WIDTH, HIDDEN = 1024, 1024, 2816
+RECIPES = ("off", "fp8", "fp4", "msamp", "mxfp4", "nvfp4")
+Forward = Callable[[paddle.Tensor], paddle.Tensor]
+
+
+def median_milliseconds(forwards: dict[str, Forward], x: paddle.Tensor, repeats: int) -> dict[str, float]:
+    """Take turns, so that a change in the machine's speed falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in forwards}
+    grad = paddle.randn(next(iter(forwards.values()))(x).shape)
+    for _ in range(repeats + 1):
+        for name, forward in forwards.items():
+            start = time.perf_counter()
+            paddle.autograd.backward([forward(x)], [grad])
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def error(found: paddle.Tensor, expected: paddle.Tensor, limit: float) -> float:
+    size = float((found - expected).norm() / expected.norm())
+    if not size < limit:
+        raise SystemExit(f"A result is wrong by {size:.1%}, so its speed means nothing.")
+    return size
+
+
+def linears(x: paddle.Tensor, repeats: int) -> None:
+    stock = paddle.nn.Linear(WIDTH, HIDDEN)
+    layers = {recipe: fp4.Linear(WIDTH, HIDDEN, recipe=recipe) for recipe in RECIPES}
+    for layer in layers.values():
+        layer.weight.set_value(stock.weight)
+    errors = {
+        name: error(layer(x), stock(x), 1e-5 if name == "off" else 0.3) for name, layer in layers.items()
+    }
+    times = median_milliseconds({"stock": stock, **layers}, x, repeats)
+    print(
+        "| linear | ms | speed over `nn.Linear` | speed over `off` | output error |\n| --- | --- | --- | --- | --- |"
+    )
+    print(f"| `nn.Linear` | {times['stock']:.0f} | 1 | | |")
+    for name in RECIPES:
+        ratios = f"{times['stock'] / times[name]:.2f} | {times['off'] / times[name]:.2f}"
+        print(f"| `{name}` | {times[name]:.0f} | {ratios} | {errors[name]:.1%} |")
+
+
+def mlps(x: paddle.Tensor, repeats: int) -> None:
+    print(
+        "| MLP | fused ms | unfused ms | speed | MB saved at level 0, 1, 2 |\n| --- | --- | --- | --- | --- |"
+    )
+    activations = {"gelu": lambda h: functional.gelu(h, approximate=True), "swiglu": functional.swiglu}
+    for name, activation in activations.items():
+        for recipe in ("off", "fp4"):
+            mlp = fp4.MLP(WIDTH, HIDDEN, activation=name, recipe=recipe)
+            unfused = lambda x, mlp=mlp, activation=activation: mlp.fc2(activation(mlp.fc1(x)))  # noqa: E731
+            error(mlp(x), unfused(x), 0.01)
+            times = median_milliseconds({"fused": mlp, "unfused": unfused}, x, repeats)
+            saved = []
+            for mlp.checkpoint_lvl in range(3):
+                meter.reset()
+                mlp(x)
+                saved.append(f"{meter.saved_bytes / 1e6:.1f}")
+            cells = f"{times['fused']:.0f} | {times['unfused']:.0f} | {times['unfused'] / times['fused']:.2f}"
+            print(f"| {name}, `{recipe}` | {cells} | {', '.join(saved)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=9)
+    repeats = parser.parse_args().repeats
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    x = paddle.randn([TOKENS, WIDTH])
+    x.stop_gradient = False
+    threads = os.environ.get("OMP_NUM_THREADS", "all")
+    print(f"{TOKENS} x {WIDTH} x {HIDDEN}; {describe()[0][1]}; threads: {threads}; median of {repeats}\n")
+    linears(x, repeats)
+    print()
+    mlps(x, repeats)
+
+
+if __name__ == "__main__":
+    main()
