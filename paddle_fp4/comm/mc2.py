@@ -132,6 +132,10 @@ class Mc2(Collective):
                 f"backend='mc2' can't run this call: {reason}. With backend='auto' and FLAGS_NPU_MC2=1, "
                 "such calls run on standard collectives."
             )
+        if reason is None and self.wire.in_flight:
+            # MC2 would use the communicator from a second stream. A standard collective queues up behind
+            # the one in flight, and its GEMM still overlaps with it.
+            reason = "a collective is in flight, as in backward under FLAGS_NPU_MC2_Recompute"
         if reason:
             report_fallback("mc2", reason)
         return reason is None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import queue
-import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 from functools import lru_cache
@@ -20,6 +19,7 @@ T = TypeVar("T")
 Wait = Callable[[], T]
 
 NOTE_BYTES = 1024
+GLOO_TIMEOUT = 30  # seconds; Paddle has no setting for it
 
 
 @lru_cache(maxsize=256)
@@ -51,6 +51,7 @@ class Wire:
         self.group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
+        self.in_flight = 0  # started and not yet waited for
         self._process_group = group.process_group
 
     @property
@@ -90,16 +91,22 @@ class Wire:
     def _start(
         self, collective: Callable[[], Any], result: paddle.Tensor, call: str | None
     ) -> Wait[paddle.Tensor]:
-        if 0 in result.shape:
-            return lambda: result
-        # The closure holds the input, which the other stream is still reading.
-        running = collective(), collective
+        finish = self._launch(None if 0 in result.shape else collective, call)
+        self.in_flight += 1
 
         def wait() -> paddle.Tensor:
-            running[0].wait()
+            self.in_flight -= 1
+            finish()
             return result
 
         return wait
+
+    def _launch(self, collective: Callable[[], Any] | None, call: str | None) -> Wait[object]:
+        if collective is None:
+            return lambda: None
+        # `collective` holds the input, which must stay alive while the other stream reads it.
+        running = collective(), collective
+        return lambda: running[0].wait()
 
 
 class GlooWire(Wire):
@@ -111,9 +118,7 @@ class GlooWire(Wire):
     def __init__(self, group: Any) -> None:
         super().__init__(group)
         self._failure: str | None = None
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], futures.Future[None]]] = queue.SimpleQueue()
-        # A daemon: a collective that never ends must not keep the process alive.
-        threading.Thread(target=self._work, name=f"paddle_fp4 gloo {group.id}", daemon=True).start()
+        self._thread = futures.ThreadPoolExecutor(1, f"paddle_fp4 gloo {group.id}")
 
     @property
     def device(self) -> str:
@@ -131,12 +136,9 @@ class GlooWire(Wire):
 
         return self._start(scatter, parts, call)
 
-    def _start(
-        self, collective: Callable[[], Any], result: paddle.Tensor, call: str | None
-    ) -> Wait[paddle.Tensor]:
+    def _launch(self, collective: Callable[[], Any] | None, call: str | None) -> Wait[object]:
         if self._failure:
             raise CommError(f"This group can't be used after an earlier error. {self._failure}")
-        is_empty = 0 in result.shape
         note = _note(call, "cpu") if call else None
         notes = None if note is None else _empty([self.size * NOTE_BYTES], note)
 
@@ -144,43 +146,36 @@ class GlooWire(Wire):
             if notes is not None:
                 self._process_group.all_gather_into_tensor(notes, note, True)
                 check_same(_read_notes(notes))
-            if not is_empty:
+            if collective:
                 collective()
 
-        done: futures.Future[None] = futures.Future()
-        self._jobs.put((job, done))
+        done = self._thread.submit(self._run, job)
 
-        def wait() -> paddle.Tensor:
+        def wait() -> None:
             try:
                 done.result(timeout())
             except futures.TimeoutError:
                 self._failure = self._absence(f"{timeout():g} s (FLAGS_FP4_COMM_TIMEOUT)")
                 raise CommError(self._failure) from None
-            return result
 
         return wait
 
-    def _work(self) -> None:
-        while True:
-            self._run(*self._jobs.get())
+    def _run(self, job: Callable[[], None]) -> None:
+        if self._failure is None:
+            start = time.monotonic()
+            try:
+                return job()
+            except Exception as error:
+                self._failure = self._explain(error, time.monotonic() - start)
+        raise CommError(self._failure)
 
-    def _run(self, job: Callable[[], None], done: futures.Future[None]) -> None:
-        try:
-            if self._failure:
-                raise CommError(self._failure)
-            job()
-        except Exception as error:
-            self._failure = self._explain(error)
-            done.set_exception(CommError(self._failure))
-        else:
-            done.set_result(None)
-
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception, seconds: float) -> str:
         if isinstance(error, CommError):
             return str(error)
-        if "timeout" in str(error).lower():
-            return self._absence("gloo's own limit of 30 s")
-        return f"A rank of the group {self.group.ranks} has died or been cut off. gloo says: {error}"
+        # Paddle's gloo says "TIMEOUT" for a closed connection too, so only the clock tells them apart.
+        if seconds >= GLOO_TIMEOUT:
+            return self._absence(f"gloo's own limit of {GLOO_TIMEOUT} s")
+        return f"A rank of the group {self.group.ranks} has died or given up waiting. gloo says: {error}"
 
     def _absence(self, limit: str) -> str:
         return (

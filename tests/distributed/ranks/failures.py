@@ -1,0 +1,193 @@
+"""Ranks that disagree, stay away or die, and backends that fall back. Each error spoils a group."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fp4 as fp4
+from paddle_fp4 import comm
+from paddle_fp4.comm import collective, fallback, peer
+from paddle_fp4.core.operand import as_operand
+from tests.comm import mc2_stand_in
+from tests.distributed.ranks.common import assert_equal, run_checks, tensor
+
+BACKENDS = ("collective", "pipelined", "peer")
+RANK = paddle.distributed.get_rank()
+
+
+def ones(*shape, dtype="float32"):
+    return tensor(np.ones(shape), dtype)
+
+
+def new_group():
+    return paddle.distributed.new_group([0, 1])
+
+
+def assert_reduces(group, backend, depth=4, dtype="float32"):
+    x, w = ones(2, depth, dtype=dtype), ones(depth, 3, dtype=dtype)
+    assert_equal(fp4.matmul_reduce_scatter(x, w, group, backend=backend), np.full([1, 3], 2 * depth))
+
+
+def wait_for_file(name):
+    deadline = time.monotonic() + 20
+    while not Path(name).exists():
+        assert time.monotonic() < deadline, f"the other rank never wrote {name}"
+        time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def one_fallback(words):
+    fallback.report_fallback.cache_clear()
+    with mock.patch.object(logging.getLogger("paddle_fp4.comm"), "handle") as handle:
+        yield
+    (call,) = handle.call_args_list
+    assert words in call.args[0].getMessage()
+
+
+def check_ranks_that_differ_in_backend():
+    for pair in (("collective", "peer"), ("pipelined", "auto")):
+        with pytest.raises(
+            fp4.CommError, match=f"(?s)rank 0: .*backend {pair[0]}.*rank 1: .*backend {pair[1]}"
+        ):
+            assert_reduces(new_group(), pair[RANK])
+
+
+def check_ranks_that_differ_in_recipe():
+    recipes = ("fp4", fp4.Recipe.preset("fp4", dge=False))
+    for backend in BACKENDS:
+        for earlier in ((), recipes):  # whether each recipe has been agreed on before
+            group = new_group()
+            *agreed, mixed = (
+                fp4.ColumnSequenceParallelLinear(8, 8, mp_group=group, recipe=recipe, backend=backend)
+                for recipe in (*earlier, recipes[RANK])
+            )
+            for layer in agreed:
+                layer(ones(2, 8))
+            with pytest.raises(fp4.CommError, match=r"(?s)rank 0: .*dge=True.*rank 1: .*dge=False"):
+                mixed(ones(2, 8))
+
+
+def check_ranks_that_differ_in_shape_format_or_operation():
+    x, w = ones(2, 8), ones(8, 4)
+    for backend in BACKENDS:
+        for operation, own_x, words in (
+            (fp4.all_gather_matmul, ones(2 + RANK, 8), r"float32\[2, 8\].*float32\[3, 8\]"),
+            (fp4.all_gather_matmul, fp4.quantize(x, ("e2m1", "e1m2")[RANK]), "e2m1.*e1m2"),
+            (fp4.matmul_all_reduce, ones(2 * RANK, 8), r"\[0, 4\].*\[2, 4\]"),
+            ((fp4.matmul_all_reduce, fp4.matmul_reduce_scatter)[RANK], x, "all_reduce.*reduce_scatter"),
+        ):
+            group = new_group()
+            with pytest.raises(fp4.CommError, match=f"(?s){words}"):
+                operation(own_x, w, group, backend=backend)
+            with pytest.raises(fp4.CommError, match=f"(?s){words}"):
+                assert_reduces(group, backend)
+
+
+def check_a_rank_that_never_calls():
+    for backend, has_called in [("peer", False), *((backend, True) for backend in BACKENDS)]:
+        group = new_group()
+        if has_called:
+            assert_reduces(group, backend)
+        if RANK == 0:
+            with (
+                mock.patch.dict(os.environ, FLAGS_FP4_COMM_TIMEOUT="0.3"),
+                pytest.raises(
+                    fp4.CommError, match=r"did not make this call within 0.3 s \(FLAGS_FP4_COMM_TIMEOUT\)"
+                ),
+            ):
+                assert_reduces(group, backend)
+        paddle.distributed.barrier()
+
+
+def check_a_started_collective_does_not_hold_up_its_caller():
+    a, b = as_operand(ones(2, 4)), as_operand(ones(3, 4))
+    for backend in BACKENDS[:2]:
+        ranks = comm.connect(None, backend, "a test")
+        if RANK == 1:
+            wait_for_file(f"started-{backend}")
+        waits = ranks.all_gather(ones(1, 3) * 8), ranks.matmul_all_reduce(a, b, "float32")
+        Path(f"started-{backend}").touch()
+        if RANK == 0:  # Rank 1 can finish only if this rank's collectives run while it does something else.
+            wait_for_file(f"finished-{backend}")
+        for wait in waits:
+            assert_equal(wait(), np.full([2, 3], 8))
+        Path(f"finished-{backend}").touch()
+
+
+def check_peer_falls_back_on_all_ranks_and_says_why():
+    connect, gemm = peer.PeerGroup.connect, collective.gemm
+    for words, fault in (
+        ("native kernels are not in use", mock.patch.dict(os.environ, PADDLE_FP4_KERNELS="portable")),
+        (
+            "different hosts",
+            mock.patch.object(
+                peer.PeerGroup, "connect", lambda own, all: connect(own, [f"far-{a}" for a in all])
+            ),
+        ),
+        ("another result", mock.patch.object(collective, "gemm", lambda *args: gemm(*args) + 1)),
+    ):
+        group = new_group()
+        with one_fallback(words):
+            with fault if RANK == 1 else contextlib.nullcontext():
+                assert type(comm.connect(group, "peer", "a test")) is collective.Collective
+            assert_reduces(group, "peer")
+
+
+def check_the_mc2_flag_without_an_npu_logs_one_line():
+    with mock.patch.dict(os.environ, FLAGS_NPU_MC2="1"), one_fallback("the device is cpu, not an Ascend NPU"):
+        for _ in range(2):
+            assert_reduces(new_group(), "auto")
+    with pytest.raises(ValueError, match="backend='mc2' can't run here: the device is cpu"):
+        assert_reduces(None, "mc2")
+
+
+def check_mc2_is_chosen_call_by_call():
+    group = new_group()
+    with mc2_stand_in.installed():
+        assert_reduces(group, "auto", 256, "bfloat16")
+        assert not mc2_stand_in.calls, "MC2 ran without its flag"
+        with mock.patch.dict(os.environ, FLAGS_NPU_MC2="1"):
+            for depth, dtype, words in ((255, "float16", "not 255"), (256, "float32", "not float32")):
+                with one_fallback(words):
+                    assert_reduces(group, "auto", depth, dtype)
+                    assert_reduces(group, "auto", depth, dtype)
+                with pytest.raises(ValueError, match=words):
+                    assert_reduces(group, "mc2", depth, dtype)
+            assert not mc2_stand_in.calls
+            assert_reduces(group, "auto", 256, "bfloat16")
+        assert_reduces(group, "mc2", 256, "float16")
+    assert mc2_stand_in.calls == {"fused_mm_reduce_scatter": 2}
+
+
+def lose_a_rank():
+    groups = {backend: new_group() for backend in BACKENDS}
+    for backend, group in groups.items():
+        assert_reduces(group, backend)
+    # The launcher ends the other ranks when one dies. This one has to see the death for itself.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    paddle.distributed.barrier()
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    for backend, group in groups.items():
+        with pytest.raises(fp4.CommError, match="has died"):
+            assert_reduces(group, backend)
+        print(f"saw the death on {backend}", flush=True)
+
+
+if __name__ == "__main__":
+    fp4.enable_cpu_fleet()  # Without it, making several gloo groups races.
+    paddle.distributed.init_parallel_env()
+    if sys.argv[1:] == ["kill"]:
+        lose_a_rank()
+    else:
+        run_checks(globals(), "2 ranks")
+        paddle.distributed.barrier()

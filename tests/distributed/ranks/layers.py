@@ -1,0 +1,409 @@
+"""The parallel layers under every recipe, on each backend, with gloo as Paddle ships it."""
+
+import contextlib
+import gc
+import itertools
+import logging
+import os
+import sys
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_fp4 as fp4
+from paddle_fp4 import comm
+from paddle_fp4.compat import mc2
+from paddle_fp4.core import linear
+from paddle_fp4.core.meter import meter
+from tests.comm import mc2_stand_in
+from tests.distributed.ranks.common import (
+    array,
+    assert_equal,
+    run_checks,
+    split_small_problems,
+    tensor,
+    using,
+)
+from tests.distributed.ranks.layer_parts import (
+    KINDS,
+    RECIPES,
+    Problem,
+    World,
+    assert_close,
+    normal,
+    parallel_layer,
+    relative_error,
+    rounding_limit,
+    step,
+)
+
+
+def regathering(on=True):
+    return mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute=str(int(on)))
+
+
+def regather_limit(world):
+    """While the second gather is in flight, MC2 gives way to standard collectives, which round otherwise."""
+    return rounding_limit(world.dtype) if world.name == "mc2" else 0
+
+
+@contextlib.contextmanager
+def auto_cast(level, dtype):
+    """Paddle's turns itself off on a CPU. This sets the state that it sets elsewhere."""
+    state = paddle.base.core._get_amp_attrs()
+    before = state._amp_level, state._amp_dtype
+    state._amp_level, state._amp_dtype = getattr(paddle.base.core.AmpLevel, level), dtype
+    try:
+        yield
+    finally:
+        state._amp_level, state._amp_dtype = before
+
+
+def compare_with_plain_layers(problem, name, steps=1):
+    world, what = problem.world, f"{problem.kind}, {name}, x {problem.x.shape}"
+    layer = problem.layer(RECIPES[name])
+    plain = problem.plain_layer(RECIPES[name], layer)
+    for _ in range(steps):
+        got, expected = problem.run(layer), problem.combine(step(plain, problem.x, problem.grad, world.dtype))
+        if problem.kind == "row_sequence" and name == "nvfp4":
+            # Each rank rounds its own rows at random, so only the size of the noise can be compared,
+            # and only where there are enough values to measure it.
+            exact = problem.exact()
+            for part in ("dx", "dw"):
+                noise = relative_error(expected.pop(part), exact[part])
+                assert problem.x.size < 1000 or relative_error(got[part], exact[part]) <= 1.5 * noise, what
+        if problem.kind == "row_sequence" and world.name == "mc2" and name in ("fp4", "w4a8", "w8a4"):
+            # MC2 multiplies the gathered gradient as it is, with no cast to FP8.
+            weight = fp4.quantize(tensor(problem.weight), "e4m3" if name == "w8a4" else "e2m1", "channel")
+            if problem.grad.shape[-1] >= 256 and world.size != 3:
+                expected["dx"] = problem.grad @ array(weight.dequantize()).T
+        assert_close(got, expected, rounding_limit(world.dtype), what)
+        problem.x *= 0.5
+        problem.grad *= 2
+    if name == "off":
+        assert_close(problem.run(layer), problem.exact(), rounding_limit(world.dtype), what)
+
+
+def check_each_layer_equals_plain_layers_on_its_shards(world):
+    mc2_stand_in.calls.clear()
+    for kind, name in itertools.product(KINDS, RECIPES):
+        compare_with_plain_layers(Problem.draw(world, kind), name, steps=2)
+    assert bool(mc2_stand_in.calls) == (world.name == "mc2")
+
+
+def check_odd_shapes(world):
+    for kind, name, lead in itertools.product(KINDS, RECIPES, [(0,), (1,), (3, 2), (129,)]):
+        problem = Problem.draw(world, kind, lead, depth=17, cols=15)
+        if lead != (0,):
+            compare_with_plain_layers(problem, name)
+            continue
+        got = problem.run(problem.layer(RECIPES[name]))
+        assert got["y"].shape == (0, 15) and got["dx"].shape == (0, 17)
+        assert_equal(got["dw"], np.zeros([17, 15]))
+
+
+def check_full_histories_stay_equal_on_all_ranks(world):
+    for kind, scaler in (("column_sequence", "input"), ("row_sequence", "gradient")):
+        problem = Problem.draw(world, kind, (2,), depth=32, cols=32)
+        compare_with_plain_layers(problem, "fp8", steps=18)
+        layer = problem.layer("fp8")
+        problem.run(layer)
+        whole = problem.x if scaler == "input" else problem.grad
+        assert getattr(layer.fp4_state, scaler).amax_history == [np.abs(whole).max()]
+
+
+def check_sequence_layers_take_two_or_three_axes(world):
+    for kind, name in itertools.product(KINDS[2:], RECIPES):
+        problem, results = Problem.draw(world, kind, (3, 2), depth=32, cols=16), []
+        for shaped in (lambda m: m, lambda m: m.reshape(-1, m.shape[-1])):
+            paddle.seed(0)
+            results.append(
+                step(problem.layer(RECIPES[name]), shaped(problem.own_x), shaped(problem.own_grad))
+            )
+        assert_equal(results[0]["dw"], results[1]["dw"], f"{kind}, {name}")
+
+
+def check_a_zero_weight_leaves_the_bias_once(world):
+    for kind, recipe in itertools.product(KINDS, RECIPES.values()):
+        problem = Problem.draw(world, kind, (2,))
+        problem.weight[:], problem.bias[:], problem.x[0] = 0, 1, 0
+        got = problem.run(problem.layer(recipe))
+        assert (got["y"] == 1).all() and all(np.isfinite(values).all() for values in got.values())
+
+
+def check_ranks_of_ones_and_of_64s(world):
+    levels = np.array([64.0, 1.0, 1.0][: world.size])
+    for name, recipe in RECIPES.items():
+        layer = parallel_layer(world, "column_sequence", np.eye(256), np.zeros(256), recipe)
+        y = array(layer(tensor(np.full([4, 256], levels[world.rank]), world.dtype)))
+        # FP8's scale serves all ranks' rows, and 448 / 64 is an e4m3 value, so only fp32 rounds.
+        np.testing.assert_allclose(y, np.repeat(levels, 4)[:, None] * np.ones(256), rtol=1e-6, err_msg=name)
+
+
+def check_a_non_finite_value_on_one_rank_stops_every_rank(world):
+    for sequence, name, poison, place in itertools.product(
+        (False, True), RECIPES, (np.nan, np.inf), ("x", "grad")
+    ):
+        suffix = "_sequence" if sequence else ""
+        first, second = (Problem.draw(world, kind + suffix, (2,), 32, 32) for kind in ("column", "row"))
+        if world.rank == world.size - 1:
+            (first.own_x if place == "x" else second.own_grad)[1, 7] = poison
+        model = paddle.nn.Sequential(first.layer(RECIPES[name]), second.layer(RECIPES[name]))
+        x = tensor(first.own_x, world.dtype, grad=True)
+        y = model(x)
+        # A loss carries a bad output into the gradient.
+        y.backward(tensor(second.own_grad + 0 * array(y), world.dtype))
+        what = f"{name}, sequence={sequence}, {poison} in {place}"
+        if place == "x":
+            assert not np.isfinite(world.of_all(array(y))).all(), what
+        if sequence or place == "x":
+            assert not np.isfinite(array(model[1].weight.grad)).all(), what
+            assert not np.isfinite(array(model[0].weight.grad)).all(), what
+        else:
+            assert not np.isfinite(array(x.grad)).all(), what
+        scalers = [layer for layer in model.sublayers() if isinstance(layer, fp4.DelayedScaler)]
+        assert all(np.isfinite(scaler.amax_history).all() for scaler in scalers), what
+
+
+def check_every_stop_gradient_pattern(world):
+    for kind, name in itertools.product(KINDS, RECIPES):
+        problem = Problem.draw(world, kind, (2,), depth=32, cols=16)
+        paddle.seed(0)
+        expected = problem.run(problem.layer(RECIPES[name]))
+        patterns = itertools.product((False, True), repeat=3)
+        for wanted, mode in itertools.product(patterns, ("keep", "recompute", "regather")):
+            if mode == "regather" and kind != "column_sequence":
+                continue
+            paddle.seed(0)
+            with regathering(mode == "regather"):
+                layer = problem.layer(RECIPES[name])
+            leaves = {"dx": tensor(problem.own_x, world.dtype), "dw": layer.weight, "db": layer.bias}
+            for leaf, is_wanted in zip(leaves.values(), wanted, strict=True):
+                leaf.stop_gradient = not is_wanted
+            meter.reset()
+            again = mode == "recompute" and any(wanted)
+            y = recompute(layer, leaves["dx"], use_reentrant=wanted[0]) if again else layer(leaves["dx"])
+            what = f"{kind}, {name}, {mode}, gradients for x, weight and bias: {wanted}"
+            assert y.stop_gradient != any(wanted), what
+            if any(wanted):
+                y.backward(tensor(problem.own_grad, world.dtype))
+            assert (meter.saved_bytes > 0) == wanted[1], what
+            assert [leaf.grad is not None for leaf in leaves.values()] == list(wanted), what
+            got = {part: array(leaf.grad) for part, leaf in leaves.items() if leaf.grad is not None}
+            assert_close(expected, got, regather_limit(world) if mode == "regather" else 0, what)
+
+
+def check_regathering_saves_one_shard_and_changes_nothing(world):
+    for name, recipe in RECIPES.items():
+        problem, results, counts = Problem.draw(world, "column_sequence", (16,)), [], []
+        for on in (False, True):
+            paddle.seed(0)
+            with regathering(on):
+                layer = problem.layer(recipe)
+            meter.reset()
+            results.append(problem.run(layer))
+            counts.append((meter.saved_bytes, meter.gathered_bytes))
+        assert_close(*results, regather_limit(world), name)
+        # A tensor-wide scale is 4 bytes, however many rows there are.
+        assert 0 <= counts[1][0] * world.size - counts[0][0] <= 4 * world.size, name
+        assert counts[1][1] == 2 * counts[0][1], name
+
+
+def check_backward_computes_while_collectives_are_in_flight(world):
+    events = []
+
+    def logged(name, method):
+        def start(*args):
+            events.append(f"start {name}")
+            wait = method(*args)
+            return lambda: (events.append(f"wait {name}"), wait())[1]
+
+        return start
+
+    problem = Problem.draw(world, "column_sequence")
+    with regathering():
+        layer = problem.layer("fp4")
+    x = tensor(problem.own_x, world.dtype, grad=True)
+    y, ranks, gemm = layer(x), layer.site.plan(x).ranks, linear.gemm
+    with (
+        mock.patch.object(ranks, "all_gather", logged("gather", ranks.all_gather)),
+        mock.patch.object(ranks, "matmul_reduce_scatter", logged("dx", ranks.matmul_reduce_scatter)),
+        mock.patch.object(linear, "gemm", lambda *args, **kw: (events.append("dw"), gemm(*args, **kw))[1]),
+    ):
+        y.backward(tensor(problem.grad, world.dtype))
+    assert events == ["start gather", "start dx", "wait gather", "dw", "wait dx"]
+
+
+def check_a_gathered_value_takes_at_most_0_6_bytes(world):
+    x = tensor(normal(0, 8, 4096), "bfloat16", grad=True)
+    for name, limit in (("fp4", 0.6), ("mxfp4", 0.6), ("nvfp4", 0.6), ("fp8", 1.0)):
+        layer = parallel_layer(world, "column_sequence", np.ones([4096, 8]), np.zeros(8), name)
+        ranks = layer.site.plan(x).ranks
+        # Under MC2 this is the copy kept for backward. Its own op moves dequantized values as well.
+        if world.name == "peer":
+            before = ranks.group.bytes_sent
+            layer(x)
+            # The amax that the ranks agree on takes 4 bytes.
+            sent = (ranks.group.bytes_sent - before) / (world.size - 1) - 4 * (name in ("fp8", "nvfp4"))
+        else:
+            with mock.patch.object(ranks.wire, "all_gather", wraps=ranks.wire.all_gather) as gathers:
+                layer(x)
+            sent = sum(call.args[0].size * call.args[0].element_size() for call in gathers.call_args_list)
+            assert world.name == "pipelined" or gathers.call_count == 1
+        assert 0.5 <= sent / x.size <= limit, (name, sent / x.size)
+
+
+def check_whole_inputs_and_outputs(world):
+    width = 8 * world.size
+    x, weight, bias, grad = (
+        normal(0, 3, 2, width),
+        normal(1, width, width),
+        normal(2, width),
+        normal(3, 3, 2, width),
+    )
+    whole = {"y": x @ weight + bias, "dx": grad @ weight.T}
+    dw, db = x.reshape(6, -1).T @ grad.reshape(6, -1), grad.sum((0, 1))
+    column = parallel_layer(world, "column", world.own(weight, 1), world.own(bias), "off", gather_output=True)
+    assert_close(step(column, x, grad), whole | {"dw": world.own(dw, 1), "db": world.own(db)}, 1e-5)
+    row = parallel_layer(world, "row", world.own(weight), bias, "off", input_is_parallel=False)
+    assert_close(step(row, x, grad), whole | {"dw": world.own(dw), "db": db}, 1e-5)
+
+
+def check_auto_cast_gives_each_gradient_its_tensors_dtype(world):
+    for kind, name, (level, dtype) in itertools.product(
+        KINDS, RECIPES, [("O1", "float16"), ("O2", "bfloat16")]
+    ):
+        problem = Problem.draw(world, kind, (4,), depth=32, cols=16)
+        paddle.seed(0)
+        expected = problem.run(problem.layer(RECIPES[name]), "float32")
+        paddle.seed(0)
+        layer, x = problem.layer(RECIPES[name]), tensor(problem.own_x, grad=True)
+        with auto_cast(level, dtype):
+            y = layer(x)
+        y.backward(tensor(problem.own_grad, dtype))
+        assert y.dtype == getattr(paddle, dtype)
+        grads = {"dx": x.grad, "dw": layer.weight.grad, "db": layer.bias.grad}
+        assert {grad.dtype for grad in grads.values()} == {paddle.float32}
+        got = {part: array(values) for part, values in (grads | {"y": y}).items()}
+        if (kind, name) == ("row_sequence", "nvfp4"):
+            # The gathered gradient is unpacked to its own dtype and rounded at random again.
+            del expected["dw"]
+        assert_close(got, expected, rounding_limit(dtype), f"{kind}, {name}, {dtype}")
+
+
+def check_frozen_layers_pass_the_same_gradient(world):
+    for kind, name in itertools.product(KINDS, ("fp4", "fp8", "mxfp4", "nvfp4")):
+        problem, results = Problem.draw(world, kind, (2,)), []
+        for frozen in (False, True):
+            paddle.seed(0)
+            layer, x = problem.layer(name), tensor(problem.own_x, world.dtype, grad=True)
+            layer.weight.stop_gradient = True
+            if frozen:
+                fp4.freeze(layer)
+            y = layer(x)
+            y.backward(tensor(problem.own_grad, world.dtype))
+            results.append({"y": array(y), "dx": array(x.grad)})
+        assert_close(*results, 0, f"{kind}, {name}")
+
+
+def check_a_resumed_run_equals_the_unbroken_one(world):
+    first, second = (Problem.draw(world, kind, (2,), 32, 32) for kind in KINDS[2:])
+
+    def train(model, steps):
+        optimizer, outputs = paddle.optimizer.SGD(0.01, parameters=model.parameters()), []
+        for number in steps:
+            y = model(tensor(first.own_x * (1 + number % 3), world.dtype))
+            y.backward(tensor(array(y) / 64, world.dtype))
+            optimizer.step()
+            optimizer.clear_grad()
+            outputs.append(array(y))
+        return np.array(outputs)
+
+    for name in ("fp4", "fp8", "nvfp4"):
+        unbroken, resumed = (paddle.nn.Sequential(first.layer(name), second.layer(name)) for _ in range(2))
+        before = train(unbroken, range(20))
+        assert not np.array_equal(before[0], before[18]), "the optimizer's changes had no effect"
+        path = f"rank{paddle.distributed.get_rank()}.pdparams"
+        paddle.save(unbroken.state_dict(), path)
+        resumed.set_state_dict(paddle.load(path))
+        assert_equal(train(resumed, range(20, 24)), train(unbroken, range(20, 24)), name)
+
+
+def check_memory_is_flat_while_outputs_are_kept(world):
+    def resident_bytes():
+        gc.collect()
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    layer = parallel_layer(world, "column_sequence", np.ones([2048, 1]), np.zeros(1), "off")
+    values, kept = np.ones([32, 2048], "float32"), []
+    for number in range(220):
+        if number == 20:
+            before = resident_bytes()
+        kept.append(layer(tensor(values, world.dtype)))
+        kept[-1].backward(tensor(np.ones(kept[-1].shape), world.dtype))
+    # Keeping the gathered inputs would take at least 50 MB.
+    assert resident_bytes() - before < 12e6
+
+
+def check_paddlenlps_mc2_names(world):
+    cores = (
+        mc2.MC2ColumnParallelCoreLinear,
+        mc2.MC2RowParallelCoreLinear,
+        mc2.MC2ColumnSeqParallelCoreLinear,
+        mc2.MC2RowSeqParallelCoreLinear,
+    )
+    assert mc2.is_mc2_valid() == (world.name == "mc2")
+    for (kind, core), flag in itertools.product(zip(KINDS, cores, strict=True), ("", "fp4")):
+        problem = Problem.draw(world, kind, (2, 2))
+        problem.bias[:] = 0
+        expected = problem.run(problem.layer(flag or "off"))
+        with mock.patch.dict(os.environ, FLAGS_FP4_COMM=world.backend, FLAGS_FP4_RECIPE=flag):
+            x, weight = tensor(problem.own_x, world.dtype, grad=True), tensor(problem.weight, grad=True)
+            y = core.apply(x, weight, world.group)
+            y.backward(tensor(problem.own_grad, world.dtype))
+            assert_close(expected, {"y": array(y), "dx": array(x.grad), "dw": array(weight.grad)}, 0, kind)
+            if kind.endswith("sequence"):
+                is_column = kind.startswith("column")
+                build = mc2.MC2ColumnSeqParallelLinear if is_column else mc2.MC2RowSeqParallelLinear
+                sizes = (256, 256 * world.size) if is_column else (256 * world.size, 256)
+                layer = build(*sizes, has_bias=True, mp_group=world.group)
+                layer.weight.set_value(weight)
+                assert_close(problem.run(layer), expected, 0, kind)
+
+
+def check_bad_sizes_are_refused_before_any_collective(world):
+    problem = Problem.draw(world, "row_sequence", (1,), 8, 8)
+    layer = problem.layer("fp4")
+    if world.rank == 0:
+        for error, x in (
+            (ValueError, tensor(np.ones([world.size + 1, 8]))),
+            (ValueError, tensor(np.ones([world.size, 9]))),
+            (TypeError, paddle.ones([world.size, 8], "int32")),
+        ):
+            with pytest.raises(error, match="x has"):
+                layer(x)
+        with pytest.raises(ValueError, match="does not divide"):
+            fp4.ColumnParallelLinear(8, 7, mp_group=world.group)
+    assert problem.run(layer)["y"].shape == (1, 8)
+
+
+def main():
+    paddle.distributed.init_parallel_env()
+    paddle.seed(0)
+    logging.disable(logging.WARNING)  # recompute warns at each call without an input gradient
+    split_small_problems()
+    group = comm.backends.resolve_group(None)
+    backends, *only = sys.argv[1:]
+    checks = {name: check for name, check in globals().items() if name in only or not only}
+    for name in backends.split(","):
+        with using(name) as backend:
+            run_checks(checks, name, World(group, name, backend))
+    paddle.distributed.barrier()
+
+
+if __name__ == "__main__":
+    main()
