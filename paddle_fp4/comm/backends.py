@@ -65,7 +65,7 @@ def connect(group: Any, backend: str | None, signature: str) -> Comm:
 
 
 @cache
-def _wire(group: Any) -> Wire:
+def wire_of(group: Any) -> Wire:
     return open_wire(group)
 
 
@@ -74,7 +74,7 @@ def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str) -> Comm
     group = resolve_group(group)
     if group is None:
         raise ValueError("A group of one rank has no communicator.")
-    wire = _wire(group)
+    wire = wire_of(group)
     terms = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; {signature}"
     check_same(wire.exchange(f"the first call under {terms}"))
     if backend == "pipelined":
@@ -117,5 +117,5 @@ def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
         return x
     call = f"a gather along the last axis of {x.dtype}{list(x.shape)}"
     with exact_ops():
-        stacked = _wire(group).all_gather(x.unsqueeze(0), call)()
+        stacked = wire_of(group).all_gather(x.unsqueeze(0), call)()
         return paddle.concat([stacked[rank] for rank in range(group.nranks)], axis=-1)

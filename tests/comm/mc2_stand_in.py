@@ -21,7 +21,7 @@ def _require(condition, rule):
         raise AssertionError(f"MC2 would refuse this call: {rule}")
 
 
-def _get_comm_name(process_group, rank):
+def get_comm_name(process_group, rank):
     _require(rank == paddle.distributed.get_rank(), "get_comm_name takes the caller's global rank")
     name = f"hcom-{id(process_group)}"
     _groups[name] = process_group
@@ -104,9 +104,7 @@ def installed():
     try:
         with (
             mock.patch("paddle_fp4.comm.mc2.on_npu", return_value=True),
-            mock.patch.object(
-                paddle.base.core.ProcessGroupGloo, "get_comm_name", _get_comm_name, create=True
-            ),
+            mock.patch.object(paddle.base.core.ProcessGroupGloo, "get_comm_name", get_comm_name, create=True),
         ):
             yield
     finally:

@@ -4,7 +4,8 @@ from tests.distributed.checks import assert_clean_exit, assert_passed, names_in
 
 BACKENDS = ("collective", "pipelined", "peer", "mc2")
 # nccl_calls is `collective` making NCCL's calls. Only the launch of 4 patches gloo to take them.
-LAUNCHES = {2: BACKENDS, 3: BACKENDS, 4: (*BACKENDS, "nccl_calls")}
+# npu_path is `mc2` on the portable kernels.
+LAUNCHES = {2: (*BACKENDS, "npu_path"), 3: BACKENDS, 4: (*BACKENDS, "nccl_calls")}
 GROUPS = {"2 ranks": 2, "3 ranks": 3, "4 ranks": 4, "2 of 4 ranks": 4}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 import time
 from dataclasses import dataclass
@@ -336,13 +337,22 @@ def as_on_nccl(group):
         yield "collective"
 
 
-def run_on(group, label, backends):
+@contextlib.contextmanager
+def as_on_npu():
+    """MC2, with the portable path in place of the native kernels."""
+    with using("mc2") as backend, mock.patch.dict(os.environ, PADDLE_FP4_KERNELS="portable"):
+        yield backend
+
+
+def run_on(group, label, cases):
     size = group.nranks if group else paddle.distributed.get_world_size()
     rank = group.rank if group else paddle.distributed.get_rank()
-    for name in backends:
-        with as_on_nccl(group) if name == "nccl_calls" else using(name) as backend:
-            calls = 2000 if name == "peer" or label == "2 ranks" else 250
-            run_checks(globals(), f"{label}, {name}", World(group, size, rank, name, backend, calls))
+    for case in cases:
+        variants = {"nccl_calls": ("collective", as_on_nccl(group)), "npu_path": ("mc2", as_on_npu())}
+        name, setting = variants.get(case, (case, using(case)))
+        calls = 2000 if case == "peer" or (label == "2 ranks" and case not in variants) else 250
+        with setting as backend:
+            run_checks(globals(), f"{label}, {case}", World(group, size, rank, name, backend, calls))
 
 
 def main():

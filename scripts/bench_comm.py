@@ -1,0 +1,172 @@
+"""The backends on 2 CPU ranks, and a parallel pair of layers beside fleet's, as Markdown.
+
+python -m scripts.bench_comm
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import sequence_parallel_utils
+
+import paddle_fp4 as fp4
+from paddle_fp4.comm import backends, peer
+from tests.launcher import launch
+
+BACKENDS = ("collective", "pipelined", "peer")
+OPERATIONS = (fp4.all_gather_matmul, fp4.matmul_reduce_scatter, fp4.matmul_all_reduce)
+REPORT = "report: "
+TCP_BYTES_ACKED = 120  # its offset in Linux's struct tcp_info
+
+
+def report(line: str = "") -> None:
+    print(REPORT + line, flush=True)
+
+
+def report_table(title: str, head: list[str], rows: Iterable[list[object]]) -> None:
+    report(f"{title}\n{REPORT}")
+    for cells in (head, ["---"] * len(head)):
+        report(f"| {' | '.join(cells)} |")
+    for row in rows:
+        report(f"| {' | '.join(f'{c:.2f}' if isinstance(c, float) else str(c) for c in row)} |")
+    report()
+
+
+def print_report(log: str) -> None:
+    print("\n".join(line.removeprefix(REPORT) for line in log.splitlines() if line.startswith(REPORT)))
+
+
+def median_ms(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Time the calls in turn, so that a slow spell hits them alike. The slower rank's time counts."""
+    rounds: list[np.ndarray] = []
+    while len(rounds) < 6 or np.sum(rounds[1:]) < seconds:
+        times = np.zeros(len(calls))
+        for index in np.roll(range(len(calls)), len(rounds)):
+            paddle.distributed.barrier()
+            start = time.perf_counter()
+            list(calls.values())[index]()
+            times[index] = time.perf_counter() - start
+        slowest = paddle.to_tensor(times)
+        paddle.distributed.all_reduce(slowest, paddle.distributed.ReduceOp.MAX)
+        rounds.append(slowest.numpy())
+    return dict(zip(calls, (1e3 * np.median(rounds[1:], axis=0)).tolist(), strict=True))
+
+
+def socket_bytes() -> int:
+    total = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(descriptor))) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                total += struct.unpack_from("Q", info, TCP_BYTES_ACKED)[0]
+    return total
+
+
+def megabytes_sent(call: Callable[[], object], group: object) -> float:
+    """Count what this rank writes to its sockets and to the other rank's memory."""
+    shared = peer.open_group(backends.wire_of(group))
+    if isinstance(shared, str):
+        sys.exit(f"There is no peer backend to measure: {shared}.")
+    counts = []
+    for step in (lambda: None, call):
+        step()
+        paddle.distributed.barrier()
+        counts.append(socket_bytes() + shared.bytes_sent)
+    return (counts[1] - counts[0]) / 1e6
+
+
+def operands(gathers: bool, tokens: int, depth: int, cols: int, packed: bool) -> tuple[object, object]:
+    x, w = paddle.randn([tokens // 2 if gathers else tokens, depth]), paddle.randn([depth, cols])
+    return (fp4.quantize(x, clip=0.99), fp4.quantize(w, granularity="channel")) if packed else (x, w)
+
+
+def operation_rows(group: object) -> Iterable[list[object]]:
+    for operation in OPERATIONS:
+        gathers = operation is fp4.all_gather_matmul
+        heavy = (2048, 2048, 64) if gathers else (2048, 64, 2048)
+        for shape in (heavy, (2048, 512, 512), (512, 2048, 2048), (16, 2048, 2048)):
+            for packed in (False, True):
+                x, w = operands(gathers, *shape, packed)
+                calls = {backend: partial(operation, x, w, group, backend=backend) for backend in BACKENDS}
+                ms = median_ms(calls, seconds=1.5)
+                sent = " / ".join(
+                    f"{megabytes_sent(calls[name], group):.2f}" for name in ("collective", "peer")
+                )
+                labels = operation.__name__, ", ".join(map(str, shape)), "FP4" if packed else "fp32"
+                yield [*labels, *ms.values(), ms["collective"] / ms["peer"], sent]
+
+
+def training_step(column: type, row: type, rows: int, **options: str) -> Callable[[], None]:
+    width, hidden = 1024, 2816
+    model = paddle.nn.Sequential(
+        column(width, hidden, has_bias=True, gather_output=False, **options),
+        row(hidden, width, has_bias=True, input_is_parallel=True, **options),
+    )
+    optimizer = paddle.optimizer.SGD(1e-4, parameters=model.parameters())
+    x, grad = paddle.randn([rows, width]), paddle.randn([rows, width])
+    x.stop_gradient = False
+
+    def step() -> None:
+        model(x).backward(grad)
+        optimizer.step()
+        optimizer.clear_grad()
+        x.clear_gradient()
+
+    return step
+
+
+def step_rows(group: object) -> Iterable[list[object]]:
+    for label, stock, kind, rows in (
+        ("tensor", fleet.meta_parallel, "ParallelLinear", 1024),
+        ("sequence", sequence_parallel_utils, "SequenceParallelLinear", 512),
+    ):
+        theirs, ours = ([getattr(home, side + kind) for side in ("Column", "Row")] for home in (stock, fp4))
+        calls = {"fleet, fp32": training_step(*theirs, rows)}
+        for recipe, backend in (("off", "peer"), ("fp4", "collective"), ("fp4", "peer")):
+            calls[f"`{recipe}`, `{backend}`"] = training_step(*ours, rows, recipe=recipe, backend=backend)
+        ms = median_ms(calls, seconds=8)
+        for name, call in calls.items():
+            yield [label, name, ms[name], ms["fleet, fp32"] / ms[name], megabytes_sent(call, group)]
+
+
+def on_each_rank() -> None:
+    fp4.enable_cpu_fleet()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"mp_degree": 2}
+    fleet.init(is_collective=True, strategy=strategy)
+    fleet.meta_parallel.model_parallel_random_seed(0)
+    group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+    head = [
+        "operation",
+        "tokens, in, out",
+        "operands",
+        *BACKENDS,
+        "peer's speed",
+        "MB sent: collective / peer",
+    ]
+    report_table("One operation on 2 ranks, ms", head, operation_rows(group))
+    head = ["parallelism", "layers", "ms", "speed", "MB sent"]
+    report_table(
+        "A training step of a column and a row layer: 1024 tokens, 1024 to 2816 to 1024",
+        head,
+        step_rows(group),
+    )
+
+
+if __name__ == "__main__":
+    if "PADDLE_TRAINER_ID" in os.environ:
+        on_each_rank()
+    else:
+        print_report(launch(Path(__file__).resolve(), timeout=900).rank_logs[0])

@@ -1,0 +1,196 @@
+"""What the peer ops cost on one GPU, and a model of their gain on eight, as Markdown. It needs no Paddle.
+
+python -m scripts.bench_gpu_peer [--link GB_PER_SECOND] [--dry-run]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from paddle_fp4.core.operand import as_operand, gemm
+from paddle_fp4.core.peer import SPLIT_ROWS, PeerComm
+from paddle_fp4.core.quantize import quantize
+from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.source import Source
+from paddle_fp4.core.tensor import nbytes
+from tests.gpu.peer_devices import Torch, join, run_ranks
+
+# In and out of a Llama-3-8B MLP's two linears, before they are split over the ranks.
+LINEARS = {
+    "all_gather_matmul": (4096, 28672),
+    "matmul_reduce_scatter": (14336, 4096),
+    "matmul_all_reduce": (14336, 4096),
+}
+TOKENS = 8192
+DTYPE = "bfloat16"
+
+
+class Problem:
+    """One rank's share of an operation, in FP4. All ranks have the same values, so the result is known."""
+
+    def __init__(self, device: Torch, operation: str, ranks: int) -> None:
+        self.device, self.ops, self.operation, self.ranks = device, device.ops, operation, ranks
+        self.gathers = operation == "all_gather_matmul"
+        depth, cols = LINEARS[operation]
+        shape = (TOKENS, depth, cols // ranks) if self.gathers else (TOKENS, depth // ranks, cols)
+        self.shape = tokens, depth, cols = [
+            size // (1 if self.ops.device == "cuda" else 32) for size in shape
+        ]
+        random, scheme = np.random.default_rng(0), PRESETS["fp4"].scheme
+        shard = random.standard_normal([tokens // ranks, depth], "float32")
+        self.x, self.w = (
+            device.upload(np.tile(shard, [ranks, 1]), DTYPE),
+            device.upload(random.standard_normal([depth, cols], "float32"), DTYPE),
+        )
+        self.whole, self.shard = (
+            quantize(self.ops, Source(x), scheme.input[0])[0] for x in (self.x, self.x[: len(shard)])
+        )
+        self.a = as_operand(self.whole)
+        self.b = as_operand(quantize(self.ops, Source(self.w), scheme.weight[0])[0], transpose=True)
+
+    def unsplit(self) -> object:
+        return gemm(self.ops, as_operand(self.whole) if self.gathers else self.a, self.b, DTYPE)
+
+    def split(self) -> None:
+        """The GEMMs that the fused op runs, with nothing else."""
+        rows = self.shard.shape[0]
+        for first in range(0, self.shape[0], rows):
+            a = as_operand(self.shard) if self.gathers else self.a.slice_rows(first, first + rows)
+            gemm(self.ops, a, self.b, DTYPE)
+
+    def fused(self, comm: PeerComm) -> object:
+        if self.gathers:
+            return comm.all_gather_matmul(self.shard, self.b, DTYPE, keep=False)[0]
+        return getattr(comm, self.operation)(self.a, self.b, DTYPE)()
+
+    def check(self, comm: PeerComm) -> None:
+        got = self.fused(comm).float()
+        expected = self.unsplit().float()[: len(got)] * (1 if self.gathers else self.ranks)
+        if not (got - expected).norm() <= 2**-7 * expected.norm():
+            sys.exit(f"{self.operation} gave a wrong result.")
+
+    def bytes_sent(self, packed: bool) -> int:
+        if self.gathers:
+            return (self.ranks - 1) * nbytes(
+                self.ops, self.shard if packed else self.x[: self.shard.shape[0]]
+            )
+        rounds = 2 if self.operation == "matmul_all_reduce" else 1
+        return rounds * (self.ranks - 1) * self.shard.shape[0] * self.shape[2] * 2
+
+
+def wall_ms(device: Torch, call: Callable[[], object], repeats: int = 10) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        if device.ops.device == "cuda":
+            device.torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / repeats * 1e3)
+    return statistics.median(times[1:])
+
+
+def device_ms(device: Torch, call: Callable[[], object]) -> float:
+    """Leave out Python's time between launches, which the fused op does not have."""
+    if device.ops.device != "cuda":
+        return wall_ms(device, call, repeats=1)
+    cuda, times = device.torch.cuda, []
+    for _ in range(21):
+        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+        device.stall(0.01)
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times[1:])
+
+
+def on_each_rank(rank: int, ranks: int, kind: str) -> None:
+    device = Torch(kind, 0)
+    comm, times = join(device, rank, ranks, SPLIT_ROWS["cuda"] if kind == "cuda" else 1), {}
+    for operation in LINEARS:
+        problem = Problem(device, operation, ranks)
+        problem.check(comm)
+        times[operation] = wall_ms(device, partial(problem.fused, comm))
+    print(json.dumps(times))
+
+
+def fused_ms(ranks: int, kind: str) -> dict[str, float]:
+    """The processes take turns on the card, so one rank's time is the total over their number."""
+    ended = run_ranks("scripts.bench_gpu_peer", ranks, kind, env={"BENCH_IS_RANK": "1"})
+    if any(rank.returncode != 0 for rank in ended):
+        sys.exit("\n".join(rank.log for rank in ended))
+    return {operation: ms / ranks for operation, ms in json.loads(ended[0].log.splitlines()[-1]).items()}
+
+
+def print_table(title: str, head: list[str], rows: list[list[object]]) -> None:
+    print(f"{title}\n")
+    for cells in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(f'{c:.3f}' if isinstance(c, float) else str(c) for c in cells)} |")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--link", type=float, default=350, help="GB/s that the model assumes a GPU can send")
+    parser.add_argument("--dry-run", action="store_true", help="small shapes on the CPU, to try this script")
+    args = parser.parse_args()
+    kind = "cpu" if args.dry_run else "cuda"
+    device, measured, modelled = Torch(kind, 0), [], []
+    print(f"{device.ops.description}{' (a dry run: these figures mean nothing)' * args.dry_run}\n")
+    for ranks in (2, 4, 8):
+        fused = fused_ms(ranks, kind) if ranks < 8 else {}
+        for operation in LINEARS:
+            problem = Problem(device, operation, ranks)
+            unsplit, split = device_ms(device, problem.unsplit), device_ms(device, problem.split)
+            shape = ", ".join(map(str, problem.shape))
+            measured.append(
+                [operation, ranks, shape, unsplit, split, f"{unsplit / split:.0%}", fused.get(operation, "")]
+            )
+            if ranks == 8:
+                bf16 = device_ms(device, partial(device.torch.matmul, problem.x, problem.w))
+                plain, packed = (problem.bytes_sent(packed) / args.link / 1e6 for packed in (False, True))
+                # One rank's GEMM has no copy beside it, and neither has the second half of an all-reduce.
+                exposed = packed / 2 if operation == "matmul_all_reduce" else 0
+                overlapped = max(split, packed - exposed + split / ranks) + exposed
+                sent = f"{problem.bytes_sent(False) / 1e6:.1f} / {problem.bytes_sent(True) / 1e6:.1f}"
+                modelled.append(
+                    [operation, sent, bf16 + plain, unsplit + packed, overlapped, (bf16 + plain) / overlapped]
+                )
+    head = [
+        "operation",
+        "ranks",
+        "tokens, in, out",
+        "one GEMM",
+        "split GEMMs",
+        "speed kept",
+        "whole op, a rank",
+    ]
+    print_table("Measured on one card, ms. This shows overhead, not a gain from NVLink.", head, measured)
+    head = [
+        "operation",
+        "MB sent: bf16 / FP4",
+        "bf16, unfused",
+        "FP4, unfused",
+        "FP4, peer",
+        "speed over bf16",
+    ]
+    title = f"A MODEL of 8 GPUs, ms: the GEMM times above, and bytes at an assumed {args.link:g} GB/s"
+    print_table(title, head, modelled)
+
+
+if __name__ == "__main__":
+    if os.environ.get("BENCH_IS_RANK"):
+        on_each_rank(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
+    else:
+        main()
