@@ -36,15 +36,15 @@ class _LoRA(nn.QuantizedLinear):
         super().merge()
 
 
-class _Plain(_LoRA, nn.Linear):
+class _Plain(_LoRA, nn.Linear):  # type: ignore[misc]  # Paddle names the argument `input`.
     apply_pissa: bool
 
-    def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
         if self.pissa and not self.apply_pissa:
             with paddle.no_grad():
                 self.pissa_init(self.r)
             self.apply_pissa = True
-        return super().forward(input)
+        return super().project(x)
 
     def _delta(self, x: Tensor) -> Tensor:
         return self._apply_mora(self.lora_dropout(x)) if self.use_mora else super()._delta(x)

@@ -10,9 +10,28 @@ import pytest
 
 from paddle_fp4.cli import inputs, main
 from tests.cli.commands import COMMAND, SMALL, as_arguments, losses, paddle_fp4
-from tests.launcher import rank_environment
+from tests.launcher import ROOT, rank_environment
 
 TEXT = "".join(f"Ligne numéro {n}: 第{n}行\n" for n in range(100))
+
+# Every Python process notes that it is watched, then notes and stops any attempt to leave this machine.
+NETWORK_GUARD = """
+import pathlib, sys
+
+def note(line):
+    with pathlib.Path(__file__).with_name("network.log").open("a") as log:
+        print(line, file=log)
+
+def watch(event, args):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        host = args[0] if event == "socket.getaddrinfo" else args[1][0]
+        if host not in ("127.0.0.1", "localhost", None):
+            note(host)
+            raise OSError("no network in this test")
+
+note("watched")
+sys.addaudithook(watch)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +46,9 @@ def clean(tmp_path_factory):
         "data": "text.txt",
     }
     (root / "config.json").write_text(json.dumps(keys))
-    done = paddle_fp4(
-        "train", "config.json", "--nproc", 2, "--output-dir", "out", cwd=root, env={"SECRET": "s3cret"}
-    )
+    (root / "sitecustomize.py").write_text(NETWORK_GUARD)
+    env = {"SECRET": "s3cret", "PYTHONPATH": f"{root}{os.pathsep}{ROOT}"}
+    done = paddle_fp4("train", "config.json", "--nproc", 2, "--output-dir", "out", cwd=root, env=env)
     return root, done
 
 
@@ -46,6 +65,11 @@ def test_a_run_shows_progress_and_ends_with_a_summary(clean):
         assert words in done.stdout
     assert f"{sum(losses(root / 'out')) / 4:.4f} at step 4" in done.stdout
     assert "llama.layers.1.mlp.down_proj" in (root / "out/logs/rank0.log").read_text()
+
+
+def test_nothing_calls_out(clean):
+    lines = (clean[0] / "network.log").read_text().splitlines()
+    assert len(lines) >= 4 and set(lines) == {"watched"}
 
 
 def test_the_environment_is_not_written_to_the_results(clean):

@@ -1,0 +1,54 @@
+"""The commands and keys in the pages on the command line and on PaddleNLP."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from paddle_fp4.cli.ranks import free_ports
+from paddle_fp4.core import flags
+from paddle_fp4.nlp import config, files
+from tests.launcher import ROOT, rank_environment
+
+PAGES = {name: (ROOT / "docs" / name).read_text() for name in ("cli.md", "paddlenlp.md")}
+
+
+def blocks(language):
+    return [
+        block for page in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+    ]
+
+
+def test_every_flag_is_documented():
+    documented = {
+        flags.flag_name(word)
+        for word in re.findall(r"`(\w+)`", PAGES["paddlenlp.md"].split("## Changing")[0])
+    }
+    assert documented >= set(flags.FLAGS)
+
+
+@pytest.mark.parametrize("name", ["pretrain.json", "sft.yaml", "lora.json", "stock_config.json"])
+def test_example_configs_ask_for_four_bits(name):
+    with config.exported(config.split_config(files.read_config(ROOT / "examples" / name))[0]):
+        assert config.requested_recipe().weight
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("line", "".join(blocks("bash")).replace("\\\n", "").splitlines())
+def test_commands_run(tmp_path, line):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    program = tmp_path / "paddle-fp4"
+    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m paddle_fp4 "$@"\n')
+    program.chmod(0o755)
+    words = shlex.split(line.replace("23400", str(free_ports(2))))
+    words[0] = {"python": sys.executable}.get(words[0], words[0])
+    words += {"train": ["--steps", "2"], "compare": ["--steps", "2"], "inspect": ["--tokens", "16"]}.get(
+        words[1], []
+    )
+    env = rank_environment({"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"})
+    done = subprocess.run(words, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1700)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]

@@ -1,0 +1,168 @@
+"""Whole models under the Trainer, in each parallel layout, against one process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from paddle_fp4.core.flags import RECIPES
+from tests.cli.commands import train_all
+
+OFF = {"fp4_recipe": "off"}
+MODELS = {
+    "llama": {},
+    "llama-fused": {"fuse_attention_qkv": True, "fuse_attention_ffn": True},
+    "qwen2": {"model_type": "qwen2"},
+    "qwen2-fused": {"model_type": "qwen2", "fuse_attention_qkv": True, "fuse_attention_ffn": True},
+    "gpt": {"model_type": "gpt"},
+    "gpt-fused": {"model_type": "gpt", "fuse_attention_qkv": True},
+    "lora": {"lora": True},
+}
+LINEARS_A_BLOCK = {
+    "llama": 7,
+    "llama-fused": 4,
+    "qwen2": 7,
+    "qwen2-fused": 4,
+    "gpt": 6,
+    "gpt-fused": 4,
+    "lora": 7,
+}
+EACH_MODEL = {
+    f"{name}-{r}": keys | {"fp4_recipe": r} for name, keys in MODELS.items() for r in ("off", "fp4")
+}
+ACCUMULATE = {"gradient_accumulation_steps": 2}
+# None of these may change the result of `accumulate`.
+SWITCHES = {
+    "recompute": ACCUMULATE | {"recompute": True},
+    "main_grad": ACCUMULATE | {"bf16": True, "amp_master_grad": True},
+    "regather": ACCUMULATE | {"FLAGS_NPU_MC2_Recompute": 1},
+    "monitor": ACCUMULATE | {"fp4_monitor": 2},
+}
+BACKENDS = {name: {"fp4_comm": name} for name in ("collective", "pipelined", "peer")} | {
+    "npu": {"npu_mc2": 1}
+}
+SAVED = {recipe: {"fp4_recipe": recipe} for recipe in RECIPES} | {
+    "unified": {"fp4_recipe": "fp8", "unified_checkpoint": True},
+    "frozen": {"lora": True, "fp4_freeze": True},
+}
+
+
+def save_and_resume(root, names):
+    runs = {}
+    for name in names:
+        runs[f"{name}-saved"] = SAVED[name] | {"save_steps": 2}
+        checkpoint = str(root / f"{name}-saved" / "checkpoint-2")
+        runs[f"{name}-resumed"] = SAVED[name] | {"resume_from_checkpoint": checkpoint}
+    return runs
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory):
+    root = tmp_path_factory.mktemp("one")
+    return train_all(root, EACH_MODEL | save_and_resume(root, ["fp8", "nvfp4", "frozen"]))
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    root = tmp_path_factory.mktemp("two")
+    tensor_only = {f"tensor-{name}": keys | {"sequence_parallel": False} for name, keys in EACH_MODEL.items()}
+    runs = EACH_MODEL | tensor_only | {"accumulate": ACCUMULATE} | SWITCHES | BACKENDS
+    return train_all(root, runs | save_and_resume(root, SAVED), nproc=2)
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    root = tmp_path_factory.mktemp("four")
+    names = [
+        f"{model}-{recipe}" for model in ("llama", "qwen2-fused", "gpt-fused") for recipe in ("off", "fp4")
+    ]
+    runs = {name: EACH_MODEL[name] for name in names}
+    return train_all(root, runs | save_and_resume(root, ["fp8"]), nproc=4, tensor_parallel_degree=2)
+
+
+def assert_same_losses(run, reference, atol=1e-4):
+    np.testing.assert_allclose(run["losses"], reference["losses"], rtol=0, atol=atol)
+
+
+def assert_quantized_but_close(run, unquantized):
+    gap = np.abs(np.divide(run["losses"], unquantized["losses"]) - 1)
+    assert 1e-5 < gap.max() < 0.03
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model_trains_alike_in_each_layout(one, two, four, model):
+    reference = one[f"{model}-off"]
+    for runs, prefix in ((one, ""), (two, ""), (two, "tensor-"), (four, "")):
+        if f"{prefix}{model}-off" in runs:
+            assert_same_losses(runs[f"{prefix}{model}-off"], reference)
+            assert_quantized_but_close(runs[f"{prefix}{model}-fp4"], reference)
+            assert runs[f"{prefix}{model}-fp4"]["converted_layers"] == 2 * LINEARS_A_BLOCK[model]
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "off"])
+def test_each_recipe_trains(two, recipe):
+    assert_quantized_but_close(two[f"{recipe}-saved"], two["off-saved"])
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_switches_leave_the_loss_alone(two, switch):
+    assert_same_losses(two[switch], two["accumulate"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_backends_give_the_same_loss(two, backend):
+    assert_same_losses(two[backend], two["llama-fp4"])
+
+
+def test_activations_are_saved_and_gathered_packed(two):
+    for kind in ("saved", "gathered"):
+        assert two["llama-off"][f"{kind}_bytes"] == 2 * two["llama-off"][f"{kind}_bf16_bytes"] > 0
+        assert 0.25 < two["llama-fp4"][f"{kind}_bytes"] / two["llama-fp4"][f"{kind}_bf16_bytes"] < 0.4
+    assert two["regather"]["saved_bytes"] < two["accumulate"]["saved_bytes"]
+
+
+def test_a_resumed_run_equals_the_unbroken_one(one, two, four):
+    for runs in (one, two, four):
+        for name in (name.removesuffix("-saved") for name in runs if name.endswith("-saved")):
+            assert runs[f"{name}-resumed"]["losses"] == runs[f"{name}-saved"]["losses"][2:], name
+
+
+def test_lora_on_a_packed_weight_equals_lora_on_the_whole_one(one, two):
+    for runs in (one, two):
+        assert runs["frozen-saved"]["losses"] == runs["lora-fp4"]["losses"]
+
+
+def test_the_monitor_logs_every_layer_at_its_interval(two):
+    lines = Path(two["monitor"]["output_dir"], "fp4_monitor.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines]
+    assert [row["step"] for row in rows] == [2] * 14 + [4] * 14
+    assert all(12 < row["snr_db"] < 40 and 0.01 < row["outlier_share"] < 0.02 for row in rows)
+    assert not any(row["non_finite"] for row in rows)
+    assert not Path(two["accumulate"]["output_dir"], "fp4_monitor.jsonl").exists()
+
+
+def test_merged_models_load_in_stock_paddlenlp(one, two):
+    runs = [one["llama-off"], two["llama-off"], two["llama-fp4"], two["fp8-saved"], two["unified-saved"]]
+    runs += [two["qwen2-fused-fp4"], two["gpt-fp4"]]
+    script = Path(__file__).with_name("load_in_stock.py")
+    command = [sys.executable, "-I", script, *(Path(run["output_dir"], "model") for run in runs)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    whole, merged, *others = json.loads(done.stdout.splitlines()[-1])
+    assert merged == pytest.approx(whole, abs=1e-4)
+    # An untrained model, or one with misplaced shards, is near ln 256 = 5.5.
+    assert all(loss < 4.9 for loss in [whole, *others]), others
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"pipeline_parallel_degree": 2} | ACCUMULATE, {"sharding": "stage1"}],
+    ids=["pipeline", "sharding"],
+)
+def test_pipeline_and_sharding_parallelism(one, tmp_path, layout):
+    runs = train_all(tmp_path, {"off": OFF, "fp4": {"fp4_monitor": 2}}, nproc=2, **layout)
+    assert_same_losses(runs["off"], one["llama-off"])
+    assert_quantized_but_close(runs["fp4"], one["llama-off"])

@@ -1,0 +1,60 @@
+"""Loss targets on real runs. They take minutes, and some download SmolLM2-135M: `pytest -m slow`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.cli.commands import losses, paddle_fp4
+from tests.launcher import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPL = Path("/usr/share/common-licenses/GPL-3")
+needs_gpl = pytest.mark.skipif(not GPL.exists(), reason=f"the text is Debian's {GPL}")
+
+
+def result_of(*arguments):
+    return json.loads(paddle_fp4(*arguments, "--json", cwd=ROOT, timeout=3600).stdout)
+
+
+def test_recipes_end_near_the_unquantized_loss(tmp_path):
+    limits = {"fp8": 0.01, "fp4": 0.03, "nvfp4": 0.03, "mxfp4": 0.06}
+    recipes = ",".join(["off", *limits])
+    runs = result_of("compare", "--nproc", 2, "--steps", 150, "--recipes", recipes, "--output-dir", tmp_path)[
+        "runs"
+    ]
+    for recipe, limit in limits.items():
+        for key in ("loss", "held_out_loss"):
+            assert runs[recipe][key] == pytest.approx(runs["off"][key], rel=limit), (recipe, key)
+
+
+def test_layouts_match_one_process_over_a_whole_run(tmp_path):
+    for nproc, degree in ((1, 1), (2, 2), (4, 2)):
+        layout = ["--nproc", nproc, "--tensor_parallel_degree", degree, "--output-dir", tmp_path / str(nproc)]
+        result_of("train", "--recipe", "off", "--steps", 150, *layout)
+        np.testing.assert_allclose(losses(tmp_path / str(nproc)), losses(tmp_path / "1"), rtol=0, atol=1e-4)
+
+
+@needs_gpl
+def test_inspect_on_a_pretrained_model():
+    recipes = result_of("inspect", MODEL, "--data", GPL, "--recipes", "fp4,fp4:compensate=0")["recipes"]
+    # The reference figures come from a simulation of the recipe in PyTorch.
+    assert recipes["off"]["loss"] == pytest.approx(2.571, abs=0.05)
+    assert recipes["fp4"]["loss"] == pytest.approx(3.037, abs=0.05)
+    assert recipes["fp4"]["median_snr_db"] > recipes["fp4:compensate=0"]["median_snr_db"] + 6
+
+
+@needs_gpl
+def test_fine_tuning_in_fp4_lowers_the_held_out_loss(tmp_path):
+    keys = ["--model", MODEL, "--data", GPL, "--steps", 20, "--learning_rate", 1e-4, "--global_batch_size", 2]
+    run = result_of("train", *keys, "--output-dir", tmp_path)
+    assert run["held_out_loss"] < run["held_out_loss_before"]
+
+
+@pytest.mark.parametrize("example", ["sft.yaml", "lora.json"])
+def test_the_fine_tuning_examples_learn(example, tmp_path):
+    run = result_of("train", f"examples/{example}", "--output-dir", tmp_path)
+    assert run["held_out_loss"] < run["held_out_loss_before"]

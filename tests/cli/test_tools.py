@@ -1,0 +1,82 @@
+"""compare, inspect, doctor and bench."""
+
+import json
+import sys
+
+import pytest
+
+from paddle_fp4.cli import main
+from tests.cli.commands import SMALL, as_arguments, losses, paddle_fp4
+
+PNG = b"\x89PNG"
+
+
+def table_rows(text):
+    rows = [
+        [cell.strip() for cell in line.strip("|").split("|")] for line in text.splitlines() if line[:1] == "|"
+    ]
+    return {name: cells for name, *cells in rows}
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    root = tmp_path_factory.mktemp("compare")
+    return root, paddle_fp4(
+        "compare", "--recipes", "off, FP4,fp4:dge=0", *as_arguments(SMALL), "--output-dir", root
+    )
+
+
+def test_compare_tabulates_and_plots_each_recipe(compared):
+    root, done = compared
+    rows = table_rows(done.stdout)
+    off, fp4, plain = (losses(root / name) for name in ("off", "fp4", "fp4_dge=0"))
+    assert rows["fp4"][:2] == [f"{sum(fp4) / 4:.4f}", f"{sum(fp4) / sum(off) - 1:+.2%}"]
+    # DGE changes only the gradient, so its runs part after the first step.
+    assert fp4[0] == plain[0] != off[0] and fp4[1] != plain[1]
+    assert (root / "loss.png").read_bytes().startswith(PNG)
+
+
+def test_inspect_ranks_layers_and_recipes(compared, tmp_path):
+    model = compared[0] / "off/model"
+    result = json.loads(paddle_fp4("inspect", model, "--json", "--plot", tmp_path / "snr.png").stdout)
+    snrs = [layer["snr_db"]["fp4"] for layer in result["layers"]]
+    assert len(snrs) == 14 and snrs == sorted(snrs)
+    median = {name: row.get("median_snr_db") for name, row in result["recipes"].items()}
+    assert median["fp8"] > median["fp4"] + 6 and median["fp4"] > median["fp4:compensate=0"]
+    change = {
+        name: abs(row["loss"] - result["recipes"]["off"]["loss"]) for name, row in result["recipes"].items()
+    }
+    assert all(0 < value < 0.2 for name, value in change.items() if name != "off")
+    assert (tmp_path / "snr.png").read_bytes().startswith(PNG)
+
+    rows = table_rows(paddle_fp4("inspect", model, "--recipes", "fp4", "--top", 1).stdout)
+    assert rows["fp4"][0] == f"{result['recipes']['fp4']['loss']:.3f}"
+    assert [name for name in rows if name.startswith("llama")] == [result["layers"][0]["name"]]
+
+
+def test_doctor_says_why_a_backend_is_not_used():
+    rows = table_rows(paddle_fp4("doctor", "--nproc", 2, env={"FLAGS_FP4_RECIPE": "nvfp4"}).stdout)
+    assert rows["recipe"] == ["nvfp4"] and rows["collective"] == rows["peer"] == ["available"]
+    assert rows["mc2"] != ["available"]
+
+
+@pytest.mark.parametrize("fault", ["no paddle", "bad flag"])
+def test_doctor_still_reports_when_something_is_wrong(fault, monkeypatch, capsys):
+    if fault == "no paddle":
+        monkeypatch.setitem(sys.modules, "paddle", None)
+    else:
+        monkeypatch.setenv("FLAGS_FP4_CLIP", "2")
+    assert main(["doctor", "--json"]) == 1
+    (problem,) = json.loads(capsys.readouterr().out)["problems"]
+    assert {"no paddle": 'pip install ".[cpu]"', "bad flag": "FLAGS_FP4_CLIP=2"}[fault] in problem
+
+
+def test_bench_checks_and_measures_each_contender():
+    sizes = ["--tokens", 32, "--hidden", 256, "--intermediate", 256, "--repeats", 1]
+    arguments = ["--nproc", 2, "--recipes", "off,fp4", "--backends", "collective,peer", "--json"]
+    stock, off, _, fp4, fp4_peer = json.loads(paddle_fp4("bench", *sizes, *arguments).stdout)["rows"]
+    assert stock["speed"] == 1 and (off["snr_db"] is None or off["snr_db"] > 100)
+    assert (off["saved_bytes"], off["gathered_bytes"]) == (stock["saved_bytes"], stock["gathered_bytes"])
+    assert fp4_peer["backend"] == "peer" and 10 < fp4["snr_db"] < 20
+    assert fp4["gathered_bytes"] < stock["gathered_bytes"] / 5
+    assert set(table_rows(paddle_fp4("bench", *sizes, "--recipes", "fp8").stdout)) > {"paddle", "fp8"}

@@ -1,0 +1,173 @@
+"""On two ranks: what a script that uses `paddle_fp4.nlp` itself can rely on."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.peft import LoRAConfig, LoRAModel
+from paddlenlp.peft.lora import lora_layers
+from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments
+from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
+
+import paddle_fp4 as fp4
+from paddle_fp4.core.flags import FLAGS
+from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
+from paddle_fp4.nlp.trainer import convert_model
+
+folder = Path(sys.argv[1])
+fp4.enable_cpu_fleet()
+rank = int(os.environ["PADDLE_TRAINER_ID"])
+keys = {"output_dir": str(folder), "device": "cpu", "tensor_parallel_degree": 2, "report_to": "none"}
+keys |= {
+    "FP4_RECIPE": "FP4",
+    "FLAGS_NPU_MC2_Recompute": True,
+    "fp4_clip": "0.97",
+    "fp4_skip": ["q_proj", "k_proj"],
+}
+(folder / f"{rank}.json").write_text(json.dumps(keys | {"fp4_dge": None}))
+sys.argv[1:] = [str(folder / f"{rank}.json"), "--FLAGS_FP4_CLIP", "0.95"]
+training_args, fp4_args = PdArgumentParser((TrainingArguments, FP4Arguments)).parse_json_file_and_cmd_lines()
+
+
+def new_trainer(**lora):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes))
+    if lora:
+        model = LoRAModel(model, LoRAConfig(target_modules=[".*proj"], **lora))
+    return Trainer(model, args=training_args)
+
+
+def check_the_dataclass_and_one_call():
+    assert len(vars(fp4_args)) == len(FLAGS)
+    with config.exported({"fp4_recipe": "fp8", "fp4_compensate": 0}):
+        trainer = new_trainer()
+        report = prepare(trainer, fp4_args)
+    layer = trainer.model.llama.layers[0].self_attn.v_proj
+    assert layer.recipe == fp4.Recipe.preset("fp4", clip=0.95, compensate=False) and layer.regather
+    assert len(report.converted) == 5
+    assert not any(isinstance(callback, FP4Monitor) for callback in trainer.callback_handler.callbacks)
+    with pytest.raises(ValueError, match=r"0\.3"):
+        FP4Arguments(fp4_clip=0.3)
+
+
+def check_what_is_converted_without_a_recipe():
+    assert prepare(new_trainer()) is None
+    with config.exported({"npu_mc2": 1}):
+        assert prepare(new_trainer()).recipe.name == "off"
+
+
+def check_a_foreign_forward_is_kept_and_reported():
+    class Doubling(lora_layers.LoRALinear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    trainer = new_trainer()
+    trainer.model.llama.layers[0].mlp.up_proj = layer = Doubling(32, 32, r=2)
+    with config.exported({"fp4_recipe": "fp8"}):
+        keys_before = list(trainer.model.state_dict())
+        (left,) = [entry for entry in prepare(trainer).entries if not entry.converted]
+    assert type(layer) is Doubling and left.name.endswith("up_proj") and "own forward" in left.reason
+    assert list(trainer.model.state_dict()) == keys_before
+
+
+def check_freezing():
+    with config.exported({"fp4_recipe": "fp4", "fp4_freeze": 1}):
+        trainer = new_trainer(r=2)
+        prepare(trainer)
+        assert trainer.model.model.llama.layers[0].mlp.up_proj.weight is None
+        with pytest.raises(ValueError, match="cannot be merged into a packed weight"):
+            trainer.model.merge()
+        with pytest.raises(ValueError, match="needs a LoRA model"):
+            prepare(new_trainer())
+        with pytest.raises(ValueError, match="does not go with pissa"):
+            prepare(new_trainer(r=2, pissa=True))
+
+
+def output_and_gradients(layer, x):
+    x = paddle.to_tensor(x, stop_gradient=False)
+    layer.clear_gradients()
+    y = layer(x)
+    y.backward(paddle.arange(y.size, dtype="float32").sin().reshape(y.shape))
+    return [
+        t.numpy().copy() for t in [y, x.grad, *(p.grad for p in layer.parameters() if not p.stop_gradient)]
+    ]
+
+
+def check_lora_layers_against_paddlenlps():
+    cases = [
+        (lora_layers.LoRALinear, {}, 128),
+        (lora_layers.LoRALinear, {"lora_use_mixer": True}, 128),
+        (lora_layers.LoRALinear, {"use_mora": True}, 128),
+        (lora_layers.LoRALinear, {"use_quick_lora": True, "bias_attr": False}, 128),
+        (lora_layers.ColumnParallelLoRALinear, {"has_bias": True, "gather_output": True}, 128),
+        (lora_layers.ColumnParallelLoRALinear, {"gather_output": False}, 128),
+        (lora_layers.RowParallelLoRALinear, {"input_is_parallel": False}, 128),
+        (lora_layers.RowParallelLoRALinear, {"input_is_parallel": True}, 64),
+        (lora_layers.ColumnSequenceParallelLoRALinear, {"has_bias": True, "gather_output": False}, 128),
+        (lora_layers.RowSequenceParallelLoRALinear, {"input_is_parallel": True}, 64),
+    ]
+    for cls, options, width in cases:
+        layer = cls(128, 16, r=4, lora_alpha=8, **options)
+        for number, parameter in enumerate(layer.parameters()):
+            generator = np.random.default_rng([number, rank * parameter.is_distributed])
+            parameter.set_value(generator.normal(0, 0.1, parameter.shape).astype("float32"))
+        x = np.random.default_rng(9).normal(size=(4, 2, width)).astype("float32")
+        expected = output_and_gradients(layer, x)
+        layer.merge()
+        merged = layer(paddle.to_tensor(x)).numpy()
+        layer.unmerge()
+        assert convert_model(layer, fp4.Recipe.preset("off")).converted and isinstance(layer, cls)
+        for ours, theirs in zip(output_and_gradients(layer, x), expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4, err_msg=f"{cls.__name__} {options}")
+
+        convert_model(layer, fp4.Recipe.preset("fp4"))
+        error = np.linalg.norm(output_and_gradients(layer, x)[0] - expected[0]) / np.linalg.norm(expected[0])
+        assert 0.02 < error < 0.25, (cls, options, error)
+
+        convert_model(layer, fp4.Recipe.preset("off"))
+        layer.merge()
+        np.testing.assert_allclose(layer(paddle.to_tensor(x)).numpy(), merged, atol=1e-4)
+
+
+def check_pissa_still_initialises_itself():
+    layer, x = lora_layers.LoRALinear(16, 16, r=2, pissa=True), paddle.randn([3, 16])
+    expected = x @ layer.weight
+    convert_model(layer, fp4.Recipe.preset("off"))
+    np.testing.assert_allclose(layer(x).numpy(), expected.numpy(), atol=1e-4)
+    assert layer.lora_B.abs().sum() > 0
+
+
+def check_the_monitor():
+    model = paddle.nn.Sequential(fp4.Linear(200, 8, recipe="fp4"))
+    x = paddle.randn([4, 200])
+    x[0, 0] = 1000.0
+    exact = (x @ model[0].weight).numpy()
+    snr = 10 * np.log10(np.sum(exact**2) / np.sum((model(x).numpy() - exact) ** 2))
+    broken = x.clone()
+    broken[1, :3] = float("nan")
+
+    monitor, args = FP4Monitor(2), SimpleNamespace(output_dir=folder / f"monitor{rank}")
+    args.output_dir.mkdir()
+    for step, batch in enumerate([x, x, x, broken]):
+        state = SimpleNamespace(global_step=step, is_world_process_zero=True)
+        monitor.on_step_begin(args, state, None, model=model)
+        assert len(model[0]._forward_pre_hooks) == step % 2
+        model(batch)
+        state.global_step += 1
+        monitor.on_step_end(args, state, None)
+    good, bad = map(json.loads, (args.output_dir / "fp4_monitor.jsonl").read_text().splitlines())
+    assert good["snr_db"] == pytest.approx(snr, abs=0.01) and good["non_finite"] == 0
+    # Of 200 values, clip=0.99 leaves 2 below its low bound and 1 above its high one.
+    assert good["outlier_share"] == pytest.approx(3 / 200) and good["outlier_energy"] > 0.99
+    assert (bad["step"], bad["non_finite"], bad["snr_db"]) == (4, 3, None)
+
+
+for name, check in list(globals().items()):
+    if name.startswith("check_"):
+        check()
+print("all checks passed")
