@@ -88,7 +88,7 @@ def main() -> None:
     paddle.seed(0)
     x = paddle.randn([TOKENS, WIDTH])
     x.stop_gradient = False
-    threads = os.environ.get("OMP_NUM_THREADS", "all")
+    threads = os.environ["OMP_NUM_THREADS"]  # Paddle sets it if it is unset
     print(f"{TOKENS} x {WIDTH} x {HIDDEN}; {describe()[0][1]}; threads: {threads}; median of {repeats}\n")
     linears(x, repeats)
     print()

@@ -27,6 +27,7 @@ class Operand:
     transposed: bool = False
     # These do not factor out of the sum. `gemm` ignores them: the other side must have taken them in.
     summed_scales: Array | None = None
+    rough: bool = False  # a gradient just rounded to e5m2, which a CPU may round a little further
 
     @property
     def rows(self) -> int:
@@ -95,7 +96,7 @@ def _outer_scales(x: QuantizedTensor, flipped: bool) -> tuple[Array | None, bool
 def cast_operands(out: dict[str, Array], format: str, shape: list[int]) -> list[Operand | None]:
     """Read the straight and the transposed operand from the outputs of `cast_transpose`."""
     return [
-        Operand(out[name], depth, format, out[f"{name}_scale"]) if name in out else None
+        Operand(out[name], depth, format, out[f"{name}_scale"], rough=True) if name in out else None
         for name, depth in (("straight", shape[1]), ("transposed", shape[0]))
     ]
 
@@ -112,7 +113,7 @@ def left_operand(ops: Ops, x: Matrix, w: Operand) -> Operand:
         scaling="pow2",
         straight=True,
     )
-    return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"])
+    return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], rough=True)
 
 
 def gemm_arguments(a: Operand, b: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -125,6 +126,8 @@ def gemm_arguments(a: Operand, b: Operand) -> tuple[dict[str, Any], dict[str, An
         "b_encoding": b.encoding,
         "a_transposed": a.transposed,
         "b_transposed": b.transposed,
+        "a_rough": a.rough,
+        "b_rough": b.rough,
     }
     return inputs, options
 

@@ -1,9 +1,8 @@
 // The GEMM with its epilogue, DGE and ordered sums. Every FP4 and FP8 value is exact in float32, so
-// the operands are decoded and oneDNN multiplies them.
-#include <stdexcept>
-
+// the operands are decoded and oneDNN multiplies them, unless they fit int8.
 #include "device.h"
 #include "functions.h"
+#include "integer_product.h"
 #include "rows.h"
 
 namespace fp4::cpu {
@@ -12,7 +11,7 @@ namespace {
 const float* decoded(const Context& context, const Operand& operand, int64_t depth) {
   if (operand.values.dtype == DType::f32) return static_cast<const float*>(operand.values.data);
   const int64_t elements = (operand.transposed ? depth : operand.rows) * operand.stride;
-  float* values = context.scratch<float>(elements);
+  float* values = large_scratch<float>(context, elements);
   for_each_run(1, elements, [&](int64_t, int64_t first, int64_t count) {
     load(operand.values, first, count, values + first);
   });
@@ -54,31 +53,45 @@ void apply_dge(const Dge& dge, int64_t row, int64_t col, int64_t cols, int64_t c
   for (int64_t i = 0; i < count; ++i) values[i] *= weight_dge(weights[i], scales[i], k, limit);
 }
 
+// `values` holds a run of the product, and is overwritten.
+void finish_run(const GemmArgs& args, int64_t row, int64_t col, int64_t count, float* __restrict values) {
+  const int64_t cols = args.b.rows;
+  float scales[kRun];
+  fill_factors(args.b.scales, col, count, scales);
+  const float alpha = args.alpha, row_scale = args.a.scales[row];
+  for (int64_t i = 0; i < count; ++i) values[i] = values[i] * alpha * (row_scale * scales[i]);
+  apply_dge(args.dge, row, col, cols, count, values);
+  add(values, count, args.bias, col);
+  add(values, count, args.addend, row * cols + col);
+}
+
 }  // namespace
 
 void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
-  const int64_t rows = args.a.rows, cols = args.b.rows;
+  const Operand &a = args.a, &b = args.b;
+  const int64_t rows = a.rows, cols = b.rows;
   if (rows == 0 || cols == 0) return;
-  const float *a = decoded(context, args.a, args.depth), *b = decoded(context, args.b, args.depth);
-  float* product =
-      args.out.dtype == DType::f32 ? static_cast<float*>(args.out.data) : context.scratch<float>(rows * cols);
-  if (!sgemm_ || args.depth == 0) {
-    multiply_in_loops(args, a, b, product);
-  } else if (const int status =
-                 sgemm_(args.a.transposed ? 'T' : 'N', args.b.transposed ? 'N' : 'T', rows, cols, args.depth,
-                        1.f, a, args.a.stride, b, args.b.stride, 0.f, product, cols)) {
-    throw std::runtime_error("oneDNN's GEMM failed with status " + std::to_string(status) + ".");
+  prefer_huge_pages(args.out.data, rows * cols * size_of(args.out.dtype));
+  const bool in_place = args.out.dtype == DType::f32;
+  float* product = in_place ? static_cast<float*>(args.out.data) : large_scratch<float>(context, rows * cols);
+
+  IntegerProduct integers;
+  const bool in_integers = integers.compute(context, onednn_, args, product);
+  if (!in_integers) {
+    const float *left = decoded(context, a, args.depth), *right = decoded(context, b, args.depth);
+    if (onednn_.has_float() && args.depth > 0) {
+      onednn_.multiply(left, a.stride, a.transposed, right, b.stride, b.transposed, rows, cols, args.depth, product);
+    } else {
+      multiply_in_loops(args, left, right, product);
+    }
   }
-  for_each_run(rows, cols, [&](int64_t row, int64_t col, int64_t count) {
-    float* __restrict values = product + row * cols + col;
-    float scales[kRun];
-    fill_factors(args.b.scales, col, count, scales);
-    const float alpha = args.alpha, row_scale = args.a.scales[row];
-    for (int64_t i = 0; i < count; ++i) values[i] = values[i] * alpha * (row_scale * scales[i]);
-    apply_dge(args.dge, row, col, cols, count, values);
-    add(values, count, args.bias, col);
-    add(values, count, args.addend, row * cols + col);
-    if (product != args.out.data) store(values, count, args.out, row * cols + col);
+  parallel_ranges(rows, rows * cols, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      float* values = product + row * cols;
+      if (in_integers) integers.to_float(row, values);
+      for (int64_t col = 0; col < cols; col += kRun) finish_run(args, row, col, std::min(kRun, cols - col), values + col);
+      if (!in_place) store(values, cols, args.out, row * cols);
+    }
   });
 }
 

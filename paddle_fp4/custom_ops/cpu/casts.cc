@@ -20,13 +20,17 @@ class LargestBits {
   std::atomic<uint32_t> bits_{0};
 };
 
-// `column` is the matrix's column of values[0]; `row` counts only for the transposed copy.
-void apply_factors(const Cast& cast, bool transposed, int64_t row, int64_t column, float* values,
-                   int64_t count) {
-  multiply(values, count,
-           transposed && cast.factors.data ? Factors{cast.factors.data + row * cast.factors.stride, 0}
-                                           : cast.factors,
-           column);
+// Writes row `i` of a tile times a copy's factors: one for each column, or if transposed one for each row.
+void apply_factors(const Tile& tile, int64_t i, const Cast& cast, bool transposed, float* __restrict to) {
+  const float* values = tile.values[i];
+  const int64_t count = tile.cols;
+  if (transposed || !cast.factors.data || cast.factors.stride == 0) {
+    const float factor = cast.factors[transposed ? tile.row + i : 0];
+    for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factor;
+  } else {
+    const float* factors = cast.factors.data + tile.col;
+    for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factors[j];
+  }
 }
 
 }  // namespace
@@ -58,7 +62,7 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
   const int64_t rows = args.source.rows, cols = args.source.cols;
   Source source = args.source;
   // An activation costs more to compute twice than to keep between the two passes.
-  const Output kept{source.transform == Transform::none ? nullptr : context.scratch<float>(rows * cols),
+  const Output kept{source.transform == Transform::none ? nullptr : large_scratch<float>(context, rows * cols),
                     DType::f32};
 
   const ColumnSums sums(context, source, args.column_sums);
@@ -71,8 +75,7 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
       uint32_t bits = 0;
       for (int64_t i = 0; i < tile.rows && casts[side].scale; ++i) {
         float values[Tile::kCols];
-        std::copy_n(tile.values[i], tile.cols, values);
-        apply_factors(casts[side], side, tile.row + i, tile.col, values, tile.cols);
+        apply_factors(tile, i, casts[side], side, values);
         bits = std::max(bits, largest_bits(values, tile.cols));
       }
       largest[side].add(bits);
@@ -92,14 +95,16 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
     zero_padding({casts[side].codes, dtype}, side ? cols : rows, filled, casts[side].stride);
   }
   for_each_tile(rows, cols, [&](Tile& tile) {
+    tile.read(source);
     for (int side = 0; side < 2; ++side) {
       if (!casts[side].scale || !is_finite(scales[side].stored)) continue;
-      tile.read(source);
       for (int64_t i = 0; i < tile.rows; ++i) {
-        apply_factors(casts[side], side, tile.row + i, tile.col, tile.values[i], tile.cols);
-        multiply(tile.values[i], tile.cols, scales[side].multiplier);
+        float values[Tile::kCols];
+        apply_factors(tile, i, casts[side], side, values);
+        multiply(values, tile.cols, scales[side].multiplier);
+        store(values, tile.cols, {tile.bytes[i], dtype}, 0);
       }
-      tile.write({casts[side].codes, dtype}, casts[side].stride, side);
+      tile.write_bytes(casts[side].codes, casts[side].stride, side);
     }
   });
 }

@@ -1,20 +1,11 @@
 #include "device.h"
 
-#include <dlfcn.h>
-
-#include <stdexcept>
-
 namespace fp4::cpu {
 
-CpuKernels::CpuKernels(const char* onednn_path) {
-  // oneDNN comes with Paddle's wheel. It is opened at run time, so that ours depends on no Paddle build.
-  if (*onednn_path) {
-    void* onednn = dlopen(onednn_path, RTLD_NOW | RTLD_LOCAL);
-    sgemm_ = reinterpret_cast<Sgemm>(onednn ? dlsym(onednn, "dnnl_sgemm") : nullptr);
-    if (!sgemm_) throw std::runtime_error(std::string("oneDNN did not load: ") + dlerror());
-  }
-  description_ = std::string(FP4_INSTRUCTION_SET " kernels, ") +
-                 (sgemm_ ? "oneDNN GEMM" : "plain-loop GEMM (no oneDNN)");
+CpuKernels::CpuKernels(const char* onednn_path) : onednn_(onednn_path) {
+  description_ = FP4_INSTRUCTION_SET " kernels, ";
+  description_ += onednn_.has_integer() ? "oneDNN GEMM in int8 and float32"
+                  : onednn_.has_float() ? "oneDNN GEMM in float32" : "plain-loop GEMM (no oneDNN)";
 }
 
 }  // namespace fp4::cpu

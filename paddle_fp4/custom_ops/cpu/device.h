@@ -4,6 +4,7 @@
 #include <string>
 
 #include "kernels.h"
+#include "onednn.h"
 #include "scales.h"
 
 namespace fp4::cpu {
@@ -23,9 +24,7 @@ class CpuKernels final : public Kernels {
   void sum(const Context&, const SumArgs&) const override;
 
  private:
-  using Sgemm = int (*)(char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
-                        int64_t, float, float*, int64_t);
-  Sgemm sgemm_ = nullptr;
+  OneDnn onednn_;
   std::string description_;
 };
 

@@ -36,13 +36,52 @@ void Clamper::find_candidates(const float* values, int64_t count) {
   }
   const float low_limit = *std::max_element(low, low + lanes),
               high_limit = *std::min_element(high, high + lanes);
-  candidates_.resize(count);
-  int64_t found = 0, *candidates = candidates_.data();
-  for (int64_t i = 0; i < count; ++i) {
-    candidates[found] = i;
-    found += (values[i] <= low_limit) | (values[i] >= high_limit);
+  for (int64_t first = 0; first < count; first += kRun) {
+    // Few values pass, so they are marked in a vectorised loop and then found eight marks at a time.
+    const int64_t run = std::min(kRun, count - first);
+    uint8_t marks[kRun + 64];
+    for (int64_t i = 0; i < run; ++i) marks[i] = (values[first + i] <= low_limit) | (values[first + i] >= high_limit);
+    std::fill_n(marks + run, 64, 0);
+    for (int64_t i = 0; i < run; i += 64) {
+      uint64_t passed = 0;
+      for (int byte = 0; byte < 64; byte += 8) {
+        uint64_t eight;
+        memcpy(&eight, marks + i + byte, 8);
+        passed |= (eight * 0x0102040810204080u >> 56) << byte;  // one bit from each byte
+      }
+      for (; passed; passed &= passed - 1) candidates_.push_back(first + i + __builtin_ctzll(passed));
+    }
   }
-  candidate_count_ = found;
+}
+
+// Returns the values at two ranks of `chosen_`, counted from its two ends.
+std::pair<float, float> Clamper::select() {
+  constexpr size_t kMostToCount = 512;
+  if (chosen_.size() > kMostToCount) {
+    const auto low = chosen_.begin() + args_.below, high = chosen_.end() - 1 - args_.above;
+    std::nth_element(chosen_.begin(), low, chosen_.end());
+    const float lowest = *low;
+    std::nth_element(low, high, chosen_.end());
+    return {lowest, *high};
+  }
+  // Counting the smaller values of each is quadratic, but has no branches to mispredict. The value at a rank
+  // is the largest that has no more than that many below it.
+  const int32_t count = int32_t(chosen_.size());
+  chosen_.resize(round_up(count, 16), kFloatMax);
+  const float* chosen = chosen_.data();
+  float low = -kFloatMax, high = -kFloatMax;
+  for (int32_t first = 0; first < count; first += 16) {
+    int32_t smaller[16] = {};
+    for (int32_t j = 0; j < count; ++j) {
+#pragma omp simd
+      for (int32_t i = 0; i < 16; ++i) smaller[i] += chosen[j] < chosen[first + i];
+    }
+    for (int32_t i = 0; i < std::min(16, count - first); ++i) {
+      low = std::max(low, smaller[i] <= args_.below ? chosen[first + i] : -kFloatMax);
+      high = std::max(high, smaller[i] < count - args_.above ? chosen[first + i] : -kFloatMax);
+    }
+  }
+  return {low, high};
 }
 
 GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
@@ -51,63 +90,78 @@ GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
   if (args_.below + args_.above == 0) return range;
 
   range.low = range.high = 0.f;
-  candidate_count_ = 0;
+  candidates_.clear();
   if (is_finite(peak)) {
     find_candidates(values, count);
-    sorted_.resize(candidate_count_);
-    for (int64_t i = 0; i < candidate_count_; ++i) sorted_[i] = values[candidates_[i]];
-    const auto low = sorted_.begin() + args_.below, high = sorted_.end() - 1 - args_.above;
+    chosen_.resize(candidates_.size());
+    for (size_t i = 0; i < candidates_.size(); ++i) chosen_[i] = values[candidates_[i]];
+    const auto [low, high] = select();
     // Adding zero turns -0 into +0, whichever of the two the selection happened on.
-    std::nth_element(sorted_.begin(), low, sorted_.end());
-    range.low = *low + 0.f;
-    std::nth_element(low, high, sorted_.end());
-    range.high = *high + 0.f;
+    range.low = low + 0.f;
+    range.high = high + 0.f;
     range.amax = std::max(magnitude(range.low), magnitude(range.high));
   }
   if (args_.out.outliers.capacity) keep_outliers(values, range, group);
   return range;
 }
 
-void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_t group) const {
+void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_t group) {
   const Outliers& out = args_.out.outliers;
   out.bounds[2 * group] = range.low;
   out.bounds[2 * group + 1] = range.high;
-  int64_t slot = group * out.capacity;
-  const auto keep = [&](int64_t position, float value) {
-    set_index(out.index, slot, position);
-    store(&value, 1, out.value, slot++);
-  };
-  for (int64_t i = 0; i < candidate_count_; ++i) {
-    const float value = values[candidates_[i]];
-    if (value < range.low || value > range.high) keep(candidates_[i], value);
+  size_t kept = 0;
+  for (const int64_t position : candidates_) {
+    candidates_[kept] = position;
+    kept += (values[position] < range.low) | (values[position] > range.high);
   }
-  while (slot < (group + 1) * out.capacity) keep(-1, 0.f);
+  candidates_.resize(kept);
+  candidates_.resize(out.capacity, -1);
+  chosen_.resize(out.capacity);
+  for (int64_t i = 0; i < out.capacity; ++i) {
+    set_index(out.index, group * out.capacity + i, candidates_[i]);
+    chosen_[i] = candidates_[i] < 0 ? 0.f : values[candidates_[i]];
+  }
+  store(chosen_.data(), out.capacity, out.value, group * out.capacity);
 }
 
 void restore_outliers(const ExpandArgs& args, int64_t group) {
   const Packed& in = args.in;
   const Outliers& outliers = in.outliers;
+  const Minifloat format = minifloat(in.format);
   const float scale = static_cast<const float*>(in.scales)[group], largest = largest_value(args.out.dtype);
-  for (int64_t slot = group * outliers.capacity; slot < (group + 1) * outliers.capacity; ++slot) {
-    const int64_t position = get_index(outliers.index, slot);
-    int64_t row = group, col = position;
-    if (in.granularity == Granularity::channel) std::swap(row, col);
-    if (in.granularity == Granularity::tensor) row = position / in.cols, col = position % in.cols;
-    if (position < 0 || row >= in.rows || col >= in.cols) continue;
-
-    const uint8_t* codes = in.codes + row * code_bytes(in.format, in.cols);
-    const float code = decode(minifloat(in.format),
-                              is_four_bit(in.format) ? codes[col / 2] >> col % 2 * 4 & 15 : codes[col]);
-    float value;
-    load({outliers.value.data, outliers.value.dtype}, slot, 1, &value);
-    const float residual = residual_of(value, outliers.bounds[2 * group], outliers.bounds[2 * group + 1]);
-    const int64_t offset = args.transpose ? col * args.stride + row : row * args.stride + col;
+  const float low = outliers.bounds[2 * group], high = outliers.bounds[2 * group + 1];
+  // Gather a run, compute on it in vectorised loops, and scatter it.
+  for (int64_t first = 0; first < outliers.capacity; first += kRun) {
+    const int64_t slot = group * outliers.capacity + first, count = std::min(kRun, outliers.capacity - first);
+    int64_t offsets[kRun];
+    uint32_t codes[kRun];
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t position = get_index(outliers.index, slot + i);
+      int64_t row = group, col = position;
+      if (in.granularity == Granularity::channel) std::swap(row, col);
+      if (in.granularity == Granularity::tensor) row = position / in.cols, col = position % in.cols;
+      offsets[i] = -1;
+      codes[i] = 0;
+      if (position < 0 || row >= in.rows || col >= in.cols) continue;
+      const uint8_t* bytes = in.codes + row * code_bytes(in.format, in.cols);
+      codes[i] = is_four_bit(in.format) ? bytes[col / 2] >> col % 2 * 4 & 15 : bytes[col];
+      offsets[i] = args.transpose ? col * args.stride + row : row * args.stride + col;
+    }
+    float values[kRun];
+    load({outliers.value.data, outliers.value.dtype}, slot, count, values);
     if (args.expansion == Expansion::operand) {
-      static_cast<uint8_t*>(args.out.data)[offset] =
-          fold_outlier(code, residual, scale, outliers.folded_scales[group]);
-    } else {
-      value = clamp(code * scale + residual, -largest, largest);
-      store(&value, 1, args.out, offset);
+      const float folded = outliers.folded_scales[group];
+      for (int64_t i = 0; i < count; ++i) {
+        codes[i] = fold_outlier(decode(format, codes[i]), residual_of(values[i], low, high), scale, folded);
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        if (offsets[i] >= 0) static_cast<uint8_t*>(args.out.data)[offsets[i]] = uint8_t(codes[i]);
+      }
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = clamp(decode(format, codes[i]) * scale + residual_of(values[i], low, high), -largest, largest);
+      if (offsets[i] >= 0) store(&value, 1, args.out, offsets[i]);
     }
   }
 }

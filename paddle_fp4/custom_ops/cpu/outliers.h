@@ -22,12 +22,12 @@ class Clamper {
 
  private:
   void find_candidates(const float* values, int64_t count);
-  void keep_outliers(const float* values, const GroupRange& range, int64_t group) const;
+  std::pair<float, float> select();
+  void keep_outliers(const float* values, const GroupRange& range, int64_t group);
 
   const QuantizeArgs& args_;
-  std::vector<float> lane_low_, lane_high_, sorted_;
+  std::vector<float> lane_low_, lane_high_, chosen_;
   std::vector<int64_t> candidates_;
-  int64_t candidate_count_ = 0;
 };
 
 // Writes a group's outliers over their codes' places in `out`, which `expand` has otherwise filled.

@@ -1,5 +1,10 @@
 #include "rows.h"
 
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+
 #include "functions.h"
 
 namespace fp4::cpu {
@@ -108,6 +113,22 @@ void read_source(const Source& source, int64_t row, int64_t col, int64_t count, 
   for (int64_t done = 0; done < count; done += kRun) {
     read_run(source, row, col + done, std::min(kRun, count - done), to + done);
   }
+}
+
+int thread_count() {
+  static const int count = [] {
+    const char* text = std::getenv("OMP_NUM_THREADS");
+    return text && std::atoi(text) > 0 ? std::atoi(text) : omp_get_max_threads();
+  }();
+  return count;
+}
+
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t address = reinterpret_cast<int64_t>(data);
+  const int64_t first = round_up(address, kHugePage), last = (address + bytes) / kHugePage * kHugePage;
+  // Only advice: a system that refuses it loses nothing else.
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
 void multiply(float* values, int64_t count, float factor) {

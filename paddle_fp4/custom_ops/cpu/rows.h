@@ -29,12 +29,25 @@ void multiply(float* values, int64_t count, float factor);
 void multiply(float* values, int64_t count, Factors factors, int64_t offset);
 void add(float* values, int64_t count, Input other, int64_t offset);
 
+// Fresh memory costs a page fault for each 4 KiB, which rivals the kernels themselves.
+void prefer_huge_pages(void* data, int64_t bytes);
+
+template <typename T>
+T* large_scratch(const Context& context, int64_t count) {
+  T* data = context.scratch<T>(count);
+  prefer_huge_pages(data, count * int64_t(sizeof(T)));
+  return data;
+}
+
+// OMP_NUM_THREADS as it is at first use. Paddle sets it to 1, if it is unset, after OpenMP has read it.
+int thread_count();
+
 // Calls body(begin, end) on disjoint ranges, on several threads if there are enough `elements` in all.
 template <typename Body>
 void parallel_ranges(int64_t count, int64_t elements, Body body) {
   constexpr int64_t kElementsPerTask = 1 << 16;
   const int64_t tasks = std::min(count, ceil_div(elements + 1, kElementsPerTask));
-#pragma omp parallel for schedule(static) if (tasks > 1)
+#pragma omp parallel for schedule(static) if (tasks > 1) num_threads(thread_count())
   for (int64_t task = 0; task < tasks; ++task) {
     const int64_t size = count / tasks, extra = count % tasks, begin = task * size + std::min(task, extra);
     body(begin, begin + size + (task < extra));

@@ -1,29 +1,30 @@
 #include "tile.h"
 
+#include "vectors.h"
+
 namespace fp4::cpu {
 namespace {
 
-using Float4 = float __attribute__((vector_size(16), may_alias));
-using Int4 = int32_t __attribute__((vector_size(16)));
-
-template <int... kIndex>
-Float4 shuffle(Float4 a, Float4 b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, kIndex...);
-#else
-  return __builtin_shuffle(a, b, Int4{kIndex...});
-#endif
-}
-
-void transpose_4x4(const float* from, float* to) {
-  const auto row = [&](int i) { return *reinterpret_cast<const Float4*>(from + i * Tile::kCols); };
-  const auto column = [&](int i) -> Float4& { return *reinterpret_cast<Float4*>(to + i * Tile::kRows); };
-  const Float4 a = shuffle<0, 4, 1, 5>(row(0), row(1)), b = shuffle<0, 4, 1, 5>(row(2), row(3));
-  const Float4 c = shuffle<2, 6, 3, 7>(row(0), row(1)), d = shuffle<2, 6, 3, 7>(row(2), row(3));
-  column(0) = shuffle<0, 1, 4, 5>(a, b);
-  column(1) = shuffle<2, 3, 6, 7>(a, b);
-  column(2) = shuffle<0, 1, 4, 5>(c, d);
-  column(3) = shuffle<2, 3, 6, 7>(c, d);
+// Calls store_run(elements, count, offset in the output) on each row of the tile, or of its transpose.
+template <typename Vector, typename T, typename Store>
+void write_runs(const Tile& tile, const T (*elements)[Tile::kCols], int64_t stride, bool transpose, Store store_run) {
+  if (!transpose) {
+    for (int64_t i = 0; i < tile.rows; ++i) store_run(elements[i], tile.cols, (tile.row + i) * stride + tile.col);
+    return;
+  }
+  // Lanes past the tile's edge are moved but never stored.
+  constexpr int64_t kStrip = 16, kLanes = sizeof(Vector) / sizeof(T);
+  alignas(64) T strip[kStrip][Tile::kRows];
+  for (int64_t first = 0; first < tile.cols; first += kStrip) {
+    for (int64_t i = 0; i < tile.rows; i += kLanes) {
+      for (int64_t j = 0; j < kStrip; j += kLanes) {
+        transpose_square<Vector>(&elements[i][first + j], Tile::kCols, &strip[j][i], Tile::kRows);
+      }
+    }
+    for (int64_t j = 0; j < std::min(kStrip, tile.cols - first); ++j) {
+      store_run(strip[j], tile.rows, (tile.col + first + j) * stride + tile.row);
+    }
+  }
 }
 
 }  // namespace
@@ -33,21 +34,11 @@ void Tile::read(const Source& source) {
 }
 
 void Tile::write(Output out, int64_t stride, bool transpose) const {
-  if (!transpose) {
-    for (int64_t i = 0; i < rows; ++i) store(values[i], cols, out, (row + i) * stride + col);
-    return;
-  }
-  // A whole cache line of each row at a time. Lanes past the tile's edge are moved but never stored.
-  constexpr int64_t kStrip = 16;
-  alignas(64) float strip[kStrip][kRows];
-  for (int64_t first = 0; first < cols; first += kStrip) {
-    for (int64_t i = 0; i < rows; i += 4) {
-      for (int64_t j = 0; j < kStrip; j += 4) transpose_4x4(&values[i][first + j], &strip[j][i]);
-    }
-    for (int64_t j = 0; j < std::min(kStrip, cols - first); ++j) {
-      store(strip[j], rows, out, (col + first + j) * stride + row);
-    }
-  }
+  write_runs<Float4>(*this, values, stride, transpose, [&](const float* run, int64_t count, int64_t offset) { store(run, count, out, offset); });
+}
+
+void Tile::write_bytes(uint8_t* out, int64_t stride, bool transpose) const {
+  write_runs<Byte16>(*this, bytes, stride, transpose, [&](const uint8_t* run, int64_t count, int64_t offset) { memcpy(out + offset, run, count); });
 }
 
 void zero_padding(Output out, int64_t rows, int64_t cols, int64_t stride) {

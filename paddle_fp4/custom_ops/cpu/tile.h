@@ -9,9 +9,11 @@ struct Tile {
   static constexpr int64_t kRows = 64, kCols = 256;
   int64_t row, col, rows, cols;
   alignas(64) float values[kRows][kCols];
+  alignas(64) uint8_t bytes[kRows][kCols];  // FP8 is transposed here, at a quarter of the cost
 
   void read(const Source& source);
   void write(Output out, int64_t stride, bool transpose) const;
+  void write_bytes(uint8_t* out, int64_t stride, bool transpose) const;
 };
 
 template <typename Body>

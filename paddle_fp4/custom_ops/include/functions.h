@@ -32,7 +32,7 @@ FP4_INLINE float dge(float scaled, float k, float limit) {
   const float inside = size < 6.f ? size : 6.f;
   const float steps = inside * (inside < 2.f ? 2.f : inside < 4.f ? 1.f : 0.5f);
   const float distance = magnitude(2.f * (steps - float(int32_t(steps))) - 1.f);
-  const float slope = exp2_of(log2_of(distance) * (1.f / k - 1.f)) / k;
+  const float slope = exp2_of(log2_of(distance) * (1.f / k - 1.f)) * (1.f / k);
   return size <= kLargest ? (slope < limit ? slope : limit) : size > kLargest ? 0.f : scaled;
 }
 FP4_INLINE float weight_dge(float weight, float scale, float k, float limit) {

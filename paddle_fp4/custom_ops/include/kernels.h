@@ -153,6 +153,8 @@ struct Operand {
   int64_t rows, stride;
   bool transposed;
   Factors scales;
+  // A gradient that has just been rounded to e5m2. A device may move each row by a further 1/64 of its norm.
+  bool rough = false;
 };
 
 // Multiplies element (i, j) by weight_dge(weight[i, j], scale), the scale being that of i or of j.

@@ -20,7 +20,7 @@ Source read_source(const Call& call);
 Packed read_packed(const Call& call);
 // The dtype of `packed` as a GEMM operand.
 DType operand_dtype(Format format);
-// For `side` "a": inputs a and a_scales; options a_encoding, a_transposed and depth.
+// For `side` "a": inputs a and a_scales; options a_encoding, a_transposed, a_rough and depth.
 Operand read_operand(const Call& call, const std::string& side);
 
 }  // namespace fp4

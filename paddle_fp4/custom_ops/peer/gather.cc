@@ -132,7 +132,7 @@ class Gather {
     args.straight = {column_factors_, context.scratch<uint8_t>(rows * stride), stride,
                      context.scratch<float>(1)};
     call_.kernels().cast_transpose(context, args);
-    return {{args.straight.codes, DType::e5m2}, rows, stride, false, {args.straight.scale, 0}};
+    return {{args.straight.codes, DType::e5m2}, rows, stride, false, {args.straight.scale, 0}, true};
   }
 
   Operand packed_operand(int64_t first, int64_t rows) const {

@@ -39,6 +39,8 @@ def gemm(
     b_encoding: str | None = None,
     a_transposed: bool = False,
     b_transposed: bool = False,
+    a_rough: bool = False,
+    b_rough: bool = False,
     a_scales: Tensor | None = None,
     b_scales: Tensor | None = None,
     bias: Tensor | None = None,
