@@ -18,7 +18,9 @@ def operand(values, encoding, rough=False):
         values = values.astype(numpy_dtype("bfloat16"))
         return Operand(values, DEPTH), values.astype(np.float64)
     codes = reference.to_codes(values, encoding)
-    return Operand(codes, DEPTH, encoding, rough=rough), reference.code_values(encoding)[codes].astype(np.float64)
+    return Operand(codes, DEPTH, encoding, rough=rough), reference.code_values(encoding)[codes].astype(
+        np.float64
+    )
 
 
 def draw(kind, rows):

@@ -80,7 +80,8 @@ void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
   if (!in_integers) {
     const float *left = decoded(context, a, args.depth), *right = decoded(context, b, args.depth);
     if (onednn_.has_float() && args.depth > 0) {
-      onednn_.multiply(left, a.stride, a.transposed, right, b.stride, b.transposed, rows, cols, args.depth, product);
+      onednn_.multiply(left, a.stride, a.transposed, right, b.stride, b.transposed, rows, cols, args.depth,
+                       product);
     } else {
       multiply_in_loops(args, left, right, product);
     }
@@ -89,7 +90,8 @@ void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
     for (int64_t row = begin; row < end; ++row) {
       float* values = product + row * cols;
       if (in_integers) integers.to_float(row, values);
-      for (int64_t col = 0; col < cols; col += kRun) finish_run(args, row, col, std::min(kRun, cols - col), values + col);
+      for (int64_t col = 0; col < cols; col += kRun)
+        finish_run(args, row, col, std::min(kRun, cols - col), values + col);
       if (!in_place) store(values, cols, args.out, row * cols);
     }
   });

@@ -62,8 +62,8 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
   const int64_t rows = args.source.rows, cols = args.source.cols;
   Source source = args.source;
   // An activation costs more to compute twice than to keep between the two passes.
-  const Output kept{source.transform == Transform::none ? nullptr : large_scratch<float>(context, rows * cols),
-                    DType::f32};
+  const Output kept{
+      source.transform == Transform::none ? nullptr : large_scratch<float>(context, rows * cols), DType::f32};
 
   const ColumnSums sums(context, source, args.column_sums);
   LargestBits largest[2];

@@ -66,11 +66,13 @@ void fill_fp8_operand(const Packed& in, Tile& tile) {
       memcpy(tile.bytes[i], codes, count);
       continue;
     }
-    const float multiplier = folded ? fold_multiplier(static_cast<float*>(in.scales)[row], folded[row]) : usual;
+    const float multiplier =
+        folded ? fold_multiplier(static_cast<float*>(in.scales)[row], folded[row]) : usual;
     const Byte16 table = multiplier == usual ? usual_table : operand_bytes(in.format, multiplier);
     for (int64_t j = 0; j < count; j += 16) {
       uint8_t last[16] = {};
-      const Byte16 pairs = load_vector<Byte16>(j + 16 <= count ? codes + j : memcpy(last, codes + j, count - j));
+      const Byte16 pairs =
+          load_vector<Byte16>(j + 16 <= count ? codes + j : memcpy(last, codes + j, count - j));
       const Byte16 even = look_up(table, pairs & 15), odd = look_up(table, pairs >> 4);
       store_vector(interleave<0>(even, odd), &tile.bytes[i][2 * j]);
       store_vector(interleave<1>(even, odd), &tile.bytes[i][2 * j + 16]);

@@ -26,7 +26,8 @@ struct Split {
 Split take_digits(float* __restrict values, int64_t depth, int8_t* __restrict digits) {
   const float peak = from_bits(largest_bits(values, depth));
   // Peaks have at most 8 bits, so they round to 127 units or fewer, unless they are 127.5.
-  const int32_t exponent = peak == 0.f ? 0 : exponent_of(peak) - 6 + ((to_bits(peak) & 0x7FFFFFu) > 0x7E0000u);
+  const int32_t exponent =
+      peak == 0.f ? 0 : exponent_of(peak) - 6 + ((to_bits(peak) & 0x7FFFFFu) > 0x7E0000u);
   if (exponent < -kLargestExponent || exponent > kLargestExponent) return {quiet_nan(), 1.f};
   const float unit = power_of_two(exponent), per_unit = power_of_two(-exponent);
   // Integer sums, so that every instruction set decides alike. Remainders count in 1/128 of a unit.
@@ -44,7 +45,8 @@ Split take_digits(float* __restrict values, int64_t depth, int8_t* __restrict di
 }
 
 // Converts every `step`th row. False if one does not fit in two.
-bool convert(const Context& context, const Operand& operand, int64_t depth, int64_t step, IntegerProduct::Side& side) {
+bool convert(const Context& context, const Operand& operand, int64_t depth, int64_t step,
+             IntegerProduct::Side& side) {
   side.rows = ceil_div(operand.rows, step);
   side.digits = large_scratch<int8_t>(context, 2 * side.rows * depth);
   side.units.resize(2 * side.rows);
@@ -78,7 +80,8 @@ bool is_narrow(const Operand& operand) {
 
 }  // namespace
 
-bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args, float* product) {
+bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args,
+                             float* product) {
   if (!onednn.has_integer() || !is_narrow(args.a) || !is_narrow(args.b)) return false;
   if (args.b.rows * args.depth < kSmallestOperand || args.depth > kLargestDepth) return false;
   // A few rows first, so that operands which don't fit cost little.

@@ -46,7 +46,8 @@ OneDnn::OneDnn(const char* path) {
 
 void OneDnn::multiply(const float* a, int64_t a_stride, bool a_transposed, const float* b, int64_t b_stride,
                       bool b_transposed, int64_t m, int64_t n, int64_t depth, float* out) const {
-  call(float_gemm_, a_transposed ? 'T' : 'N', b_transposed ? 'N' : 'T', m, n, depth, 1.f, a, a_stride, b, b_stride, 0.f, out, n);
+  call(float_gemm_, a_transposed ? 'T' : 'N', b_transposed ? 'N' : 'T', m, n, depth, 1.f, a, a_stride, b,
+       b_stride, 0.f, out, n);
 }
 
 void OneDnn::multiply(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth,

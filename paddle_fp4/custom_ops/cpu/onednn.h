@@ -17,12 +17,11 @@ class OneDnn {
   // out[m, n] = a @ b.T, where a transposed side is stored as [depth, rows].
   void multiply(const float* a, int64_t a_stride, bool a_transposed, const float* b, int64_t b_stride,
                 bool b_transposed, int64_t m, int64_t n, int64_t depth, float* out) const;
-  void multiply(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth,
-                int32_t* out) const;
+  void multiply(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth, int32_t* out) const;
 
  private:
-  int (*float_gemm_)(char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*, int64_t,
-                     float, float*, int64_t) = nullptr;
+  int (*float_gemm_)(char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
+                     int64_t, float, float*, int64_t) = nullptr;
   int (*integer_gemm_)(char, char, char, int64_t, int64_t, int64_t, float, const int8_t*, int64_t, int8_t,
                        const int8_t*, int64_t, int8_t, float, int32_t*, int64_t, const int32_t*) = nullptr;
 };

@@ -40,7 +40,8 @@ void Clamper::find_candidates(const float* values, int64_t count) {
     // Few values pass, so they are marked in a vectorised loop and then found eight marks at a time.
     const int64_t run = std::min(kRun, count - first);
     uint8_t marks[kRun + 64];
-    for (int64_t i = 0; i < run; ++i) marks[i] = (values[first + i] <= low_limit) | (values[first + i] >= high_limit);
+    for (int64_t i = 0; i < run; ++i)
+      marks[i] = (values[first + i] <= low_limit) | (values[first + i] >= high_limit);
     std::fill_n(marks + run, 64, 0);
     for (int64_t i = 0; i < run; i += 64) {
       uint64_t passed = 0;
@@ -160,7 +161,8 @@ void restore_outliers(const ExpandArgs& args, int64_t group) {
       continue;
     }
     for (int64_t i = 0; i < count; ++i) {
-      const float value = clamp(decode(format, codes[i]) * scale + residual_of(values[i], low, high), -largest, largest);
+      const float value =
+          clamp(decode(format, codes[i]) * scale + residual_of(values[i], low, high), -largest, largest);
       if (offsets[i] >= 0) store(&value, 1, args.out, offsets[i]);
     }
   }

@@ -7,9 +7,11 @@ namespace {
 
 // Calls store_run(elements, count, offset in the output) on each row of the tile, or of its transpose.
 template <typename Vector, typename T, typename Store>
-void write_runs(const Tile& tile, const T (*elements)[Tile::kCols], int64_t stride, bool transpose, Store store_run) {
+void write_runs(const Tile& tile, const T (*elements)[Tile::kCols], int64_t stride, bool transpose,
+                Store store_run) {
   if (!transpose) {
-    for (int64_t i = 0; i < tile.rows; ++i) store_run(elements[i], tile.cols, (tile.row + i) * stride + tile.col);
+    for (int64_t i = 0; i < tile.rows; ++i)
+      store_run(elements[i], tile.cols, (tile.row + i) * stride + tile.col);
     return;
   }
   // Lanes past the tile's edge are moved but never stored.
@@ -34,11 +36,15 @@ void Tile::read(const Source& source) {
 }
 
 void Tile::write(Output out, int64_t stride, bool transpose) const {
-  write_runs<Float4>(*this, values, stride, transpose, [&](const float* run, int64_t count, int64_t offset) { store(run, count, out, offset); });
+  write_runs<Float4>(*this, values, stride, transpose, [&](const float* run, int64_t count, int64_t offset) {
+    store(run, count, out, offset);
+  });
 }
 
 void Tile::write_bytes(uint8_t* out, int64_t stride, bool transpose) const {
-  write_runs<Byte16>(*this, bytes, stride, transpose, [&](const uint8_t* run, int64_t count, int64_t offset) { memcpy(out + offset, run, count); });
+  write_runs<Byte16>(*this, bytes, stride, transpose, [&](const uint8_t* run, int64_t count, int64_t offset) {
+    memcpy(out + offset, run, count);
+  });
 }
 
 void zero_padding(Output out, int64_t rows, int64_t cols, int64_t stride) {

@@ -37,7 +37,8 @@ FP4_INLINE Float4 interleave(Float4 a, Float4 b) {
 template <int kHalf>
 FP4_INLINE Byte16 interleave(Byte16 a, Byte16 b) {
   constexpr int i = 8 * kHalf;
-  return FP4_SHUFFLE(Byte16, a, b, i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20, i + 5, i + 21, i + 6, i + 22, i + 7, i + 23);
+  return FP4_SHUFFLE(Byte16, a, b, i, i + 16, i + 1, i + 17, i + 2, i + 18, i + 3, i + 19, i + 4, i + 20,
+                     i + 5, i + 21, i + 6, i + 22, i + 7, i + 23);
 }
 
 // A square of as many rows as a vector has lanes. Each round of interleaving moves one bit of an element's

@@ -95,7 +95,12 @@ Operand read_operand(const Call& call, const std::string& side) {
   call.require(depth >= 0 && (width == depth || (!transposed && width == round_up(depth, kOperandAlignment))),
                "an operand's summed axis must have the length `depth`, or that padded to 16");
   const DType dtype = encoding == 1 ? DType::e4m3 : encoding == 2 ? DType::e5m2 : values.dtype;
-  return {{values.data, dtype}, rows, values.shape[1], transposed, call.factors(side + "_scales", rows), call.integer(side + "_rough") != 0};
+  return {{values.data, dtype},
+          rows,
+          values.shape[1],
+          transposed,
+          call.factors(side + "_scales", rows),
+          call.integer(side + "_rough") != 0};
 }
 
 }  // namespace fp4
