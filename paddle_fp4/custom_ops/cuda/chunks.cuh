@@ -69,7 +69,14 @@ template <int kWords, typename T>
 FP4_DEVICE void store_words(T* data, const Words<kWords>& in, int count) {
   constexpr int kPerWord = 4 / sizeof(T);
   if (count == kWords * kPerWord && is_aligned(data, alignof(Words<kWords>))) {
-    *reinterpret_cast<Words<kWords>*>(data) = in;
+    // With plain assignments the compiler merges this branch with the next, and splits the store.
+    const uint32_t* w = in.words;
+    if constexpr (kWords == 1) __stwb(reinterpret_cast<uint32_t*>(data), w[0]);
+    if constexpr (kWords == 2) __stwb(reinterpret_cast<uint2*>(data), make_uint2(w[0], w[1]));
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i, w += 4) {
+      __stwb(reinterpret_cast<uint4*>(data) + i, make_uint4(w[0], w[1], w[2], w[3]));
+    }
     return;
   }
 #pragma unroll

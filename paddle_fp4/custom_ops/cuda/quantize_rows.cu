@@ -2,8 +2,8 @@
 // row in shared memory.
 //
 // The k-th largest value is found exactly, without visiting the whole row once a digit:
-//  1. Each thread keeps two maxima. Each of W warps finds its ceil(k / W)-th largest maximum, and the
-//     least of those is a cut that k values reach.
+//  1. Each thread keeps two maxima. Each of W warps finds a value that ceil(k / W) of its maxima reach,
+//     and the least of those is a cut that k values reach.
 //  2. The values strictly past the cut are the candidates, about 1.5 k of them. Ties add none.
 //  3. A radix selection runs over the candidates and k copies of the cut, which stand for the ties.
 // If the candidates overflow their list, step 3 visits the whole row instead. The low side is the same.
@@ -47,8 +47,14 @@ class Row {
         list_(reinterpret_cast<uint16_t*>(chunks_ + chunk_count_)) {}
 
   FP4_DEVICE void load() const {
-    start_staging<T>(args_.source, chunk_count_,
-                     [&](int i) { return Destination<T>{row_, i * kChunk, chunks_ + i}; });
+    if (is_copyable(args_.source) && is_whole()) {
+      const T* from = static_cast<const T*>(args_.source.data) + row_ * cols_;
+#pragma unroll 4
+      for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) start_copy(chunks_[i], from + i * kChunk);
+    } else {
+      stage_through_registers<T>(args_.source, chunk_count_,
+                                 [&](int i) { return Destination<T>{row_, i * kChunk, chunks_ + i}; });
+    }
     if (warp_index() == 0) {
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
@@ -90,7 +96,11 @@ class Row {
     }
     peak = __reduce_max_sync(kAllLanes, peak);
     if (lane_index() == 0) state_.warp_peaks[warp_index()] = peak;
-    if (clamps()) cut_warp(keys);
+#pragma unroll
+    for (int side = 0; side < kSides && clamps(); ++side) {
+      const uint32_t cut = warp_cut(keys[side], (rank(side) + warps() - 1) / warps());
+      if (lane_index() == 0) state_.warp_cuts[side][warp_index()] = cut;
+    }
     __syncthreads();
     return from_bits(__reduce_max_sync(kAllLanes, state_.warp_peaks[some_warp()]));
   }
@@ -154,6 +164,10 @@ class Row {
   }
 
   FP4_DEVICE void encode(Scale scale, OperandTable table) const {
+    if (args_.out.format == Format::e2m1 && args_.rounding == Rounding::nearest_even && is_finite(scale.stored) &&
+        is_whole() && is_aligned(args_.out.codes, 4) && is_aligned(args_.operand, 8)) {
+      return encode_whole_e2m1(scale.multiplier, table);
+    }
     const Encoder encoder(args_);
     for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
       const int col = i * kChunk;
@@ -180,27 +194,37 @@ class Row {
   // Together a warp's lanes name every warp.
   static FP4_DEVICE int some_warp() { return smaller(lane_index(), warps() - 1); }
 
+  FP4_DEVICE bool is_whole() const { return cols_ == chunk_count_ * kChunk; }
   FP4_DEVICE uint32_t rank(int side) const { return uint32_t(side == kLow ? args_.below : args_.above) + 1; }
   FP4_DEVICE Bits<sizeof(T)>* elements() const { return reinterpret_cast<Bits<sizeof(T)>*>(chunks_); }
   FP4_DEVICE uint8_t* operand() const { return args_.operand + row_ * (chunk_count_ * kChunk); }
 
-  // Bisects for both sides at once, with their counts in the halves of one word.
-  FP4_DEVICE void cut_warp(const uint32_t (&keys)[kSides][2]) const {
-    const uint32_t shares[kSides] = {(rank(kLow) + warps() - 1) / warps(),
-                                     (rank(kHigh) + warps() - 1) / warps()};
-    uint32_t cuts[kSides] = {};
-#pragma unroll 4
-    for (int bit = Keys<T>::kBits - 1; bit >= 0; --bit) {
-      const uint32_t low = cuts[kLow] | 1u << bit, high = cuts[kHigh] | 1u << bit;
-      const uint32_t reached = __reduce_add_sync(
-          kAllLanes, uint32_t((keys[kLow][0] >= low) + (keys[kLow][1] >= low) +
-                              (((keys[kHigh][0] >= high) + (keys[kHigh][1] >= high)) << 16)));
-      if ((reached & 0xFFFFu) >= shares[kLow]) cuts[kLow] = low;
-      if (reached >> 16 >= shares[kHigh]) cuts[kHigh] = high;
+  // A key that at least `share` of the warp's 64 reach, and as few more as ties allow.
+  static FP4_DEVICE uint32_t warp_cut(const uint32_t (&keys)[2], int share) {
+    if (share > 2 * kWarp) return 0;
+    uint32_t low = __reduce_min_sync(kAllLanes, smaller(keys[0], keys[1]));
+    uint32_t high = __reduce_max_sync(kAllLanes, larger(keys[0], keys[1]));
+    while (low < high) {
+      const uint32_t middle = high - (high - low) / 2;
+      const int reached = __popc(__ballot_sync(kAllLanes, keys[0] >= middle)) +
+                          __popc(__ballot_sync(kAllLanes, keys[1] >= middle));
+      if (reached == share) return middle;
+      reached > share ? low = middle : high = middle - 1;
     }
-    if (lane_index() != 0) return;
-    state_.warp_cuts[kLow][warp_index()] = cuts[kLow];
-    state_.warp_cuts[kHigh][warp_index()] = cuts[kHigh];
+    return low;
+  }
+
+  // The default recipe's loop, with every decision and bounds check taken out.
+  FP4_DEVICE void encode_whole_e2m1(float multiplier, OperandTable table) const {
+    uint32_t* const codes = reinterpret_cast<uint32_t*>(args_.out.codes) + row_ * chunk_count_;
+    Codes* const bytes = args_.operand ? reinterpret_cast<Codes*>(operand()) : nullptr;
+#pragma unroll 2
+    for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
+      const Chunk<T> chunk = chunks_[i];
+      const uint32_t nibbles = nearest_nibbles<Format::e2m1>(times(unpack<T>(chunk), multiplier));
+      codes[i] = nibbles;
+      if (bytes) bytes[i] = table(nibbles);
+    }
   }
 
   // Four chunks at a time, so that a word holds their hits: bit 16 * half + 4 * chunk + pair.

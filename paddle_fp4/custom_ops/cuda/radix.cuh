@@ -65,15 +65,15 @@ struct Selection {
       if (lane_index() >= step) through += earlier;
     }
     __syncwarp();
-    Count before = through - total;
+    if (wanted <= through - total || wanted > through) return;
+    Count left = wanted - (through - total);
+    int digit = kBins / kWarp - 1;
 #pragma unroll
-    for (int i = kBins / kWarp - 1; i >= 0; --i) {
-      if (before < wanted && wanted <= before + own.counts[i]) {
-        prefix = known << kDigitBits | (part * (kBins / kWarp) + i);
-        rank = wanted - before;
-      }
-      before += own.counts[i];
+    for (int i = kBins / kWarp - 1; i > 0; --i) {
+      if (digit == i && left > own.counts[i]) left -= own.counts[i], --digit;
     }
+    prefix = known << kDigitBits | (part * (kBins / kWarp) + digit);
+    rank = left;
   }
 };
 

@@ -89,10 +89,10 @@ struct Destination {
   Chunk<T>* slot;
 };
 
-// The block starts to stage an even number of chunks, with zeros outside the source. `locate(i)` gives
+// The block stages an even number of chunks, with zeros outside the source. `locate(i)` gives
 // chunk i's Destination; chunks 2i and 2i + 1 are one group of 16 columns.
 template <typename T, typename Locate>
-FP4_DEVICE void start_staging(const Source& source, int chunks, Locate locate) {
+FP4_DEVICE void stage_through_registers(const Source& source, int chunks, Locate locate) {
   const auto inside = [&](const Destination<T>& to) { return to.row < source.rows && to.col < source.cols; };
   if constexpr (std::is_same_v<T, float>) {
     if (source.transform == Transform::hadamard) {
@@ -108,22 +108,6 @@ FP4_DEVICE void start_staging(const Source& source, int chunks, Locate locate) {
       return;
     }
   }
-  if (source.transform == Transform::none && source.cols % kChunk == 0 && is_aligned(source.data, 16)) {
-    for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
-      const Destination<T> to = locate(i);
-      if (inside(to)) {
-        const T* from = static_cast<const T*>(source.data) + to.row * source.cols + to.col;
-#pragma unroll
-        for (int word = 0; word < int(sizeof(Chunk<T>) / 4); word += 4) {
-          __pipeline_memcpy_async(&to.slot->words[word], from + word * 4 / sizeof(T), 16);
-        }
-      } else {
-        *to.slot = Chunk<T>{};
-      }
-    }
-    __pipeline_commit();
-    return;
-  }
 #pragma unroll 1
   for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
     const Destination<T> to = locate(i);
@@ -131,7 +115,21 @@ FP4_DEVICE void start_staging(const Source& source, int chunks, Locate locate) {
   }
 }
 
+// Whether whole chunks can go from memory to shared memory as they are.
+FP4_DEVICE bool is_copyable(const Source& source) {
+  return source.transform == Transform::none && source.cols % kChunk == 0 && is_aligned(source.data, 16);
+}
+
+template <typename T>
+FP4_DEVICE void start_copy(Chunk<T>& slot, const T* from) {
+#pragma unroll
+  for (int word = 0; word < int(sizeof slot / 4); word += 4) {
+    __pipeline_memcpy_async(&slot.words[word], from + word * 4 / sizeof(T), 16);
+  }
+}
+
 FP4_DEVICE void finish_staging() {
+  __pipeline_commit();
   __pipeline_wait_prior(0);
   __syncthreads();
 }

@@ -75,7 +75,17 @@ class Tile {
   }
 
   FP4_DEVICE void start_loading(const Source& source, Position origin) {
-    start_staging<T>(source, kRows * kTileChunks, [&](uint32_t i) {
+    if (is_copyable(source) && origin.row + kRows <= source.rows && origin.col + kTileCols <= source.cols) {
+      constexpr int kStep = kThreads / kTileChunks;
+      const int first = threadIdx.x / kTileChunks, chunk = threadIdx.x % kTileChunks;
+      const T* from = static_cast<const T*>(source.data) + (origin.row + first) * source.cols + origin.col;
+#pragma unroll
+      for (int row = 0; row < kRows; row += kStep) {
+        start_copy(at(first + row, chunk), from + row * source.cols + chunk * kChunk);
+      }
+      return;
+    }
+    stage_through_registers<T>(source, kRows * kTileChunks, [&](uint32_t i) {
       const int row = i / kTileChunks, chunk = i % kTileChunks;
       return Destination<T>{origin.row + row, origin.col + chunk * kChunk, &at(row, chunk)};
     });

@@ -55,8 +55,8 @@ uint32_t reduce(uint32_t mask, uint32_t value, Combine combine) {
 
 }  // namespace emulator
 
-inline uint32_t __reduce_add_sync(uint32_t mask, uint32_t value) {
-  return emulator::reduce(mask, value, [](uint32_t a, uint32_t b) { return a + b; });
+inline uint32_t __ballot_sync(uint32_t mask, bool vote) {
+  return emulator::reduce(mask, uint32_t(vote) << threadIdx.x % 32, [](uint32_t a, uint32_t b) { return a | b; });
 }
 inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
   return emulator::reduce(mask, value, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
@@ -75,6 +75,11 @@ T atomicMax(T* address, T value) {
   const T old = *address;
   *address = old > value ? old : value;
   return old;
+}
+
+template <typename T>
+void __stwb(T* address, T value) {
+  *address = value;
 }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }

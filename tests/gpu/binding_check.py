@@ -1,0 +1,68 @@
+"""Run by scripts/check_gpu_binding.sh under a GPU build of Paddle."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from paddle_fp4.core.devices import load_cuda
+from paddle_fp4.core.library import NativeUnavailableError, format_options, library_path, signature
+from paddle_fp4.ops.binding import load_binding
+from tests.gpu.mirror import assert_close, assert_same_bits
+from tests.gpu.samples import bits_of, normal
+from tests.numpy_ops import NumpyOps
+
+STREAM_SYMBOL = "_ZNK6paddle6Tensor6streamEv"
+
+
+def check_ops(device):
+    """Paddle 2.6 refuses an empty output, so these are calls that produce all of theirs."""
+    reference, x = NumpyOps(), normal([50, 256])
+    layout = {"format": "e2m1", "granularity": "token", "cols": 256}
+    packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, **layout)
+    copies = {"format": "e5m2", "straight": True, "transposed": True, "sums": True}
+    calls = [
+        ("amax", {"x": x}, {}),
+        ("expand", packed, layout),
+        ("cast_transpose", {"x": x, "history": bits_of(3, 5)}, copies),
+        ("dge", {"dge_weight": x}, {}),
+        ("gemm", {"a": x, "b": x[:9]}, {"depth": 256}),
+    ]
+    paddle.set_device(device)
+    for op, inputs, options in calls:
+        input_names, output_names = signature(op)
+        tensors = [paddle.to_tensor(inputs[name]) if name in inputs else None for name in input_names]
+        outputs = paddle.base.core.eager._run_custom_op(f"fp4_{op}", *tensors, format_options(options))
+        wanted = reference.run(op, inputs, **options)
+        for name, got in zip(output_names, outputs, strict=True):
+            if op == "gemm" or name == "column_sums":
+                assert_close(got.numpy(), wanted[name], 1e-5, name)
+            else:
+                assert_same_bits(got.numpy(), wanted[name], name)
+    print(f"{len(calls)} ops through the binding on the {device} match the C interface's.")
+
+
+def main():
+    assert paddle.is_compiled_with_cuda(), "this is not a GPU build of Paddle"
+    binding = load_binding()
+    print(f"The binding builds and loads with paddlepaddle-gpu {paddle.__version__}.")
+    # The reference is weak, so a wrong name would load without complaint.
+    assert STREAM_SYMBOL.encode() in binding.read_bytes(), "the binding finds its stream some other way"
+    assert hasattr(ctypes.CDLL(str(Path(paddle.__file__).parent / "base/libpaddle.so")), STREAM_SYMBOL)
+    print("Paddle exports the function that gives a tensor's stream.")
+    check_ops("cpu")
+
+    assert library_path("cuda").exists(), "the CUDA library is not built"
+    try:
+        print(f"The CUDA library loads: {load_cuda()}.")
+    except NativeUnavailableError as error:
+        # Any other error means that the library itself is broken.
+        assert "failed to find a GPU" in str(error), error
+        print(f"The CUDA library loads beside Paddle. No kernel ran. {error}")
+    else:
+        check_ops("gpu")
+
+
+if __name__ == "__main__":
+    main()
