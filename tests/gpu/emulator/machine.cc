@@ -132,12 +132,20 @@ void run_block() {
   }
 }
 
+int setting(const char* name, int fallback) {
+  const char* given = std::getenv(name);
+  return given ? std::atoi(given) : fallback;
+}
+
 void run_blocks(size_t shared_bytes) {
   char* const shared = reinterpret_cast<char*>(fp4::gpu::shared_storage);
   constexpr size_t kTotal = sizeof fp4::gpu::shared_storage;
   memset(shared, kGarbage, kTotal);
   ASAN_POISON_MEMORY_REGION(shared + shared_bytes, kTotal - shared_bytes);
+  // For tensors too large to emulate: run only this many blocks at each end of a grid.
+  const uint32_t edge = setting("EMULATED_EDGE", INT32_MAX);
   for (const uint32_t block : shuffled(gridDim.x)) {
+    if (block >= edge && gridDim.x - block > edge) continue;
     blockIdx.x = block;
     memset(shared, kGarbage, shared_bytes);
     run_block();
@@ -149,10 +157,7 @@ void run_blocks(size_t shared_bytes) {
   }
 }
 
-int compute_capability() {
-  const char* given = std::getenv("EMULATED_SM");
-  return given ? std::atoi(given) : 90;
-}
+int compute_capability() { return setting("EMULATED_SM", 90); }
 
 }  // namespace
 

@@ -1,0 +1,238 @@
+"""The kernels and steps on one GPU, beside bf16 and torchao, as Markdown. It needs torch and no Paddle.
+
+    python -m scripts.bench_gpu [SECTION ...] [--plot FILE.png] [--dry-run]
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.source import HADAMARD_SIGNS
+from scripts.gpu.harness import Bench, check, print_table, relative_error
+from scripts.gpu.model import Bf16Linear, Block, KernelLinear, initialize, new_history, torchao_linear
+from scripts.gpu.steps import LinearProblem, MlpProblem, record_calls
+
+# Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
+SHAPES = [(8192, 4096, 6144), (8192, 4096, 4096), (8192, 4096, 28672), (8192, 14336, 4096), (16384, 8192, 7168)]
+TORCHAO_RECIPES = ("tensorwise", "rowwise") if importlib.util.find_spec("torchao") else ()
+
+
+def name_of(shape: tuple[int, ...]) -> str:
+    return ", ".join(map(str, shape))
+
+
+def linear(bench: Bench, plot: str | None = None) -> None:
+    times: dict[str, list[float]] = {}
+    for shape in SHAPES:
+        problem = LinearProblem(bench, shape)
+        makers = {"bf16": problem.bf16, "three FP8 GEMMs alone": problem.bare_gemms}
+        makers |= {f"torchao {recipe}": partial(problem.torchao, recipe) for recipe in TORCHAO_RECIPES}
+        makers |= {recipe: partial(problem.product, recipe) for recipe in ("fp8", "fp4")}
+        for name, make in makers.items():
+            times.setdefault(name, []).append(bench.time(make()))
+    speeds = {name: [a / b for a, b in zip(times["bf16"], ms, strict=True)] for name, ms in times.items()}
+    rows = [[name_of(shape), *(ms[i] for ms in times.values())] for i, shape in enumerate(SHAPES)]
+    rows.append(["speed over bf16, geometric mean", *map(statistics.geometric_mean, speeds.values())])
+    rows.append(["speed over bf16, worst shape", *map(min, speeds.values())])
+    print_table("Linear forward and backward, ms", ["tokens, in, out", *times], rows)
+    if plot:
+        plot_speeds(speeds, bench.ops.description, plot)
+
+
+def plot_speeds(speeds: dict[str, list[float]], title: str, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    axes, width = figure.subplots(), 1 / (len(speeds) + 1)
+    for index, (name, values) in enumerate(speeds.items()):
+        axes.bar([i + (index + 1) * width - 0.5 for i in range(len(values))], values, width, label=name)
+    axes.set_xticks(range(len(SHAPES)), map(name_of, SHAPES))
+    axes.set(title=title, xlabel="tokens, in, out", ylabel="speed over bf16")
+    figure.legend(loc="outside right upper")
+    figure.savefig(path)
+
+
+def profile(bench: Bench) -> None:
+    for shape in SHAPES:
+        rows = []
+        for call in record_calls(LinearProblem(bench, shape), "fp4"):
+            ms, share = bench.time_op(call.op, call.inputs, call.options)
+            rate = f"{share:.0%} of copy"
+            if call.op == "gemm":
+                work = 2 * len(call.inputs["a"]) * len(call.inputs["b"]) * call.options["depth"]
+                rate = f"{work / ms / 1e9:.0f} TFLOP/s"
+            rows.append((call.label, ms, rate))
+        total = sum(ms for _, ms, _ in rows)
+        rows = [(label, ms, f"{ms / total:.0%}", rate) for label, ms, rate in rows]
+        print_table(f"An fp4 step at {name_of(shape)}", ["call", "ms", "of the step", "rate"], rows)
+
+
+def clamping(bench: Bench) -> None:
+    kinds: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "Gaussian": lambda x: x,
+        "heavy-tailed": lambda x: x * torch.randn_like(x).exp(),
+        "sorted": lambda x: x.sort().values,
+        "sparse": lambda x: x * (torch.randn_like(x) > 2.5),
+        "constant": lambda x: x[:, :1].expand_as(x).contiguous(),
+    }
+
+    def row(width: int) -> Iterator[object]:
+        yield width
+        x, clamped = bench.random(bench.size(16384), bench.size(width)), max(bench.size(width) // 100, 1)
+        options = {"format": "e2m1", "granularity": "token", "compensate": True, "operand": True}
+        options |= {"below": clamped, "above": clamped}
+        for kind in kinds.values():
+            values = kind(x)
+            bench.check_against_cpu("quantize", {"x": values[:1024]}, options)
+            yield "{:.3f} ({:.0%})".format(*bench.time_op("quantize", {"x": values}, options))
+
+    title = "Quantize 16384 rows with clamping, compensation and the operand: ms (share of copy bandwidth)"
+    print_table(title, ["width", *kinds], map(row, (4096, 8192, 14336)))
+
+
+def kernels(bench: Bench) -> None:
+    x = bench.random(bench.size(16384), bench.size(8192))
+    amax = bench.ops.run("amax", {"x": x})["amax"]
+    mxfp4 = {"format": "mxfp4", "granularity": "block", "scaling": "floor"}
+    nvfp4 = {"format": "nvfp4", "granularity": "block"}
+    rotated = nvfp4 | {"transform": "hadamard", "signs": HADAMARD_SIGNS, "rounding": "stochastic"}
+    cast = {"format": "e5m2", "straight": True, "transposed": True}
+    full_history = amax.expand_as(new_history(bench.device).value).contiguous()
+    cases = {
+        "amax": ("amax", {}, {}),
+        "transpose": ("evaluate", {}, {"transpose": True}),
+        "cast and transpose, two reads": ("cast_transpose", {}, cast),
+        "cast and transpose, delayed": ("cast_transpose", {"history": full_history}, cast),
+        "e2m1 by token, no clamp": ("quantize", {}, {"format": "e2m1", "granularity": "token"}),
+        "e2m1 by channel, two reads": ("quantize", {}, {"format": "e2m1", "granularity": "channel"}),
+        "SwiGLU, e2m1 by token": ("quantize", {}, {"granularity": "token", "transform": "swiglu"}),
+        "mxfp4": ("quantize", {}, mxfp4),
+        "nvfp4, amax given": ("quantize", {"amax": amax}, nvfp4),
+        "nvfp4, two reads": ("quantize", {}, nvfp4),
+        "nvfp4, amax given, Hadamard, stochastic": ("quantize", {"amax": amax, "seed": amax.long()}, rotated),
+    }
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for name, (op, inputs, options) in cases.items():
+            bench.check_against_cpu(op, {"x": x[:1024], **inputs}, options)
+            ms, share = bench.time_op(op, {"x": x, **inputs}, options)
+            yield name, ms, f"{share:.0%}"
+        if not TORCHAO_RECIPES:
+            return
+        from torchao.prototype.mx_formats.mx_tensor import to_mx
+        from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
+
+        scale = x.abs().amax().float() / 2688
+        for name, options, peer in [
+            ("torchao mxfp4", mxfp4, lambda x: to_mx(x, torch.float4_e2m1fn_x2, 32)),
+            ("torchao nvfp4, amax given", nvfp4, lambda x: nvfp4_quantize(x, 16, scale)),
+        ]:
+            work, own = partial(bench.compile(peer), x), bench.ops.run("quantize", {"x": x}, **options)
+            # Compiled arithmetic may break a tie differently.
+            check(name, work()[1].view(torch.uint8), own["codes"], 0.01)
+            ms = bench.time(work)
+            yield name, ms, f"{(x.nbytes + own['codes'].nbytes + own['scales'].nbytes) / ms / bench.copy_rate:.0%}"
+
+    print_table("Kernels on 16384 x 8192 bf16", ["kernel", "ms", "share of copy bandwidth"], rows())
+
+
+def peak_megabytes(bench: Bench, work: Callable[[], object]) -> object:
+    """Above what was allocated before."""
+    work()
+    if bench.dry_run:
+        return "-"
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) // 10**6
+
+
+def tokens(bench: Bench) -> None:
+    def row(count: int) -> tuple[object, ...]:
+        problem = LinearProblem(bench, (count, 4096, 4096))
+        step = problem.product("fp4")
+        plain, ms = bench.time(problem.bf16()), bench.time(step)
+        return count, plain, ms, plain / ms, peak_megabytes(bench, step)
+
+    header = ["tokens", "bf16, ms", "fp4, ms", "speed over bf16", "fp4's peak, MB"]
+    print_table("A 4096 x 4096 linear by tokens", header, map(row, (512, 2048, 8192, 81920)))
+
+
+def recipes(bench: Bench) -> None:
+    problem = LinearProblem(bench, SHAPES[0])
+    plain = bench.time(problem.bf16())
+    rows = ((recipe, ms := bench.time(problem.product(recipe)), plain / ms) for recipe in PRESETS)
+    print_table(f"Each recipe's step at {name_of(SHAPES[0])}", ["recipe", "ms", "speed over bf16"], rows)
+
+
+def mlp(bench: Bench) -> None:
+    problem = MlpProblem(bench, (8192, 4096, 14336))
+    times = {"bf16, compiled": bench.time(problem.bf16())}
+    times |= {recipe: bench.time(problem.product(recipe)) for recipe in ("fp8", "fp4")}
+    rows = [(name, ms, times["bf16, compiled"] / ms) for name, ms in times.items()]
+    print_table("A 4096 by 14336 SwiGLU MLP at 8192 tokens", ["recipe", "ms", "speed over bf16"], rows)
+
+
+def memory(bench: Bench) -> None:
+    width, hidden = bench.size(4096), bench.size(14336)
+    x = bench.random(2, width, width).requires_grad_()
+    makers = {"bf16": Bf16Linear, "fp4": partial(KernelLinear, bench.ops, "fp4")}
+    makers |= {f"torchao {recipe}, compiled": partial(torchao_linear, recipe) for recipe in TORCHAO_RECIPES}
+
+    def row(name: str) -> tuple[object, ...]:
+        block = initialize(Block(makers[name], width, hidden, 32, 8)).to(bench.device, torch.bfloat16)
+        run = bench.compile(block) if name.endswith("compiled") else block
+        return name, peak_megabytes(bench, lambda: torch.autograd.grad(run(x), [x, *block.parameters()], x))
+
+    title = "A Llama-3-8B block's forward and backward at 8192 tokens"
+    print_table(title, ["linears", "peak above weights and input, MB"], map(row, makers))
+
+
+def accumulation(bench: Bench) -> None:
+    def row(depth: int) -> Iterator[object]:
+        yield depth
+        for name, dtype in (("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
+            for mean in (0, 1):
+                a, b = (bench.random(256, bench.size(depth)) + mean for _ in range(2))
+                a, b = a.to(dtype), b.to(torch.float8_e4m3fn)
+                inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
+                out = bench.ops.run("gemm", inputs, depth=a.shape[1], a_encoding=name, b_encoding="e4m3")["out"]
+                yield f"{relative_error(out, a.double() @ b.double().T):.1e}"
+
+    header = ["depth", "e4m3", "e4m3, mean 1", "e5m2", "e5m2, mean 1"]
+    print_table("Relative error of the FP8 GEMM's sums", header, map(row, (1024, 4096, 8192, 16384, 32768)))
+
+
+def main() -> None:
+    everything = (linear, profile, clamping, kernels, tokens, recipes, mlp, memory, accumulation)
+    sections = {section.__name__: section for section in everything}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
+    parser.add_argument("--plot", metavar="FILE.png", help="plot the linear section")
+    parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, at tiny sizes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(sections)}")
+    if not arguments.dry_run and not torch.cuda.is_available():
+        parser.error("torch finds no GPU. --dry-run tries the script without one.")
+
+    torch.manual_seed(0)
+    bench = Bench(arguments.dry_run)
+    sections["linear"] = partial(linear, plot=arguments.plot)
+    print(f"# {'DRY RUN, not a measurement: ' * bench.dry_run}{bench.ops.description}\n")
+    print(f"torch {torch.__version__}. Copy bandwidth: {bench.copy_rate / 1e9:.2f} TB/s.")
+    if not TORCHAO_RECIPES:
+        print("torchao is not installed, so its figures are left out: pip install torchao==0.17.0.")
+    for name in arguments.sections or sections:
+        sections[name](bench)
+
+
+if __name__ == "__main__":
+    main()

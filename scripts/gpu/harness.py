@@ -1,0 +1,86 @@
+"""Timing, checks and tables for the GPU benchmarks."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from tests.gpu.devices import guarded_torch_ops
+from tests.gpu.mirror import Mirror
+from tests.gpu.torch_ops import TorchOps
+
+
+class Bench:
+    """A dry run takes the CPU's kernels and 1/64 of each size. It tries the script; its times mean nothing."""
+
+    def __init__(self, dry_run: bool) -> None:
+        self.dry_run = dry_run
+        self.device = "cpu" if dry_run else "cuda"
+        self.ops = TorchOps(self.device)
+        self.mirror = Mirror(guarded_torch_ops(self.device))
+        self._cache_flusher = self.ops.empty([self.size(16384) ** 2], "uint8")
+        source, copy = (self.random(self.size(32768), self.size(16384)) for _ in range(2))
+        self.copy_rate = 2 * source.nbytes / self.time(lambda: copy.copy_(source))  # bytes a millisecond
+
+    def size(self, full: int) -> int:
+        return -(-full // 1024) * 16 if self.dry_run else full
+
+    def random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=torch.bfloat16)
+
+    def compile(self, function: Callable) -> Callable:
+        torch._dynamo.reset()
+        return function if self.dry_run else torch.compile(function, dynamic=False)
+
+    def time(self, work: Callable[[], object]) -> float:
+        """Return the median GPU time in ms, from a cold L2. The GPU waits until all the work is queued."""
+        work()
+        if self.dry_run:
+            began = time.perf_counter()
+            work()
+            return 1e3 * (time.perf_counter() - began)
+        times, head_start = [], 2_000_000
+        while len(times) < 21:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(head_start)
+            self._cache_flusher.zero_()
+            start.record()
+            work()
+            end.record()
+            host_was_late = start.query()
+            end.synchronize()
+            if not host_was_late:
+                times.append(start.elapsed_time(end))
+            elif (head_start := 2 * head_start) > 2_000_000_000:
+                raise RuntimeError("The work waits for the GPU, so its GPU time can't be taken.")
+        return statistics.median(times)
+
+    def check_against_cpu(self, op: str, inputs: dict, options: dict) -> None:
+        arrays = {name: self.mirror.other.download(x) for name, x in inputs.items() if x is not None}
+        self.mirror.run(op, arrays, **options)
+
+    def time_op(self, op: str, inputs: dict, options: dict) -> tuple[float, float]:
+        """Return the time, and the share of copy bandwidth with each input and output counted once."""
+        outputs = self.ops.run(op, inputs, **options)
+        moved = sum(x.nbytes for x in (*inputs.values(), *outputs.values()) if x is not None)
+        ms = self.time(lambda: self.ops.run(op, inputs, **options))
+        return ms, moved / ms / self.copy_rate
+
+
+def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    return float((got.detach().float() - wanted.float()).norm() / wanted.float().norm())
+
+
+def check(name: str, got: torch.Tensor, wanted: torch.Tensor, limit: float) -> None:
+    if not (error := relative_error(got, wanted)) <= limit:
+        raise AssertionError(f"{name} is off by {error:.3g}, and the limit is {limit}.")
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n## {title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
+    for row in rows:
+        cells = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)

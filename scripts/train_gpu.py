@@ -1,0 +1,110 @@
+"""Trains a small byte-level transformer through the kernels and in bf16, and compares validation losses.
+
+    python -m scripts.train_gpu [--recipes fp4,fp8] [--steps 1000] [--dry-run]
+
+The text is torch's own Python source. It needs torch and no Paddle.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from paddle_fp4.core.recipe import PRESETS
+from scripts.gpu.harness import print_table
+from scripts.gpu.model import Bf16Linear, Block, KernelLinear, MakeLinear, initialize, normalize
+from tests.gpu.torch_ops import TorchOps
+
+SEEDS = (0, 1)
+VALIDATION_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int = 512
+    layers: int = 4
+    length: int = 256
+    batch: int = 64
+
+
+class Model(nn.Module):
+    def __init__(self, make: MakeLinear, size: Size) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(256, size.width)
+        self.positions = nn.Parameter(torch.empty(size.length, size.width))
+        self.blocks = nn.Sequential(*(Block(make, size.width, 3 * size.width, 8, 8) for _ in range(size.layers)))
+        self.head = Bf16Linear(size.width, 256)
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        """Return the loss of predicting each next byte."""
+        text = text.long()
+        logits = self.head(normalize(self.blocks(self.embedding(text[:, :-1]) + self.positions)))
+        return functional.cross_entropy(logits.float().flatten(0, 1), text[:, 1:].flatten())
+
+
+def load_batches(size: Size) -> torch.Tensor:
+    text = b"".join(path.read_bytes() for path in sorted(Path(torch.__file__).parent.rglob("*.py")))
+    count = len(text) // (size.length + 1) // size.batch * size.batch
+    lines = torch.frombuffer(bytearray(text), dtype=torch.uint8)[: count * (size.length + 1)].view(count, -1)
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return lines[order].unflatten(0, (-1, size.batch))
+
+
+def train(make: MakeLinear, size: Size, batches: torch.Tensor, steps: int, seed: int) -> float:
+    torch.manual_seed(seed)
+    model = initialize(Model(make, size)).to(batches.device)
+    validation, training = batches[:VALIDATION_BATCHES], batches[VALIDATION_BATCHES:]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.5e-3, betas=(0.9, 0.95), weight_decay=0.1)
+
+    def rate(step: int) -> float:
+        return min((step + 1) / (0.08 * steps), 0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
+    for step in range(steps):
+        model(training[step % len(training)]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    with torch.no_grad():
+        return statistics.mean(float(model(batch)) for batch in validation)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--recipes", default="fp4", help=f"any of {','.join(PRESETS)}")
+    parser.add_argument("--steps", type=int, help="default: 1000, or 20 in a dry run")
+    parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, with a tiny model")
+    arguments = parser.parse_args()
+    recipes = arguments.recipes.split(",")
+    if unknown := set(recipes) - set(PRESETS):
+        parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(PRESETS)}")
+    if not arguments.dry_run and not torch.cuda.is_available():
+        parser.error("torch finds no GPU. --dry-run tries the script without one.")
+
+    ops = TorchOps("cpu" if arguments.dry_run else "cuda")
+    size = Size(width=128, layers=1, length=32, batch=8) if arguments.dry_run else Size()
+    steps = arguments.steps or (20 if arguments.dry_run else 1000)
+    batches = load_batches(size).to(ops.device)
+    makers = {"bf16": Bf16Linear} | {recipe: partial(KernelLinear, ops, recipe) for recipe in recipes}
+    means = {}
+
+    def row(name: str) -> tuple[object, ...]:
+        losses = [train(makers[name], size, batches, steps, seed) for seed in SEEDS]
+        means[name] = statistics.mean(losses)
+        return name, *losses, f"{means[name] / means['bf16'] - 1:+.2%}"
+
+    title = f"{'DRY RUN: ' * arguments.dry_run}Validation loss after {steps} steps on {ops.description}"
+    print_table(title, ["linears", *(f"seed {seed}" for seed in SEEDS), "mean over bf16's"], map(row, makers))
+
+
+if __name__ == "__main__":
+    main()
