@@ -1,6 +1,6 @@
 """The kernels and steps on one GPU, beside bf16 and torchao, as Markdown. It needs torch and no Paddle.
 
-    python -m scripts.bench_gpu [SECTION ...] [--plot FILE.png] [--dry-run]
+python -m scripts.bench_gpu [SECTION ...] [--plot FILE.png] [--dry-run]
 """
 
 from __future__ import annotations
@@ -20,7 +20,13 @@ from scripts.gpu.model import Bf16Linear, Block, KernelLinear, initialize, new_h
 from scripts.gpu.steps import LinearProblem, MlpProblem, record_calls
 
 # Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
-SHAPES = [(8192, 4096, 6144), (8192, 4096, 4096), (8192, 4096, 28672), (8192, 14336, 4096), (16384, 8192, 7168)]
+SHAPES = [
+    (8192, 4096, 6144),
+    (8192, 4096, 4096),
+    (8192, 4096, 28672),
+    (8192, 14336, 4096),
+    (16384, 8192, 7168),
+]
 TORCHAO_RECIPES = ("tensorwise", "rowwise") if importlib.util.find_spec("torchao") else ()
 
 
@@ -138,7 +144,11 @@ def kernels(bench: Bench) -> None:
             # Compiled arithmetic may break a tie differently.
             check(name, work()[1].view(torch.uint8), own["codes"], 0.01)
             ms = bench.time(work)
-            yield name, ms, f"{(x.nbytes + own['codes'].nbytes + own['scales'].nbytes) / ms / bench.copy_rate:.0%}"
+            yield (
+                name,
+                ms,
+                f"{(x.nbytes + own['codes'].nbytes + own['scales'].nbytes) / ms / bench.copy_rate:.0%}",
+            )
 
     print_table("Kernels on 16384 x 8192 bf16", ["kernel", "ms", "share of copy bandwidth"], rows())
 
@@ -203,7 +213,9 @@ def accumulation(bench: Bench) -> None:
                 a, b = (bench.random(256, bench.size(depth)) + mean for _ in range(2))
                 a, b = a.to(dtype), b.to(torch.float8_e4m3fn)
                 inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
-                out = bench.ops.run("gemm", inputs, depth=a.shape[1], a_encoding=name, b_encoding="e4m3")["out"]
+                out = bench.ops.run("gemm", inputs, depth=a.shape[1], a_encoding=name, b_encoding="e4m3")[
+                    "out"
+                ]
                 yield f"{relative_error(out, a.double() @ b.double().T):.1e}"
 
     header = ["depth", "e4m3", "e4m3, mean 1", "e5m2", "e5m2, mean 1"]

@@ -40,7 +40,9 @@ class Model(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(256, size.width)
         self.positions = nn.Parameter(torch.empty(size.length, size.width))
-        self.blocks = nn.Sequential(*(Block(make, size.width, 3 * size.width, 8, 8) for _ in range(size.layers)))
+        self.blocks = nn.Sequential(
+            *(Block(make, size.width, 3 * size.width, 8, 8) for _ in range(size.layers))
+        )
         self.head = Bf16Linear(size.width, 256)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from tests.gpu.torch_ops import TorchOps
 
 
 class Bench:
-    """A dry run takes the CPU's kernels and 1/64 of each size. It tries the script; its times mean nothing."""
+    """A dry run takes the CPU's kernels and 1/64 of each size. Its times mean nothing."""
 
     def __init__(self, dry_run: bool) -> None:
         self.dry_run = dry_run

@@ -73,7 +73,9 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.qkv(normalize(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
-        mixed = functional.scaled_dot_product_attention(*qkv.split(self.heads, 1), is_causal=True, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(
+            *qkv.split(self.heads, 1), is_causal=True, enable_gqa=True
+        )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(normalize(x)).chunk(2, -1)
         return x + self.down(functional.silu(gate) * up)

@@ -44,7 +44,9 @@ class LinearProblem:
     def bf16(self) -> Step:
         x, weight, grad = self.x, self.weight.T.contiguous(), self.grad
         wanted = self._exact(x, self.weight)
-        return self._checked("bf16", lambda: (x @ weight.T, grad @ weight, (grad.T @ x).T), wanted, [0.01] * 3)
+        return self._checked(
+            "bf16", lambda: (x @ weight.T, grad @ weight, (grad.T @ x).T), wanted, [0.01] * 3
+        )
 
     def torchao(self, recipe: str) -> Step:
         layer = torchao_linear(recipe, *self.weight.shape).to(self.bench.device)
@@ -62,7 +64,9 @@ class LinearProblem:
         """The ceiling: the library's three FP8 GEMMs, on operands that are ready."""
         x, weight = self.x.to(torch.float8_e4m3fn), self.weight.to(torch.float8_e4m3fn)
         grad = self.grad.to(torch.float8_e5m2)
-        pairs = [(a.contiguous(), b.contiguous().T) for a, b in [(x, weight.T), (grad, weight), (x.T, grad.T)]]
+        pairs = [
+            (a.contiguous(), b.contiguous().T) for a, b in [(x, weight.T), (grad, weight), (x.T, grad.T)]
+        ]
         one = torch.ones((), device=x.device)
 
         def step() -> list[torch.Tensor]:
@@ -127,7 +131,9 @@ class MlpProblem:
         return step
 
     def bf16(self) -> Step:
-        return self._checked("bf16", self._autograd(self.bench.compile(self._swiglu_mlp), torch.bfloat16), 0.02)
+        return self._checked(
+            "bf16", self._autograd(self.bench.compile(self._swiglu_mlp), torch.bfloat16), 0.02
+        )
 
     def product(self, recipe: str) -> Step:
         layer = linear.Plan(self.bench.ops, Recipe.preset(recipe).scheme, "bfloat16")
@@ -157,7 +163,9 @@ class Call:
     def label(self) -> str:
         shown = ("granularity", "a_encoding", "b_encoding", "expansion")
         words = [self.options[name] for name in shown if self.options.get(name)]
-        words += ["transposed"] * bool(self.options.get("transpose")) + ["DGE"] * ("dge_weight" in self.inputs)
+        words += ["transposed"] * bool(self.options.get("transpose")) + ["DGE"] * (
+            "dge_weight" in self.inputs
+        )
         return f"{self.op} ({', '.join(words)})" if words else self.op
 
 

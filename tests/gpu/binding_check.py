@@ -3,7 +3,6 @@
 import ctypes
 from pathlib import Path
 
-import numpy as np
 import paddle
 
 from paddle_fp4.core.devices import load_cuda

@@ -1,4 +1,4 @@
-"""Indices past 2^32, on the emulator. It runs only the ends of each grid, in memory that is mostly unmapped."""
+"""Indices past 2^32. The emulator runs only the ends of each grid, in memory that is mostly unmapped."""
 
 import math
 import mmap
@@ -63,7 +63,12 @@ def test_quantize_and_expand(ops, options):
         assert found == SKIPPED_ROWS * COLS + int(wanted)
     for expansion, transpose in [("values", False), ("values", True), ("operand", False), ("operand", True)]:
         if expansion == "values" or options["granularity"] != "tensor":
-            how = options | {"cols": COLS, "expansion": expansion, "transpose": transpose, "dtype": "bfloat16"}
+            how = options | {
+                "cols": COLS,
+                "expansion": expansion,
+                "transpose": transpose,
+                "dtype": "bfloat16",
+            }
             got, wanted = ops.run("expand", large, **how), NumpyOps().run("expand", small, **how)
             assert_ends_with(got["out"], wanted["out"], expansion, transpose)
 

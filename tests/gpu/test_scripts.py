@@ -8,7 +8,9 @@ import pytest
 
 from tests.gpu.devices import ROOT
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch; its CPU build will do")
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("torch"), reason="needs torch; its CPU build will do"
+)
 
 
 def dry_run(script):

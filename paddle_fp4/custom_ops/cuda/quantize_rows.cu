@@ -164,8 +164,9 @@ class Row {
   }
 
   FP4_DEVICE void encode(Scale scale, OperandTable table) const {
-    if (args_.out.format == Format::e2m1 && args_.rounding == Rounding::nearest_even && is_finite(scale.stored) &&
-        is_whole() && is_aligned(args_.out.codes, 4) && is_aligned(args_.operand, 8)) {
+    if (args_.out.format == Format::e2m1 && args_.rounding == Rounding::nearest_even &&
+        is_finite(scale.stored) && is_whole() && is_aligned(args_.out.codes, 4) &&
+        is_aligned(args_.operand, 8)) {
       return encode_whole_e2m1(scale.multiplier, table);
     }
     const Encoder encoder(args_);

@@ -56,7 +56,8 @@ uint32_t reduce(uint32_t mask, uint32_t value, Combine combine) {
 }  // namespace emulator
 
 inline uint32_t __ballot_sync(uint32_t mask, bool vote) {
-  return emulator::reduce(mask, uint32_t(vote) << threadIdx.x % 32, [](uint32_t a, uint32_t b) { return a | b; });
+  return emulator::reduce(mask, uint32_t(vote) << threadIdx.x % 32,
+                          [](uint32_t a, uint32_t b) { return a | b; });
 }
 inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
   return emulator::reduce(mask, value, [](uint32_t a, uint32_t b) { return a > b ? a : b; });
