@@ -51,9 +51,8 @@ def linears(x: paddle.Tensor, repeats: int) -> None:
         name: error(layer(x), stock(x), 1e-5 if name == "off" else 0.3) for name, layer in layers.items()
     }
     times = median_milliseconds({"stock": stock, **layers}, x, repeats)
-    print(
-        "| linear | ms | speed over `nn.Linear` | speed over `off` | output error |\n| --- | --- | --- | --- | --- |"
-    )
+    print("| linear | ms | speed over `nn.Linear` | speed over `off` | output error |")
+    print("| --- | --- | --- | --- | --- |")
     print(f"| `nn.Linear` | {times['stock']:.0f} | 1 | | |")
     for name in RECIPES:
         ratios = f"{times['stock'] / times[name]:.2f} | {times['off'] / times[name]:.2f}"
