@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from paddle_fp4.nlp.errors import ConfigError
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     """An aligned Markdown table. Columns after the first `text_columns` are numbers, set to the right."""
@@ -78,7 +80,7 @@ def plot(path: Path, panels: Mapping[str, Curves], x_label: str) -> None:
     """Save a PNG with one panel for each y label; the panels hold the same named curves."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6 * len(panels) + 1, 4.5), layout="constrained")
+    figure = Figure(figsize=(6 * len(panels) + 2, 4.5), layout="constrained")
     for axes, (y_label, curves) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
@@ -86,6 +88,9 @@ def plot(path: Path, panels: Mapping[str, Curves], x_label: str) -> None:
             axes.plot(x, y, label=name, linewidth=1.2)
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.3)
-    figure.axes[0].legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120, format="png")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=120, format="png")
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

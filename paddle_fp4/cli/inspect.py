@@ -38,12 +38,6 @@ def execute(args: argparse.Namespace) -> None:
     inputs.read_passages(args.data)
     request = {"model": inputs.find_model(args.model), "data": args.data, "tokens": args.tokens}
     result = ranks.run_task("inspection", request | {"variants": variants})
-    if args.plot and variants:
-        layers = result["layers"]
-        curves = {
-            label: (range(len(layers)), [layer["snr_db"][label] for layer in layers]) for label in variants
-        }
-        display.plot(args.plot, {"SNR of the output (dB)": curves}, "linear layer, in the model's order")
     if variants:
         first = next(iter(variants))
         result["layers"].sort(key=lambda layer: _worst_first(layer["snr_db"][first]))
@@ -51,6 +45,10 @@ def execute(args: argparse.Namespace) -> None:
         display.print_json(result)
     else:
         print(_describe(result, args.top))
+    if args.plot:
+        snrs = {label: [layer["snr_db"][label] for layer in result["layers"]] for label in variants}
+        curves = {label: (range(len(v)), sorted(v, key=_worst_first)) for label, v in snrs.items()}
+        display.plot(args.plot, {"SNR of the output (dB)": curves}, "linear layers, worst first")
 
 
 def _worst_first(snr: float) -> float:

@@ -58,9 +58,9 @@ def _seconds(name: str, text: str) -> float:
 
 
 def _steps(name: str, text: str) -> int:
-    if not text.isdecimal():
+    if not text.removesuffix(".0").isdecimal():
         raise ValueError(f"{name}={text!r} is not a whole number of steps. 0 turns it off.")
-    return int(text)
+    return int(text.removesuffix(".0"))
 
 
 def _patterns(name: str, text: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.nlp import files
 from paddle_fp4.nlp.errors import ConfigError
 
 
@@ -24,15 +25,11 @@ def _flag_name(key: str) -> str | None:
 
 def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A config's flags, under their environment names, and its other keys. A null leaves a flag unset."""
-    ours: dict[str, Any] = {}
-    others = {}
-    for key, value in config.items():
-        name = _flag_name(str(key))
-        if name is None:
-            others[key] = value
-        elif value is not None and ours.setdefault(name, value) != value:
-            raise ConfigError(f"{name} is set twice, to {ours[name]!r} and {value!r}. Keep one.")
-    return ours, others
+    names = {key: _flag_name(str(key)) for key in config}
+    ours = files.unique(
+        (name, config[key]) for key, name in names.items() if name and config[key] is not None
+    )
+    return ours, {key: config[key] for key, name in names.items() if name is None}
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
@@ -111,27 +108,39 @@ def requested_recipe() -> Recipe | None:
 
 def config_to_arguments(config: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
     """A config as a command line, with keys and choices in the letter case that the parser declares."""
-    actions = {option[2:].lower(): (option, a) for a in parser._actions for option in a.option_strings}
+    actions = parser._option_string_actions
+    by_lower_case = {option.lower(): option for option in actions}
     arguments = []
     for key, value in config.items():
         if value is None:
             continue
-        option, action = actions.get(key.lower(), (f"--{key}", None))
-        if f"--{key}" in parser._option_string_actions:
-            option = f"--{key}"
-        choices = {str(choice).lower(): str(choice) for choice in getattr(action, "choices", None) or ()}
+        option = f"--{key}" if f"--{key}" in actions else by_lower_case.get(f"--{key.lower()}", f"--{key}")
         items = value if isinstance(value, list | tuple) else [value]
-        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
-        words = [choices.get(word.lower(), word) for word in words]
+        words = [_as_word(item, actions.get(option)) for item in items]
         # argparse would take a separate "-1e-3" for an option.
         arguments += [f"{option}={words[0]}"] if len(words) == 1 else [option, *words]
     return arguments
 
 
+def _as_word(value: Any, action: argparse.Action | None) -> str:
+    word = json.dumps(value) if isinstance(value, dict) else str(value).strip()
+    if action is None:
+        return word
+    if action.type is int:
+        with contextlib.suppress(ValueError):
+            # Such as 300.0 or 1e4.
+            return str(int(float(word))) if not word.isdecimal() and float(word).is_integer() else word
+    spellings = {str(choice).lower(): str(choice) for choice in action.choices or ()}
+    if getattr(action.type, "__name__", "") == "strtobool":
+        spellings = {"on": "true", "off": "false"}
+    return spellings.get(word.lower(), word)
+
+
 def reject_unknown_keys(arguments: Sequence[str], parser: argparse.ArgumentParser) -> None:
     known = [option[2:] for option in parser._option_string_actions if option.startswith("--")]
     for key, _, _ in _options(arguments):
-        if key and key not in known:
+        # PaddleNLP accepts the start of a key, and configs that rely on it must go on working.
+        if key and not any(name.startswith(key) if parser.allow_abbrev else name == key for name in known):
             candidates = known + [name.removeprefix("FLAGS_").lower() for name in flags.FLAGS]
             nearest = difflib.get_close_matches(key.lower().removeprefix("flags_"), candidates, 1, cutoff=0)
             raise ConfigError(f"unknown key {key!r}. The nearest valid one is {nearest[0]!r}.")

@@ -91,8 +91,9 @@ _TOO_DEEP = f"nested more than {MAX_CONFIG_DEPTH} levels deep"
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise ConfigError(f"{key} is set twice, to different values. Keep one.")
+        mapping[key] = value
     return mapping
 
 

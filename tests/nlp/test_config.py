@@ -51,8 +51,20 @@ def test_the_config_beats_the_environment_for_as_long_as_it_is_exported(monkeypa
     assert os.environ["FLAGS_FP4_RECIPE"] == "fp8" and "FLAGS_FP4_CLIP" not in os.environ
 
 
+def test_nan_is_a_bad_value_not_a_second_one():
+    with pytest.raises(ConfigError, match="nan"):
+        config.export(config.split_config({"fp4_clip": float("nan")})[0])
+
+
+def test_the_start_of_a_key_passes_only_where_the_parser_takes_it(parser):
+    config.reject_unknown_keys(["--learning", "1"], parser)
+    parser.allow_abbrev = False
+    with pytest.raises(ConfigError, match="nearest valid one is 'learning_rate'"):
+        config.reject_unknown_keys(["--learning", "1"], parser)
+
+
 def test_other_keys_take_the_parsers_letter_case(parser):
-    keys = {"Learning_Rate": "-1e-3", "buffer_mb": "4", "save_strategy": "No", "names": ["a", "b"], "x": None}
+    keys = {"Learning_Rate": "-1e-3", "buffer_mb": 4.0, "save_strategy": "No", "names": ["a", "b"], "x": None}
     values = parser.parse_args(config.config_to_arguments(keys, parser))
     assert vars(values) == {
         "learning_rate": -1e-3,

@@ -20,7 +20,8 @@ pytestmark = [
 def test_a_paddleformers_llama_trains_in_fp4(tmp_path):
     config = tmp_path / "config.yaml"
     config.write_text(
-        f"fp4_recipe: fp4\nfp4_monitor: 3\noutput_dir: {tmp_path}\ndevice: cpu\ntensor_model_parallel_size: 2\n"
+        f"fp4_recipe: fp4\nfp4_monitor: 3\noutput_dir: {tmp_path}\ndevice: cpu\n"
+        "tensor_model_parallel_size: 2\n"
         # PaddleFormers 1.2.0 needs AMP for both of these.
         "amp_master_grad: false\nmax_grad_norm: 0\n"
         "max_steps: 3\nlogging_steps: 1\nlearning_rate: 1e-3\ndisable_tqdm: true\nreport_to: none\n"

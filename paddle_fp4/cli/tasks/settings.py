@@ -42,7 +42,7 @@ class DataArguments:
 
 def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any]:
     """Check the keys and build their dataclasses, which also starts fleet."""
-    parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments))
+    parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments), allow_abbrev=False)
     parser.error = config.raise_config_error
     defaults = _DEFAULTS | {"device": paddle.get_device().partition(":")[0]}
     if "save_steps" in settings:
