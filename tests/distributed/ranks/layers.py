@@ -40,14 +40,13 @@ from tests.distributed.ranks.layer_parts import (
     step,
 )
 
+# From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
+# Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
+INT8_WEIGHTS, ROUGH_SHARE = 1 << 15, 2.0**-6
+
 
 def regathering(on=True):
     return mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute=str(int(on)))
-
-
-def regather_limit(world):
-    """While the second gather is in flight, MC2 gives way to standard collectives, which round otherwise."""
-    return rounding_limit(world.dtype) if world.name == "mc2" else 0
 
 
 @contextlib.contextmanager
@@ -80,6 +79,8 @@ def compare_with_plain_layers(problem, name, steps=1):
             weight = fp4.quantize(tensor(problem.weight), "e4m3" if name == "w8a4" else "e2m1", "channel")
             if problem.grad.shape[-1] >= 256 and world.size != 3:
                 expected["dx"] = problem.grad @ array(weight.dequantize()).T
+        if problem.weight.size >= INT8_WEIGHTS and name != "off" and "dx" in expected:
+            assert_close(got, {"dx": expected.pop("dx")}, rounding_limit(world.dtype) + ROUGH_SHARE, what)
         assert_close(got, expected, rounding_limit(world.dtype), what)
         problem.x *= 0.5
         problem.grad *= 2
@@ -90,7 +91,8 @@ def compare_with_plain_layers(problem, name, steps=1):
 def check_each_layer_equals_plain_layers_on_its_shards(world):
     mc2_stand_in.calls.clear()
     for kind, name in itertools.product(KINDS, RECIPES):
-        compare_with_plain_layers(Problem.draw(world, kind), name, steps=2)
+        compare_with_plain_layers(Problem.draw(world, kind, cols=112), name, steps=2)
+        compare_with_plain_layers(Problem.draw(world, kind), name)
     assert bool(mc2_stand_in.calls) == (world.name == "mc2")
 
 
@@ -193,12 +195,12 @@ def check_every_stop_gradient_pattern(world):
             assert (meter.saved_bytes > 0) == wanted[1], what
             assert [leaf.grad is not None for leaf in leaves.values()] == list(wanted), what
             got = {part: array(leaf.grad) for part, leaf in leaves.items() if leaf.grad is not None}
-            assert_close(expected, got, regather_limit(world) if mode == "regather" else 0, what)
+            assert_close(expected, got, 0, what)
 
 
 def check_regathering_saves_one_shard_and_changes_nothing(world):
     for name, recipe in RECIPES.items():
-        problem, results, counts = Problem.draw(world, "column_sequence", (16,)), [], []
+        problem, results, counts = Problem.draw(world, "column_sequence", (16,), cols=112), [], []
         for on in (False, True):
             paddle.seed(0)
             with regathering(on):
@@ -206,10 +208,16 @@ def check_regathering_saves_one_shard_and_changes_nothing(world):
             meter.reset()
             results.append(problem.run(layer))
             counts.append((meter.saved_bytes, meter.gathered_bytes))
-        assert_close(*results, regather_limit(world), name)
+        assert_close(*results, 0, name)
         # A tensor-wide scale is 4 bytes, however many rows there are.
         assert 0 <= counts[1][0] * world.size - counts[0][0] <= 4 * world.size, name
         assert counts[1][1] == 2 * counts[0][1], name
+
+
+def check_regathering_at_a_size_that_mc2_takes_both_ways(world):
+    problem = Problem.draw(world, "column_sequence")
+    with regathering():
+        compare_with_plain_layers(problem, "fp4")
 
 
 def check_backward_computes_while_collectives_are_in_flight(world):
