@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import paddle
-from paddle._C_ops import _run_custom_op
 
 from paddle_fp4.core.library import format_options, signature
 from paddle_fp4.ops.portable import PortableOps
@@ -25,7 +24,7 @@ class NativeOps(PortableOps):
         if op == "gemm" and not (self._own_gemm and (self._own_plain_gemm or _is_quantized(inputs, options))):
             return super().run(op, inputs, **options)
         input_names, output_names = signature(op)
-        outputs = _run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), format_options(options))
+        outputs = paddle._C_ops._run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), format_options(options))
         return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}
 
 
