@@ -6,9 +6,9 @@ Names are loaded on first use, so that `paddle_fp4.core` works without Paddle an
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from typing import Any
 
+from paddle_fp4.core.requirements import require_paddle
 from paddle_fp4.version import __version__
 
 _MODULES = {
@@ -38,11 +38,8 @@ __all__ = ["__version__", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'paddle_fp4' has no attribute {name!r}")
-    if not _HOMES[name].startswith("core.") and importlib.util.find_spec("paddle") is None:
-        raise ImportError(
-            f"paddle_fp4.{name} needs PaddlePaddle, which is not installed. Run `pip install paddlepaddle` "
-            "for the CPU, or install Paddle's build for your GPU or NPU."
-        )
+    if not _HOMES[name].startswith("core."):
+        require_paddle(f"paddle_fp4.{name}")
     globals()[name] = getattr(importlib.import_module(f"paddle_fp4.{_HOMES[name]}"), name)
     return globals()[name]
 

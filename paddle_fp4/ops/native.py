@@ -24,7 +24,9 @@ class NativeOps(PortableOps):
         if op == "gemm" and not (self._own_gemm and (self._own_plain_gemm or _is_quantized(inputs, options))):
             return super().run(op, inputs, **options)
         input_names, output_names = signature(op)
-        outputs = paddle._C_ops._run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), format_options(options))
+        outputs = paddle._C_ops._run_custom_op(
+            f"fp4_{op}", *map(inputs.get, input_names), format_options(options)
+        )
         return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import paddle
 import pytest
 
+import paddle_fp4
 from paddle_fp4.core.library import format_options, signature
 from paddle_fp4.ops import binding, ops_for
 
@@ -130,3 +131,9 @@ def test_without_a_compiler_it_says_why_it_is_slow(tmp_path):
     out, err = chosen.communicate()
     assert out.strip() == str(0x27) and "portable path" in err and "'no-such-compiler' was not found" in err
     assert "'no-such-compiler' was not found" in insisted.communicate()[1] and insisted.returncode == 1
+
+
+def test_paddle_2_is_refused_with_what_to_install(monkeypatch):
+    monkeypatch.setattr(paddle, "__version__", "2.6.2")
+    with pytest.raises(ImportError, match=r"needs PaddlePaddle 3, and 2.6.2 is installed.*pip install"):
+        paddle_fp4.__getattr__("quantize")

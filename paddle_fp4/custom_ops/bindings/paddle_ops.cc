@@ -4,6 +4,7 @@
 
 #include "api.h"
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 
 // paddle::Tensor::stream(). Only GPU builds define it, and naming it in C++ would need CUDA's and cuBLAS's
@@ -67,6 +68,16 @@ std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& input
   return outputs;
 }
 
+// Paddle 3.0 refuses an output that has no memory, so an empty one gets an element's worth.
+paddle::Tensor allocate_output(const Fp4Tensor& tensor, const paddle::Place& place) {
+  const std::vector<int64_t> shape = shape_of(tensor);
+  if (std::find(shape.begin(), shape.end(), 0) == shape.end())
+    return paddle::empty(shape, dtype_of(tensor), place);
+  paddle::Tensor made = paddle::empty({1}, dtype_of(tensor), place);
+  static_cast<phi::DenseTensor*>(made.impl().get())->Resize(phi::make_ddim(shape));
+  return made;
+}
+
 struct Scratch {
   paddle::Place place;
   std::vector<paddle::Tensor> held;
@@ -100,12 +111,9 @@ void run(paddle::CustomOpKernelContext* call) {
 
   Scratch scratch{first->place(), {}};
   // Never destroyed: Paddle's allocator may be gone first.
-  static const auto& not_produced =
-      *new paddle::Tensor(paddle::empty({0}, DataType::BOOL, paddle::CPUPlace()));
+  static const auto& not_produced = *new paddle::Tensor(allocate_output(kAbsent, paddle::CPUPlace()));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    paddle::Tensor made = outputs[i].rank < 0
-                              ? not_produced
-                              : paddle::empty(shape_of(outputs[i]), dtype_of(outputs[i]), scratch.place);
+    paddle::Tensor made = outputs[i].rank < 0 ? not_produced : allocate_output(outputs[i], scratch.place);
     outputs[i].data = made.numel() ? made.data() : nullptr;
     paddle::AssignTensorImpl(made, call->MutableOutputAt(i));
   }
