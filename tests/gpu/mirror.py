@@ -15,6 +15,7 @@ class Mirror(NumpyOps):
         self.calls = 0
 
     def run(self, op, inputs, **options):
+        self.calls += 1
         wanted = super().run(op, inputs, **options)
         got = self.run_on_device(op, inputs, **options)
         given = {name: (array.dtype.name, array.shape) for name, array in inputs.items() if array is not None}
@@ -26,7 +27,6 @@ class Mirror(NumpyOps):
                 assert_close(got[name], expected, 1e-5, label)
             else:
                 assert_same_bits(got[name], expected, label)
-        self.calls += 1
         return wanted
 
     def run_on_device(self, op, inputs, **options):

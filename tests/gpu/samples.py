@@ -50,6 +50,8 @@ def hard_rows(cols, dtype):
         -np.abs(gauss) - 1,
         # One warp sees only small values, which makes nearly all the others candidates.
         np.where(place // 256 % 2 == 0, gauss * 1e-3, gauss),
+        # Each warp has 20 spikes, so together they are just short of 1% of the row.
+        np.where((place < cols // 8) & (place % 8 == 0) & (place % 256 < 160), gauss + 99, gauss),
         gauss * tiny,
         np.tanh(gauss) * huge,
         np.where(place == 0, np.nan, gauss),

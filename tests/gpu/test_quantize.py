@@ -87,7 +87,7 @@ def test_rows_at_and_past_the_size_of_shared_memory(both, dtype, cols):
 @pytest.mark.parametrize(("dtype", "granularity"), list(product(FLOATS, GRANULARITIES)))
 def test_clamping_in_every_granularity(anywhere, dtype, granularity):
     rows = hard_rows(333, dtype)
-    samples = [rows[:13], rows[:15], rows, rows[7:8]] if granularity == "tensor" else [rows]
+    samples = [rows[:14], rows[:16], rows, rows[7:8]] if granularity == "tensor" else [rows]
     for x, format in product(samples, ("e2m1", "e5m2")):
         x = x.T if granularity == "channel" else x
         round_trip(anywhere, x, format=format, granularity=granularity, below=5, above=3)
