@@ -1,5 +1,7 @@
 """Between NumPy and Paddle, whose own `numpy()` gives bf16 as integers."""
 
+from contextlib import contextmanager
+
 import ml_dtypes
 import numpy as np
 import paddle
@@ -31,3 +33,15 @@ def array(x):
 
 def run_backward(y, grad):
     paddle.autograd.backward([y], [tensor(grad, str(y.dtype).split(".")[-1].lower())])
+
+
+@contextmanager
+def auto_cast(level, dtype):
+    """Paddle switches auto_cast off on the CPU, so this sets the state that it sets on a GPU."""
+    state = paddle.base.core._get_amp_attrs()
+    before = state._amp_level, state._amp_dtype
+    state._amp_level, state._amp_dtype = getattr(paddle.base.core.AmpLevel, level), dtype
+    try:
+        yield
+    finally:
+        state._amp_level, state._amp_dtype = before

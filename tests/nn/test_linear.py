@@ -1,7 +1,6 @@
 """One linear layer on one process, under every recipe."""
 
 import gc
-from contextlib import contextmanager
 from itertools import product
 
 import numpy as np
@@ -15,7 +14,7 @@ import paddle_fp4 as fp4
 from paddle_fp4.core.meter import meter
 from paddle_fp4.ops import ops_for
 from tests import reference
-from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
+from tests.tensors import RECIPES, array, auto_cast, normal, rounded, run_backward, tensor
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -35,18 +34,6 @@ def step(layer, x, grad):
     y = layer(x)
     run_backward(y, grad)
     return [array(t) for t in (y, x.grad, layer.weight.grad, layer.bias.grad)]
-
-
-@contextmanager
-def auto_cast(level, dtype):
-    """Paddle switches auto_cast off on the CPU, so this sets the state that it sets on a GPU."""
-    state = paddle.base.core._get_amp_attrs()
-    before = state._amp_level, state._amp_dtype
-    state._amp_level, state._amp_dtype = getattr(paddle.base.core.AmpLevel, level), dtype
-    try:
-        yield
-    finally:
-        state._amp_level, state._amp_dtype = before
 
 
 MIXED = [(name, {option: False}) for name in ("fp4", "msamp", "mxfp4") for option in ("weight", "activation")]

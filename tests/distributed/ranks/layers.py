@@ -1,6 +1,5 @@
 """The parallel layers under every recipe, on each backend, with gloo as Paddle ships it."""
 
-import contextlib
 import gc
 import itertools
 import logging
@@ -39,6 +38,7 @@ from tests.distributed.ranks.layer_parts import (
     rounding_limit,
     step,
 )
+from tests.tensors import auto_cast
 
 # From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
 # Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
@@ -47,18 +47,6 @@ INT8_WEIGHTS, ROUGH_SHARE = 1 << 15, 2.0**-6
 
 def regathering(on=True):
     return mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute=str(int(on)))
-
-
-@contextlib.contextmanager
-def auto_cast(level, dtype):
-    """Paddle's turns itself off on a CPU. This sets the state that it sets elsewhere."""
-    state = paddle.base.core._get_amp_attrs()
-    before = state._amp_level, state._amp_dtype
-    state._amp_level, state._amp_dtype = getattr(paddle.base.core.AmpLevel, level), dtype
-    try:
-        yield
-    finally:
-        state._amp_level, state._amp_dtype = before
 
 
 def compare_with_plain_layers(problem, name, steps=1):
