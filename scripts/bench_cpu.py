@@ -79,6 +79,14 @@ def mlps(x: paddle.Tensor, repeats: int) -> None:
             print(f"| {name}, `{recipe}` | {cells} | {', '.join(saved)} |")
 
 
+def call_cost() -> None:
+    """At two tokens only the host's work is left, which a GPU would wait for too."""
+    x = paddle.randn([2, 128])
+    x.stop_gradient = False
+    times = median_milliseconds({"stock": paddle.nn.Linear(128, 16), "fp4": fp4.Linear(128, 16, recipe="fp4")}, x, 999)
+    print(f"At 2 x 128 x 16: `fp4` {times['fp4']:.2f} ms, `nn.Linear` {times['stock']:.2f} ms.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
@@ -92,6 +100,8 @@ def main() -> None:
     linears(x, repeats)
     print()
     mlps(x, repeats)
+    print()
+    call_cost()
 
 
 if __name__ == "__main__":
