@@ -114,15 +114,19 @@ class BufferOps(ABC):
             if tensor.rank >= 0:
                 outputs[name] = self.empty(tensor.shape[: tensor.rank], DTYPES[tensor.dtype])
                 tensor.data = self.address(outputs[name])
-        scratch = []
+        scratch, failures = [], []
 
         def allocate(_: int, size: int) -> int:
-            scratch.append(self.empty([max(size, 1)], "uint8"))
+            try:
+                scratch.append(self.empty([max(size, 1)], "uint8"))
+            except Exception as failure:  # it can't cross the C call
+                failures.append(failure)
+                return 0
             return self.address(scratch[-1])
 
         context = _Context(self.stream(), _ALLOCATOR(allocate), None)
         if error := library().fp4_run(*call, self.device.encode(), ctypes.byref(context)):
-            raise RuntimeError(error.decode())
+            raise failures[0] if failures else RuntimeError(error.decode())
         return outputs
 
     def _describe(self, array: Array | None) -> _Tensor:

@@ -145,3 +145,14 @@ def test_more_than_2_to_the_31_elements():
 def test_ops_refuse_what_would_overrun_a_buffer(op, inputs, options, message):
     with pytest.raises(ValueError, match=message):
         NumpyOps().run(op, inputs, **options)
+
+
+def test_running_out_of_scratch_memory_is_an_exception():
+    class Short(NumpyOps):
+        def empty(self, shape, dtype):
+            if dtype == "uint8":
+                raise MemoryError("no scratch")
+            return super().empty(shape, dtype)
+
+    with pytest.raises(MemoryError, match="no scratch"):
+        Source(normal(4, 4)).evaluate(Short(), sums=True)

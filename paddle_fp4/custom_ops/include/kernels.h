@@ -5,19 +5,23 @@
 // thrown as std::exception.
 #pragma once
 
+#include <new>
+
 #include "types.h"
 
 namespace fp4 {
 
 struct Context {
   void* stream;
-  // Device memory that stays valid for work queued on `stream` during this call.
+  // Device memory that stays valid for work queued on `stream` during this call; null if there is none.
   void* (*allocate)(void* owner, int64_t bytes);
   void* owner;
 
   template <typename T>
   T* scratch(int64_t count) const {
-    return static_cast<T*>(allocate(owner, count * int64_t(sizeof(T))));
+    void* data = allocate(owner, count * int64_t(sizeof(T)));
+    if (!data) throw std::bad_alloc();
+    return static_cast<T*>(data);
   }
 };
 
