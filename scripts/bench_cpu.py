@@ -83,7 +83,9 @@ def call_cost() -> None:
     """At two tokens only the host's work is left, which a GPU would wait for too."""
     x = paddle.randn([2, 128])
     x.stop_gradient = False
-    times = median_milliseconds({"stock": paddle.nn.Linear(128, 16), "fp4": fp4.Linear(128, 16, recipe="fp4")}, x, 999)
+    times = median_milliseconds(
+        {"stock": paddle.nn.Linear(128, 16), "fp4": fp4.Linear(128, 16, recipe="fp4")}, x, 999
+    )
     print(f"At 2 x 128 x 16: `fp4` {times['fp4']:.2f} ms, `nn.Linear` {times['stock']:.2f} ms.")
 
 
