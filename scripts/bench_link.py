@@ -71,7 +71,7 @@ def run_on(hosts: list[str]) -> str:
 def operation_rows() -> Iterable[list[object]]:
     for operation in OPERATIONS:
         gathers = operation is fp4.all_gather_matmul
-        shape = (2048, 4096, 1024) if gathers else (2048, 4096, 512)
+        shape = (8192, 1024, 1024) if gathers else (8192, 2048, 256)
         for packed in (False, True):
             x, w = operands(gathers, *shape, packed)
             calls = {"GEMM": partial(fp4.matmul, operands(False, *shape, packed)[0], w)}
@@ -118,7 +118,7 @@ def on_each_rank() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mbit", type=int, default=1000, help="the link's rate each way (default: 1000)")
+    parser.add_argument("--mbit", type=int, default=400, help="the link's rate each way (default: 400)")
     mbit = parser.parse_args().mbit
     if os.geteuid() != 0 or not shutil.which("tc"):
         sys.exit("Making network namespaces needs root, and the ip and tc of iproute2.")

@@ -18,7 +18,7 @@ from paddle_fp4.core.tensor import Matrix, nbytes
 MAX_CHUNKS = 8
 # Below these, a collective is all latency and a GEMM spends its time reading the weight.
 MIN_CHUNK_BYTES = 256 * 1024
-MIN_CHUNK_ROWS = 256
+MIN_CHUNK_ROWS = 1024
 
 
 def split(rows: int, copies: int, total_bytes: int) -> list[tuple[int, int]]:
