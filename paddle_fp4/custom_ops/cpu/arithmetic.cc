@@ -108,6 +108,7 @@ void CpuKernels::dge(const Context&, const DgeArgs& args) const {
 }
 
 void CpuKernels::sum(const Context&, const SumArgs& args) const {
+  prefer_huge_pages(args.out.data, args.rows * args.cols * size_of(args.out.dtype));
   for_each_run(args.rows, args.cols, [&](int64_t row, int64_t col, int64_t count) {
     const int64_t offset = row * args.cols + col;
     float values[kRun];

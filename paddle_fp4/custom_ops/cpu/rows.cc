@@ -1,7 +1,6 @@
 #include "rows.h"
 
 #include <omp.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 
@@ -121,14 +120,6 @@ int thread_count() {
     return text && std::atoi(text) > 0 ? std::atoi(text) : omp_get_max_threads();
   }();
   return count;
-}
-
-void prefer_huge_pages(void* data, int64_t bytes) {
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t address = reinterpret_cast<int64_t>(data);
-  const int64_t first = round_up(address, kHugePage), last = (address + bytes) / kHugePage * kHugePage;
-  // Only advice: a system that refuses it loses nothing else.
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 }
 
 void multiply(float* values, int64_t count, float factor) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "huge_pages.h"
 #include "kernels.h"
 #include "rounding.h"
 
@@ -28,9 +29,6 @@ inline float amax_from_bits(uint32_t bits) { return bits < kInfinityBits ? from_
 void multiply(float* values, int64_t count, float factor);
 void multiply(float* values, int64_t count, Factors factors, int64_t offset);
 void add(float* values, int64_t count, Input other, int64_t offset);
-
-// Fresh memory costs a page fault for each 4 KiB, which rivals the kernels themselves.
-void prefer_huge_pages(void* data, int64_t bytes);
 
 template <typename T>
 T* large_scratch(const Context& context, int64_t count) {

@@ -2,6 +2,7 @@
 #include <map>
 #include <memory>
 
+#include "huge_pages.h"
 #include "shared_memory.h"
 
 namespace fp4::peer {
@@ -25,7 +26,10 @@ class CpuTransport final : public Transport {
 
   bool queues_work() const override { return false; }
   void* fork(void* stream) override { return stream; }
-  void copy(void*, void* to, const void* from, int64_t bytes) override { memcpy(to, from, bytes); }
+  void copy(void*, void* to, const void* from, int64_t bytes) override {
+    prefer_huge_pages(to, bytes);
+    memcpy(to, from, bytes);
+  }
   void signal(void*, Flag& flag, uint32_t value) override { raise_flag(flag, value); }
   void wait(void*, const Flag& flag, uint32_t value, const std::function<void()>& check) override {
     wait_for_flag(flag, value, check);

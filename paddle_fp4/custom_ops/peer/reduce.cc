@@ -46,7 +46,8 @@ class Reduction {
       const int to = operation_.after(step);
       if (splits) multiply(first_row(to), row_count(to));
       void* copies = operation_.fork();
-      window.put(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_, row_count(to) * row_bytes_);
+      window.offer(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_,
+                   row_count(to) * row_bytes_);
       window.mark_sent(copies, to, 0);
     }
     if (splits) multiply(first_row(rank), row_count(rank));
@@ -67,16 +68,31 @@ class Reduction {
     call_.kernels().sum(copies, args);
     for (int step = 0; step < operation_.size; ++step) {
       const int to = operation_.after(step);
-      if (to != rank) window.put(copies.stream, to, own, own, row_count(rank) * row_bytes_);
+      if (to != rank) window.offer(copies.stream, to, own, own, row_count(rank) * row_bytes_);
       window.mark_sent(copies.stream, to, 1);
     }
   }
 
   void finish() {
-    SumArgs args = gathers_ ? await_total() : await_parts(operation_.stream());
+    if (!gathers_) return write(await_parts(operation_.stream()), 0);
+    Window& window = operation_.window();
+    for (int step = 0; step < operation_.size; ++step) {
+      const int from = operation_.after(-step);
+      const int64_t offset = total_ + first_row(from) * row_bytes_;
+      window.await(operation_.stream(), from, 1);
+      write({row_count(from), gemm_.b.rows, {window.offered(from, offset, offset)}, 1, part_dtype_},
+            first_row(from));
+    }
+  }
+
+  // Adds the bias and the addend, into the output's rows from `first` on.
+  void write(SumArgs args, int64_t first) const {
+    const int64_t skipped = first * args.cols;
     args.bias = bias_;
-    args.addend = addend_;
-    args.out = out_;
+    if (addend_.data)
+      args.addend = {static_cast<const char*>(addend_.data) + skipped * size_of(addend_.dtype),
+                     addend_.dtype};
+    args.out = {static_cast<char*>(out_.data) + skipped * size_of(out_.dtype), out_.dtype};
     call_.kernels().sum(call_.context(), args);
   }
 
@@ -86,15 +102,9 @@ class Reduction {
     SumArgs args{row_count(rank), gemm_.b.rows, {}, operation_.size, part_dtype_};
     for (int from = 0; from < operation_.size; ++from) {
       if (from != rank) window.await(stream, from, 0);
-      args.parts[from] = window.at(from == rank ? product_ + first_row(rank) * row_bytes_ : parts_[from]);
+      args.parts[from] = window.offered(from, parts_[from], product_ + first_row(rank) * row_bytes_);
     }
     return args;
-  }
-
-  SumArgs await_total() const {
-    Window& window = operation_.window();
-    for (int from = 0; from < operation_.size; ++from) window.await(operation_.stream(), from, 1);
-    return {gemm_.a.rows, gemm_.b.rows, {window.at(total_)}, 1, part_dtype_};
   }
 
   void multiply(int64_t first, int64_t rows) const {

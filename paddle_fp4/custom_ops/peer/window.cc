@@ -58,6 +58,15 @@ void Window::put(void* stream, int rank, int64_t to, int64_t from, int64_t bytes
   bytes_put_ += bytes;
 }
 
+void Window::offer(void* stream, int rank, int64_t to, int64_t from, int64_t bytes) {
+  if (ranks_.transport().queues_work()) return put(stream, rank, to, from, bytes);
+  bytes_put_ += bytes;
+}
+
+const char* Window::offered(int sender, int64_t to, int64_t from) const {
+  return ranks_.transport().queues_work() && sender != ranks_.rank ? at(to) : memory_[sender] + from;
+}
+
 void Window::mark_sent(void* stream, int to_rank, int round) {
   ranks_.transport().signal(stream, ranks_.board(ranks_.rank).sent[slot_][to_rank], 2 * uses_ + round);
 }

@@ -32,6 +32,10 @@ class Window {
   void copy(void* stream, void* to, const void* from, int64_t bytes) const;
   // Copies from this rank's window into that of `rank`.
   void put(void* stream, int rank, int64_t to, int64_t from, int64_t bytes);
+  // As `put`, for data that the receiver reads once, at `offered`. Where no copy could run beside the
+  // computation, it reads the sender's window instead.
+  void offer(void* stream, int rank, int64_t to, int64_t from, int64_t bytes);
+  const char* offered(int sender, int64_t to, int64_t from) const;
   void mark_sent(void* stream, int to_rank, int round);
   void await(void* stream, int from_rank, int round);
 
