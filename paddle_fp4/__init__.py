@@ -25,9 +25,9 @@ _MODULES = {
         "ColumnSequenceParallelLinear",
         "RowSequenceParallelLinear",
         "MLP",
-        "convert",
         "freeze",
     ),
+    "compat.paddlenlp_layers": ("convert",),
     "compat.cpu_fleet": ("enable_cpu_fleet",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

@@ -196,10 +196,10 @@ def _concat(x: paddle.Tensor, rank: int, nranks: int, ring_id: int, *_: Any) -> 
 def _softmax_with_cross_entropy(
     logits: paddle.Tensor, label: paddle.Tensor, ignore_index: int, ring_id: int, rank: int, nranks: int
 ) -> tuple[paddle.Tensor, paddle.Tensor]:
-    loss, softmax = paddle.nn.functional.softmax_with_cross_entropy(
-        _concat(logits, rank, nranks, ring_id), label, ignore_index=ignore_index, return_softmax=True
-    )
-    return _own_columns(softmax.detach(), paddle.distributed.get_group(ring_id)), loss
+    functional = paddle.nn.functional
+    whole = _concat(logits, rank, nranks, ring_id)
+    loss = functional.cross_entropy(whole, label, ignore_index=ignore_index, reduction="none")
+    return _own_columns(functional.softmax(whole.detach()), paddle.distributed.get_group(ring_id)), loss
 
 
 def _on_cpu(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,9 +8,10 @@ from typing import Any
 import paddle
 
 from paddle_fp4 import nn
+from paddle_fp4.compat.paddlenlp_layers import convert
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.nlp import adapters, checkpoint, config
+from paddle_fp4.nlp import checkpoint, config
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.library import logger
 from paddle_fp4.nlp.monitor import FP4Monitor
@@ -38,7 +39,7 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
         return None
 
-    report = convert_model(trainer.model, recipe)
+    report = convert(trainer.model, recipe)
     logger().info(str(report))
     _check_some_converted(report, spread_over_stages=_stage_count(trainer.args) > 1)
     if flags.read("FLAGS_FP4_FREEZE"):
@@ -47,11 +48,6 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
     if interval := flags.read("FLAGS_FP4_MONITOR"):
         trainer.add_callback(FP4Monitor(interval))
     return report
-
-
-def convert_model(model: paddle.nn.Layer, recipe: Recipe) -> Report:
-    adapters.register_adapters()
-    return nn.convert(model, recipe)
 
 
 def _stage_count(args: Any) -> int:

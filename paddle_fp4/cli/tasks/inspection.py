@@ -14,7 +14,6 @@ from paddle_fp4.cli.tasks import corpus, models
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.nlp import quality
 from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.trainer import convert_model
 
 _DEFAULT_TOKENS = 512
 
@@ -45,7 +44,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         ).item()
 
     recipes = {label: inputs.recipe_of(flags) for label, flags in request["variants"].items()}
-    names = convert_model(model, fp4.Recipe.preset("off")).converted
+    names = fp4.convert(model, "off").converted
     layers: list[dict[str, Any]] = []
 
     def measure(name: str, layer: Any, arguments: tuple[paddle.Tensor, ...]) -> None:
@@ -59,7 +58,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     for hook in hooks:
         hook.remove()
     for label, recipe in recipes.items():
-        convert_model(model, recipe)
+        fp4.convert(model, recipe)
         snrs = [layer["snr_db"][label] for layer in layers]
         rows[label] = {"loss": loss(), "median_snr_db": statistics.median(snrs), "worst_snr_db": min(snrs)}
         worker.progress("loss under recipe", len(rows) - 1, len(recipes), label)

@@ -17,7 +17,6 @@ from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 import paddle_fp4 as fp4
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
-from paddle_fp4.nlp.trainer import convert_model
 
 folder = Path(sys.argv[1])
 fp4.enable_cpu_fleet()
@@ -121,15 +120,15 @@ def check_lora_layers_against_paddlenlps():
         layer.merge()
         merged = layer(paddle.to_tensor(x)).numpy()
         layer.unmerge()
-        assert convert_model(layer, fp4.Recipe.preset("off")).converted and isinstance(layer, cls)
+        assert fp4.convert(layer, "off").converted and isinstance(layer, cls)
         for ours, theirs in zip(output_and_gradients(layer, x), expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-4, err_msg=f"{cls.__name__} {options}")
 
-        convert_model(layer, fp4.Recipe.preset("fp4"))
+        fp4.convert(layer, "fp4")
         error = np.linalg.norm(output_and_gradients(layer, x)[0] - expected[0]) / np.linalg.norm(expected[0])
         assert 0.02 < error < 0.25, (cls, options, error)
 
-        convert_model(layer, fp4.Recipe.preset("off"))
+        fp4.convert(layer, "off")
         layer.merge()
         np.testing.assert_allclose(layer(paddle.to_tensor(x)).numpy(), merged, atol=1e-4)
 
@@ -137,7 +136,7 @@ def check_lora_layers_against_paddlenlps():
 def check_pissa_still_initialises_itself():
     layer, x = lora_layers.LoRALinear(16, 16, r=2, pissa=True), paddle.randn([3, 16])
     expected = x @ layer.weight
-    convert_model(layer, fp4.Recipe.preset("off"))
+    fp4.convert(layer, "off")
     np.testing.assert_allclose(layer(x).numpy(), expected.numpy(), atol=1e-4)
     assert layer.lora_B.abs().sum() > 0
 

@@ -1,7 +1,8 @@
-"""PaddleNLP's LoRA layers with a quantized base product. The low-rank branch keeps its precision."""
+"""Teaches `convert` PaddleNLP's layers. LoRA's base product is quantized, and its low-rank branch is not."""
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -11,7 +12,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, ReduceScatterOp
 
 from paddle_fp4 import nn
-from paddle_fp4.nn.convert import register_adapter
+from paddle_fp4.nn.convert import Report, register_adapter
 from paddle_fp4.nn.features import gather_features, split_features
 
 
@@ -99,10 +100,12 @@ _TARGETS: dict[str, dict[str, type[nn.QuantizedLinear]]] = {
 }
 
 
-def register_adapters() -> None:
-    """Teach `convert` those of PaddleNLP's layers that have been imported."""
+@functools.wraps(nn.convert)
+def convert(*args: Any, **kwargs: Any) -> Report:
+    # A model can hold PaddleNLP's layers only if they have been imported, so this imports nothing.
     for module, targets in _TARGETS.items():
         for name, target in targets.items():
             theirs = getattr(sys.modules.get(module), name, None)
             if theirs is not None:
                 register_adapter(theirs, lambda _, target=target: target)  # type: ignore[misc]
+    return nn.convert(*args, **kwargs)
