@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/setup.sh cpu,nlp,test
-exec python -m pytest "$@"
+# Whole files to each worker, since the tests of one file share their launches.
+exec python -m pytest --numprocesses 2 --dist loadfile "$@"
