@@ -6,8 +6,6 @@ Every patch applies to gloo groups or CPU tensors only, so NCCL and HCCL runs ar
 from __future__ import annotations
 
 import functools
-import os
-import socket
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +16,8 @@ from paddle.base import core
 from paddle.distributed import collective
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+from paddle_fp4.compat.stores import give_each_group_a_store, let_ranks_leave_in_any_order
 
 __all__ = ["enable_cpu_fleet"]
 
@@ -39,41 +39,12 @@ def enable_cpu_fleet() -> None:
 
     Call it on every rank, before `fleet.init`. Further calls do nothing.
     """
-    _give_each_group_a_store()
+    give_each_group_a_store()
+    let_ranks_leave_in_any_order()
     _complete_gloo_collectives()
     _order_pipeline_transfers()
     _supply_cpu_kernels()
     _broadcast_inputs_on_cpu()
-
-
-def _give_each_group_a_store() -> None:
-    """gloo groups all meet under the same store keys, so a rank can read another group's address."""
-    create = collective._new_process_group_impl
-    stores = []  # A store stops serving when it is collected.
-
-    @functools.wraps(create)
-    def create_group(backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kw: Any) -> Any:
-        if backend == "gloo":
-            store = _open_group_store(store, name, rank)
-            stores.append(store)
-        return create(backend, store, rank, size, name, *args, **kw)
-
-    collective._new_process_group_impl = create_group
-
-
-def _open_group_store(world_store: Any, group_name: str, rank: int) -> Any:
-    key = f"paddle_fp4/store/{group_name}"
-    if rank == 0:
-        host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
-        with socket.socket() as probe:
-            probe.bind((host, 0))
-            port = probe.getsockname()[1]
-        # A world size of 0 returns at once, so the address is published only when it is being served.
-        store = core.TCPStore(host, port, True, 0)
-        world_store.set(key, f"{host}:{port}")
-        return store
-    host, _, port_text = world_store.get(key).decode().rpartition(":")
-    return core.TCPStore(host, int(port_text), False, 0)
 
 
 def _complete_gloo_collectives() -> None:

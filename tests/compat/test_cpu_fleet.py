@@ -2,7 +2,14 @@ from pathlib import Path
 
 from tests.launcher import launch
 
+RANKS = Path(__file__).parent / "ranks"
+
 
 def test_stock_fleet_layers_and_collectives_match_one_process():
-    result = launch(Path(__file__).parent / "ranks" / "cpu_fleet_checks.py", nproc=4)
+    result = launch(RANKS / "cpu_fleet_checks.py", nproc=4)
     assert all("all checks passed" in log for log in result.rank_logs), result.describe()
+
+
+def test_a_rank_may_disconnect_while_another_is_exiting():
+    result = launch(RANKS / "late_exit.py", check=False)
+    assert result.returncode == 0, result.describe()
