@@ -25,7 +25,7 @@ paddle_fp4_setup() {
   stamp=$(
     cd "$root" || exit
     echo "CUDA=${PADDLE_FP4_BUILD_CUDA:-}"
-    find pyproject.toml setup.py paddle_fp4/custom_ops -type f ! -name '*.so' ! -name '*.pyc' -print0 |
+    find pyproject.toml setup.py native_build.py paddle_fp4/custom_ops -type f ! -name '*.so' ! -name '*.pyc' -print0 |
       sort -z | xargs -0 cat | cksum
   )
   if [[ $(cat "$venv/installed" 2>/dev/null) != "$extras $stamp" ]]; then
