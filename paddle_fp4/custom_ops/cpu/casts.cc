@@ -47,6 +47,7 @@ void CpuKernels::amax(const Context&, const Source& source, bool finite_only, fl
 
 void CpuKernels::evaluate(const Context& context, const EvaluateArgs& args) const {
   const Source& source = args.source;
+  if (args.out.data) prefer_huge_pages(args.out.data, source.rows * source.cols * size_of(args.out.dtype));
   const ColumnSums sums(context, source, args.column_sums);
   for_each_tile(source.rows, source.cols, [&](Tile& tile) {
     tile.read(source);
