@@ -16,7 +16,7 @@ from paddle_fp4.nlp.errors import ConfigError
 # Options that stand for a config key: option -> key, value's name, help.
 _SHORTHANDS = {
     "--backend": ("FLAGS_FP4_COMM", "NAME", "auto, collective, pipelined, peer or mc2"),
-    "--steps": ("max_steps", "N", "optimizer steps (default: 300)"),
+    "--steps": ("max_steps", "N", "optimizer steps (default: 250)"),
     "--data": ("data", "FILE", "text or JSON Lines (default: Python's language reference)"),
     "--model": ("model_name_or_path", "MODEL", "a folder or Hugging Face name (default: a new small Llama)"),
     "--output-dir": ("output_dir", "DIR", "where results go (default: a new folder under runs/)"),

@@ -14,7 +14,7 @@ from paddle_fp4.nlp import config
 from paddle_fp4.nlp.errors import ConfigError
 
 _DEFAULTS = {
-    "max_steps": 300,
+    "max_steps": 250,
     "learning_rate": 1e-3,
     "lr_scheduler_type": "cosine",
     "warmup_ratio": 0.1,
