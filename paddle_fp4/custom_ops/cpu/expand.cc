@@ -95,10 +95,7 @@ void CpuKernels::expand(const Context&, const ExpandArgs& args) const {
     tile.write(args.out, args.stride, args.transpose);
   });
   if (in.outliers.capacity == 0 || in.rows * in.cols == 0) return;
-  const int64_t groups = in.granularity == Granularity::token     ? in.rows
-                         : in.granularity == Granularity::channel ? in.cols
-                                                                  : 1;
-  parallel_ranges(groups, in.rows * in.cols, [&](int64_t begin, int64_t end) {
+  parallel_ranges(group_count(in), in.rows * in.cols, [&](int64_t begin, int64_t end) {
     for (int64_t group = begin; group < end; ++group) restore_outliers(args, group);
   });
 }

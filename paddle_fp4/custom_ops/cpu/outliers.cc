@@ -12,12 +12,6 @@ void set_index(Output index, int64_t slot, int64_t position) {
   if (index.dtype == DType::i64) static_cast<int64_t*>(index.data)[slot] = position;
 }
 
-int64_t get_index(Output index, int64_t slot) {
-  if (index.dtype == DType::i16) return static_cast<const int16_t*>(index.data)[slot];
-  if (index.dtype == DType::i32) return static_cast<const int32_t*>(index.data)[slot];
-  return static_cast<const int64_t*>(index.data)[slot];
-}
-
 }  // namespace
 
 // Deal the values into more lanes than are clamped at either end. Every lane's maximum is then at or
@@ -137,7 +131,7 @@ void restore_outliers(const ExpandArgs& args, int64_t group) {
     int64_t offsets[kRun];
     uint32_t codes[kRun];
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t position = get_index(outliers.index, slot + i);
+      const int64_t position = load_index(outliers, slot + i);
       int64_t row = group, col = position;
       if (in.granularity == Granularity::channel) std::swap(row, col);
       if (in.granularity == Granularity::tensor) row = position / in.cols, col = position % in.cols;

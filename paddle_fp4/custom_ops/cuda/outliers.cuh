@@ -5,17 +5,6 @@
 
 namespace fp4::gpu {
 
-FP4_INLINE int64_t group_count(const Packed& packed) {
-  if (packed.granularity == Granularity::tensor) return 1;
-  return packed.granularity == Granularity::token ? packed.rows : packed.cols;
-}
-
-FP4_DEVICE int64_t load_index(const Outliers& outliers, int64_t slot) {
-  if (outliers.index.dtype == DType::i16) return static_cast<const int16_t*>(outliers.index.data)[slot];
-  if (outliers.index.dtype == DType::i32) return static_cast<const int32_t*>(outliers.index.data)[slot];
-  return static_cast<const int64_t*>(outliers.index.data)[slot];
-}
-
 // `bits` are those of the value, as a T.
 template <typename T>
 FP4_DEVICE void store_outlier(const Outliers& outliers, int64_t slot, int64_t index, uint32_t bits) {

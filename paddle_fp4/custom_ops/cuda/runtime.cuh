@@ -4,9 +4,9 @@
 #include <cuda_runtime.h>
 
 #include <stdexcept>
-#include <string>
 
 #include "device.h"
+#include "errors.h"
 
 #define FP4_DEVICE __device__ __forceinline__
 
@@ -14,12 +14,6 @@ namespace fp4::gpu {
 
 constexpr int kWarp = 32;
 constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
-
-inline void check(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would report it again
-  throw std::runtime_error(std::string("CUDA failed to ") + what + ": " + cudaGetErrorString(status));
-}
 
 inline cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 

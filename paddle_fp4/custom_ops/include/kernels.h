@@ -92,6 +92,16 @@ struct Packed {
   Outliers outliers;
 };
 
+FP4_INLINE int64_t group_count(const Packed& p) {
+  return p.granularity == Granularity::token ? p.rows : p.granularity == Granularity::channel ? p.cols : 1;
+}
+
+FP4_INLINE int64_t load_index(const Outliers& outliers, int64_t slot) {
+  if (outliers.index.dtype == DType::i16) return static_cast<const int16_t*>(outliers.index.data)[slot];
+  if (outliers.index.dtype == DType::i32) return static_cast<const int32_t*>(outliers.index.data)[slot];
+  return static_cast<const int64_t*>(outliers.index.data)[slot];
+}
+
 struct QuantizeArgs {
   Source source;
   Scaling scaling;

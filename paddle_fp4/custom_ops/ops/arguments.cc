@@ -15,10 +15,6 @@ Granularity read_granularity(const Call& call, Format format) {
   return granularity;
 }
 
-int64_t group_count(const Packed& p) {
-  return p.granularity == Granularity::token ? p.rows : p.granularity == Granularity::channel ? p.cols : 1;
-}
-
 int64_t group_size(const Packed& p) {
   if (p.granularity == Granularity::tensor) return p.rows * p.cols;
   return p.granularity == Granularity::channel ? p.rows : p.cols;

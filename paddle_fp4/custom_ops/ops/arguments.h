@@ -10,7 +10,6 @@ namespace fp4 {
 
 Format read_format(const Call& call);
 Granularity read_granularity(const Call& call, Format format);
-int64_t group_count(const Packed& packed);
 int64_t group_size(const Packed& packed);
 Shape scales_shape(const Packed& packed);
 
