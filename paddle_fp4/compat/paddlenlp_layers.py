@@ -12,7 +12,7 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils.sequence_parallel_utils import AllGatherOp, ReduceScatterOp
 
 from paddle_fp4 import nn
-from paddle_fp4.nn.convert import Report, register_adapter
+from paddle_fp4.nn.convert import Report, register_counterpart
 from paddle_fp4.nn.features import gather_features, split_features
 
 
@@ -107,5 +107,5 @@ def convert(*args: Any, **kwargs: Any) -> Report:
         for name, target in targets.items():
             theirs = getattr(sys.modules.get(module), name, None)
             if theirs is not None:
-                register_adapter(theirs, lambda _, target=target: target)  # type: ignore[misc]
+                register_counterpart(theirs, target)
     return nn.convert(*args, **kwargs)

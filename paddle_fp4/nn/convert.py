@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -27,14 +27,10 @@ COUNTERPARTS: dict[type, type[QuantizedLinear]] = {
     sequence_parallel_utils.RowSequenceParallelLinear: layers.RowSequenceParallelLinear,
 }
 
-# Gives the QuantizedLinear class that a layer should become, or the reason why it can't.
-Adapter = Callable[[Layer], "type[QuantizedLinear] | str"]
-_adapters: dict[type, Adapter] = {}
 
-
-def register_adapter(cls: type, adapt: Adapter) -> None:
+def register_counterpart(cls: type, target: type[QuantizedLinear]) -> None:
     """Teach `convert` a class whose `forward` is not Paddle's. Subclasses that keep that `forward` follow."""
-    _adapters[cls] = adapt
+    COUNTERPARTS[cls] = target
 
 
 @dataclass(frozen=True)
@@ -108,7 +104,7 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
     cls = type(layer)
     if isinstance(layer, QuantizedLinear):
         return cls
-    known = next((base for base in cls.__mro__ if base in _adapters or base in COUNTERPARTS), None)
+    known = next((base for base in cls.__mro__ if base in COUNTERPARTS), None)
     if known is None:
         looks_linear = "Linear" in cls.__name__ and layer._parameters
         return "is not a class that can be converted" if looks_linear else None
@@ -116,8 +112,8 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
         return "has its own forward, which would be lost"
     if getattr(layer, "weight", None) is None or dtype_name(layer.weight.dtype) not in FLOAT_DTYPES:
         return f"has no weight in {', '.join(FLOAT_DTYPES)}"
-    target = _adapters[known](layer) if known in _adapters else COUNTERPARTS[known]
-    return target if isinstance(target, str) or issubclass(target, cls) else _joined(target, cls)
+    target = COUNTERPARTS[known]
+    return target if issubclass(target, cls) else _joined(target, cls)
 
 
 def _joined(ours: type, theirs: type) -> type[QuantizedLinear]:
