@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks, results
+from paddle_fp4.core.flags import SWITCHES
 from paddle_fp4.nlp import config, files
 from paddle_fp4.nlp.errors import ConfigError
 
@@ -21,7 +22,7 @@ _SHORTHANDS = {
     "--model": ("model_name_or_path", "MODEL", "a folder or Hugging Face name (default: a new small Llama)"),
     "--output-dir": ("output_dir", "DIR", "where results go (default: a new folder under runs/)"),
 }
-_TRUE, _FALSE = ("true", "1", "yes", "on"), ("false", "0", "no", "off", "none", "")
+_SWITCHES = SWITCHES | {"none": False, "": False}
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,8 +76,7 @@ def gather_settings(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str,
 
 
 def _switch_or_text(value: Any) -> bool | str:
-    word = str(value).strip().lower()
-    return word in _TRUE if word in _TRUE + _FALSE else str(value)
+    return _SWITCHES.get(str(value).strip().lower(), str(value))
 
 
 def output_folder(settings: dict[str, Any], command: str) -> Path:

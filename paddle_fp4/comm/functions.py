@@ -16,7 +16,7 @@ from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, parameter_gradients
 from paddle_fp4.ops.checks import check_matrices
 from paddle_fp4.ops.matmul import matmul
 
@@ -63,7 +63,7 @@ def _apply(
     keep: bool = False,
 ) -> tuple[Tensor, Matrix | None]:
     dtype, backend, group = check_matrices(x, w, bias), resolve_backend(backend), resolve_group(group)
-    rows = _output_rows(layout, list(x.shape), 1 if group is None else group.nranks)
+    rows = layout.output_rows(list(x.shape), 1 if group is None else group.nranks)
     if group is None:
         gathered = x if isinstance(x, QuantizedTensor) else x.detach()
         return matmul(x, w, bias), gathered if keep else None
@@ -73,22 +73,6 @@ def _apply(
     step = _FusedStep(plan, rows, keep, linear.Needs(*map(needs_gradient, (x, w, bias))))
     (y,) = apply_step(step, x, w, bias)
     return y, step.gathered.pop() if keep else None
-
-
-def _output_rows(layout: linear.Layout, shape: list[int], ranks: int) -> list[int]:
-    """Return all of the output's shape but its last size."""
-    if layout == linear.ROW:
-        return shape[:-1]
-    if len(shape) < 2:
-        raise ValueError(f"x has shape {shape}, but {layout.forward} needs an axis of rows before the last.")
-    if layout == linear.COLUMN_SEQUENCE:
-        return [shape[0] * ranks, *shape[1:-1]]
-    if shape[0] % ranks:
-        raise ValueError(
-            f"x has shape {shape}, but {layout.forward} splits axis 0 over {ranks} ranks. "
-            f"Pad it to a multiple of {ranks}."
-        )
-    return [shape[0] // ranks, *shape[1:-1]]
 
 
 class _FusedStep(Step):
@@ -119,8 +103,7 @@ class _FusedStep(Step):
         grads = linear.backward(self.plan, kept, Source(as_matrix(grad)), self.needs)
         return [
             None if grads.input is None else grads.input.reshape(self.input_shape),
-            grads.weight,
-            None if grads.bias is None else grads.bias.astype(self.bias_dtype),
+            *parameter_gradients(grads, self.bias_dtype),
         ]
 
 

@@ -14,14 +14,12 @@ from paddle_fp4.core.formats import check_choice, check_clip
 RECIPES = ("fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off")
 BACKENDS = ("auto", "collective", "pipelined", "peer", "mc2")
 
-_SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(
-    ("0", "false", "off", "no"), False
-)
+SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
 
 
 def _switch(name: str, text: str) -> bool:
-    check_choice(name, text.lower(), _SWITCHES)
-    return _SWITCHES[text.lower()]
+    check_choice(name, text.lower(), SWITCHES)
+    return SWITCHES[text.lower()]
 
 
 def _one_of(choices: tuple[str, ...]) -> Callable[[str, str], str]:

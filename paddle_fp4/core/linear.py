@@ -22,6 +22,23 @@ class Layout(NamedTuple):
     forward: str
     backward: str
 
+    def output_rows(self, shape: list[int], ranks: int) -> list[int]:
+        """Return all of the output's shape but its last size. Gathers and scatters are along axis 0."""
+        if self.forward not in ("all_gather_matmul", "matmul_reduce_scatter"):
+            return shape[:-1]
+        if len(shape) < 2:
+            raise ValueError(
+                f"x has shape {shape}, but {self.forward} needs an axis of rows before the last."
+            )
+        if self.forward == "all_gather_matmul":
+            return [shape[0] * ranks, *shape[1:-1]]
+        if shape[0] % ranks:
+            raise ValueError(
+                f"x has shape {shape}, but {self.forward} splits axis 0 over {ranks} ranks. "
+                f"Pad it to a multiple of {ranks}."
+            )
+        return [shape[0] // ranks, *shape[1:-1]]
+
 
 PLAIN = Layout("matmul", "matmul")
 COLUMN = Layout("matmul", "matmul_all_reduce")

@@ -9,18 +9,14 @@ from paddle import Tensor
 from paddle_fp4 import comm
 from paddle_fp4.core import flags
 from paddle_fp4.core import linear as steps
-from paddle_fp4.core.linear import PLAIN, Grads, Layout, Needs
+from paddle_fp4.core.linear import PLAIN, Layout, Needs
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, as_matrix
 from paddle_fp4.nn.site import ScalingState, Site
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, parameter_gradients, passed_through
 from paddle_fp4.ops.checks import check_float, check_matrices
-
-
-def parameter_gradients(grads: Grads, bias_dtype: Any) -> list[Tensor | None]:
-    return [grads.weight, None if grads.bias is None else grads.bias.astype(bias_dtype)]
 
 
 class _LinearStep(Step):

@@ -15,8 +15,7 @@ from paddle_fp4.core.meter import meter
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix, as_matrix
 from paddle_fp4.nn import layers
-from paddle_fp4.nn.function import parameter_gradients
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, parameter_gradients, passed_through
 from paddle_fp4.ops.checks import check_float, check_matrices
 
 

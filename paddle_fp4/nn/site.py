@@ -47,23 +47,8 @@ class Site:
     state: ScalingState | None = None
 
     def output_shape(self, shape: list[int], features: int) -> list[int]:
-        """Sequence-parallel layers gather and scatter along the first axis."""
-        leading = list(shape[:-1])
-        if self.layout.forward in ("all_gather_matmul", "matmul_reduce_scatter"):
-            ranks = self.group.nranks
-            if not leading:
-                raise ValueError(
-                    f"x has shape {list(shape)}. Sequence parallelism needs [tokens, ..., features]."
-                )
-            if self.layout.forward == "all_gather_matmul":
-                leading[0] *= ranks
-            elif leading[0] % ranks:
-                raise ValueError(
-                    f"x has shape {list(shape)}. Its first size must divide among {ranks} ranks."
-                )
-            else:
-                leading[0] //= ranks
-        return [*leading, features]
+        ranks = 1 if self.layout == PLAIN else self.group.nranks
+        return [*self.layout.output_rows(list(shape), ranks), features]
 
     def plan(self, x: Tensor) -> Plan:
         ops = ops_for(x)

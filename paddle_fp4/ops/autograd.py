@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.core.linear import Grads
 from paddle_fp4.ops.amp import exact_ops
 
 
@@ -35,6 +36,10 @@ class Step:
 
 def needs_gradient(x: object) -> bool:
     return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
+
+
+def parameter_gradients(grads: Grads, bias_dtype: Any) -> list[Tensor | None]:
+    return [grads.weight, None if grads.bias is None else grads.bias.astype(bias_dtype)]
 
 
 def passed_through(x: Tensor) -> Tensor:

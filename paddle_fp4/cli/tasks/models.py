@@ -12,7 +12,7 @@ from paddlenlp import transformers
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from paddle_fp4.cli.tasks.corpus import Encode
+from paddle_fp4.cli.tasks.corpus import IGNORED, Encode
 from paddle_fp4.nlp import files, hooks
 from paddle_fp4.nlp.errors import ConfigError
 
@@ -95,7 +95,12 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
                 f"the model's {key}={getattr(config, key)} does not split over {degree} ranks. "
                 "Change --nproc, or pass --tensor_parallel_degree 1 for data parallelism."
             )
-    for key, value in {"seq_length": length, "use_cache": False, "ignore_index": -100, **overrides}.items():
+    for key, value in {
+        "seq_length": length,
+        "use_cache": False,
+        "ignore_index": IGNORED,
+        **overrides,
+    }.items():
         setattr(config, key, value)
     suffix = "ForCausalLMPipe" if overrides.get("pipeline_parallel_degree", 1) > 1 else "ForCausalLM"
     model = _model_class(config.model_type, suffix).from_pretrained(folder, config=config, dtype=dtype)
