@@ -18,6 +18,7 @@ from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, library, 
 
 _log = logging.getLogger("paddle_fp4")
 _SOURCE = DIRECTORY / "bindings" / "paddle_ops.cc"
+_HEADERS = ("api.h", "kernels.h", "op_names.h", "types.h")
 
 
 def cache_directory() -> Path:
@@ -29,7 +30,7 @@ def cache_directory() -> Path:
 def binding_path() -> Path:
     """Return a path that changes with Paddle's build and with the binding's source."""
     digest = hashlib.sha256(f"{paddle.version.commit} {paddle.version.cuda()}".encode())
-    for source in (_SOURCE, *(DIRECTORY / "include" / name for name in ("api.h", "kernels.h", "types.h"))):
+    for source in (_SOURCE, *(DIRECTORY / "include" / name for name in _HEADERS)):
         digest.update(source.read_bytes())
     return cache_directory() / f"paddle-{paddle.__version__}-{digest.hexdigest()[:16]}" / "binding.so"
 

@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "api.h"
+#include "op_names.h"
 #include "paddle/extension.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
@@ -171,16 +172,6 @@ std::vector<DataType> infer_dtypes(const std::vector<DataType>& dtypes,
       .Attrs({"options: std::string"})       \
       .SetKernelFn(run<k_##op>)              \
       .SetInferShapeFn(infer_shapes<k_##op>) \
-      .SetInferDtypeFn(infer_dtypes<k_##op>)
+      .SetInferDtypeFn(infer_dtypes<k_##op>);
 
-FP4_BIND(amax);
-FP4_BIND(quantize);
-FP4_BIND(expand);
-FP4_BIND(cast_transpose);
-FP4_BIND(evaluate);
-FP4_BIND(gemm);
-FP4_BIND(dge);
-FP4_BIND(sum);
-FP4_BIND(all_gather_matmul);
-FP4_BIND(matmul_reduce_scatter);
-FP4_BIND(matmul_all_reduce);
+FP4_FOR_EACH_OP(FP4_BIND)

@@ -9,6 +9,8 @@
 
 namespace fp4::cpu {
 
+const OptimizerKernels& optimizer_kernels();
+
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const char* onednn_path);
@@ -22,6 +24,7 @@ class CpuKernels final : public Kernels {
   void gemm(const Context&, const GemmArgs&) const override;
   void dge(const Context&, const DgeArgs&) const override;
   void sum(const Context&, const SumArgs&) const override;
+  const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
 
  private:
   OneDnn onednn_;
@@ -32,7 +35,8 @@ class CpuKernels final : public Kernels {
 inline float ranged_amax(const TensorRange& range, float current) {
   if (!range.history) return current;
   advance_history(range.history, range.history_length, current, range.next_history);
-  return delayed_amax(history_amax(range.history, range.history_length), current, range.margin);
+  return delayed_amax(history_amax(range.history, range.history_length), current, range.margin,
+                      range.corrects);
 }
 
 }  // namespace fp4::cpu

@@ -179,10 +179,10 @@ void CpuKernels::quantize(const Context& context, const QuantizeArgs& args) cons
   } else {
     quantize_across_rows(args, measure_groups(*this, context, args));
   }
-  if (args.operand) {
-    expand(
-        context,
-        {out, Expansion::operand, false, {args.operand, DType::e4m3}, round_up(out.cols, kOperandAlignment)});
+  for (const bool transpose : {false, true}) {
+    const OperandOutput& wanted = transpose ? args.transposed : args.straight;
+    if (wanted.out.data)
+      expand(context, {out, Expansion::operand, transpose, wanted.out, wanted.stride, wanted.scales});
   }
 }
 

@@ -42,6 +42,7 @@ class CudaKernels final : public Kernels {
   void gemm(const Context& context, const GemmArgs& args) const override { gpu::gemm(context, args); }
   void dge(const Context& context, const DgeArgs& args) const override { gpu::dge(context, args); }
   void sum(const Context& context, const SumArgs& args) const override { gpu::sum(context, args); }
+  const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
 
  private:
   std::string description_;

@@ -13,6 +13,7 @@ void evaluate(const Context&, const EvaluateArgs&);
 void gemm(const Context&, const GemmArgs&);
 void dge(const Context&, const DgeArgs&);
 void sum(const Context&, const SumArgs&);
+const OptimizerKernels& optimizer_kernels();
 
 // `evaluate` into rows that are padded with zeros to `stride`.
 void evaluate_padded(const Context&, const EvaluateArgs&, int64_t stride);

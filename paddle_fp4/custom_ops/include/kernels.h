@@ -50,6 +50,9 @@ enum class Transform : int32_t {
   gelu_backward,    // data * gelu_slope(saved)
   swiglu_backward,  // data is [rows, cols / 2]: data * up * silu_slope(gate), then data * silu(gate)
   hadamard,         // hadamard16 on each 16 columns, with zeros past `stored_cols`; not rounded
+  // The halves of swiglu_backward, where gate and up are two matrices. `saved` is the gate.
+  gate_backward,  // data * up * silu_slope(saved)
+  up_backward,    // data * silu(saved)
 };
 
 struct Source {
@@ -60,18 +63,22 @@ struct Source {
   int64_t stored_cols;  // of `data`
   Transform transform;
   uint32_t signs;
+  // [rows, cols], for gate_backward. With swiglu it is optional, and `data` is then the gate alone.
+  const void* up = nullptr;
 };
 
 // Where a tensor-wide scale comes from, if not from the source's own amax (see scales.h).
 struct TensorRange {
   const float* amax;  // replaces the source's amax: the one that ranks agreed on
   const int32_t* history;
-  int32_t* next_history;
+  int32_t* next_history;  // an empty source leaves it as `history` is
   int64_t history_length;
   int32_t margin;
+  bool corrects;
 };
 
-// A group is the tensor, a row or a column. Unused slots have index -1 and value 0; order is free.
+// A group is the tensor, a row or a column. Unused slots come last, with index -1 and value 0.
+// A row's outliers are in column order; in other groups the order is free.
 struct Outliers {
   int64_t capacity;      // slots a group; 0 where there is no compensation
   Output index;          // [groups, capacity], i16, i32 or i64: position within the group
@@ -88,9 +95,38 @@ struct Packed {
   // f32 [groups], or for block formats u8 [rows or ceil(rows / 16), ceil(cols / block_width)].
   void* scales;
   float* tensor_scale;          // nvfp4 only
-  int64_t tensor_scale_stride;  // 1 where rows gathered from several ranks each keep their own
+  int64_t tensor_scale_stride;  // not 0 where rows gathered from several ranks each keep their own
   Outliers outliers;
+  // 0 where each array is dense. Otherwise (by token or block only) all that belongs to a row lies in one
+  // record, so that rows travel as one buffer, and every array's rows are this multiple of 16 bytes apart.
+  // A record's padding may hold anything. Reach the arrays through the functions below.
+  int64_t record_bytes;
 };
+
+template <typename T>
+FP4_INLINE T* row_of(const Packed& p, void* array, int64_t row, int64_t dense_bytes) {
+  return reinterpret_cast<T*>(static_cast<char*>(array) +
+                              row * (p.record_bytes ? p.record_bytes : dense_bytes));
+}
+FP4_INLINE uint8_t* codes_of(const Packed& p, int64_t row) {
+  return row_of<uint8_t>(p, p.codes, row, code_bytes(p.format, p.cols));
+}
+FP4_INLINE float& scale_of(const Packed& p, int64_t group) { return *row_of<float>(p, p.scales, group, 4); }
+// `line` is a row, or a band of 16 rows for tiles.
+FP4_INLINE uint8_t* block_scales_of(const Packed& p, int64_t line) {
+  return row_of<uint8_t>(p, p.scales, line,
+                         p.format == Format::mxfp4 ? ceil_div(p.cols, 32) : ceil_div(p.cols, 16));
+}
+FP4_INLINE float* bounds_of(const Packed& p, int64_t group) {
+  return row_of<float>(p, p.outliers.bounds, group, 8);
+}
+FP4_INLINE float& folded_scale_of(const Packed& p, int64_t row) {
+  return *row_of<float>(p, p.outliers.folded_scales, row, 4);
+}
+// A group's slots in `outliers.index` or `outliers.value`.
+FP4_INLINE Output slots_of(const Packed& p, Output array, int64_t group) {
+  return {row_of<void>(p, array.data, group, p.outliers.capacity * size_of(array.dtype)), array.dtype};
+}
 
 FP4_INLINE int64_t group_count(const Packed& p) {
   return p.granularity == Granularity::token ? p.rows : p.granularity == Granularity::channel ? p.cols : 1;
@@ -102,6 +138,13 @@ FP4_INLINE int64_t load_index(const Outliers& outliers, int64_t slot) {
   return static_cast<const int64_t*>(outliers.index.data)[slot];
 }
 
+// What `expand` gives as an operand, with the same meanings of the fields.
+struct OperandOutput {
+  Output out;
+  int64_t stride;
+  float* scales;
+};
+
 struct QuantizeArgs {
   Source source;
   Scaling scaling;
@@ -112,17 +155,15 @@ struct QuantizeArgs {
   const int64_t* seed;
   uint32_t salt;
   TensorRange range;  // tensor granularity; nvfp4 reads `amax` alone
-  Packed out;
-  // [rows, round_up(cols, 16)]: what `expand` gives for `out` as an e4m3 operand. Only for e2m1 and
-  // e1m2 by token.
-  uint8_t* operand;
+  Packed out;         // `codes` may be null where there are no outliers
+  OperandOutput straight, transposed;
 };
 
 enum class Expansion : int32_t {
   // decode * scale + residual, or decode * block scale * tensor scale, saturated to the output's dtype.
   values,
-  // Exact codes, with the f32 scales left to the GEMM. Block formats give bf16 (decode * block scale),
-  // e5m2 gives e5m2 and the rest e4m3, folded where there are `folded_scales`.
+  // Exact codes, with the f32 scales left to the GEMM. nvfp4 gives bf16 (decode * block scale), mxfp4
+  // (see scales.h) and e5m2 give e5m2, and the rest e4m3, folded where there are `folded_scales`.
   operand,
 };
 
@@ -132,6 +173,9 @@ struct ExpandArgs {
   bool transpose;
   Output out;
   int64_t stride;  // of the output's rows; the padding is zeroed
+  // For an operand. mxfp4 must have it: one for each row of the output. Otherwise a dense copy of the scale
+  // that each row of `in` leaves to the GEMM: its folded scale, its scale, or its own tensor scale.
+  float* scales = nullptr;
 };
 
 // One FP8 copy of the source, with one scale: that of source * factors, or the one `range` gives.
@@ -185,8 +229,11 @@ struct GemmArgs {
   int64_t depth;
   float alpha;
   Dge dge;
-  Input bias, addend;
+  Input bias, addend;  // the addend may be `out` itself
   Output out;
+  // A weight gradient: products of one sign abound, so truncated sums must move to fp32 every 2048 at most.
+  bool promote;
+  int32_t spare_processors;  // multiprocessors to leave to a collective that is in flight
 };
 
 // out = values * dge, where absent values are ones.
@@ -208,6 +255,8 @@ struct SumArgs {
   Output out;
 };
 
+class OptimizerKernels;
+
 class Kernels {
  public:
   // One line for users: the instruction set or GPU, and the GEMM in use.
@@ -221,6 +270,7 @@ class Kernels {
   virtual void gemm(const Context&, const GemmArgs&) const = 0;
   virtual void dge(const Context&, const DgeArgs&) const = 0;
   virtual void sum(const Context&, const SumArgs&) const = 0;
+  virtual const OptimizerKernels& optimizer() const = 0;
 
  protected:
   ~Kernels() = default;

@@ -20,6 +20,26 @@ FP4_INLINE Scale group_scale(float amax, float max, Scaling scaling) {
   return {power_of_two(exponent), power_of_two(-exponent)};
 }
 
+// A power of two moves no FP8 value unless it over- or underflows, so it need not come from the true amax.
+// Taking it from a sample of the rows, with room above, lets a cast measure and convert in one read.
+constexpr int64_t kSampleEvery = 32;
+constexpr float kSampleRoom = 64.f;
+
+// One row of each 32, at a place that moves on so that no period is missed. The last may lie past the end.
+FP4_INLINE int64_t sampled_row(int64_t sample) { return sample * kSampleEvery + sample % kSampleEvery; }
+
+// The scale to try first. Its multiplier is 0 where the sample gives none.
+FP4_INLINE Scale sampled_guess(float sampled_amax, float max) {
+  return group_scale(sampled_amax * kSampleRoom, max, Scaling::pow2);
+}
+FP4_INLINE bool guess_fits(Scale guess, float amax, float max) {
+  return guess.multiplier > 0.f && amax * guess.multiplier <= max;
+}
+FP4_INLINE Scale sampled_scale(float sampled_amax, float amax, float max) {
+  const Scale guess = sampled_guess(sampled_amax, max);
+  return guess_fits(guess, amax, max) ? guess : group_scale(amax, max, Scaling::pow2);
+}
+
 struct BlockScale {
   float multiplier;
   uint8_t byte;
@@ -51,6 +71,20 @@ FP4_INLINE float block_scale_value(Format format, uint32_t byte) {
   return byte == 255 ? quiet_nan() : from_bits(byte == 0 ? 0x400000u : byte << 23);
 }
 
+// mxfp4 multiplies as e5m2. Each row of the operand has a scale that puts its largest block at the top of
+// e5m2's range, so blocks up to 28 binades below that one are exact. A non-finite block makes the scale NaN.
+FP4_INLINE int32_t mxfp4_operand_exponent(uint32_t largest_byte) {
+  return largest_byte < 14 ? -126 : int32_t(largest_byte) - 140;
+}
+FP4_INLINE float mxfp4_operand_scale(uint32_t largest_byte) {
+  return largest_byte == 255 ? quiet_nan() : power_of_two(mxfp4_operand_exponent(largest_byte));
+}
+// What a block's decoded codes are multiplied by, before they are encoded as e5m2.
+FP4_INLINE float mxfp4_operand_multiplier(uint32_t byte, uint32_t largest_byte) {
+  const int32_t exponent = int32_t(byte) - 127 - mxfp4_operand_exponent(largest_byte);
+  return largest_byte == 255 || exponent < -20 ? 0.f : power_of_two(exponent);
+}
+
 // Delayed scaling. A history holds the bits of past amaxes, newest first; -1 is an empty slot.
 // Returns 0 where the history can't give a scale: it is not full yet, or all zeros.
 FP4_INLINE float history_amax(const int32_t* history, int64_t length) {
@@ -59,10 +93,21 @@ FP4_INLINE float history_amax(const int32_t* history, int64_t length) {
   return length == 0 || history[length - 1] < 0 ? 0.f : from_bits(uint32_t(largest));
 }
 
-// The amax that the scale comes from. Where `past` is positive, `current` only has to be finite.
-FP4_INLINE float delayed_amax(float past, float current, int32_t margin) {
+// A past amax this many times the current one pushes too many values into underflow.
+constexpr float kStaleRatio = 16.f;
+
+// Whether the history's scale stands. If it `corrects`, one that saturates or is far too large does not.
+FP4_INLINE bool keeps_past(float past, float current, int32_t margin, bool corrects) {
+  const bool misfits =
+      current > past * power_of_two(margin) || (current > 0.f && past > current * kStaleRatio);
+  return past > 0.f && is_finite(current) && !(corrects && misfits);
+}
+
+// The amax that the scale comes from.
+FP4_INLINE float delayed_amax(float past, float current, int32_t margin, bool corrects) {
   if (!is_finite(current)) return quiet_nan();
-  return clamp((past > 0.f ? past : current) * power_of_two(margin), 0.f, kFloatMax);
+  const float chosen = keeps_past(past, current, margin, corrects) ? past : current;
+  return clamp(chosen * power_of_two(margin), 0.f, kFloatMax);
 }
 
 FP4_INLINE void advance_history(const int32_t* history, int64_t length, float current, int32_t* next) {

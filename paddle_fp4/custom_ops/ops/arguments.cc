@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <algorithm>
+
 namespace fp4 {
 
 Format read_format(const Call& call) {
@@ -26,19 +28,44 @@ Shape scales_shape(const Packed& p) {
   return {rows, ceil_div(p.cols, block_width(p.format))};
 }
 
+void place_records(Packed& p, bool own_tensor_scales, void* records) {
+  int64_t bytes = 0;
+  const auto place = [&](auto*& array, int64_t size) {
+    array = reinterpret_cast<std::decay_t<decltype(array)>>(reinterpret_cast<uintptr_t>(records) + bytes);
+    bytes += round_up(size, 4);
+  };
+  place(p.codes, code_bytes(p.format, p.cols));
+  place(p.scales, is_block(p.format) ? ceil_div(p.cols, block_width(p.format)) : 4);
+  if (own_tensor_scales) place(p.tensor_scale, 4);
+  if (Outliers& outliers = p.outliers; outliers.capacity) {
+    place(outliers.bounds, 8);
+    if (is_four_bit(p.format)) place(outliers.folded_scales, 4);
+    place(outliers.value.data, outliers.capacity * size_of(outliers.value.dtype));
+    place(outliers.index.data, outliers.capacity * size_of(outliers.index.dtype));
+  }
+  p.record_bytes = round_up(std::max<int64_t>(bytes, 1), 16);
+  if (own_tensor_scales) p.tensor_scale_stride = p.record_bytes / 4;
+}
+
+DType index_dtype(int64_t size) {
+  return size <= (1 << 15) ? DType::i16 : size <= (int64_t(1) << 31) ? DType::i32 : DType::i64;
+}
+
 Source read_source(const Call& call) {
   const Fp4Tensor& x = call.input("x", kFloats, {-1, -1});
-  const auto transform =
-      call.choice<Transform>("transform", "none gelu swiglu gelu_backward swiglu_backward hadamard");
+  const auto transform = call.choice<Transform>(
+      "transform", "none gelu swiglu gelu_backward swiglu_backward hadamard gate_backward up_backward");
   Source source{x.data,     nullptr,    x.dtype,   x.shape[0],
                 x.shape[1], x.shape[1], transform, uint32_t(call.integer("signs"))};
-  if (transform == Transform::swiglu) {
+  if (transform == Transform::gate_backward || (transform == Transform::swiglu && call.has("up"))) {
+    source.up = call.input("up", {x.dtype}, {source.rows, source.cols}).data;
+  } else if (transform == Transform::swiglu) {
     call.require(source.cols % 2 == 0, "swiglu needs an even number of columns");
     source.cols /= 2;
   }
   if (transform == Transform::swiglu_backward) source.cols *= 2;
   if (transform == Transform::hadamard) source.cols = round_up(source.cols, 16);
-  if (transform == Transform::gelu_backward || transform == Transform::swiglu_backward) {
+  if (transform >= Transform::gelu_backward && transform != Transform::hadamard) {
     source.saved = call.input("saved", {x.dtype}, {source.rows, source.cols}).data;
   }
   return source;
@@ -50,6 +77,20 @@ Packed read_packed(const Call& call) {
   p.granularity = read_granularity(call, p.format);
   p.cols = call.integer("cols");
   call.require(p.cols >= 0, "cols must not be negative");
+  if (call.has("records")) {
+    call.require(p.granularity == Granularity::token || p.granularity == Granularity::block,
+                 "records need granularity=token or block");
+    p.outliers.capacity = call.integer("capacity");
+    call.require(p.outliers.capacity >= 0 && !(is_block(p.format) && p.outliers.capacity),
+                 "this capacity does not go with this format");
+    p.outliers.index.dtype = index_dtype(p.cols);
+    p.outliers.value.dtype = call.float_dtype("outlier_dtype", DType::f32);
+    p.tensor_scale =
+        static_cast<float*>(const_cast<void*>(call.optional("tensor_scale", {DType::f32}, {1}).data));
+    place_records(p, p.format == Format::nvfp4 && !call.has("tensor_scale"), call.input("records").data);
+    p.rows = call.input("records", {DType::i32}, {-1, p.record_bytes / 4}).shape[0];
+    return p;
+  }
   const Fp4Tensor& codes = call.input("codes", {DType::u8}, {-1, code_bytes(p.format, p.cols)});
   p.rows = codes.shape[0];
   p.codes = static_cast<uint8_t*>(codes.data);
@@ -77,7 +118,19 @@ Packed read_packed(const Call& call) {
 }
 
 DType operand_dtype(Format format) {
-  return is_block(format) ? DType::bf16 : format == Format::e5m2 ? DType::e5m2 : DType::e4m3;
+  if (format == Format::nvfp4) return DType::bf16;
+  return format == Format::e5m2 || format == Format::mxfp4 ? DType::e5m2 : DType::e4m3;
+}
+
+OperandOutput operand_layout(const Call& call, const Packed& p, bool transpose) {
+  call.require(!p.outliers.capacity || (is_four_bit(p.format) && p.granularity == Granularity::token),
+               "these outliers can't be folded");
+  return {{nullptr, operand_dtype(p.format)}, round_up(transpose ? p.rows : p.cols, kOperandAlignment)};
+}
+
+int64_t operand_scale_count(const Packed& p, bool transpose) {
+  if (p.format == Format::mxfp4) return transpose ? p.cols : p.rows;
+  return p.record_bytes && (p.granularity == Granularity::token || p.tensor_scale_stride) ? p.rows : -1;
 }
 
 Operand read_operand(const Call& call, const std::string& side) {

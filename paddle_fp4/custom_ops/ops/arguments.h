@@ -5,20 +5,33 @@
 
 namespace fp4 {
 
-// The buffers of a packed tensor, as `quantize` gives them and `expand` takes them.
-#define FP4_PACKED_BUFFERS "codes scales tensor_scale outlier_index outlier_value bounds folded_scales"
+// The buffers of a packed tensor, as `quantize` gives them and `expand` takes them. `records`, int32
+// [rows, words], stands for all those that have an entry for each row.
+#define FP4_PACKED_BUFFERS \
+  "codes scales tensor_scale outlier_index outlier_value bounds folded_scales records"
 
 Format read_format(const Call& call);
 Granularity read_granularity(const Call& call, Format format);
 int64_t group_size(const Packed& packed);
 Shape scales_shape(const Packed& packed);
 
-// Inputs x and saved; options transform and signs.
+// Points a packed matrix's arrays into records, and sets `record_bytes`. A record holds, each from a multiple
+// of 4 bytes: codes, scales, the row's own tensor scale, bounds, folded scale, outlier values, outlier
+// indices. `packed` must have its format, granularity, cols, and its outliers' capacity and dtypes.
+void place_records(Packed& packed, bool own_tensor_scales, void* records);
+DType index_dtype(int64_t group_size);
+
+// Inputs x, saved and up; options transform and signs.
 Source read_source(const Call& call);
-// Inputs FP4_PACKED_BUFFERS; options format, granularity and cols.
+// Inputs FP4_PACKED_BUFFERS; options format, granularity and cols, and for records capacity and
+// outlier_dtype. nvfp4 records hold tensor scales if that input is not given.
 Packed read_packed(const Call& call);
 // The dtype of `packed` as a GEMM operand.
 DType operand_dtype(Format format);
+// The dtype and stride of a packed matrix's operand, with no memory yet.
+OperandOutput operand_layout(const Call& call, const Packed& packed, bool transpose);
+// How many scales `expand` gives beside an operand; -1 where the packed matrix's own dense ones serve.
+int64_t operand_scale_count(const Packed& packed, bool transpose);
 // For `side` "a": inputs a and a_scales; options a_encoding, a_transposed, a_rough and depth.
 Operand read_operand(const Call& call, const std::string& side);
 

@@ -21,7 +21,14 @@ void gemm(Call& call) {
   args.dge = read_dge(call, rows, cols);
   args.bias = call.optional("bias", kFloats, {cols});
   args.addend = call.optional("addend", kFloats, {rows, cols});
-  args.out = call.output("out", call.float_dtype("dtype", DType::f32), {rows, cols});
+  args.promote = call.integer("promote");
+  args.spare_processors = int32_t(call.integer("spare_processors"));
+  if (call.integer("in_place")) {
+    const Fp4Tensor& addend = call.input("addend", kFloats, {rows, cols});
+    args.out = {addend.data, addend.dtype};
+  } else {
+    args.out = call.output("out", call.float_dtype("dtype", DType::f32), {rows, cols});
+  }
   if (!call.inferring()) call.kernels().gemm(call.context(), args);
 }
 

@@ -8,7 +8,7 @@ namespace fp4 {
 namespace {
 
 Scaling read_scaling(const Call& call, Format format) {
-  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil");
+  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil sampled");
   call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil),
                "this scaling does not go with this format");
   return scaling;
@@ -25,20 +25,43 @@ TensorRange read_range(Call& call) {
   range.margin = int32_t(call.integer("margin"));
   call.require(range.history_length > 0, "history must not be empty");
   call.require(0 <= range.margin && range.margin < 127, "margin must be in 0..126");
+  range.corrects = call.integer("corrects");
   return range;
 }
 
-void declare_outliers(Call& call, DType dtype, int64_t capacity, Packed& packed) {
-  const int64_t groups = group_count(packed), size = call.integer("group_size", group_size(packed));
-  // The option repeats what the shape says, for frameworks that infer dtypes without shapes.
-  call.require(size == group_size(packed), "group_size does not match the shape");
-  const DType index = size <= (1 << 15) ? DType::i16 : size <= (int64_t(1) << 31) ? DType::i32 : DType::i64;
-  packed.outliers = {capacity, call.output("outlier_index", index, {groups, capacity}),
-                     call.output("outlier_value", dtype, {groups, capacity}),
-                     call.output_as<float>("bounds", DType::f32, {groups, 2}), nullptr};
-  if (is_four_bit(packed.format) && packed.granularity == Granularity::token) {
-    packed.outliers.folded_scales = call.output_as<float>("folded_scales", DType::f32, {groups});
+void declare_arrays(Call& call, Packed& out) {
+  Outliers& outliers = out.outliers;
+  const bool has_codes = call.integer("with_codes", 1);
+  call.require(has_codes || !outliers.capacity, "outliers need the codes");
+  if (has_codes)
+    out.codes = call.output_as<uint8_t>("codes", DType::u8, {out.rows, code_bytes(out.format, out.cols)});
+  out.scales = call.output("scales", is_block(out.format) ? DType::u8 : DType::f32, scales_shape(out)).data;
+  if (!outliers.capacity) return;
+  const int64_t groups = group_count(out);
+  outliers.index = call.output("outlier_index", outliers.index.dtype, {groups, outliers.capacity});
+  outliers.value = call.output("outlier_value", outliers.value.dtype, {groups, outliers.capacity});
+  outliers.bounds = call.output_as<float>("bounds", DType::f32, {groups, 2});
+  if (is_four_bit(out.format) && out.granularity == Granularity::token) {
+    outliers.folded_scales = call.output_as<float>("folded_scales", DType::f32, {groups});
   }
+}
+
+void declare_records(Call& call, Packed& out) {
+  call.require(out.granularity == Granularity::token || out.granularity == Granularity::block,
+               "records need granularity=token or block");
+  place_records(out, false, nullptr);
+  place_records(out, false, call.output("records", DType::i32, {out.rows, out.record_bytes / 4}).data);
+}
+
+OperandOutput declare_operand(Call& call, const char* name, const char* scales, const Packed& in,
+                              bool transpose) {
+  OperandOutput operand = operand_layout(call, in, transpose);
+  const int64_t rows = transpose ? in.cols : in.rows;
+  if (name) operand.out = call.output(name, operand.out.dtype, {rows, operand.stride});
+  if (const int64_t count = operand_scale_count(in, transpose); count >= 0) {
+    operand.scales = call.output_as<float>(scales, DType::f32, {count});
+  }
+  return operand;
 }
 
 void amax(Call& call) {
@@ -56,6 +79,7 @@ void quantize(Call& call) {
   out.rows = args.source.rows;
   out.cols = args.source.cols;
   args.scaling = read_scaling(call, out.format);
+  call.require(args.scaling != Scaling::sampled, "scaling=sampled is for cast_transpose");
   args.rounding = call.choice<Rounding>("rounding", "nearest_even nearest_up stochastic");
   if (args.rounding == Rounding::stochastic) {
     args.seed = static_cast<const int64_t*>(call.input("seed", {DType::i64}, {1}).data);
@@ -75,15 +99,17 @@ void quantize(Call& call) {
                              args.source.transform == Transform::hadamard),
                "clamping does not go with block formats, a given range or the Hadamard transform");
 
-  out.codes = call.output_as<uint8_t>("codes", DType::u8, {out.rows, code_bytes(out.format, out.cols)});
-  out.scales = call.output("scales", is_block(out.format) ? DType::u8 : DType::f32, scales_shape(out)).data;
+  // The option repeats what the shape says, for frameworks that infer dtypes without shapes.
+  const int64_t size = call.integer("group_size", group_size(out));
+  call.require(size == group_size(out), "group_size does not match the shape");
+  if (clamped && call.integer("compensate")) {
+    out.outliers = {clamped, {nullptr, index_dtype(size)}, {nullptr, args.source.dtype}};
+  }
+  call.integer("joined") ? declare_records(call, out) : declare_arrays(call, out);
   if (out.format == Format::nvfp4) out.tensor_scale = call.output_as<float>("tensor_scale", DType::f32, {1});
-  if (clamped && call.integer("compensate")) declare_outliers(call, args.source.dtype, clamped, out);
-  if (call.integer("operand")) {
-    call.require(is_four_bit(out.format) && out.granularity == Granularity::token,
-                 "an operand needs e2m1 or e1m2 by token");
-    args.operand =
-        call.output_as<uint8_t>("operand", DType::u8, {out.rows, round_up(out.cols, kOperandAlignment)});
+  if (call.integer("operand")) args.straight = declare_operand(call, "operand", "operand_scales", out, false);
+  if (call.integer("transposed_operand")) {
+    args.transposed = declare_operand(call, "transposed_operand", "transposed_operand_scales", out, true);
   }
   if (!call.inferring()) call.kernels().quantize(call.context(), args);
 }
@@ -93,15 +119,17 @@ void expand(Call& call) {
   args.in = read_packed(call);
   args.expansion = call.choice<Expansion>("expansion", "values operand");
   args.transpose = call.integer("transpose");
-  const int64_t rows = args.transpose ? args.in.cols : args.in.rows;
-  args.stride = args.transpose ? args.in.rows : args.in.cols;
-  DType dtype = call.float_dtype("dtype", DType::f32);
   if (args.expansion == Expansion::operand) {
-    call.require(!call.has("bounds") || call.has("folded_scales"), "these outliers can't be folded");
-    args.stride = round_up(args.stride, kOperandAlignment);
-    dtype = operand_dtype(args.in.format);
+    const char* name = call.integer("values", 1) ? "out" : nullptr;
+    const OperandOutput operand = declare_operand(call, name, "out_scales", args.in, args.transpose);
+    args.out = operand.out;
+    args.stride = operand.stride;
+    args.scales = operand.scales;
+  } else {
+    const int64_t rows = args.transpose ? args.in.cols : args.in.rows;
+    args.stride = args.transpose ? args.in.rows : args.in.cols;
+    args.out = call.output("out", call.float_dtype("dtype", DType::f32), {rows, args.stride});
   }
-  args.out = call.output("out", dtype, {rows, args.stride});
   if (!call.inferring()) call.kernels().expand(call.context(), args);
 }
 
@@ -121,6 +149,8 @@ void cast_transpose(Call& call) {
   call.require(!is_four_bit(args.format), "format must be e4m3 or e5m2");
   args.scaling = read_scaling(call, args.format);
   args.range = read_range(call);
+  call.require(args.scaling != Scaling::sampled || !(call.has("amax") || call.has("history")),
+               "scaling=sampled excludes a given range");
   args.straight = declare_cast(call, "straight", "column_factors", args.source.rows, args.source.cols);
   args.transposed = declare_cast(call, "transposed", "row_factors", args.source.cols, args.source.rows);
   if (call.integer("sums"))
@@ -142,12 +172,14 @@ void evaluate(Call& call) {
 }
 
 const Op kOps[] = {
-    {"amax", "x saved", "amax", amax},
-    {"quantize", "x saved amax history seed", FP4_PACKED_BUFFERS " operand next_history", quantize},
-    {"expand", FP4_PACKED_BUFFERS, "out", expand},
-    {"cast_transpose", "x saved column_factors row_factors amax history",
+    {"amax", "x saved up", "amax", amax},
+    {"quantize", "x saved up amax history seed",
+     FP4_PACKED_BUFFERS " operand operand_scales transposed_operand transposed_operand_scales next_history",
+     quantize},
+    {"expand", FP4_PACKED_BUFFERS, "out out_scales", expand},
+    {"cast_transpose", "x saved up column_factors row_factors amax history",
      "straight straight_scale transposed transposed_scale column_sums next_history", cast_transpose},
-    {"evaluate", "x saved", "out column_sums", evaluate},
+    {"evaluate", "x saved up", "out column_sums", evaluate},
 };
 
 }  // namespace
