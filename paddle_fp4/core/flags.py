@@ -1,11 +1,13 @@
-"""The flags: their names, their meaning, and how their values are read from the environment."""
+"""The flags: their names, their meaning, and where their values come from."""
 
 from __future__ import annotations
 
 import difflib
+import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,10 +57,55 @@ def _seconds(name: str, text: str) -> float:
     return seconds
 
 
-def _steps(name: str, text: str) -> int:
-    if not text.removesuffix(".0").isdecimal():
-        raise ValueError(f"{name}={text!r} is not a whole number of steps. 0 turns it off.")
-    return int(text.removesuffix(".0"))
+def _count(rule: str) -> Callable[[str, str], int]:
+    def parse(name: str, text: str) -> int:
+        if not text.removesuffix(".0").isdecimal():
+            raise ValueError(f"{name}={text!r} is not a whole number of {rule}")
+        return int(text.removesuffix(".0"))
+
+    return parse
+
+
+def _level(name: str, text: str) -> int:
+    return int(_one_of(("0", "1", "2"))(name, text.removesuffix(".0")))
+
+
+def _gradient_format(name: str, text: str) -> str:
+    switch = SWITCHES.get(text.lower())
+    return _one_of(("off", "fp8"))(name, text) if switch is None else "fp8" if switch else "off"
+
+
+def _step_or_share(name: str, text: str) -> int | float:
+    rule = "a step above 0, or a share of the run between 0 and 1, such as 0.9 or 90%"
+    value = _number(name, text.removesuffix("%"), rule) / (100 if text.endswith("%") else 1)
+    if 0 < value < 1:
+        return value
+    # "1.0" could mean the first step or the whole run.
+    if not text.endswith("%") and value.is_integer() and (value > 1 or text == "1"):
+        return int(value)
+    raise ValueError(f"{name}={text} is out of range. It may be {rule}.")
+
+
+def _recipe_text(name: str, text: str) -> str:
+    try:
+        recipe_flags(text)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return text
+
+
+def _overrides(name: str, text: str) -> tuple[tuple[str, str], ...]:
+    try:
+        pairs = (
+            json.loads(text).items() if text[:1] == "{" else [p.split("=", 1) for p in _patterns(name, text)]
+        )
+        recipes = {pattern.strip(): str(recipe) for pattern, recipe in pairs}
+    except (ValueError, RecursionError):
+        raise ValueError(
+            f"{name}={text!r} does not map layer names to recipes. "
+            'Write it as {"down_proj": "fp8"} or as down_proj=fp8,layers.0=off.'
+        ) from None
+    return tuple((pattern, _recipe_text(name, recipe)) for pattern, recipe in recipes.items())
 
 
 def _patterns(name: str, text: str) -> tuple[str, ...]:
@@ -71,6 +118,7 @@ class Flag:
     help: str
 
 
+# Only ever append: this is also the order of FP4Arguments' fields.
 FLAGS = {
     "FLAGS_FP4_RECIPE": Flag(_recipe, f"the recipe: {', '.join(RECIPES)}"),
     "FLAGS_FP4_WEIGHT": Flag(_switch, "0 leaves weights in FP8"),
@@ -80,7 +128,9 @@ FLAGS = {
     "FLAGS_FP4_COMPENSATE": Flag(_switch, "keep what the clamp cuts off"),
     "FLAGS_FP4_SKIP": Flag(_patterns, "comma-separated patterns of layer names to leave alone"),
     "FLAGS_FP4_FREEZE": Flag(_switch, "under a Trainer, keep only the packed form of frozen weights"),
-    "FLAGS_FP4_MONITOR": Flag(_steps, "under a Trainer, log each layer's SNR every so many steps"),
+    "FLAGS_FP4_MONITOR": Flag(
+        _count("steps. 0 turns it off."), "under a Trainer, log each layer's SNR every so many steps"
+    ),
     "FLAGS_FP4_COMM": Flag(_one_of(BACKENDS), f"the communication backend: {', '.join(BACKENDS)}"),
     "FLAGS_FP4_COMM_TIMEOUT": Flag(_seconds, "seconds to wait for another rank"),
     "FLAGS_NPU_MC2": Flag(_switch, "use Ascend's fused MC2 ops where they exist"),
@@ -88,6 +138,18 @@ FLAGS = {
     "MSAMP_USE_WEIGHT_SIMULATE_FP4": Flag(_switch, "select msamp, with FP4 weights"),
     "MSAMP_USE_ACTIVATION_SIMULATE_FP4": Flag(_switch, "select msamp, with FP4 activations"),
     "MSAMP_USE_WEIGHT_DIFFERENTIABLE_GRADIENT_ESTIMATOR": Flag(_switch, "select msamp, with DGE"),
+    "FLAGS_FP4_KEEP_FIRST": Flag(_count("blocks."), "leave this many blocks at the start unquantized"),
+    "FLAGS_FP4_KEEP_LAST": Flag(_count("blocks."), "leave this many blocks at the end unquantized"),
+    "FLAGS_FP4_OVERRIDES": Flag(_overrides, "other recipes for some layers, such as down_proj=fp8"),
+    "FLAGS_FP4_FUSE": Flag(_switch, "0 runs each linear of a block by itself"),
+    "FLAGS_FP4_MLP_CHECKPOINT": Flag(_level, "0, 1 or 2: how much a fused MLP recomputes in backward"),
+    "FLAGS_FP4_SWITCH_STEP": Flag(
+        _step_or_share, "the step, or share of the run, after which the recipe changes"
+    ),
+    "FLAGS_FP4_SWITCH_RECIPE": Flag(_recipe_text, "the recipe after that step, such as off or fp4:dge=0"),
+    "FLAGS_FP4_REUSE_WEIGHTS": Flag(_switch, "0 makes a Trainer quantize weights again in every micro-batch"),
+    "FLAGS_FP4_OPTIMIZER": Flag(_switch, "under a Trainer, keep AdamW's state in low precision"),
+    "FLAGS_FP4_WEIGHT_GRADIENT": Flag(_gradient_format, "under a Trainer, fp8 keeps weight gradients in FP8"),
 }
 
 
@@ -109,9 +171,36 @@ def flag_name(key: str) -> str | None:
     raise ValueError(f"{key!r} is not a known flag. Did you mean {nearest!r} ({_NAMES[nearest]})?")
 
 
+def recipe_flags(text: str) -> dict[str, str]:
+    """Return the flags that a text such as `fp4:dge=0:clip=0.97` stands for, under their variables' names."""
+    name, _, rest = text.strip().partition(":")
+    texts = {"FLAGS_FP4_RECIPE": _recipe("recipe", name.strip())}
+    while rest:
+        key, equals, rest = rest.partition("=")
+        if not equals or ":" in key:
+            raise ValueError(f"recipe {text!r}: options are written name=value, as in fp4:clip=0.97:dge=0")
+        flag = str(flag_name(f"fp4_{key.strip()}"))
+        # These two hold recipes, colons and all, so they take the rest of the text.
+        nested = flag in ("FLAGS_FP4_SWITCH_RECIPE", "FLAGS_FP4_OVERRIDES")
+        value, _, rest = (rest, "", "") if nested else rest.partition(":")
+        FLAGS[flag].parse(key.strip(), value.strip())
+        if texts.setdefault(flag, value.strip()) != value.strip():
+            raise ValueError(f"recipe {text!r} sets {key.strip()} twice. Keep one.")
+    return texts
+
+
+_configured: dict[str, str] = {}  # a config's texts, which beat the environment's
+_SHARED = ("FLAGS_NPU_MC2", "FLAGS_NPU_MC2_Recompute")  # PaddleNLP reads these variables too, with int()
+
+
+def text_of(name: str) -> str:
+    """Return a flag as it was written in the config, or else in the environment. Empty means unset."""
+    return _configured[name] if name in _configured else os.environ.get(name, "").strip()
+
+
 def read(name: str) -> Any:
-    """Return a flag's value, or None if its variable is unset or empty."""
-    text = os.environ.get(name, "").strip()
+    """Return a flag's value, or None if it is unset."""
+    text = text_of(name)
     return FLAGS[name].parse(name, text) if text else None
 
 
@@ -122,8 +211,8 @@ def check_environment() -> None:
             raise ValueError(f"The variable {key} is not read. Write it as {flag_name(key)}.")
 
 
-def export(values: Mapping[str, object]) -> None:
-    """Put config values in the environment, over what is there. Nothing is set unless all are valid."""
+def configure(values: Mapping[str, object]) -> None:
+    """Put a config's values over the environment's. Nothing is set unless all are valid."""
     texts = {}
     for key, value in values.items():
         name = flag_name(key)
@@ -131,8 +220,28 @@ def export(values: Mapping[str, object]) -> None:
             raise ValueError(f"{key!r} is not a known flag. It may be: {', '.join(_NAMES)}.")
         if value is None:
             continue
-        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
-        parsed = FLAGS[name].parse(key, text)
-        # PaddleNLP and Paddle read the NPU flags too, as integers.
-        texts[name] = str(int(parsed)) if isinstance(parsed, bool) else text
-    os.environ.update(texts)
+        if isinstance(value, Mapping):
+            value = json.dumps(dict(value), default=str)
+        texts[name] = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+        if texts[name]:
+            FLAGS[name].parse(key, texts[name])
+    _configured.update(texts)
+    for name in _SHARED:
+        if (switch := read(name)) is not None:
+            os.environ[name] = str(int(switch))
+        else:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Undo at the end of a block whatever `configure` did inside it."""
+    texts, variables = dict(_configured), {name: os.environ[name] for name in _SHARED if name in os.environ}
+    try:
+        yield
+    finally:
+        _configured.clear()
+        _configured.update(texts)
+        for name in _SHARED:
+            os.environ.pop(name, None)
+        os.environ.update(variables)

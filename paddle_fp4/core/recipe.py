@@ -138,12 +138,30 @@ class Recipe:
 PRESETS = {name: Recipe.preset(name) for name in flags.RECIPES}
 
 
+def parse(text: str) -> Recipe:
+    """Return the recipe that a text such as `fp4:dge=0` names. Other options are the preset's."""
+    options = {
+        flag.removeprefix("FLAGS_FP4_").lower(): flags.FLAGS[flag].parse(flag, value)
+        for flag, value in flags.recipe_flags(text).items()
+    }
+    return Recipe.preset(options.pop("recipe"), **options)
+
+
+def describe(recipe: Recipe) -> str:
+    """Return the shortest text that `parse` turns into this recipe."""
+    preset = PRESETS[recipe.name]
+    changed = {key: getattr(recipe, key) for key in _OPTIONS if getattr(recipe, key) != getattr(preset, key)}
+    return ":".join(
+        [recipe.name, *(f"{key}={1 if value is None else value:g}" for key, value in changed.items())]
+    )
+
+
 def resolve(recipe: Recipe | str | None) -> Recipe:
     """Interpret a `recipe=` argument. Only None reads the flags."""
     if recipe is None:
         return Recipe.from_env()
     if isinstance(recipe, str):
-        return Recipe.preset(recipe)
+        return parse(recipe)
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe={recipe!r} is not a recipe. It may be a Recipe or: {', '.join(PRESETS)}.")
     return recipe

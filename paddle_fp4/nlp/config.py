@@ -6,21 +6,26 @@ import argparse
 import contextlib
 import difflib
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from paddle_fp4.core import flags
+from paddle_fp4.core import flags, settings
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nlp import files
 from paddle_fp4.nlp.errors import ConfigError
 
 
-def _flag_name(key: str) -> str | None:
+@contextlib.contextmanager
+def _as_config_error() -> Iterator[None]:
     try:
-        return flags.flag_name(key)
-    except ValueError as error:
+        yield
+    except (TypeError, ValueError) as error:
         raise ConfigError(str(error)) from None
+
+
+def _flag_name(key: str) -> str | None:
+    with _as_config_error():
+        return flags.flag_name(key)
 
 
 def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -76,34 +81,29 @@ def _option_value(values: list[str]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def export(settings: Mapping[str, Any]) -> None:
-    """Check these flags and those already in the environment, and leave them all there in plain form."""
-    try:
-        flags.export(settings)
-        # PaddleNLP reads the MC2 variables too, with int(): "true" must become 1.
-        flags.export({name: value for name in flags.FLAGS if (value := flags.read(name)) is not None})
-    except (TypeError, ValueError) as error:
-        raise ConfigError(str(error)) from None
+def export(values: Mapping[str, Any]) -> None:
+    """Check these flags and those in the environment, and put these over them."""
+    with _as_config_error():
+        flags.configure(values)
+        for name in flags.FLAGS:
+            flags.read(name)
 
 
 @contextlib.contextmanager
-def exported(settings: Mapping[str, Any]) -> Iterator[None]:
+def exported(values: Mapping[str, Any]) -> Iterator[None]:
     """`export` for the length of a block."""
-    before = {name: os.environ[name] for name in flags.FLAGS if name in os.environ}
-    try:
-        export(settings)
+    with flags.restored():
+        export(values)
         yield
-    finally:
-        for name in flags.FLAGS:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+
+
+def current() -> settings.Settings:
+    with _as_config_error():
+        return settings.current()
 
 
 def requested_recipe() -> Recipe | None:
-    try:
-        return Recipe.requested()
-    except (TypeError, ValueError) as error:
-        raise ConfigError(str(error)) from None
+    return current().recipe
 
 
 def config_to_arguments(config: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:

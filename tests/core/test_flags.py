@@ -4,7 +4,8 @@ import os
 import pytest
 
 from paddle_fp4 import Recipe
-from paddle_fp4.core import flags
+from paddle_fp4.core import flags, settings
+from paddle_fp4.core.recipe import describe, parse
 
 
 def from_env(**variables):
@@ -77,9 +78,91 @@ def test_bad_overrides_are_named():
 def test_config_values_go_over_the_environment_all_or_none():
     os.environ["FLAGS_FP4_RECIPE"] = "fp8"
     with pytest.raises(ValueError, match="fp4_comm_timeout=-1"):
-        flags.export({"fp4_recipe": "nvfp4", "fp4_comm_timeout": -1})
+        flags.configure({"fp4_recipe": "nvfp4", "fp4_comm_timeout": -1})
     assert flags.read("FLAGS_FP4_RECIPE") == "fp8"
-    flags.export({"FP4_Recipe": False, "npu_mc2_recompute": "true", "flags_fp4_skip": ["a", "b.*"]})
+    flags.configure({"FP4_Recipe": False, "npu_mc2_recompute": "true", "flags_fp4_skip": ["a", "b.*"]})
     names = "FLAGS_FP4_RECIPE", "FLAGS_NPU_MC2_Recompute", "FLAGS_FP4_SKIP"
     assert [flags.read(name) for name in names] == ["off", True, ("a", "b.*")]
     assert flags.flag_name("learning_rate") is None
+
+
+def test_a_config_stays_out_of_the_environment_but_for_what_paddlenlp_reads():
+    before = dict(os.environ)
+    with flags.restored():
+        flags.configure({"fp4_recipe": "fp8", "fp4_comm": "peer", "npu_mc2": "yes"})
+        assert dict(os.environ) == before | {"FLAGS_NPU_MC2": "1"}
+        found = settings.current()
+        assert (found.recipe.name, found.backend, found.prefer_mc2) == ("fp8", "peer", True)
+    assert dict(os.environ) == before and settings.current() == settings.Settings()
+
+
+def test_settings_follow_the_environment_and_are_frozen():
+    first = settings.current()
+    os.environ["FLAGS_FP4_COMM_TIMEOUT"] = "7"
+    assert (first.timeout, settings.current().timeout) == (300, 7)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        first.timeout = 1
+
+
+OVERRIDES = (("down_proj", Recipe.preset("fp4", dge=False)), ("layers.0", Recipe.preset("off")))
+
+
+@pytest.mark.parametrize(
+    "field, written, value",
+    [
+        ("fuse", "no", False),
+        ("mlp_checkpoint", 2.0, 2),
+        ("keep_last", "02", 2),
+        ("weight_gradient", True, "fp8"),
+        ("weight_gradient", "FP8", "fp8"),
+        ("weight_gradient", 0, "off"),
+        ("switch_step", 1, 1),
+        ("switch_step", "1e3", 1000),
+        ("switch_step", 0.9, 0.9),
+        ("switch_step", "75%", 0.75),
+        ("switch_recipe", False, Recipe.preset("off")),
+        ("switch_recipe", "FP4:DGE=off", Recipe.preset("fp4", dge=False)),
+        ("overrides", {"down_proj": "fp4:dge=0", "layers.0": False}, OVERRIDES),
+        ("overrides", "down_proj=fp4:dge=0, layers.0=off", OVERRIDES),
+        ("overrides", ["down_proj=fp4:dge=0", "layers.0=off"], OVERRIDES),
+    ],
+)
+def test_keys_become_typed_fields(field, written, value):
+    flags.configure({"fp4_switch_step": 5, "fp4_switch_recipe": "fp8", f"fp4_{field}": written})
+    found = getattr(settings.current(), field)
+    assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        *(
+            ({"fp4_switch_step": step}, "share of the run")
+            for step in (0, -1, 1.0, 2.5, "100%", "nan", "inf")
+        ),
+        ({"fp4_switch_step": 5}, "fp4_switch_recipe is not set"),
+        ({"fp4_switch_recipe": "off"}, "fp4_switch_step is not set"),
+        ({"fp4_switch_recipe": "fp4:dge"}, "fp4_switch_recipe: .*name=value"),
+        ({"fp4_switch_recipe": "fp4:dge=0:dge=1"}, "sets dge twice"),
+        ({"fp4_overrides": "down_proj"}, "does not map layer names to recipes"),
+        ({"fp4_overrides": {"a": "fp5"}}, "fp4_overrides: recipe='fp5'"),
+        ({"fp4_overrides": {"a": "fp8:dge=1"}}, "fp4_overrides: dge=True needs"),
+        ({"fp4_overrides": {"a": "fp8:skip=b"}}, "option='skip'"),
+        ({"fp4_keep_first": -1}, "whole number of blocks"),
+        ({"fp4_mlp_checkpoint": 3}, "0, 1, 2"),
+    ],
+)
+def test_bad_keys_are_named(values, message):
+    with pytest.raises(ValueError, match=message):
+        flags.configure(values)
+        settings.current()
+
+
+def test_recipe_texts():
+    assert flags.recipe_flags("NVFP4:skip=a.0,B:switch_recipe=fp4:dge=0") == {
+        "FLAGS_FP4_RECIPE": "nvfp4",
+        "FLAGS_FP4_SKIP": "a.0,B",
+        "FLAGS_FP4_SWITCH_RECIPE": "fp4:dge=0",
+    }
+    assert parse("fp4:clip=0.97:dge=0") == Recipe.preset("fp4", clip=0.97, dge=False)
+    assert describe(Recipe.preset("fp4", clip=0.97, dge=False)) == "fp4:dge=0:clip=0.97"

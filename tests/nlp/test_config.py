@@ -48,7 +48,7 @@ def test_the_config_beats_the_environment_for_as_long_as_it_is_exported(monkeypa
         recipe = config.requested_recipe()
         assert (recipe.name, recipe.clip, recipe.dge) == ("fp4", 0.97, False)
         assert os.environ["FLAGS_NPU_MC2_Recompute"] == "1"  # noqa: SIM112
-    assert os.environ["FLAGS_FP4_RECIPE"] == "fp8" and "FLAGS_FP4_CLIP" not in os.environ
+    assert config.requested_recipe().name == "fp8"
 
 
 def test_nan_is_a_bad_value_not_a_second_one():
