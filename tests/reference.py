@@ -126,6 +126,18 @@ def quantize_blocks(x, format, height, scaling, rounding):
     return SimpleNamespace(codes=pack(codes, format), scales=scales, values=values, tensor_scale=tensor_scale)
 
 
+def sampled_cast(x, format):
+    """Return the codes and the scale of an FP8 cast whose power of two comes from a sample of the rows."""
+    if not np.isfinite(x).all():
+        return np.zeros(x.shape, np.uint8), F32(np.nan)
+    rows = [row for row in range(len(x)) if row % 32 == row // 32 % 32]
+    amax, roomy = float(np.abs(x).max(initial=0)), 64 * float(np.abs(x[rows]).max(initial=0))
+    multiplier, scale = multiplier_and_scale(roomy if roomy < 2.0**128 else 0, format, "pow2")
+    if not multiplier or amax * float(multiplier) > MAX[format]:
+        multiplier, scale = multiplier_and_scale(amax, format, "pow2")
+    return to_codes(x * multiplier, format), scale
+
+
 def dge(scaled, k=5.0, limit=3.0):
     size = np.abs(np.asarray(scaled, np.float64))
     grid = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -162,6 +174,11 @@ def recipe_operands(name, x, w, weight=True, activation=True):
 
 def gelu(x):
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def silu_and_slope(x):
+    gate = 1 / (1 + np.exp(-x.astype(np.float64)))
+    return x * gate, gate + x * gate * (1 - gate)
 
 
 def relative_error(actual, expected):

@@ -72,7 +72,7 @@ void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
   const int64_t rows = a.rows, cols = b.rows;
   if (rows == 0 || cols == 0) return;
   prefer_huge_pages(args.out.data, rows * cols * size_of(args.out.dtype));
-  const bool in_place = args.out.dtype == DType::f32;
+  const bool in_place = args.out.dtype == DType::f32 && args.addend.data != args.out.data;
   float* product = in_place ? static_cast<float*>(args.out.data) : large_scratch<float>(context, rows * cols);
 
   IntegerProduct integers;

@@ -20,18 +20,82 @@ class LargestBits {
   std::atomic<uint32_t> bits_{0};
 };
 
-// Writes row `i` of a tile times a copy's factors: one for each column, or if transposed one for each row.
-void apply_factors(const Tile& tile, int64_t i, const Cast& cast, bool transposed, float* __restrict to) {
-  const float* values = tile.values[i];
-  const int64_t count = tile.cols;
-  if (transposed || !cast.factors.data || cast.factors.stride == 0) {
-    const float factor = cast.factors[transposed ? tile.row + i : 0];
-    for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factor;
-  } else {
-    const float* factors = cast.factors.data + tile.col;
-    for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factors[j];
+// One of cast_transpose's two copies.
+class Copy {
+ public:
+  Copy(const CastTransposeArgs& args, bool transposed)
+      : args_(args), cast_(transposed ? args.transposed : args.straight), transposed_(transposed) {}
+
+  // Takes the scale to try from the sample, which is all that has been measured so far.
+  void guess() {
+    guess_ = sampled_guess(largest_.amax(), minifloat(args_.format).max);
+    multiplier_ = guess_.multiplier;
   }
-}
+
+  void measure(const float* values, int64_t row, int64_t col, int64_t count) {
+    if (!cast_.scale) return;
+    float scaled[kRun];
+    apply_factors(values, row, col, count, scaled);
+    largest_.add(largest_bits(scaled, count));
+  }
+
+  // Measures the tile, and writes it if there is a multiplier to write it with.
+  void convert(Tile& tile) {
+    if (!cast_.scale) return;
+    uint32_t bits = 0;
+    for (int64_t i = 0; i < tile.rows; ++i) {
+      float scaled[Tile::kCols];
+      apply_factors(tile.values[i], tile.row + i, tile.col, tile.cols, scaled);
+      if (!settled_) bits = std::max(bits, largest_bits(scaled, tile.cols));
+      if (!writes()) continue;
+      multiply(scaled, tile.cols, multiplier_);
+      store(scaled, tile.cols, {tile.bytes[i], dtype()}, 0);
+    }
+    largest_.add(bits);
+    if (writes()) tile.write_bytes(cast_.codes, cast_.stride, transposed_);
+  }
+
+  // Stores the scale, once all has been measured. True if the codes are still to be written.
+  bool settle() {
+    if (!cast_.scale) return false;
+    const Source& source = args_.source;
+    const float max = minifloat(args_.format).max;
+    const float amax =
+        ranged_amax(args_.range, source, args_.range.amax ? *args_.range.amax : largest_.amax());
+    const bool fits = guess_fits(guess_, amax, max);
+    const Scale scale = fits ? guess_ : group_scale(amax, max, args_.scaling);
+    *cast_.scale = scale.stored;
+    multiplier_ = scale.multiplier;
+    settled_ = true;
+    // A non-finite copy is all padding.
+    const int64_t filled = is_finite(amax) ? (transposed_ ? source.rows : source.cols) : 0;
+    zero_padding({cast_.codes, dtype()}, transposed_ ? source.cols : source.rows, filled, cast_.stride);
+    return !fits && is_finite(amax);
+  }
+
+ private:
+  bool writes() const { return settled_ || multiplier_ > 0.f; }
+  DType dtype() const { return args_.format == Format::e4m3 ? DType::e4m3 : DType::e5m2; }
+
+  void apply_factors(const float* values, int64_t row, int64_t col, int64_t count,
+                     float* __restrict to) const {
+    if (transposed_ || !cast_.factors.data || cast_.factors.stride == 0) {
+      const float factor = cast_.factors[transposed_ ? row : 0];
+      for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factor;
+    } else {
+      const float* factors = cast_.factors.data + col;
+      for (int64_t j = 0; j < count; ++j) to[j] = values[j] * factors[j];
+    }
+  }
+
+  const CastTransposeArgs& args_;
+  const Cast& cast_;
+  const bool transposed_;
+  LargestBits largest_;
+  Scale guess_{};
+  float multiplier_ = 0.f;
+  bool settled_ = false;
+};
 
 }  // namespace
 
@@ -58,54 +122,40 @@ void CpuKernels::evaluate(const Context& context, const EvaluateArgs& args) cons
 }
 
 void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs& args) const {
-  const Cast casts[] = {args.straight, args.transposed};
-  const DType dtype = args.format == Format::e4m3 ? DType::e4m3 : DType::e5m2;
   const int64_t rows = args.source.rows, cols = args.source.cols;
   Source source = args.source;
-  // An activation costs more to compute twice than to keep between the two passes.
-  const Output kept{
-      source.transform == Transform::none ? nullptr : large_scratch<float>(context, rows * cols), DType::f32};
+  Copy copies[] = {{args, false}, {args, true}};
+  Output kept{nullptr, DType::f32};
+  if (args.scaling == Scaling::sampled) {
+    for_each_run(ceil_div(rows, kSampleEvery), cols, [&](int64_t sample, int64_t col, int64_t count) {
+      const int64_t row = sampled_row(sample);
+      if (row >= rows) return;
+      float values[kRun];
+      read_source(source, row, col, count, values);
+      for (Copy& copy : copies) copy.measure(values, row, col, count);
+    });
+    for (Copy& copy : copies) copy.guess();
+  } else if (source.transform != Transform::none) {
+    // An activation costs more to compute twice than to keep between the two passes.
+    kept.data = large_scratch<float>(context, rows * cols);
+  }
 
   const ColumnSums sums(context, source, args.column_sums);
-  LargestBits largest[2];
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     sums.add(tile);
     if (kept.data) tile.write(kept, cols, false);
-    for (int side = 0; side < 2; ++side) {
-      uint32_t bits = 0;
-      for (int64_t i = 0; i < tile.rows && casts[side].scale; ++i) {
-        float values[Tile::kCols];
-        apply_factors(tile, i, casts[side], side, values);
-        bits = std::max(bits, largest_bits(values, tile.cols));
-      }
-      largest[side].add(bits);
-    }
+    for (Copy& copy : copies) copy.convert(tile);
   });
   sums.finish();
-  if (kept.data) source = {kept.data, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
 
-  Scale scales[2] = {};
-  for (int side = 0; side < 2; ++side) {
-    if (!casts[side].scale) continue;
-    const float amax = ranged_amax(args.range, args.range.amax ? *args.range.amax : largest[side].amax());
-    scales[side] = group_scale(amax, minifloat(args.format).max, args.scaling);
-    *casts[side].scale = scales[side].stored;
-    // A non-finite copy is all padding.
-    const int64_t filled = is_finite(amax) ? (side ? rows : cols) : 0;
-    zero_padding({casts[side].codes, dtype}, side ? cols : rows, filled, casts[side].stride);
-  }
+  const bool unwritten[] = {copies[0].settle(), copies[1].settle()};
+  if (!unwritten[0] && !unwritten[1]) return;
+  if (kept.data) source = {kept.data, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     for (int side = 0; side < 2; ++side) {
-      if (!casts[side].scale || !is_finite(scales[side].stored)) continue;
-      for (int64_t i = 0; i < tile.rows; ++i) {
-        float values[Tile::kCols];
-        apply_factors(tile, i, casts[side], side, values);
-        multiply(values, tile.cols, scales[side].multiplier);
-        store(values, tile.cols, {tile.bytes[i], dtype}, 0);
-      }
-      tile.write_bytes(casts[side].codes, casts[side].stride, side);
+      if (unwritten[side]) copies[side].convert(tile);
     }
   });
 }

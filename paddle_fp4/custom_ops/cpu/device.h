@@ -31,10 +31,11 @@ class CpuKernels final : public Kernels {
   std::string description_;
 };
 
-// The amax that a tensor's scale comes from, given its current one. Advances the history.
-inline float ranged_amax(const TensorRange& range, float current) {
+// The amax that a source's scale comes from, given its current one. Advances the history.
+inline float ranged_amax(const TensorRange& range, const Source& source, float current) {
   if (!range.history) return current;
-  advance_history(range.history, range.history_length, current, range.next_history);
+  const bool is_empty = source.rows * source.cols == 0;
+  advance_history(range.history, range.history_length, is_empty ? quiet_nan() : current, range.next_history);
   return delayed_amax(history_amax(range.history, range.history_length), current, range.margin,
                       range.corrects);
 }

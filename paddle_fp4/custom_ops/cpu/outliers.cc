@@ -102,8 +102,8 @@ GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
 
 void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_t group) {
   const Outliers& out = args_.out.outliers;
-  out.bounds[2 * group] = range.low;
-  out.bounds[2 * group + 1] = range.high;
+  bounds_of(args_.out, group)[0] = range.low;
+  bounds_of(args_.out, group)[1] = range.high;
   size_t kept = 0;
   for (const int64_t position : candidates_) {
     candidates_[kept] = position;
@@ -112,40 +112,43 @@ void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_
   candidates_.resize(kept);
   candidates_.resize(out.capacity, -1);
   chosen_.resize(out.capacity);
+  const Output index = slots_of(args_.out, out.index, group);
   for (int64_t i = 0; i < out.capacity; ++i) {
-    set_index(out.index, group * out.capacity + i, candidates_[i]);
+    set_index(index, i, candidates_[i]);
     chosen_[i] = candidates_[i] < 0 ? 0.f : values[candidates_[i]];
   }
-  store(chosen_.data(), out.capacity, out.value, group * out.capacity);
+  store(chosen_.data(), out.capacity, slots_of(args_.out, out.value, group), 0);
 }
 
 void restore_outliers(const ExpandArgs& args, int64_t group) {
   const Packed& in = args.in;
-  const Outliers& outliers = in.outliers;
+  Outliers outliers = in.outliers;
+  outliers.index = slots_of(in, outliers.index, group);
+  outliers.value = slots_of(in, outliers.value, group);
   const Minifloat format = minifloat(in.format);
-  const float scale = static_cast<const float*>(in.scales)[group], largest = largest_value(args.out.dtype);
-  const float low = outliers.bounds[2 * group], high = outliers.bounds[2 * group + 1];
+  const float scale = scale_of(in, group), largest = largest_value(args.out.dtype);
+  const float low = bounds_of(in, group)[0], high = bounds_of(in, group)[1];
   // Gather a run, compute on it in vectorised loops, and scatter it.
   for (int64_t first = 0; first < outliers.capacity; first += kRun) {
-    const int64_t slot = group * outliers.capacity + first, count = std::min(kRun, outliers.capacity - first);
+    const int64_t count = std::min(kRun, outliers.capacity - first);
     int64_t offsets[kRun];
     uint32_t codes[kRun];
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t position = load_index(outliers, slot + i);
+      const int64_t position = load_index(outliers, first + i);
       int64_t row = group, col = position;
       if (in.granularity == Granularity::channel) std::swap(row, col);
       if (in.granularity == Granularity::tensor) row = position / in.cols, col = position % in.cols;
       offsets[i] = -1;
       codes[i] = 0;
       if (position < 0 || row >= in.rows || col >= in.cols) continue;
-      const uint8_t* bytes = in.codes + row * code_bytes(in.format, in.cols);
+      const uint8_t* bytes = codes_of(in, row);
       codes[i] = is_four_bit(in.format) ? bytes[col / 2] >> col % 2 * 4 & 15 : bytes[col];
       offsets[i] = args.transpose ? col * args.stride + row : row * args.stride + col;
     }
     float values[kRun];
-    load({outliers.value.data, outliers.value.dtype}, slot, count, values);
+    load({outliers.value.data, outliers.value.dtype}, first, count, values);
     if (args.expansion == Expansion::operand) {
-      const float folded = outliers.folded_scales[group];
+      const float folded = folded_scale_of(in, group);
       for (int64_t i = 0; i < count; ++i) {
         codes[i] = fold_outlier(decode(format, codes[i]), residual_of(values[i], low, high), scale, folded);
       }

@@ -29,7 +29,7 @@ void write_codes(const QuantizeArgs& args, int64_t row, int64_t col, int64_t cou
     }
     for (int64_t i = 0; i < count; ++i) codes[i] = encode<Rounding::stochastic>(format, scaled[i], noise[i]);
   }
-  uint8_t* __restrict to = out.codes + row * code_bytes(out.format, out.cols) + code_bytes(out.format, col);
+  uint8_t* __restrict to = codes_of(out, row) + code_bytes(out.format, col);
   if (!is_four_bit(out.format)) return void(std::copy_n(codes, count, to));
   if (count % 2) codes[count] = 0;
   for (int64_t i = 0; i < ceil_div(count, 2); ++i) to[i] = codes[2 * i] | codes[2 * i + 1] << 4;
@@ -49,7 +49,7 @@ FP4_INLINE float scaled_value(float value, float low, float high, float multipli
 
 float store_scale(const QuantizeArgs& args, int64_t group, float amax) {
   const Scale scale = group_scale(amax, minifloat(args.out.format).max, args.scaling);
-  static_cast<float*>(args.out.scales)[group] = scale.stored;
+  scale_of(args.out, group) = scale.stored;
   return is_finite(scale.stored) ? scale.multiplier : quiet_nan();
 }
 
@@ -64,9 +64,8 @@ void quantize_tokens(const QuantizeArgs& args) {
       const float multiplier = store_scale(args, row, range.amax);
       for (float& value : values) value = scaled_value(value, range.low, range.high, multiplier);
       write_row(args, row, values.data());
-      if (out.outliers.folded_scales) {
-        out.outliers.folded_scales[row] = folded_scale(static_cast<float*>(out.scales)[row], range.peak);
-      }
+      if (out.outliers.folded_scales)
+        folded_scale_of(out, row) = folded_scale(scale_of(out, row), range.peak);
     }
   });
 }
@@ -99,7 +98,7 @@ std::vector<GroupRange> measure_groups(const Kernels& kernels, const Context& co
     if (by_channel) return measure_channels(source);
     float amax = args.range.amax ? *args.range.amax : 0.f;
     if (!args.range.amax) kernels.amax(context, source, false, &amax);
-    return {{-kFloatMax, kFloatMax, ranged_amax(args.range, amax), 0.f}};
+    return {{-kFloatMax, kFloatMax, ranged_amax(args.range, source, amax), 0.f}};
   }
   const int64_t elements = source.rows * source.cols, size = by_channel ? source.rows : elements;
   float* values = context.scratch<float>(elements);
@@ -152,7 +151,7 @@ void quantize_blocks(const QuantizeArgs& args) {
         for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, largest_bits(corner + i * stride, kWidth));
         const BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale)
                                                   : mxfp4_scale(from_bits(bits), args.scaling);
-        static_cast<uint8_t*>(out.scales)[index * blocks + block] = scale.byte;
+        block_scales_of(out, index)[block] = scale.byte;
         for (int64_t i = 0; i < rows; ++i) {
           float* values = corner + i * stride;
           for (int64_t j = 0; j < kWidth; ++j) values[j] = scale.finite ? values[j] * scale.multiplier : 0.f;
@@ -165,8 +164,10 @@ void quantize_blocks(const QuantizeArgs& args) {
 
 }  // namespace
 
-void CpuKernels::quantize(const Context& context, const QuantizeArgs& args) const {
-  const Packed& out = args.out;
+void CpuKernels::quantize(const Context& context, const QuantizeArgs& wanted) const {
+  QuantizeArgs args = wanted;
+  Packed& out = args.out;
+  if (!out.codes) out.codes = large_scratch<uint8_t>(context, out.rows * code_bytes(out.format, out.cols));
   if (out.format == Format::nvfp4) {
     float largest = args.range.amax ? *args.range.amax : 0.f;
     if (!args.range.amax) amax(context, args.source, true, &largest);
@@ -180,9 +181,8 @@ void CpuKernels::quantize(const Context& context, const QuantizeArgs& args) cons
     quantize_across_rows(args, measure_groups(*this, context, args));
   }
   for (const bool transpose : {false, true}) {
-    const OperandOutput& wanted = transpose ? args.transposed : args.straight;
-    if (wanted.out.data)
-      expand(context, {out, Expansion::operand, transpose, wanted.out, wanted.stride, wanted.scales});
+    const OperandOutput& operand = transpose ? args.transposed : args.straight;
+    expand(context, {out, Expansion::operand, transpose, operand.out, operand.stride, operand.scales});
   }
 }
 

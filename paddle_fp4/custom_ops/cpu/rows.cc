@@ -21,21 +21,24 @@ void round_to(DType dtype, float* values, int64_t count) {
   load({narrow, dtype}, 0, count, values);
 }
 
-// `col` counts within the gate's half if `gate`, else within the up half.
-void read_swiglu_backward(const Source& s, int64_t row, int64_t col, int64_t count, bool gate, float* to) {
+// Turns a run of swiglu's output gradient into that of the gate, or with no `up` into that of the up half.
+void swiglu_backward(Input gate, Input up, int64_t offset, int64_t count, float* __restrict values) {
   float gates[kRun], ups[kRun];
-  load({s.data, s.dtype}, row * s.stored_cols + col, count, to);
-  load({s.saved, s.dtype}, row * s.cols + col, count, gates);
-  if (gate) {
-    load({s.saved, s.dtype}, row * s.cols + s.stored_cols + col, count, ups);
-    for (int64_t i = 0; i < count; ++i) to[i] = to[i] * ups[i] * silu_slope(gates[i]);
+  load(gate, offset, count, gates);
+  if (up.data) {
+    load(up, offset, count, ups);
+    for (int64_t i = 0; i < count; ++i) values[i] = values[i] * ups[i] * silu_slope(gates[i]);
   } else {
-    for (int64_t i = 0; i < count; ++i) to[i] *= silu(gates[i]);
+    for (int64_t i = 0; i < count; ++i) values[i] *= silu(gates[i]);
   }
 }
 
+Input shifted(Input input, int64_t elements) {
+  return {static_cast<const char*>(input.data) + elements * size_of(input.dtype), input.dtype};
+}
+
 void read_run(const Source& s, int64_t row, int64_t col, int64_t count, float* __restrict to) {
-  const Input data{s.data, s.dtype};
+  const Input data{s.data, s.dtype}, saved{s.saved, s.dtype}, up{s.up, s.dtype};
   const int64_t offset = row * s.stored_cols + col;
   float other[kRun];
   switch (s.transform) {
@@ -54,19 +57,30 @@ void read_run(const Source& s, int64_t row, int64_t col, int64_t count, float* _
       break;
     case Transform::swiglu:
       load(data, offset, count, to);
-      load(data, offset + s.cols, count, other);
+      load(s.up ? up : shifted(data, s.cols), offset, count, other);
       for (int64_t i = 0; i < count; ++i) to[i] = silu(to[i]) * other[i];
       break;
     case Transform::gelu_backward:
       load(data, offset, count, to);
-      load({s.saved, s.dtype}, offset, count, other);
+      load(saved, offset, count, other);
       for (int64_t i = 0; i < count; ++i) to[i] *= gelu_slope(other[i]);
       break;
+    case Transform::gate_backward:
+    case Transform::up_backward:
+      load(data, offset, count, to);
+      swiglu_backward(saved, s.transform == Transform::gate_backward ? up : Input{}, offset, count, to);
+      break;
     case Transform::swiglu_backward: {
-      const int64_t gates = std::clamp<int64_t>(s.stored_cols - col, 0, count);
-      if (gates > 0) read_swiglu_backward(s, row, col, gates, true, to);
-      if (gates < count)
-        read_swiglu_backward(s, row, col + gates - s.stored_cols, count - gates, false, to + gates);
+      const int64_t half = s.stored_cols, gates = std::clamp<int64_t>(half - col, 0, count);
+      const int64_t up_col = col + gates - half;
+      if (gates > 0) {
+        load(data, offset, gates, to);
+        swiglu_backward(saved, shifted(saved, half), row * s.cols + col, gates, to);
+      }
+      if (gates < count) {
+        load(data, row * half + up_col, count - gates, to + gates);
+        swiglu_backward(saved, {}, row * s.cols + up_col, count - gates, to + gates);
+      }
     }
   }
   round_to(s.dtype, to, count);
