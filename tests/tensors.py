@@ -45,3 +45,14 @@ def auto_cast(level, dtype):
         yield
     finally:
         state._amp_level, state._amp_dtype = before
+
+
+@contextmanager
+def stride_kernels(on):
+    """Ascend's standard setting turns them off."""
+    before = paddle.get_flags("FLAGS_use_stride_kernel")
+    paddle.set_flags({"FLAGS_use_stride_kernel": on})
+    try:
+        yield
+    finally:
+        paddle.set_flags(before)

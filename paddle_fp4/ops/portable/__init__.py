@@ -15,9 +15,11 @@ from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import arithmetic, casts, expand, quantize
 from paddle_fp4.ops.portable.arithmetic import decode_operand
+from paddle_fp4.ops.portable.bits import reinterpret
+from paddle_fp4.ops.portable.records import join_records, split_records
 from paddle_fp4.ops.portable.source import read_source
 
-__all__ = ["PortableOps", "decode_operand"]
+__all__ = ["PortableOps", "decode_operand", "join_records", "reinterpret", "split_records"]
 
 _OPS: dict[str, Callable[..., dict[str, Tensor]]] = {
     "amax": casts.amax,
@@ -29,7 +31,7 @@ _OPS: dict[str, Callable[..., dict[str, Tensor]]] = {
     "dge": arithmetic.dge,
     "sum": arithmetic.ordered_sum,
 }
-_SOURCE_ARGUMENTS = ("x", "saved", "transform", "signs")
+_SOURCE_ARGUMENTS = ("x", "saved", "up", "transform", "signs")
 _dtype_name = cache(dtype_name)
 
 

@@ -45,6 +45,9 @@ def gemm(
     b_scales: Tensor | None = None,
     bias: Tensor | None = None,
     addend: Tensor | None = None,
+    promote: bool = False,
+    spare_processors: int = 0,
+    in_place: bool = False,
     **dge_arguments: Any,
 ) -> dict[str, Tensor]:
     # bf16 holds every FP8 value. Paddle's CPU multiplies only in float32.
@@ -60,7 +63,10 @@ def gemm(
         out = out.astype("float32") * real(alpha) * (rows if b_scales is None else rows * b_scales)
     if "dge_weight" in dge_arguments:
         out = out.astype("float32") * _slope(**dge_arguments)
-    return {"out": _add(out, bias, addend).astype(dtype)}
+    if addend is None or not in_place:
+        return {"out": _add(out, bias, addend).astype(dtype)}
+    paddle.assign(_add(out.astype("float32"), bias, addend).astype(addend.dtype), addend)
+    return {}
 
 
 def _add(total: Tensor, *terms: Tensor | None) -> Tensor:

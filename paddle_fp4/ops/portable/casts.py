@@ -35,6 +35,7 @@ def cast_transpose(
     amax: Tensor | None = None,
     history: Tensor | None = None,
     margin: int = 0,
+    corrects: bool = False,
     straight: bool = False,
     transposed: bool = False,
     sums: bool = False,
@@ -49,8 +50,11 @@ def cast_transpose(
             continue
         values = source.values if name == "straight" else source.values.T.contiguous()
         values = values if factors is None else values * factors
-        largest, advanced = scales.ranged_amax(values, amax, history, margin)
-        multiplier, scale = scales.group_scale(largest, format, scaling)
+        largest, advanced = scales.ranged_amax(values, amax, history, margin, corrects)
+        if scaling == "sampled":
+            multiplier, scale = scales.sampled_scale(values, largest, format, int(name == "transposed"))
+        else:
+            multiplier, scale = scales.group_scale(largest, format, scaling)
         codes = numbers.encode(format, scales.scaled(values, multiplier))
         out |= {
             name: numbers.pad(codes, ALIGNMENT if pad else 1).astype("uint8"),

@@ -9,10 +9,38 @@ from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
 from paddle_fp4.core.operand import ALIGNMENT, FOLD_FACTOR
 from paddle_fp4.ops.portable import groups, numbers
 from paddle_fp4.ops.portable.numbers import real, whole
-from paddle_fp4.ops.portable.scales import block_scale_values, fold_multiplier
+from paddle_fp4.ops.portable.records import split_records
+from paddle_fp4.ops.portable.scales import block_scale_values, fold_multiplier, mxfp4_operand_scales
 
 
 def expand(
+    format: str,
+    granularity: str,
+    cols: int,
+    expansion: str,
+    records: Tensor | None = None,
+    capacity: int = 0,
+    outlier_dtype: str = "float32",
+    values: bool = True,
+    transpose: bool = False,
+    dtype: str = "float32",
+    **buffers: Tensor,
+) -> dict[str, Tensor]:
+    out = {}
+    if records is not None:
+        own_scales = format == "nvfp4" and "tensor_scale" not in buffers
+        buffers |= split_records(format, granularity, cols, records, capacity, outlier_dtype, own_scales)
+        if expansion == "operand" and granularity == "token":
+            out["out_scales"] = buffers.get("folded_scales", buffers["scales"])
+        elif expansion == "operand" and own_scales:
+            out["out_scales"] = buffers["tensor_scale"].flatten()
+    out |= _expand(format, granularity, cols, expansion, transpose=transpose, dtype=dtype, **buffers)
+    if expansion == "operand" and not values:
+        del out["out"]
+    return out
+
+
+def _expand(
     format: str,
     granularity: str,
     cols: int,
@@ -29,7 +57,14 @@ def expand(
 ) -> dict[str, Tensor]:
     shape = [codes.shape[0], cols]
     values = _decode(format, codes, shape)
-    if format in BLOCK_WIDTHS:
+    out = {}
+    if format == "mxfp4" and expansion == "operand":
+        multiplier, shared = mxfp4_operand_scales(scales, 0 if transpose else 1)
+        values *= groups.spread(multiplier, granularity, 32, shape)
+        out["out_scales"] = (
+            groups.spread(shared[None], "block", 32, [1, cols]).flatten() if transpose else shared
+        )
+    elif format in BLOCK_WIDTHS:
         values *= groups.spread(block_scale_values(format, scales), granularity, BLOCK_WIDTHS[format], shape)
         if expansion == "values" and tensor_scale is not None:
             values *= tensor_scale
@@ -52,9 +87,11 @@ def expand(
         largest = real(numbers.LARGEST[dtype])
         return {"out": numbers.clamp(values, -largest, largest).astype(dtype)}
     values = numbers.pad(values, ALIGNMENT)
-    if format in BLOCK_WIDTHS:
+    if format == "nvfp4":
         return {"out": values.astype("bfloat16")}
-    return {"out": numbers.encode("e5m2" if format == "e5m2" else "e4m3", values).astype("uint8")}
+    return out | {
+        "out": numbers.encode("e5m2" if format in ("e5m2", "mxfp4") else "e4m3", values).astype("uint8")
+    }
 
 
 def _decode(format: str, codes: Tensor, shape: list[int]) -> Tensor:

@@ -12,6 +12,8 @@ from functools import cache
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.ops.portable.bits import reinterpret
+
 FLOAT_MAX = (2 - 2.0**-23) * 2.0**127
 LARGEST = {"float32": FLOAT_MAX, "bfloat16": (2 - 2.0**-7) * 2.0**127, "float16": 65504.0}
 # Mantissa bits, the smallest normal exponent, the sign's place in a code, and the largest value.
@@ -31,17 +33,12 @@ def whole(value: int, dtype: str = "int32") -> Tensor:
     return paddle.full([], value, dtype)
 
 
-def _reinterpret(x: Tensor, dtype: str) -> Tensor:
-    # A view of a slice starts at the wrong address, so copy first.
-    return x.flatten().clone().view(dtype).reshape(x.shape)
-
-
 def to_bits(x: Tensor) -> Tensor:
-    return _reinterpret(x, "int32")
+    return reinterpret(x, "int32")
 
 
 def from_bits(bits: Tensor) -> Tensor:
-    return _reinterpret(bits, "float32")
+    return reinterpret(bits, "float32")
 
 
 def exponent_of(size: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
 from paddle_fp4.ops.portable import casts, groups, numbers, scales
 from paddle_fp4.ops.portable.expand import expand
 from paddle_fp4.ops.portable.numbers import real, whole
+from paddle_fp4.ops.portable.records import index_dtype, join_records
 from paddle_fp4.ops.portable.source import Values
 
 
@@ -25,9 +26,13 @@ def quantize(
     amax: Tensor | None = None,
     history: Tensor | None = None,
     margin: int = 0,
+    corrects: bool = False,
     seed: Tensor | None = None,
     salt: int = 0,
+    joined: bool = False,
+    with_codes: bool = True,
     operand: bool = False,
+    transposed_operand: bool = False,
 ) -> dict[str, Tensor]:
     rows, cols = source.values.shape
     advanced: dict[str, Tensor] = {}
@@ -42,7 +47,7 @@ def quantize(
             largest = paddle.where(peak.isfinite(), paddle.maximum(low.abs(), high.abs()).squeeze(1), peak)
             out = outliers if compensate else {}
         elif granularity == "tensor":
-            largest, advanced = scales.ranged_amax(grouped, amax, history, margin)
+            largest, advanced = scales.ranged_amax(grouped, amax, history, margin, corrects)
         multiplier, out["scales"] = scales.group_scale(largest, format, scaling)
         if "bounds" in out and granularity == "token" and format not in FP8_FORMATS:
             out["folded_scales"] = scales.folded_scale(out["scales"], peak)
@@ -58,8 +63,20 @@ def quantize(
         pairs = numbers.pad(codes, 2).reshape([rows, (cols + 1) // 2, 2])
         codes = (pairs * paddle.to_tensor([1, 16], "int32", pairs.place)).sum(2)
     out["codes"] = codes.astype("uint8")
-    if operand:
-        out["operand"] = expand(format, granularity, cols, "operand", **out)["out"]
+    buffers, out = out, dict(out)
+    for name, wanted in (("operand", operand), ("transposed_operand", transposed_operand)):
+        if wanted:
+            made = expand(format, granularity, cols, "operand", transpose=name != "operand", **buffers)
+            out[name] = made["out"]
+            if "out_scales" in made:
+                out[f"{name}_scales"] = made["out_scales"]
+            elif joined and granularity == "token":
+                out[f"{name}_scales"] = buffers.get("folded_scales", buffers["scales"])
+    if joined:
+        out = {name: t for name, t in out.items() if name not in buffers or name == "tensor_scale"}
+        out["records"] = join_records(format, granularity, cols, buffers)
+    elif not with_codes:
+        del out["codes"]
     return out | advanced
 
 
@@ -75,9 +92,11 @@ def _select(
     values = paddle.concat([lowest[:, :below], highest[:, :above]], 1)
     index = paddle.concat([low_index[:, :below], high_index[:, :above]], 1)
     outside = (values < low) | (values > high)
-    index_dtype = "int16" if size <= 1 << 15 else "int32" if size <= 1 << 31 else "int64"
+    order = paddle.where(outside, index, whole(size, "int64")).argsort(1)
+    values, index = values.take_along_axis(order, 1), index.take_along_axis(order, 1)
+    outside = (values < low) | (values > high)
     outliers = {
-        "outlier_index": paddle.where(outside, index, whole(-1, "int64")).astype(index_dtype),
+        "outlier_index": paddle.where(outside, index, whole(-1, "int64")).astype(index_dtype(size)),
         "outlier_value": paddle.where(outside, values, real(0)).astype(dtype),
         "bounds": paddle.concat([low, high], 1),
     }

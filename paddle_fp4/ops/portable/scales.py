@@ -12,6 +12,8 @@ from paddle_fp4.ops.portable import numbers
 from paddle_fp4.ops.portable.numbers import clamp, from_bits, power_of_two, real, to_bits, whole
 
 _SMALLEST_NORMAL = 2.0**-126
+_STALE_RATIO = 16.0
+_SAMPLE_EVERY, _SAMPLE_ROOM = 32, 64.0
 
 
 def group_scale(amax: Tensor, format: str, scaling: str) -> tuple[Tensor, Tensor]:
@@ -30,6 +32,19 @@ def group_scale(amax: Tensor, format: str, scaling: str) -> tuple[Tensor, Tensor
     return paddle.where(ordinary, pair[0], special), paddle.where(ordinary, pair[1], special)
 
 
+def sampled_scale(values: Tensor, amax: Tensor, format: str, axis: int) -> tuple[Tensor, Tensor]:
+    """Return the multiplier and the stored scale, from a sample of the rows along `axis` where that fits."""
+    count = values.shape[axis]
+    rows = [start + i % _SAMPLE_EVERY for i, start in enumerate(range(0, count, _SAMPLE_EVERY))]
+    if 0 in values.shape:
+        return group_scale(amax, format, "pow2")
+    sample = values.index_select(paddle.to_tensor([row for row in rows if row < count], "int32"), axis)
+    guess = numbers.largest_magnitude(sample.reshape([1, -1]), 1) * real(_SAMPLE_ROOM)
+    multiplier, _ = group_scale(guess, format, "pow2")
+    fits = (multiplier > real(0)) & (amax * multiplier <= real(numbers.largest_code_value(format)))
+    return group_scale(paddle.where(fits, guess, amax), format, "pow2")
+
+
 def scaled(values: Tensor, multiplier: Tensor) -> Tensor:
     return paddle.where(multiplier.isnan(), real(0), values * multiplier)
 
@@ -43,6 +58,16 @@ def mxfp4_scale(amax: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
     exponent = paddle.where(finite, paddle.maximum(exponent, whole(-127)), whole(0))
     multiplier = paddle.where(finite, power_of_two(-exponent), real(math.nan))
     return multiplier, paddle.where(finite, exponent + whole(127), whole(255))
+
+
+def mxfp4_operand_scales(bytes_: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Return each block's multiplier, and the scale that the blocks along `axis` share."""
+    bytes_ = bytes_.astype("int32")
+    largest = bytes_.sum(axis, "int32", True) if 0 in bytes_.shape else bytes_.max(axis, keepdim=True)
+    finite, exponent = largest < whole(255), paddle.maximum(largest - whole(140), whole(-126))
+    gap = bytes_ - whole(127) - exponent
+    multiplier = paddle.where(finite & (gap >= whole(-20)), power_of_two(gap), real(0))
+    return multiplier, paddle.where(finite, power_of_two(exponent), real(math.nan)).flatten()
 
 
 def nvfp4_tensor_scale(amax: Tensor) -> Tensor:
@@ -64,15 +89,21 @@ def block_scale_values(format: str, bytes_: Tensor) -> Tensor:
 
 
 def ranged_amax(
-    values: Tensor, amax: Tensor | None, history: Tensor | None, margin: int
+    values: Tensor, amax: Tensor | None, history: Tensor | None, margin: int, corrects: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return the [1] amax that a tensor's scale comes from, and the output `next_history` if there is one."""
     current = numbers.largest_magnitude(values.flatten().unsqueeze(0), 1) if amax is None else from_bits(amax)
     if history is None:
         return current, {}
     past = from_bits(paddle.where(history[-1:] < whole(0), whole(0), history.max(0, keepdim=True)))
-    chosen = paddle.where(past > real(0), past, current) * real(2.0**margin)
+    keeps = past > real(0)
+    if corrects:
+        stale = (current > real(0)) & (past > current * real(_STALE_RATIO))
+        keeps &= ~((current > past * real(2.0**margin)) | stale)
+    chosen = paddle.where(keeps, past, current) * real(2.0**margin)
     chosen = paddle.where(current.isfinite(), clamp(chosen, real(0), real(numbers.FLOAT_MAX)), current)
+    if 0 in values.shape:
+        return chosen, {"next_history": history.clone()}
     advanced = paddle.concat([to_bits(current), history])[:-1]
     return chosen, {"next_history": paddle.where(current.isfinite(), advanced, history)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import paddle
@@ -17,33 +18,59 @@ class Values(NamedTuple):
     dtype: str  # that they were stored in
 
 
-def read_source(x: Tensor, saved: Tensor | None = None, transform: str = "none", signs: int = 0) -> Values:
+def read_source(
+    x: Tensor, saved: Tensor | None = None, up: Tensor | None = None, transform: str = "none", signs: int = 0
+) -> Values:
     dtype, values = dtype_name(x.dtype), x.detach().astype("float32").contiguous()
     if transform == "hadamard":
         values = _hadamard(values, signs)
     elif transform != "none":
-        hidden = values if saved is None else saved.astype("float32")
-        result = (_gelu if transform.startswith("gelu") else _swiglu)(
-            hidden, None if saved is None else values
-        )
-        values = result.astype(dtype).astype("float32")
+        others = [other.astype("float32") for other in (saved, up) if other is not None]
+        values = _ACTIVATIONS[transform](values, *others).astype(dtype).astype("float32")
     return Values(values, dtype)
 
 
-def _gelu(x: Tensor, grad: Tensor | None) -> Tensor:
-    gate = sigmoid(1.59576912 * x * (1 + 0.044715 * x * x))
-    if grad is None:
-        return x * gate
+def _gelu_gate(x: Tensor) -> Tensor:
+    return sigmoid(1.59576912 * x * (1 + 0.044715 * x * x))
+
+
+def _gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate = _gelu_gate(x)
     return grad * (gate + x * gate * (1 - gate) * 1.59576912 * (1 + 0.134145 * x * x))
 
 
-def _swiglu(hidden: Tensor, grad: Tensor | None) -> Tensor:
+def _halves(hidden: Tensor) -> tuple[Tensor, Tensor]:
     half = hidden.shape[1] // 2
-    x, up = hidden[:, :half].contiguous(), hidden[:, half:].contiguous()
+    return hidden[:, :half].contiguous(), hidden[:, half:].contiguous()
+
+
+def _swiglu(x: Tensor, up: Tensor | None = None) -> Tensor:
+    x, up = _halves(x) if up is None else (x, up)
+    return x * sigmoid(x) * up
+
+
+def _gate_backward(grad: Tensor, x: Tensor, up: Tensor) -> Tensor:
     gate = sigmoid(x)
-    if grad is None:
-        return x * gate * up
-    return paddle.concat([grad * up * (gate * (1 + x * (1 - gate))), grad * (x * gate)], 1)
+    return grad * up * (gate * (1 + x * (1 - gate)))
+
+
+def _up_backward(grad: Tensor, x: Tensor, _up: Tensor | None = None) -> Tensor:
+    return grad * (x * sigmoid(x))
+
+
+def _swiglu_backward(grad: Tensor, hidden: Tensor) -> Tensor:
+    x, up = _halves(hidden)
+    return paddle.concat([_gate_backward(grad, x, up), _up_backward(grad, x)], 1)
+
+
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "gelu": lambda x: x * _gelu_gate(x),
+    "gelu_backward": _gelu_backward,
+    "swiglu": _swiglu,
+    "swiglu_backward": _swiglu_backward,
+    "gate_backward": _gate_backward,
+    "up_backward": _up_backward,
+}
 
 
 def _hadamard(values: Tensor, signs: int) -> Tensor:

@@ -1,0 +1,140 @@
+"""Each portable op against the native one, with and without stride kernels."""
+
+import itertools
+
+import numpy as np
+import paddle
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from paddle_fp4.core.tensor import BUFFERS
+from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.portable import PortableOps, join_records, reinterpret, split_records
+from tests.tensors import array, normal, stride_kernels, tensor
+
+SHAPES = [(37, 101), (32, 64), (1, 5), (0, 40), (3, 0)]
+KINDS = {
+    "clamped": {"format": "e2m1", "granularity": "token", "below": 2, "above": 1, "compensate": True},
+    "clamped_fp8": {"format": "e4m3", "granularity": "token", "below": 0, "above": 2, "compensate": True},
+    "token": {"format": "e1m2", "granularity": "token"},
+    "channel": {"format": "e2m1", "granularity": "channel"},
+    "tensor": {"format": "e5m2", "granularity": "tensor"},
+    "mxfp4": {"format": "mxfp4", "granularity": "block", "scaling": "floor"},
+    "nvfp4": {"format": "nvfp4", "granularity": "block"},
+    "tile": {"format": "nvfp4", "granularity": "tile"},
+}
+
+
+@pytest.fixture(autouse=True, params=[True, False], ids=["strides", "no_strides"])
+def strides(request):
+    with stride_kernels(request.param):
+        yield
+
+
+def awkward(rows, cols):
+    """Rows and columns over many binades, with a zero row, a NaN, and an outlier that widens a folded scale."""
+    x = normal(rows, cols) * 2.0 ** np.linspace(-20, 20, cols).round()
+    if rows > 8:
+        x[1], x[2], x[3], x[4], x[5] = 0, x[2] * 1e-30, normal(cols), normal(cols), normal(cols) * 1e-40
+        x[4, 7], x[6, 3] = 1e7, np.nan
+    return x
+
+
+def both(op, inputs, **options):
+    native = ops_for(paddle.ones([1])).run(op, inputs, **options)
+    portable = PortableOps().run(op, inputs, **options)
+    assert set(portable) == set(native)
+    return portable, native
+
+
+def same(op, inputs, **options):
+    portable, native = both(op, inputs, **options)
+    for name in set(native) - {"records"}:
+        assert (portable[name].dtype, portable[name].shape) == (native[name].dtype, native[name].shape), name
+        assert_array_equal(array(portable[name]), array(native[name]), name)
+    return portable, native
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_quantize_and_expand(kind, shape):
+    options = KINDS[kind] if shape[1] else {**KINDS[kind], "below": 0, "above": 0}
+    x = {"x": tensor(awkward(*shape), "bfloat16")}
+    format, granularity, cols = options["format"], options["granularity"], shape[1]
+    operands = dict.fromkeys(["operand", "transposed_operand"], kind != "clamped_fp8")
+    out, _ = same("quantize", x, **options, **operands)
+    buffers = {name: out[name] for name in BUFFERS if name in out}
+    capacity = options.get("below", 0) + options.get("above", 0)
+    forms = [buffers]
+    if not capacity:
+        same("quantize", x, **options, **operands, with_codes=False)
+    if granularity in ("token", "block"):
+        # Padding may hold anything, so records are compared by what is read from them.
+        for joined in same("quantize", x, **options, **operands, joined=True):
+            forms.append({"records": joined["records"], "tensor_scale": joined.get("tensor_scale")})
+            for name, found in split_records(
+                format, granularity, cols, joined["records"], capacity, "bfloat16"
+            ).items():
+                assert_array_equal(array(found), array(buffers[name]), name)
+    if kind == "nvfp4":
+        own = {**buffers, "tensor_scale": tensor(np.abs(normal(shape[0], 1)))}
+        forms += [own, {"records": join_records(format, granularity, cols, own)}]
+    layout = {"format": format, "granularity": granularity, "cols": cols}
+    for form, transpose in itertools.product(forms, [False, True]):
+        told = {"capacity": capacity, "outlier_dtype": "bfloat16"} if "records" in form else {}
+        same("expand", form, **layout, **told, transpose=transpose, expansion="values", dtype="float16")
+        for values in (True, False) if operands["operand"] else ():
+            same("expand", form, **layout, **told, transpose=transpose, expansion="operand", values=values)
+
+
+@pytest.mark.parametrize("shape", [(70, 9), (33, 16), (0, 4), (4, 0)], ids=str)
+@pytest.mark.parametrize("unsampled", [1, 50, 1e4, np.inf])
+@pytest.mark.parametrize("sampled", [1, 0, 1e37])
+def test_a_sampled_scale(shape, unsampled, sampled):
+    x = normal(*shape)
+    x[5:6] *= unsampled
+    x[::33] *= sampled
+    factors = {"column_factors": np.abs(normal(shape[1])), "row_factors": np.abs(normal(shape[0]))}
+    inputs = {name: tensor(values) for name, values in {"x": x, **factors}.items()}
+    same(
+        "cast_transpose", inputs, format="e5m2", scaling="sampled", straight=True, transposed=True, pad=False
+    )
+
+
+@pytest.mark.parametrize("corrects", [False, True])
+@pytest.mark.parametrize("values", [[0], [0.4], [0.5], [8], [16], [16.5], [np.nan], []], ids=str)
+def test_a_history(corrects, values):
+    history = paddle.to_tensor(np.float32([2, 8, 1]).view(np.int32))
+    inputs = {"x": tensor(np.reshape(values, (-1, 1))), "history": history}
+    options = {"format": "e4m3", "margin": 1, "corrects": corrects}
+    same("quantize", inputs, granularity="tensor", **options)
+    same("cast_transpose", inputs, straight=True, pad=False, **options)
+
+
+@pytest.mark.parametrize(
+    "transform, others", [("swiglu", ["up"]), ("gate_backward", ["saved", "up"]), ("up_backward", ["saved"])]
+)
+def test_swiglu_on_two_matrices(transform, others):
+    inputs = {name: tensor(normal(5, 19, seed=i)) for i, name in enumerate(["x", *others])}
+    portable, native = both("evaluate", inputs, transform=transform)
+    assert_allclose(array(portable["out"]), array(native["out"]), rtol=1e-5, atol=1e-6)
+
+
+def test_a_product_added_in_place():
+    a, b, start = normal(3, 20), normal(5, 20), normal(3, 5)
+    inputs = {"a": tensor(a), "b": tensor(b), "addend": tensor(start)}
+    assert PortableOps().run("gemm", inputs, depth=20, in_place=True, promote=True, spare_processors=8) == {}
+    assert_allclose(array(inputs["addend"]), start + a @ b.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int16", "uint8"])
+def test_reinterpret_reads_a_slices_own_bytes(dtype):
+    values = normal(6, 4)
+    x = tensor(values)
+    parts = [(x[2:5], values[2:5]), (x[1:, 3:], values[1:, 3:]), (x[:1].T, values[:1].T), (x[:0], values[:0])]
+    for part, expected in [*parts, (x._slice(2, 5), values[2:5])]:
+        found = reinterpret(part, dtype)
+        assert_array_equal(found.numpy(), expected.flatten().view(dtype).reshape(found.shape))
+        assert_array_equal(reinterpret(found, "float32").numpy(), expected)
+    with pytest.raises(ValueError, match=r"uint8 tensor of shape \[2, 3\]"):
+        reinterpret(paddle.zeros([2, 3], "uint8"), "int32")
