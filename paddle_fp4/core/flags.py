@@ -6,6 +6,7 @@ import difflib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ def _seconds(name: str, text: str) -> float:
 
 def _count(rule: str) -> Callable[[str, str], int]:
     def parse(name: str, text: str) -> int:
-        if not text.removesuffix(".0").isdecimal():
+        if not re.fullmatch(r"\+?\d+(_\d{3})*(\.0)?", text):
             raise ValueError(f"{name}={text!r} is not a whole number of {rule}")
         return int(text.removesuffix(".0"))
 

@@ -126,6 +126,8 @@ def _as_word(value: Any, action: argparse.Action | None) -> str:
     word = json.dumps(value) if isinstance(value, dict) else str(value).strip()
     if action is None:
         return word
+    if action.type in (int, float) and isinstance(value, int | float):
+        word = repr(value)  # not as it was typed, which may be 0x10
     if action.type is int:
         with contextlib.suppress(ValueError):
             # Such as 300.0 or 1e4.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from paddle_fp4.nlp.errors import ConfigError
 CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 MAX_CONFIG_BYTES = 1 << 20
 MAX_CONFIG_DEPTH = 32
+_PIECE_BYTES = 1 << 18
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
@@ -29,22 +31,37 @@ _MARKS = (
 
 def read_text(path: str | Path, max_bytes: int | None = None) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with `\\n` line ends."""
+    return "".join(read_pieces(path, max_bytes))
+
+
+def read_pieces(path: str | Path, max_bytes: int | None = None) -> Iterator[str]:
+    """`read_text` in pieces, for a file of any size."""
+    line, total = 1, 0
     try:
         with open(path, "rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+            data = file.read(_PIECE_BYTES)
+            encoding = _detect_encoding(data)
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            while data:
+                total += len(data)
+                if max_bytes is not None and total > max_bytes:
+                    raise ConfigError(
+                        f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?"
+                    )
+                text = decoder.decode(data)
+                if "\0" in text:
+                    raise ConfigError(
+                        f"{path} holds NUL bytes, so it is not UTF-8 or UTF-16 text. Save it as UTF-8."
+                    )
+                yield text
+                line += text.count("\n")
+                data = file.read(_PIECE_BYTES)
+            yield decoder.decode(b"", final=True)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if max_bytes is not None and len(data) > max_bytes:
-        raise ConfigError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?")
-    encoding = _detect_encoding(data)
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise ConfigError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is not UTF-8 or UTF-16 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _detect_encoding(data: bytes) -> str:
@@ -113,6 +130,25 @@ def _check_extent(config: Any) -> None:
     raise ValueError(_TOO_DEEP)
 
 
+class _Spelled:
+    """A number whose `str` is as it was typed, since `0100` or `1.10` may be a folder's name."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _Int(_Spelled, int): ...
+
+
+class _Float(_Spelled, float): ...
+
+
+# YAML 1.1 also takes 2024_01_05 and 12:30 for numbers.
+_NOT_A_NUMBER = re.compile(r":|_(?!\d{3}(?!\d))")
+
+
 class _Loader(yaml.SafeLoader):
     """Keeps `off`, `no` and dates as text: `off` is a recipe's name, and `no` a Trainer strategy's."""
 
@@ -130,7 +166,18 @@ class _Loader(yaml.SafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag = super().resolve(kind, value, implicit)
         is_word = tag.endswith(":bool") and not re.fullmatch("true|false", value, re.IGNORECASE)
-        return self.DEFAULT_SCALAR_TAG if is_word or tag.endswith(":timestamp") else tag
+        is_name = tag.endswith((":int", ":float")) and _NOT_A_NUMBER.search(value)
+        return self.DEFAULT_SCALAR_TAG if is_word or is_name or tag.endswith(":timestamp") else tag
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) not in (int, float) or str(value) == node.value:
+            return value
+        # In YAML 1.1 a leading zero would mean octal.
+        decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        number = _Int(node.value if decimal else value) if isinstance(value, int) else _Float(value)
+        number.spelling = node.value
+        return number
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

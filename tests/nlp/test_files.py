@@ -1,7 +1,9 @@
+import argparse
 import json
 
 import pytest
 
+from paddle_fp4.nlp.config import config_to_arguments
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.files import read_config, read_text
 
@@ -61,3 +63,34 @@ def test_other_encodings_are_not_guessed(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(ConfigError, match=message):
         read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize(
+    ("typed", "number"),
+    [
+        ("0100", 100),
+        ("-010", -10),
+        ("10_000", 10000),
+        ("0x10", 16),
+        ("1.10", 1.1),
+        ("1.0e-4", 1e-4),
+        ("7", 7),
+    ],
+)
+def test_a_yaml_number_is_decimal_and_keeps_its_spelling_as_a_name(tmp_path, typed, number):
+    (tmp_path / "c.yaml").write_text(f"size: {typed}\noutput_dir: {typed}\n")
+    config = read_config(tmp_path / "c.yaml")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--size", type=type(number))
+    parser.add_argument("--output_dir")
+    assert json.loads(json.dumps(config))["size"] == number
+    assert vars(parser.parse_args(config_to_arguments(config, parser))) == {
+        "size": number,
+        "output_dir": typed,
+    }
+
+
+@pytest.mark.parametrize("typed", ["2024_01_05", "2024-01-05", "12:30", "1_0.5", "20240105_1200"])
+def test_dates_and_times_in_yaml_are_text(tmp_path, typed):
+    (tmp_path / "c.yaml").write_text(f"output_dir: {typed}\n")
+    assert read_config(tmp_path / "c.yaml") == {"output_dir": typed}
