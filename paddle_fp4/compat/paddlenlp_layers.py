@@ -84,6 +84,29 @@ class _RowSequence(_LoRA, nn.RowSequenceParallelLinear):
         return ReduceScatterOp.apply(low_rank) if self.is_mp else low_rank
 
 
+_REFINED = "paddlenlp.transformers.refined_recompute"
+
+
+class _NotRecomputed(nn.QuantizedLinear):
+    """A linear that `refined_recompute` runs once: its output is kept, and so is what it saves."""
+
+    def forward(self, x: Tensor) -> Any:
+        # Given `x` as an argument, PaddleNLP would expect it among the saved tensors, where its codes are.
+        return sys.modules[_REFINED].no_recompute(lambda: self.project(x))
+
+
+class _RefinedColumn(_NotRecomputed, nn.ColumnParallelLinear): ...
+
+
+class _RefinedRow(_NotRecomputed, nn.RowParallelLinear): ...
+
+
+class _RefinedColumnSequence(_NotRecomputed, nn.ColumnSequenceParallelLinear): ...
+
+
+class _RefinedRowSequence(_NotRecomputed, nn.RowSequenceParallelLinear): ...
+
+
 _TARGETS: dict[str, dict[str, type[nn.QuantizedLinear]]] = {
     "paddlenlp.peft.lora.lora_layers": {
         "LoRALinear": _Plain,
@@ -91,6 +114,12 @@ _TARGETS: dict[str, dict[str, type[nn.QuantizedLinear]]] = {
         "RowParallelLoRALinear": _Row,
         "ColumnSequenceParallelLoRALinear": _ColumnSequence,
         "RowSequenceParallelLoRALinear": _RowSequence,
+    },
+    _REFINED: {
+        "RRColumnParallelLinear": _RefinedColumn,
+        "RRRowParallelLinear": _RefinedRow,
+        "RRColumnSequenceParallelLinear": _RefinedColumnSequence,
+        "RRRowSequenceParallelLinear": _RefinedRowSequence,
     },
     # These exist only on an NPU with FLAGS_NPU_MC2 set. Their forward is what the mc2 backend does.
     "paddlenlp.transformers.mc2_parallel_linear": {

@@ -14,20 +14,29 @@ import numpy as np
 import paddle
 
 from paddle_fp4.nlp.library import Callback, logger
+from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops.state import ExactBuffers
 
 
-def separate_state(trainer: Any) -> None:
-    """Take this package's buffers out of the model's state, and save those that change beside it."""
+def detach_state(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    """Take this package's buffers out of the model's state, and return those that change, by their keys."""
+    parts = dict(model.named_sublayers())
+    for name, layer in list(parts.items()):
+        if isinstance(layer, QuantizedLinear) and (state := getattr(layer, "fp4_state", None)) is not None:
+            parts |= dict(state.named_sublayers(prefix=f"{name}.fp4_state"))
     buffers: dict[str, paddle.Tensor] = {}
-    for name, layer in trainer.model.named_sublayers():
-        if isinstance(layer, ExactBuffers):
-            layer._non_persistable_buffer_names_set.update(layer._buffers)
+    for name, part in parts.items():
+        if isinstance(part, ExactBuffers):
+            part._non_persistable_buffer_names_set.update(part._buffers)
             if "fp4_state" in name.split("."):
-                buffers |= dict(layer.named_buffers(prefix=name))
-    if not buffers:
-        return
-    keeper = _StateKeeper(buffers)
+                buffers |= dict(part.named_buffers(prefix=name))
+    return buffers
+
+
+def separate_state(trainer: Any) -> None:
+    """Save the layers' state beside the model's in every checkpoint, and load it at a resume."""
+    detach_state(trainer.model)
+    keeper = _StateKeeper(trainer.model)
     trainer.add_callback(keeper)
     train = trainer.train
 
@@ -41,28 +50,34 @@ def separate_state(trainer: Any) -> None:
 
 
 class _StateKeeper(Callback):
-    def __init__(self, buffers: dict[str, paddle.Tensor]) -> None:
-        self._buffers = buffers
+    """Looks the buffers up each time, since a switch of recipe replaces them."""
+
+    def __init__(self, model: paddle.nn.Layer) -> None:
+        self._model = model
         self._name = (
             f"fp4_state.rank{paddle.distributed.get_rank()}of{paddle.distributed.get_world_size()}.npz"
         )
         self.resume_from: Any = None
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        buffers = detach_state(self._model)
+        if not buffers:
+            return
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f"partial.{self._name}"
-        np.savez(partial, **{name: buffer.numpy() for name, buffer in self._buffers.items()})
+        np.savez(partial, **{name: buffer.numpy() for name, buffer in buffers.items()})
         partial.replace(folder / self._name)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self.resume_from:
+        buffers = detach_state(self._model)
+        if not (buffers and self.resume_from):
             return
         newest = Path(args.output_dir, f"checkpoint-{state.global_step}")
         path = (newest if self.resume_from is True else Path(self.resume_from)) / self._name
         saved = dict(np.load(path)) if path.is_file() else {}
-        if saved.keys() != self._buffers.keys():
+        if saved.keys() != buffers.keys():
             logger().warning(f"{path} is absent or from another recipe, so FP4 scaling starts afresh.")
             return
-        for name, buffer in self._buffers.items():
+        for name, buffer in buffers.items():
             paddle.assign(paddle.to_tensor(saved[name]), buffer)

@@ -11,6 +11,7 @@ from typing import Any
 from paddle_fp4.nlp import quality
 from paddle_fp4.nlp.library import Callback, logger
 from paddle_fp4.nn import QuantizedLinear
+from paddle_fp4.nn.names import usual_names
 
 
 class FP4Monitor(Callback):
@@ -29,8 +30,9 @@ class FP4Monitor(Callback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if (state.global_step + 1) % self.interval == 0:
+            names = usual_names(model)
             self._hooks += [
-                layer.register_forward_pre_hook(functools.partial(self._measure, name))
+                layer.register_forward_pre_hook(functools.partial(self._measure, names[name]))
                 for name, layer in model.named_sublayers()
                 if isinstance(layer, QuantizedLinear)
             ]

@@ -9,16 +9,14 @@ import paddle
 
 from paddle_fp4 import nn
 from paddle_fp4.compat.paddlenlp_layers import convert
-from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nlp import checkpoint, config
 from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.library import logger
+from paddle_fp4.nlp.library import Callback, logger
 from paddle_fp4.nlp.monitor import FP4Monitor
-from paddle_fp4.nn.convert import Report
-
-# Without a recipe, any of these asks for the fused communication alone.
-_COMMUNICATION_FLAGS = ("FLAGS_FP4_COMM", "FLAGS_NPU_MC2", "FLAGS_NPU_MC2_Recompute")
+from paddle_fp4.nlp.schedule import RecipeSwitch
+from paddle_fp4.nn.names import from_every_stage
+from paddle_fp4.nn.report import Report
 
 
 def prepare(trainer: Any, arguments: Any = None) -> Report | None:
@@ -32,8 +30,10 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
         raise TypeError(f"trainer is a {type(trainer).__name__}. It must be a Trainer that has a model.")
     if arguments is not None:
         config.export(dataclasses.asdict(arguments))
-    recipe = config.requested_recipe()
-    if recipe is None and any(map(flags.read, _COMMUNICATION_FLAGS)):
+    settings = config.current()
+    recipe = settings.recipe
+    # Without a recipe, these ask for the fused communication alone.
+    if recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
         recipe = Recipe.preset("off")
     if recipe is None:
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
@@ -41,27 +41,38 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
 
     report = convert(trainer.model, recipe)
     logger().info(str(report))
-    _check_some_converted(report, spread_over_stages=_stage_count(trainer.args) > 1)
-    if flags.read("FLAGS_FP4_FREEZE"):
+    _check_some_converted(trainer.model, report)
+    if settings.switch_step:
+        # It goes first: at a resume, the layers must have their recipe before their state is loaded.
+        trainer.add_callback(RecipeSwitch(trainer.model, report, settings))
+    if settings.freeze:
         _freeze(trainer.model)
     checkpoint.separate_state(trainer)
-    if interval := flags.read("FLAGS_FP4_MONITOR"):
-        trainer.add_callback(FP4Monitor(interval))
+    trainer.add_callback(_ReferenceNote(trainer))
+    if settings.monitor:
+        trainer.add_callback(FP4Monitor(settings.monitor))
     return report
 
 
-def _stage_count(args: Any) -> int:
-    # PaddleFormers renamed the argument.
-    return max(
-        getattr(args, name, 1) for name in ("pipeline_parallel_degree", "pipeline_model_parallel_size")
-    )
+class _ReferenceNote(Callback):
+    """Waits for training to begin: DPO's and KTO's Trainers get their reference after `Trainer.__init__`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        reference = getattr(self._trainer, "ref_model", None)
+        if reference is not None and not any(
+            isinstance(x, nn.QuantizedLinear) for x in reference.sublayers()
+        ):
+            logger().info(
+                "The reference model is left unquantized, so it differs from the policy from the first step. "
+                "To quantize it too, call paddle_fp4.convert on it."
+            )
 
 
-def _check_some_converted(report: Report, spread_over_stages: bool) -> None:
-    count = paddle.to_tensor([len(report.converted)])
-    if spread_over_stages:
-        paddle.distributed.all_reduce(count)
-    if count.item() == 0:
+def _check_some_converted(model: Any, report: Report) -> None:
+    if not any(from_every_stage(model, len(report.converted))):
         example = next(
             (f"{entry.name} {entry.reason}" for entry in report.entries), "the model has no linear layer"
         )

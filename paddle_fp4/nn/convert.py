@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import paddle
 from paddle.distributed.fleet import meta_parallel
@@ -12,12 +13,17 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.nn import Layer
 
 from paddle_fp4 import comm
-from paddle_fp4.core import flags
+from paddle_fp4.core import settings
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.recipe import Recipe, resolve
+from paddle_fp4.core.selection import HEAD, Choice, Selection
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.names import from_every_stage, usual_names
+from paddle_fp4.nn.report import Entry, Report
+
+_log = logging.getLogger("paddle_fp4")
 
 COUNTERPARTS: dict[type, type[QuantizedLinear]] = {
     paddle.nn.Linear: layers.Linear,
@@ -33,70 +39,83 @@ def register_counterpart(cls: type, target: type[QuantizedLinear]) -> None:
     COUNTERPARTS[cls] = target
 
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    kind: str  # the class's name before conversion
-    converted: bool
-    reason: str  # why not; empty if converted
-
-
-@dataclass(frozen=True)
-class Report:
-    recipe: Recipe
-    entries: tuple[Entry, ...]
-
-    @property
-    def converted(self) -> list[str]:
-        return [entry.name for entry in self.entries if entry.converted]
-
-    def __str__(self) -> str:
-        lines = [
-            f"Converted {len(self.converted)} of {len(self.entries)} linear layers to {self.recipe.name}:"
-        ]
-        name_width = max((len(entry.name) for entry in self.entries), default=0)
-        kind_width = max((len(entry.kind) for entry in self.entries), default=0)
-        for entry in self.entries:
-            fate = "converted" if entry.converted else f"left alone: {entry.reason}"
-            lines.append(f"  {entry.name:{name_width}}  {entry.kind:{kind_width}}  {fate}")
-        return "\n".join(lines)
-
-
 def convert(
     model: Layer,
     recipe: Recipe | str | None = None,
-    skip: Iterable[str] | str | None = ("lm_head",),
+    skip: Iterable[str] | str | None = (HEAD,),
     backend: str | None = None,
+    *,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    overrides: Mapping[str, Recipe | str] | None = None,
 ) -> Report:
     """Change each linear's class. Its parameters, hooks and state keys stay.
 
-    A `skip` pattern is a glob that matches whole parts of a layer's dotted name, such as "lm_head",
-    "layers.0" or "*_gate". FLAGS_FP4_SKIP adds to them.
+    A pattern in `skip` or `overrides` is a glob that matches whole parts of a layer's dotted name, such as
+    "lm_head", "layers.0" or "*_proj". `keep_first` and `keep_last` leave that many blocks unquantized. The
+    flags add their patterns, and set what is left at its default here.
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model is a {type(model).__name__}. It must be a paddle.nn.Layer.")
-    patterns = [skip] if isinstance(skip, str) else list(skip or ())
+    selection = Selection(resolve(recipe), _patterns(skip), keep_first, keep_last, _overrides(overrides))
+    selection, backend = selection.with_settings(settings.current()), comm.resolve_backend(backend)
+
+    names = usual_names(model)
+    linears = [
+        (names[name], layer, target)
+        for name, layer in model.named_sublayers(include_self=True)
+        if (target := _target(layer)) is not None
+    ]
+    choices, warnings = _choose(model, selection, [name for name, _, _ in linears], list(names.values()))
+    for warning in warnings:
+        _log.warning("%s", warning)
+    entries = [_apply(name, layer, target, choices[name], backend) for name, layer, target in linears]
+    return Report(selection.recipe, tuple(entries), tuple(warnings))
+
+
+def _patterns(skip: Iterable[str] | str | None) -> tuple[str, ...]:
+    patterns = (skip,) if isinstance(skip, str) else tuple(skip or ())
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip={skip!r} must hold strings: patterns of layer names.")
-    patterns += flags.read("FLAGS_FP4_SKIP") or ()
-    recipe, backend = resolve(recipe), comm.resolve_backend(backend)
+    return patterns
 
-    entries = []
-    for name, layer in list(model.named_sublayers(include_self=True)):
-        target = _target(layer)
-        if target is None:
-            continue
-        for pattern in patterns:
-            if fnmatchcase(f".{name}.", f"*.{pattern}.*"):
-                target = f"matches the skip pattern {pattern!r}"
-        if "packed_weight" in layer._sub_layers and layer.recipe != recipe:
-            target = f"is frozen under {layer.recipe.name}"
-        reason = target if isinstance(target, str) else ""
-        entries.append(Entry(name, type(layer).__name__, not reason, reason))
-        if not isinstance(target, str):
-            layer.__class__ = target
-            layer.configure(recipe, backend)
-    return Report(recipe, tuple(entries))
+
+def _overrides(overrides: Mapping[str, Recipe | str] | None) -> tuple[tuple[str, Recipe], ...]:
+    if overrides is None:
+        return ()
+    if not isinstance(overrides, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(recipe, Recipe | str) for pattern, recipe in overrides.items()
+    ):
+        raise TypeError(
+            f'overrides={overrides!r} must map patterns to recipes, as in {{"down_proj": "fp8"}}.'
+        )
+    return tuple((pattern, resolve(recipe)) for pattern, recipe in overrides.items())
+
+
+def _choose(
+    model: Layer, selection: Selection, linears: list[str], names: list[str]
+) -> tuple[dict[str, Choice], list[str]]:
+    # With nothing to count or to look for, a pipeline stage can decide without the others.
+    if selection.keep_first or selection.keep_last or selection.overrides or set(selection.skip) - {HEAD}:
+        stages = from_every_stage(model, (linears, names))
+        linears, names = ([name for stage in stages for name in stage[i]] for i in (0, 1))
+    choices = selection.choose(linears, names)
+    return choices, selection.warnings(choices, names)
+
+
+def _apply(name: str, layer: Any, target: type[QuantizedLinear] | str, choice: Choice, backend: str) -> Entry:
+    kind, reason, ours = type(layer).__name__, choice.reason, isinstance(layer, QuantizedLinear)
+    if "packed_weight" in layer._sub_layers and layer.recipe != choice.recipe:
+        reason = f"is frozen under {layer.recipe.name}"
+    elif choice.kept and ours:
+        layer.configure("off", backend)
+    elif not reason and isinstance(target, str):
+        reason = target
+    elif not reason:
+        layer.__class__ = target
+        layer.configure(choice.recipe, backend)
+        return Entry(name, kind, True, "", layer.recipe, choice.override)
+    return Entry(name, kind, False, reason, layer.recipe if ours else None)
 
 
 def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
@@ -116,6 +135,16 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
     return target if issubclass(target, cls) else _joined(target, cls)
 
 
+@functools.cache
 def _joined(ours: type, theirs: type) -> type[QuantizedLinear]:
     """Return a class with our `forward` and the other methods of a user's subclass."""
-    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})
+
+    # Pickle would look this class up by its name, and find the user's.
+    def reduce(layer: Layer, protocol: int) -> tuple[Any, ...]:
+        return _new_joined, (ours, theirs), layer.__getstate__()
+
+    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__, "__reduce_ex__": reduce})
+
+
+def _new_joined(ours: type, theirs: type) -> QuantizedLinear:
+    return object.__new__(_joined(ours, theirs))

@@ -16,6 +16,7 @@ T = TypeVar("T")
 _MODULES = (
     "paddle.distributed.fleet.recompute.recompute",
     "paddle.distributed.fleet.recompute.recompute_hybrid",
+    "paddlenlp.transformers.refined_recompute",
 )
 # For each of their functions: the local that both runs share, and whether this is the second run.
 _FUNCTIONS = {

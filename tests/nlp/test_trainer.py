@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from tests.launcher import launch
 
 
-def test_arguments_lora_and_the_monitor_on_two_ranks(tmp_path):
-    result = launch(Path(__file__).parent / "ranks" / "trainer_checks.py", tmp_path)
+@pytest.mark.parametrize("script", ["trainer_checks.py", "pipeline_checks.py"])
+def test_on_two_ranks(tmp_path, script):
+    result = launch(Path(__file__).parent / "ranks" / script, tmp_path)
     assert all("all checks passed" in log for log in result.rank_logs), result.describe()

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import paddle
 import pytest
 from numpy.testing import assert_array_equal
@@ -74,6 +77,11 @@ def test_bad_arguments_change_nothing():
     for options, message in [
         ({"recipe": "x"}, "recipe='x'"),
         ({"skip": [1]}, "skip="),
+        ({"keep_last": -1}, "keep_last=-1"),
+        ({"keep_first": 0.5}, "keep_first=0.5"),
+        ({"overrides": ["first"]}, "overrides="),
+        ({"overrides": {"first": None}}, "overrides="),
+        ({"overrides": {"named": "fp5"}}, "recipe='fp5'"),
         ({"backend": "x"}, "backend='x'"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
@@ -81,3 +89,42 @@ def test_bad_arguments_change_nothing():
     assert type(model["first"]) is paddle.nn.Linear
     with pytest.raises(TypeError, match="model is a dict"):
         fp4.convert({})
+
+
+def test_blocks_are_kept_and_overridden_and_the_report_groups_them(monkeypatch):
+    monkeypatch.setenv("FLAGS_FP4_KEEP_LAST", "2")
+    monkeypatch.setenv("FLAGS_FP4_OVERRIDES", "blocks.4=mxfp4,first=fp8")
+    model = build()
+    report = fp4.convert(model, keep_first=1, overrides={"blocks.[04]": "fp4:dge=0"})
+    assert [type(block[0]) is fp4.Linear for block in model["blocks"]] == [False, *[True] * 8, False, False]
+    assert (model["blocks"][4][0].recipe.dge, model["first"].recipe.name) == (False, "fp8")
+    assert [" ".join(line.split()) for line in str(report).splitlines()[4:]] == [
+        "1 x blocks.0.0 Linear left alone: is in a block that keep_first=1 keeps",
+        "2 x blocks.{9-10}.0 Linear left alone: is in a block that keep_last=2 keeps",
+        "1 x first Linear converted to fp8 by the override 'first'",
+        "1 x blocks.4.0 Linear converted to fp4:dge=0 by the override 'blocks.[04]'",
+        "1 x not_lm_head Linear converted",
+        "1 x named Named converted",
+        "7 x blocks.{1-3,5-8}.0 Linear converted",
+    ]
+
+
+def test_a_second_call_unquantizes_kept_blocks_and_does_not_touch_skipped_layers(caplog):
+    model = build()
+    fp4.convert(model, "fp4")
+    assert not caplog.records
+    report = fp4.convert(model, "fp8", skip=["first", "lm_head", "frist"], keep_first=1)
+    assert (model["first"].recipe.name, model["blocks"][0][0].recipe.name) == ("fp4", "off")
+    assert "'first' (it runs fp4)" in str(report)
+    assert caplog.messages == ["The skip pattern 'frist' matches no layer. The nearest name is 'first'."]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_a_converted_subclass_can_be_copied_and_pickled(clone):
+    layer, x = Named(8, 8), tensor(normal(3, 8))
+    fp4.convert(layer, "fp8")
+    layer(x)
+    twin = clone(layer)
+    assert type(twin) is type(layer) and twin.title() == "kept" and twin.weight is not layer.weight
+    assert twin.fp4_state.input.amax_history == layer.fp4_state.input.amax_history != []
+    assert_array_equal(array(twin(x)), array(layer(x)))

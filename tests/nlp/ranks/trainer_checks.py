@@ -1,10 +1,12 @@
 """On two ranks: what a script that uses `paddle_fp4.nlp` itself can rely on."""
 
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,13 +14,21 @@ import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.peft.lora import lora_layers
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments
-from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
+from paddlenlp.transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    refined_recompute,
+)
+from paddlenlp.utils.log import logger
 
 import paddle_fp4 as fp4
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
+from tests.nlp.ranks import runs
 
-folder = Path(sys.argv[1])
+folder, only = Path(sys.argv[1]), sys.argv[2:]
 fp4.enable_cpu_fleet()
 rank = int(os.environ["PADDLE_TRAINER_ID"])
 keys = {"output_dir": str(folder), "device": "cpu", "tensor_parallel_degree": 2, "report_to": "none"}
@@ -166,7 +176,76 @@ def check_the_monitor():
     assert (bad["step"], bad["non_finite"], bad["snr_db"]) == (4, 3, None)
 
 
-for name, check in list(globals().items()):
-    if name.startswith("check_"):
-        check()
-print("all checks passed")
+def check_a_mixtral_keeps_its_router():
+    model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, num_key_value_heads=2, **runs.SIZES))
+    left = [entry.name for entry in fp4.convert(model).entries if not entry.converted]
+    assert left == ["mixtral.layers.0.block_sparse_moe.gate"]
+
+
+def check_the_log_names_an_unquantized_reference_model():
+    for reference in (runs.llama(1), None):
+        trainer = new_trainer()
+        with config.exported({"fp4_recipe": "fp4"}), mock.patch.object(logger, "info") as log:
+            prepare(trainer)
+            trainer.ref_model = reference  # as DPOTrainer does, after Trainer.__init__
+            trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
+        assert ("reference model is left unquantized" in str(log.mock_calls)) == (reference is not None)
+
+
+def sharded_llama(blocks=1, **keys):
+    return runs.llama(blocks, tensor_parallel_degree=2, tensor_parallel_rank=rank, **keys)
+
+
+# PaddleNLP 3.0.0b4 calls this with fewer arguments than Paddle 3.3 takes. The model draws no random numbers.
+@mock.patch.object(refined_recompute, "switch_rng_state_tracker", lambda *_: contextlib.nullcontext())
+def check_refined_recompute():
+    every = dict.fromkeys(("attention_column_ln", "attention_row_ln", "mlp_column_ln", "mlp_row_ln"), -1)
+    tokens = paddle.to_tensor(runs.TOKENS[:2])
+
+    def step(recipe, sequence_parallel, skipped):
+        keys = {"recompute": True, "recompute_use_reentrant": False, "refined_recompute": skipped}
+        model = sharded_llama(sequence_parallel=sequence_parallel, **keys if skipped else {})
+        if skipped:
+            model.recompute_enable()
+        report = fp4.convert(model, recipe)
+        assert len(report.converted) == 7
+        assert (
+            sum(entry.kind.startswith("RR") for entry in report.entries) == {0: 0, 1: 1, 4: 7}[len(skipped)]
+        )
+        loss = model(tokens[:, :-1], labels=tokens[:, 1:])[0]
+        # PaddleNLP holds here the outputs that it will not compute again.
+        kept = sum(queue.qsize() for queue in refined_recompute.get_global_rr_queue_dict().values())
+        assert kept == {0: 0, 1: 1, 4: 7}[len(skipped)]
+        loss.backward()
+        assert not refined_recompute.get_global_rr_queue_dict()
+        state = [value.numpy() for key, value in model.state_dict().items() if "fp4_state" in key]
+        return state + [parameter.grad.numpy() for parameter in model.parameters()]
+
+    for recipe, sequence_parallel in (("fp8", True), ("fp4", False), ("off", True)):
+        expected = step(recipe, sequence_parallel, {})
+        for skipped in (every, {"attention_row_ln": -1}):
+            for ours, theirs in zip(step(recipe, sequence_parallel, skipped), expected, strict=True):
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6, err_msg=f"{recipe} {skipped}")
+
+
+def check_a_switch_of_recipe_is_exact_across_a_resume():
+    keys = {"fp4_recipe": "fp8", "fp4_switch_step": 0.5, "fp4_switch_recipe": "nvfp4"}
+    keys |= {"fp4_overrides": {"down_proj": "msamp"}, "fp4_skip": "q_proj"}
+    saving = {"tensor_parallel_degree": 2, "max_steps": 4, "save_strategy": "steps", "save_steps": 1}
+    whole = runs.Run(sharded_llama, runs.arguments(folder / "switch", **saving), keys)
+    before, after = ([recipe] * 5 + ["msamp"] for recipe in ("fp8", "nvfp4"))
+    assert whole.recipes == {1: before, 2: before, 3: after, 4: after}
+    assert not any("fp4" in key for key in whole.trainer.model.state_dict())
+    args = runs.arguments(folder / "resumed", **saving | {"save_strategy": "no"})
+    for step in (1, 2, 3):
+        resumed = runs.Run(sharded_llama, args, keys, folder / "switch" / f"checkpoint-{step}")
+        assert resumed.losses == {n: loss for n, loss in whole.losses.items() if n > step}, step
+        assert resumed.same_weights(whole), step
+
+    ending = runs.Run(sharded_llama, args, keys | {"fp4_switch_step": 3, "fp4_switch_recipe": "off"})
+    assert ending.recipes == {1: before, 2: before, 3: before, 4: ["off"] * 6}
+    with config.exported(keys | {"fp4_freeze": 1}), pytest.raises(ValueError, match="not go with fp4_freeze"):
+        prepare(new_trainer(r=2))
+
+
+runs.run_checks(globals(), only)
