@@ -13,7 +13,7 @@ from paddle_fp4.version import __version__
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "compare", "run", "enable", "disable", "inspect", "doctor", "bench")
+_COMMANDS = ("train", "compare", "run", "enable", "disable", "inspect", "export", "doctor", "bench")
 
 
 class _Parser(argparse.ArgumentParser):

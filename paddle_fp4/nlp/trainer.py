@@ -10,7 +10,7 @@ import paddle
 from paddle_fp4 import nn
 from paddle_fp4.compat.paddlenlp_layers import convert
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.nlp import checkpoint, config
+from paddle_fp4.nlp import checkpoint, config, record
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.library import Callback, logger
 from paddle_fp4.nlp.monitor import FP4Monitor
@@ -48,6 +48,7 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
     if settings.freeze:
         _freeze(trainer.model)
     checkpoint.separate_state(trainer)
+    record.write_on_save(trainer)
     trainer.add_callback(_ReferenceNote(trainer))
     if settings.monitor:
         trainer.add_callback(FP4Monitor(settings.monitor))

@@ -1,0 +1,119 @@
+"""Writes a trained model as a Hugging Face folder in the compressed-tensors format."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.exporting import choice, folder, trained
+from paddle_fp4.exporting import tokenizer as tokenizers
+from paddle_fp4.exporting.layers import Exporter
+from paddle_fp4.nlp import hub
+from paddle_fp4.nlp.errors import ConfigError
+
+__all__ = ["export"]
+
+Place = str | os.PathLike[str]
+
+
+def export(
+    model: paddle.nn.Layer | Place,
+    output_dir: Place,
+    recipe: Recipe | str | None = None,
+    *,
+    base: Place | None = None,
+    tokenizer: Place | None = None,
+    vllm: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Export a PaddleNLP Llama or Qwen2: the model itself, its folder, or its Hugging Face name.
+
+    With no `recipe`, each layer takes the one that it was trained with. `base` is an adapter's base model,
+    and `tokenizer` a folder to take one from. `vllm` gives up exactness where vLLM's kernels need it.
+    Returns what `paddle-fp4 export --json` prints, and logs its notes as warnings.
+    """
+    summary = write(model, output_dir, recipe, base, tokenizer, vllm, overwrite)
+    for note in summary["notes"]:
+        logging.getLogger("paddle_fp4").warning(note)
+    return summary
+
+
+def write(
+    source: paddle.nn.Layer | Place,
+    output_dir: Place,
+    recipe: Recipe | str | None,
+    base: Place | None,
+    tokenizer: Place | None,
+    vllm: bool,
+    overwrite: bool,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    target, asked = Path(output_dir).expanduser(), choice.recipe_flags(recipe)
+    folder.check_unused(target, overwrite)
+    model = _open(source, base)
+    vocabulary = _find_tokenizer(model, tokenizer)
+    folder.check_unused(target, overwrite, [*model.folders, *filter(None, [vocabulary])])
+    recipes, warnings = choice.choose_recipes(model, asked)
+    exporter, architecture = Exporter(model, recipes, vllm), model.architecture
+
+    def batches() -> Iterator[dict[str, np.ndarray]]:
+        for name, shape in architecture.other_shapes().items():
+            yield {architecture.exported_name(name): model.tensor(name, shape)}
+        for siblings in architecture.siblings(model.fused):
+            yield exporter.tensors(siblings)
+            progress(len(exporter.formats), total)
+
+    total = sum(len(linear.parts) for linear in model.linears.values())
+    with folder.staged(target, overwrite) as staging:
+        size = folder.write_weights(staging, batches())
+        config = {
+            key: value for key, value in model.config.items() if key not in ("dtype", "quantization_config")
+        }
+        config["torch_dtype"] = model.tensors[f"{architecture.prefix}.embed_tokens.weight"]().dtype.name
+        if quantization := exporter.quantization_config():
+            config["quantization_config"] = quantization
+        folder.write_json(staging / "config.json", config)
+        if generation := tokenizers.generation_config(model.folders):
+            folder.write_json(staging / "generation_config.json", generation)
+        if vocabulary:
+            tokenizers.copy_tokenizer(vocabulary, staging)
+        elif config["vocab_size"] == 256:
+            tokenizers.write_byte_tokenizer(staging)
+        else:
+            warnings.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
+    return {
+        "output_dir": str(target),
+        "bytes": size,
+        "layers": dict(Counter(exporter.formats.values())),
+        "notes": [*model.notes, *warnings, *exporter.notes()],
+    }
+
+
+def _open(source: paddle.nn.Layer | Place, base: Place | None) -> trained.Trained:
+    if isinstance(source, str | os.PathLike):
+        return trained.from_folder(os.fspath(source), None if base is None else os.fspath(base))
+    if not isinstance(source, paddle.nn.Layer):
+        raise TypeError(
+            f"model is a {type(source).__name__}. It must be a paddle.nn.Layer, a folder or a name."
+        )
+    if base is not None:
+        raise ConfigError("base= is for a saved adapter. A model in memory holds its own base.")
+    return trained.from_layer(source)
+
+
+def _find_tokenizer(model: trained.Trained, given: Place | None) -> Path | None:
+    if given is None:
+        return next(filter(tokenizers.has_tokenizer, model.folders), None)
+    place = Path(given).expanduser()
+    place = place if place.is_dir() else Path(hub.find_model(os.fspath(given)))
+    if not tokenizers.has_tokenizer(place):
+        raise ConfigError(f"{given} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
+    return place

@@ -1,0 +1,136 @@
+"""The tensors of Llama and Qwen2: their shapes, how PaddleNLP fuses and splits them, and their config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paddle_fp4.nlp.errors import ConfigError
+
+_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
+# A block's linears, by their name when fused. Those of one entry read the same input.
+_SIBLINGS = {
+    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "self_attn.o_proj": ("self_attn.o_proj",),
+    "mlp.gate_up_fused_proj": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down_proj": ("mlp.down_proj",),
+}
+FUSED_KINDS = {"qkv_proj": "fuse_attention_qkv", "gate_up_fused_proj": "fuse_attention_ffn"}
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# The keys that mean the same to PaddleNLP and to transformers.
+_SHARED_KEYS = (
+    *("model_type", *_SIZES, "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
+    *("hidden_act", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"),
+)
+
+
+def kind_of(layer: str) -> str:
+    return layer.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A layer as training held it. Its weight is taken as [out, in]."""
+
+    name: str
+    parts: Mapping[str, np.ndarray]  # the rows of each of Hugging Face's layers in it
+    inputs: int
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.parts.values()))
+
+    @property
+    def splits_inputs(self) -> bool:
+        """Whether it is row parallel."""
+        return kind_of(self.name) in ("o_proj", "down_proj")
+
+    def rows_by_rank(self, ranks: int) -> np.ndarray:
+        """The rows of each rank of a column-parallel layer: a rank has its share of gate, then of up."""
+        halves = 2 if kind_of(self.name) == "gate_up_fused_proj" else 1
+        return np.arange(self.outputs).reshape(halves, ranks, -1).swapaxes(0, 1).reshape(ranks, -1)
+
+
+class Architecture:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config, self.prefix = config, str(config.get("model_type"))
+        if self.prefix not in _CLASSES:
+            raise ConfigError(f"model_type={self.prefix!r} cannot be exported. It may be: llama, qwen2.")
+        for key in _SIZES:
+            if not isinstance(config.get(key), int) or config[key] < 1:
+                raise ConfigError(f"the model's config has {key}={config.get(key)!r}. It must be a size.")
+        self.hidden, self.heads = config["hidden_size"], config["num_attention_heads"]
+        self.kv_heads = config.get("num_key_value_heads") or self.heads
+        self.head_size = config.get("head_dim") or self.hidden // self.heads
+        self.is_tied = bool(config.get("tie_word_embeddings"))
+
+    def _blocks(self) -> list[str]:
+        return [f"{self.prefix}.layers.{index}" for index in range(self.config["num_hidden_layers"])]
+
+    def siblings(self, fused: set[str]) -> Iterator[list[Linear]]:
+        """Every linear, with those that read the same input. `fused` holds keys of FUSED_KINDS."""
+        for block in self._blocks():
+            for whole, parts in _SIBLINGS.items():
+                names = [f"{block}.{part}" for part in parts]
+                shapes = [self._shape(kind_of(part)) for part in parts]
+                if kind_of(whole) in fused:
+                    rows = self._fused_rows(kind_of(whole), [outputs for outputs, _ in shapes])
+                    yield [Linear(f"{block}.{whole}", dict(zip(names, rows, strict=True)), self.hidden)]
+                else:
+                    yield [
+                        Linear(name, {name: np.arange(outputs)}, inputs)
+                        for name, (outputs, inputs) in zip(names, shapes, strict=True)
+                    ]
+
+    def linears(self, fused: set[str]) -> dict[str, Linear]:
+        return {linear.name: linear for group in self.siblings(fused) for linear in group}
+
+    def _shape(self, kind: str) -> tuple[int, int]:
+        query, key = self.heads * self.head_size, self.kv_heads * self.head_size
+        inner = self.config["intermediate_size"]
+        outputs = {"q_proj": query, "k_proj": key, "v_proj": key, "gate_proj": inner, "up_proj": inner}
+        return outputs.get(kind, self.hidden), {"o_proj": query, "down_proj": inner}.get(kind, self.hidden)
+
+    def _fused_rows(self, kind: str, sizes: list[int]) -> list[np.ndarray]:
+        """Each key-value head lies beside its own queries. Gate comes before up."""
+        groups = self.kv_heads if kind == "qkv_proj" else 1
+        rows = np.arange(sum(sizes)).reshape(groups, -1)
+        return [part.ravel() for part in np.split(rows, np.cumsum(sizes)[:-1] // groups, axis=1)]
+
+    def ranks_of(self, linear: Linear, degree: int) -> int:
+        """PaddleNLP leaves keys and values whole where their heads don't divide."""
+        return 1 if kind_of(linear.name) in ("k_proj", "v_proj") and self.kv_heads % degree else degree
+
+    def other_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors that belong to no block's linears."""
+        tables = [f"{self.prefix}.embed_tokens", *([] if self.is_tied else ["lm_head"])]
+        norms = [f"{self.prefix}.norm"]
+        norms += [f"{b}.{norm}_layernorm" for b in self._blocks() for norm in ("input", "post_attention")]
+        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (self.hidden,) for name in norms}
+        return shapes | {f"{name}.weight": (self.config["vocab_size"], self.hidden) for name in tables}
+
+    def exported_name(self, name: str) -> str:
+        return name.replace(f"{self.prefix}.", "model.", 1)
+
+    def exported_config(self) -> dict[str, Any]:
+        """A PaddleNLP config as transformers reads it."""
+        config = self.config
+        exported = {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
+        exported |= {"architectures": [_CLASSES[self.prefix]], "tie_word_embeddings": self.is_tied}
+        for key in ("alibi", "use_long_sequence_strategies"):
+            if config.get(key):
+                raise ConfigError(f"a model with {key} cannot be exported: transformers has no such setting")
+        # PaddleNLP's Qwen2 applies no scaling, whatever its config says.
+        if self.prefix != "llama":
+            return exported
+        scaling = config.get("rope_scaling_type")
+        if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":
+            exported["rope_scaling"] = config["rope_scaling"]
+        elif scaling == "linear":
+            exported["rope_scaling"] = {"rope_type": "linear", "factor": float(config["rope_scaling_factor"])}
+        elif scaling is not None:
+            raise ConfigError(f"rope_scaling_type={scaling!r} cannot be exported. It may be linear or unset.")
+        return exported

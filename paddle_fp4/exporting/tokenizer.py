@@ -1,0 +1,51 @@
+"""Brings a model's tokenizer and its settings for generation into the export."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models
+
+from paddle_fp4.nlp import files
+
+_VOCABULARIES = {
+    **{name: name for name in ("tokenizer.json", "tokenizer.model", "vocab.json")},
+    "sentencepiece.bpe.model": "tokenizer.model",  # PaddleNLP's name for Llama's
+}
+_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+# From a source's file name to the export's.
+TOKENIZER_FILES = _VOCABULARIES | {name: name for name in (*_COMPANIONS, "chat_template.jinja")}
+# PaddleNLP's other keys mean nothing to transformers.
+_GENERATION_KEYS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    for name, exported in TOKENIZER_FILES.items():
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / exported)
+
+
+def write_byte_tokenizer(target: Path) -> None:
+    """The tokenizer of the models that `train` makes: each token is a byte of UTF-8."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    (target / "tokenizer.json").write_text(tokenizer.to_str())
+    (target / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def generation_config(folders: Iterable[Path]) -> dict[str, Any]:
+    paths = (folder / "generation_config.json" for folder in folders)
+    config = next((files.read_config(path) for path in paths if path.is_file()), {})
+    return {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}

@@ -1,0 +1,75 @@
+"""Notes each layer's recipe beside the weights that a Trainer saves, so that `export` can repeat it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddle_fp4.core.recipe import Recipe, describe, parse
+from paddle_fp4.nlp import files
+from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.names import usual_names
+
+VERSION = 1
+
+
+def recipes_of(model: Any) -> dict[str, Recipe]:
+    """The converted layers' recipes, under the names that the layers have in saved weights."""
+    inner = model.model if hasattr(model, "lora_config") else model
+    names, layers = usual_names(inner), inner.named_sublayers(include_self=True)
+    return {names[name]: layer.recipe for name, layer in layers if isinstance(layer, QuantizedLinear)}
+
+
+def write_on_save(trainer: Any) -> None:
+    """Checkpoints go through `save_model` too. Each pipeline stage has a file, so no rank waits."""
+    save_model, args = trainer.save_model, trainer.args
+
+    @functools.wraps(save_model)
+    def save_and_record(output_dir: str | None = None, *options: Any, **named: Any) -> None:
+        save_model(output_dir, *options, **named)
+        if not args.should_save_model_state or args.tensor_parallel_rank > 0:
+            return
+        # PaddleFormers renamed the argument.
+        degree = max(
+            getattr(args, f"tensor_{name}", 1) for name in ("parallel_degree", "model_parallel_size")
+        )
+        layers = {name: describe(recipe) for name, recipe in recipes_of(trainer.model).items()}
+        record = {"version": VERSION, "tensor_parallel_degree": max(degree, 1), "layers": layers}
+        folder = Path(output_dir or args.output_dir)
+        partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
+        partial.write_text(json.dumps(record, indent=2) + "\n")
+        partial.replace(folder / f"fp4_layers.stage{max(args.pipeline_parallel_rank, 0)}.json")
+
+    trainer.save_model = save_and_record
+
+
+def read(folder: Path) -> tuple[dict[str, Recipe], int] | None:
+    """Each converted layer's recipe and the tensor-parallel degree, if the folder records them."""
+    recipes, degree = {}, 0
+    for path in folder.glob("fp4_layers.stage*.json"):
+        record = files.read_config(path)
+        if record.get("version") != VERSION:
+            raise ConfigError(
+                f"{path} has version {record.get('version')}, and this release reads version {VERSION}. "
+                "Upgrade paddle_fp4."
+            )
+        recipes |= {name: parse(text) for name, text in record["layers"].items()}
+        degree = record["tensor_parallel_degree"]
+    return (recipes, degree) if degree else None
+
+
+def read_summary(folder: Path) -> tuple[Recipe, int] | None:
+    """The same from the summary of an earlier release's `train`, which has one recipe for the model."""
+    path = folder.parent / "summary.json"
+    if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
+        return None
+    summary = files.read_config(path)
+    if not {"recipe", "degrees"} <= summary.keys():
+        return None
+    degree = next(degree for kind, degree in summary["degrees"].items() if kind.startswith("tensor"))
+    return parse(summary["recipe"].partition(":")[0]), degree

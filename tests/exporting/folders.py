@@ -1,0 +1,108 @@
+"""Makes small Hugging Face models, and reads exports byte by byte. It shares no code with the package."""
+
+import json
+import struct
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from tests import reference
+
+ROW_PARALLEL = ("o_proj", "down_proj")
+_DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+
+
+def make_model(folder, model_type="qwen2", hidden=64, inner=128, blocks=2, dtype=np.float32, **config):
+    """Write a PyTorch-style model with two queries for each key, and return its tensors."""
+    rng = np.random.default_rng(0)
+    shapes = {"model.embed_tokens.weight": (256, hidden), "model.norm.weight": (hidden,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = (256, hidden)
+    linears = {
+        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.k_proj": (hidden // 2, hidden),
+        "self_attn.v_proj": (hidden // 2, hidden),
+        "self_attn.o_proj": (hidden, hidden),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    for block in (f"model.layers.{index}" for index in range(blocks)):
+        shapes |= {f"{block}.{norm}_layernorm.weight": (hidden,) for norm in ("input", "post_attention")}
+        shapes |= {f"{block}.{name}.weight": shape for name, shape in linears.items()}
+        if model_type == "qwen2":
+            shapes |= {f"{block}.{name}.bias": shape[:1] for name, shape in list(linears.items())[:3]}
+    tensors = {n: rng.normal("norm" in n, 0.1, shape).astype(dtype) for n, shape in shapes.items()}
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": blocks}
+    sizes |= {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"max_position_embeddings": 64, "bos_token_id": 0, "eos_token_id": 0}
+    names = {"model_type": model_type, "architectures": [f"{model_type.title()}ForCausalLM"]}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(names | sizes | config))
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return tensors
+
+
+def is_linear(name):
+    return name.endswith("_proj.weight")
+
+
+def as_trained(name, weight, /, recipe, ranks=1, **options):
+    """What training multiplies for an [out, in] weight that is split over `ranks`."""
+    axis = int(name.split(".")[-2] in ROW_PARALLEL)
+    shards = np.split(weight.astype(np.float32), ranks, axis)
+    x = np.ones((1, 1), np.float32)
+    return np.concatenate([reference.recipe_operands(recipe, x, w.T, **options)[1].T for w in shards], axis)
+
+
+def read_tensors(folder):
+    tensors = {}
+    for path in Path(folder).glob("*.safetensors"):
+        data = path.read_bytes()
+        (size,) = struct.unpack("<Q", data[:8])
+        header, body = json.loads(data[8 : 8 + size]), data[8 + size :]
+        assert header.pop("__metadata__") == {"format": "pt"}
+        for name, entry in header.items():
+            piece = body[slice(*entry["data_offsets"])]
+            tensors[name] = np.frombuffer(piece, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return tensors
+
+
+def read_quantization(folder):
+    return json.loads(Path(folder, "config.json").read_text()).get("quantization_config")
+
+
+def decode(folder):
+    """Every tensor in float32, with each linear decoded as the folder's config says."""
+    tensors, config = read_tensors(folder), read_quantization(folder)
+    layers = {name.rpartition(".")[0] for name in tensors if "_proj." in name}
+    for layer in layers - set(config["ignore"]) if config else ():
+        (group,) = (g for g in config["config_groups"].values() if {layer, "Linear"} & set(g["targets"]))
+        assert config["format"] in (group["format"], "mixed-precision")
+        scales = tensors.pop(f"{layer}.weight_scale")
+        if group["format"] == "float-quantized":
+            values = tensors.pop(f"{layer}.weight")
+            assert (values.dtype, scales.dtype) == (ml_dtypes.float8_e4m3fn, np.float32)
+        else:
+            packed = tensors.pop(f"{layer}.weight_packed")
+            values = np.dstack([packed % 16, packed // 16]).reshape(len(packed), -1)
+            values = values.view(ml_dtypes.float4_e2m1fn)
+        if group["format"] == "mxfp4-pack-quantized":
+            scales = 2.0 ** (scales.astype(int) - 127)
+        if group["format"] == "nvfp4-pack-quantized":
+            scales = scales.astype(np.float64) / tensors.pop(f"{layer}.weight_global_scale").item()
+        width = group["weights"].get("group_size", values.shape[1])
+        tensors[f"{layer}.weight"] = values.astype(np.float32) * np.repeat(scales, width, axis=1)
+    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def assert_holds(folder, tensors, expected):
+    """The export has just these tensors, with `expected(name, weight)` for each linear."""
+    decoded = decode(folder)
+    assert decoded.keys() == tensors.keys()
+    for name, tensor in tensors.items():
+        wanted = expected(name, tensor) if is_linear(name) else tensor
+        # nvfp4's scale is stored as its reciprocal, which costs a last bit.
+        np.testing.assert_allclose(decoded[name], wanted.astype(np.float32), rtol=3e-7, atol=0, err_msg=name)

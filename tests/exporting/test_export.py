@@ -1,0 +1,247 @@
+"""`export` on folders that the tests write themselves."""
+
+import json
+import re
+
+import ml_dtypes
+import numpy as np
+import paddle
+import pytest
+from filelock import FileLock
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer
+
+from paddle_fp4.cli import main
+from paddle_fp4.exporting import export
+from paddle_fp4.exporting import folder as writing
+from tests.exporting.folders import (
+    as_trained,
+    assert_holds,
+    decode,
+    is_linear,
+    make_model,
+    read_quantization,
+    read_tensors,
+)
+from tests.reference import relative_error
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tmp_path / "run/model"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def record_training(folder, tensors, recipe, ranks, other=lambda layer: False):
+    """Say that the model was trained so, but for the layers to which `other` gives a recipe or None."""
+    names = [name.replace("model.", "qwen2.").removesuffix(".weight") for name in tensors if is_linear(name)]
+    layers = {name: other(name) or recipe for name in names if other(name) is not None}
+    record = {"version": 1, "tensor_parallel_degree": ranks, "layers": layers}
+    (folder / "fp4_layers.stage0.json").write_text(json.dumps(record))
+
+
+def reported_error(summary, cause):
+    (note,) = (note for note in summary["notes"] if note.startswith("Not exact") and cause in note)
+    return float(re.search(r"([\d.]+)%", note)[1]) / 100
+
+
+def worst_error(folder, tensors, expected):
+    decoded = decode(folder)
+    return max(relative_error(decoded[n], expected(n, t)) for n, t in tensors.items() if is_linear(n))
+
+
+@pytest.mark.parametrize("recipe", ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off", "mxfp4:weight=0"])
+def test_an_export_holds_the_weights_that_training_multiplies(source, out, recipe):
+    tensors = make_model(source, dtype=ml_dtypes.bfloat16, tie_word_embeddings=True)
+    summary = export(source, out, recipe)
+    name, _, options = recipe.partition(":")
+    assert_holds(out, tensors, lambda key, weight: as_trained(key, weight, name, weight=not options))
+    stored = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "off": "unquantized"}.get(recipe, "fp8")
+    assert summary["layers"] == {stored: 14} and not any("Not exact" in note for note in summary["notes"])
+    assert summary["bytes"] == sum(tensor.nbytes for tensor in read_tensors(out).values())
+
+
+@pytest.mark.parametrize("recipe", ["fp4", "fp8", "msamp", "mxfp4"])
+def test_each_tensor_parallel_shard_keeps_its_own_scales(source, out, recipe):
+    tensors = make_model(source)
+    record_training(source, tensors, recipe, ranks=2)
+    export(source.parent, out)
+    assert_holds(out, tensors, lambda name, weight: as_trained(name, weight, recipe, ranks=2))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "inner", "cause", "bound"),
+    [("nvfp4", 128, "its own nvfp4 scale", 2**-4), ("mxfp4", 96, "within a block", 0.2)],
+)
+def test_what_the_format_cannot_hold_is_measured_and_reported(source, out, recipe, inner, cause, bound):
+    tensors = make_model(source, inner=inner)
+    record_training(source, tensors, recipe, ranks=2)
+    summary = export(source, out)
+    error = worst_error(out, tensors, lambda name, weight: as_trained(name, weight, recipe, ranks=2))
+    assert 0 < error < bound and reported_error(summary, cause) == pytest.approx(error, abs=6e-4)
+
+
+@pytest.mark.parametrize(("recipe", "ranks"), [("nvfp4", 1), ("fp4", 2)])
+def test_for_vllm_scales_are_shared(source, out, recipe, ranks):
+    tensors = make_model(source)
+    record_training(source, tensors, recipe, ranks)
+    assert "--vllm" in export(source, out)["notes"][0]
+    summary = export(source, out, vllm=True, overwrite=True)
+    error = worst_error(out, tensors, lambda name, weight: as_trained(name, weight, recipe, ranks))
+    assert 0 < error < 2**-4 and reported_error(summary, "vLLM") == pytest.approx(error, abs=6e-4)
+    (group,) = read_quantization(out)["config_groups"].values()
+    scales = {n: t.item() for n, t in read_tensors(out).items() if "layers.0" in n and "global" in n}
+    assert len(set(scales.values())) == 4 if recipe == "nvfp4" else group["weights"]["strategy"] == "channel"
+
+
+def test_for_vllm_q_k_and_v_have_one_format(source, out):
+    tensors = make_model(source)
+    summary = export(source, out, "mxfp4:skip=v_proj", vllm=True)
+    assert summary["layers"] == {"unquantized": 6, "mxfp4": 8}
+    assert_holds(out, tensors, lambda name, w: w if "v_proj" in name else as_trained(name, w, "mxfp4"))
+
+
+def test_the_recipes_options_choose_the_layers(source, out):
+    tensors = make_model(source, blocks=3)
+    summary = export(source, out, "nvfp4:skip=o_proj,o_prog:keep_last=1:overrides=down_proj=fp8")
+
+    def recipe_of(name):
+        return "off" if "o_proj" in name or "layers.2" in name else "fp8" if "down" in name else "nvfp4"
+
+    assert_holds(out, tensors, lambda name, weight: as_trained(name, weight, recipe_of(name)))
+    kept = {name.removesuffix(".weight") for name in tensors if is_linear(name) and recipe_of(name) == "off"}
+    assert set(read_quantization(out)["ignore"]) == kept | {"lm_head"}
+    assert "'o_prog' matches no layer" in summary["notes"][0]
+
+
+@pytest.mark.parametrize(("asked", "ranks"), [(None, 2), ("fp4", 2), ("nvfp4", 1)])
+def test_layers_that_training_spared_stay_so_under_any_recipe(source, out, asked, ranks):
+    tensors = make_model(source)
+    record_training(source, tensors, "fp4", 2, lambda n: None if "layers.0" in n else "down" in n and "fp8")
+    summary = export(source, out, asked)
+
+    def expected(name, weight):
+        if "layers.0" in name or "down" in name:
+            return weight if "layers.0" in name else as_trained(name, weight, "fp8", 2)
+        return as_trained(name, weight, asked or "fp4", ranks)
+
+    assert_holds(out, tensors, expected)
+    assert any("6 layers were trained in another format" in note for note in summary["notes"]) == (ranks == 1)
+
+
+def test_a_run_with_only_a_summary_takes_its_recipe_and_degree(source, out):
+    tensors = make_model(source)
+    summary = {"recipe": "fp4", "degrees": {"tensor and sequence": 2, "pipeline": 1}}
+    (source.parent / "summary.json").write_text(json.dumps(summary))
+    assert "recorded only the name" in export(source.parent, out)["notes"][0]
+    assert_holds(out, tensors, lambda name, weight: as_trained(name, weight, "fp4", ranks=2))
+
+
+def test_an_adapter_is_merged_into_the_base_that_is_given(source, out, tmp_path):
+    tensors, name = make_model(source), "model.layers.1.mlp.up_proj.weight"
+    a, b = (
+        np.random.default_rng(1).normal(0, 0.05, shape).astype("float32") for shape in ((64, 4), (4, 128))
+    )
+    adapter = tmp_path / "adapter"
+    state = {"qwen2.layers.1.mlp.up_proj.lora_A": a, "qwen2.layers.1.mlp.up_proj.lora_B": b}
+    paddle.save(state, str(adapter / "lora_model_state.pdparams"))
+    (adapter / "lora_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 4, "rslora": True}))
+    with pytest.raises(ValueError, match=r"does not record its base model.*--base"):
+        export(adapter, out, "fp8")
+    summary = export(adapter, out, "fp8", base=source)
+    delta = 2 * (a @ b).T
+    assert_holds(
+        out, tensors, lambda key, weight: as_trained(key, weight + delta if key == name else weight, "fp8")
+    )
+    error = relative_error(decode(out)[name], as_trained(name, tensors[name], "fp8") + delta)
+    assert reported_error(summary, "adapter") == pytest.approx(error, abs=6e-4)
+
+
+def test_a_large_model_goes_in_several_files_that_replace_the_earlier_ones(source, out, monkeypatch):
+    tensors = make_model(source)
+    export(source, out, "fp8")
+    (out / "notes.txt").write_text("mine")
+    monkeypatch.setattr(writing, "SHARD_BYTES", 100_000)
+    export(source, out, "off", overwrite=True)
+    index = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
+    assert {path.name for path in out.glob("*.safetensors")} == set(index.values())
+    assert len(set(index.values())) > 2 and (out / "notes.txt").read_text() == "mine"
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    export(out, source, "mxfp4", overwrite=True)
+    assert_holds(source, tensors, lambda name, weight: as_trained(name, weight, "mxfp4"))
+
+
+def test_the_tokenizer_comes_along(source, out):
+    make_model(source)
+    export(source, out, "fp8")
+    tokenizer, text = Tokenizer.from_file(str(out / "tokenizer.json")), " naïve 世界\n<0x41>"
+    assert tokenizer.encode(text).ids == list(text.encode()) and tokenizer.decode(list(text.encode())) == text
+    (source / "sentencepiece.bpe.model").write_text("pieces")
+    export(source, out, "fp8", overwrite=True)
+    assert (out / "tokenizer.model").read_text() == "pieces" and not (out / "tokenizer.json").exists()
+
+
+def edit_config(**keys):
+    def edit(folder, tensors):
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | keys))
+
+    return edit
+
+
+def edit_tensors(changes):
+    def edit(folder, tensors):
+        kept = {name: tensor for name, tensor in (tensors | changes).items() if tensor is not None}
+        save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
+
+    return edit
+
+
+def truncate(folder, tensors):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:5000])
+
+
+LAST = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("damage", "recipe", "message"),
+    [
+        (edit_config(model_type="gpt"), "fp8", "model_type='gpt' cannot be exported"),
+        (edit_config(quantization_config={"quant_method": "awq"}), "fp8", "already quantized"),
+        (edit_config(intermediate_size=48), "mxfp4", "48 inputs, and packed mxfp4 needs a multiple of 32"),
+        (edit_config(intermediate_size=96), "fp8", "has shape [128, 64], and the config gives [96, 64]"),
+        (edit_tensors({LAST: None}), "fp8", "down_proj.weight is missing"),
+        (edit_tensors({LAST: np.full((64, 128), np.nan, "float32")}), "fp8", "holds NaN or Inf"),
+        (edit_tensors({"score.weight": np.ones(2, "float32")}), "fp8", "score.weight is no part"),
+        (truncate, "fp8", "cannot read"),
+        (edit_config(), "", "does not record a recipe"),
+        (edit_config(), "fp5", "'fp5' is not known"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_the_earlier_export(source, out, capsys, damage, recipe, message):
+    tensors = make_model(source)
+    export(source, out, "off")
+    before = {path: path.read_bytes() for path in out.iterdir()}
+    damage(source, tensors)
+    options = ["--recipe", recipe] if recipe else []
+    assert main(["export", str(source), "--output-dir", str(out), "--overwrite", *options]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert {path: path.read_bytes() for path in out.iterdir()} == before
+
+
+def test_nothing_is_written_over_unasked(source, out, capsys):
+    make_model(source)
+    assert main(["export", str(source), "--recipe", "mxfp4", "--output-dir", str(out)]) == 0
+    assert "Linear layers: 14 mxfp4." in capsys.readouterr().out
+    with pytest.raises(ValueError, match="is not empty"):
+        export(source, out, "fp8")
+    with pytest.raises(ValueError, match="the export reads"):
+        export(source, source, "fp8", overwrite=True)
+    with FileLock(out / ".exporting.lock"), pytest.raises(ValueError, match="another export"):
+        export(source, out, "fp8", overwrite=True)
+    assert read_quantization(out)["format"] == "mxfp4-pack-quantized"

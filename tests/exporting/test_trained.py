@@ -1,0 +1,101 @@
+"""`export` on what PaddleNLP's Trainer really saves on 2 ranks."""
+
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_fp4.exporting import export
+from tests.cli.commands import train_all
+from tests.exporting.folders import as_trained, assert_holds, decode, is_linear, make_model
+from tests.launcher import rank_environment
+
+FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+# So small a step changes no float32 weight, and the right export is known in advance.
+STILL = {"learning_rate": 1e-30, "max_steps": 1, "save_steps": 1}
+
+
+def train(root, runs, **model):
+    tensors = make_model(root / "start", **model)
+    train_all(root, runs, nproc=2, model_name_or_path=str(root / "start"), **STILL)
+    return root, tensors
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    runs = {
+        "fused": {"fp4_recipe": "fp4", "fp4_keep_first": 1, "fp4_overrides": "down_proj=fp8", **FUSED},
+        "lora": {"fp4_recipe": "off", "lora": True, "learning_rate": 0.01, "warmup_ratio": 0, **FUSED},
+    }
+    return train(tmp_path_factory.mktemp("trained"), runs)
+
+
+@pytest.mark.parametrize("saved", ["", "checkpoint-1"])
+def test_merged_and_sharded_weights_come_back_as_trained(trained, tmp_path, saved):
+    root, tensors = trained
+    export(root / "fused" / saved, tmp_path)
+
+    def expected(name, weight):
+        recipe = "off" if "layers.0" in name else "fp8" if "down_proj" in name else "fp4"
+        return as_trained(name, weight, recipe, ranks=2)
+
+    assert_holds(tmp_path, tensors, expected)
+
+
+def test_an_adapter_on_fused_layers_is_merged(trained, tmp_path):
+    root, tensors = trained
+    for saved in ("model", "checkpoint-1"):
+        export(root / "lora" / saved, tmp_path / saved, base=root / "start")
+    merged, from_shards = decode(tmp_path / "model"), decode(tmp_path / "checkpoint-1")
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(from_shards[name], merged[name])
+        assert np.array_equal(merged[name], tensor) != is_linear(name)
+    adapter = paddle.load(str(root / "lora/model/lora_model_state.pdparams"), return_numpy=True)
+    a, b = (adapter[f"qwen2.layers.1.mlp.gate_up_fused_proj.lora_{part}"] for part in "AB")
+    name = "model.layers.1.mlp.up_proj.weight"
+    np.testing.assert_allclose(merged[name] - tensors[name], 2 * (a @ b)[:, 128:].T, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "ranks"), [({"pipeline_parallel_degree": 2}, 1), ({"unified_checkpoint": True}, 2)]
+)
+def test_other_layouts_of_a_checkpoint(tmp_path, layout, ranks):
+    run = {"fp4_recipe": "fp8", "fp4_keep_last": 1, **layout}
+    root, tensors = train(tmp_path, {"run": run}, model_type="llama")
+    for saved in ("model", "checkpoint-1"):
+        export(root / "run" / saved, root / saved)
+        assert_holds(root / saved, tensors, lambda n, w: w if ".1." in n else as_trained(n, w, "fp8", ranks))
+
+
+IN_MEMORY = """
+import sys
+from pathlib import Path
+from paddle_fp4.exporting import export
+from paddle_fp4 import convert
+from paddle_fp4.cli.tasks import models
+root = Path(sys.argv[1])
+models.save_converted_model(root / "paddle", str(root / "start"))
+model = models.load_model(str(root / "paddle"), 16, fuse_attention_ffn=True)
+convert(model, "mxfp4", skip="o_proj")
+export(model, root / "whole")
+adapted = models.add_lora(model, 4, 0)
+for name, parameter in adapted.state_dict().items():
+    if name.endswith("o_proj.lora_B"):
+        parameter.set_value(parameter + 1)
+export(adapted, root / "apart", "off")
+adapted.merge()
+export(adapted, root / "merged", "off")
+"""
+
+
+def test_a_model_in_memory(tmp_path):
+    tensors = make_model(tmp_path / "start", "llama", tie_word_embeddings=True)
+    subprocess.run([sys.executable, "-c", IN_MEMORY, tmp_path], env=rank_environment(), check=True)
+    assert_holds(tmp_path / "whole", tensors, lambda n, w: w if "o_proj" in n else as_trained(n, w, "mxfp4"))
+    apart, merged = decode(tmp_path / "apart"), decode(tmp_path / "merged")
+    for name, tensor in tensors.items():
+        np.testing.assert_allclose(apart[name], merged[name], atol=1e-6)
+        assert np.array_equal(apart[name], tensor) != ("o_proj" in name)
