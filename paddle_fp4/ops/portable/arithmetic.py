@@ -11,11 +11,13 @@ from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Operand
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import numbers
-from paddle_fp4.ops.portable.numbers import real
+from paddle_fp4.ops.portable.constants import real
 
 
 def _unscaled(values: Tensor, encoding: str | None, transposed: bool, depth: int) -> Tensor:
-    values = numbers.decode(encoding, values) if encoding else values.detach()
+    values = (
+        numbers.decode(encoding, values) if encoding and values.dtype == paddle.uint8 else values.detach()
+    )
     return values if transposed or values.shape[1] == depth else values[:, :depth]
 
 
@@ -26,7 +28,7 @@ def decode_operand(operand: Operand, dtype: Any) -> Tensor:
         values = values.T if operand.transposed else values
         if operand.scales is not None:
             values = values.astype("float32") * real(operand.alpha) * operand.scales.unsqueeze(1)
-        return values.astype(dtype).contiguous()
+        return numbers.narrow(values, dtype).contiguous()
 
 
 def gemm(
@@ -58,15 +60,23 @@ def gemm(
     left = _unscaled(a, a_encoding, a_transposed, depth).astype(working)
     right = _unscaled(b, b_encoding, b_transposed, depth).astype(working)
     out = paddle.matmul(left, right, a_transposed, not b_transposed)
-    if a_scales is not None or b_scales is not None or alpha != 1:
-        rows = real(1) if a_scales is None else a_scales.unsqueeze(1)
-        out = out.astype("float32") * real(alpha) * (rows if b_scales is None else rows * b_scales)
+    if alpha != 1:
+        out = out.astype("float32") * real(alpha)
+    if (scales := _outer_product(a_scales, b_scales)) is not None:
+        out = out.astype("float32") * scales
     if "dge_weight" in dge_arguments:
         out = out.astype("float32") * _slope(**dge_arguments)
     if addend is None or not in_place:
-        return {"out": _add(out, bias, addend).astype(dtype)}
-    paddle.assign(_add(out.astype("float32"), bias, addend).astype(addend.dtype), addend)
+        return {"out": numbers.narrow(_add(out, bias, addend), dtype)}
+    paddle.assign(numbers.narrow(_add(out.astype("float32"), bias, addend), addend.dtype), addend)
     return {}
+
+
+def _outer_product(rows: Tensor | None, cols: Tensor | None) -> Tensor | None:
+    if rows is None:
+        return cols
+    rows = rows if rows.shape[0] == 1 else rows.unsqueeze(1)
+    return rows if cols is None else rows * cols
 
 
 def _add(total: Tensor, *terms: Tensor | None) -> Tensor:
@@ -85,26 +95,26 @@ def _slope(
 ) -> Tensor:
     scaled = dge_weight.astype("float32")
     if dge_scales is not None:
-        scales = paddle.where(dge_scales <= real(0), real(1), dge_scales)
+        scales = dge_scales + (dge_scales <= real(0)).astype("float32")
         scaled = scaled / (scales.unsqueeze(1) if dge_by_row else scales)
     size = scaled.abs()
-    inside = paddle.where(size < real(6), size, real(6))
-    steps = inside * paddle.where(
-        inside < real(2), real(2), paddle.where(inside < real(4), real(1), real(0.5))
-    )
-    distance = (2 * (steps - steps.floor()) - 1).abs()
-    slope = paddle.minimum(distance.pow(1 / dge_k - 1) / dge_k, real(dge_limit))
+    inside = paddle.minimum(real(6), size)
+    steps = inside / numbers.binade(inside, 1) * real(2)
+    distance = paddle.scale(steps - steps.floor(), 2, -1).abs()
+    slope = paddle.minimum(real(dge_limit), distance.pow(1 / dge_k - 1) / real(dge_k))
     # Rounding can put a channel's largest weight a hair above 6.
-    return paddle.where(size <= real(6 * (1 + 2.0**-20)), slope, paddle.where(size.isnan(), size, real(0)))
+    return slope * (size <= real(6 * (1 + 2.0**-20))).astype("float32")
 
 
 def dge(dge_weight: Tensor, values: Tensor | None = None, **dge_arguments: Any) -> dict[str, Tensor]:
     slope = _slope(dge_weight, **dge_arguments)
-    return {"out": (slope if values is None else values.astype("float32") * slope).astype(dge_weight.dtype)}
+    return {
+        "out": numbers.narrow(slope if values is None else values.astype("float32") * slope, dge_weight.dtype)
+    }
 
 
 def ordered_sum(
     parts: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, dtype: str | None = None
 ) -> dict[str, Tensor]:
-    first, *rest = parts.astype("float32").unbind(0)
-    return {"out": _add(first, *rest, bias, addend).astype(dtype or parts.dtype)}
+    first, *rest = (parts[i] for i in range(parts.shape[0]))
+    return {"out": numbers.narrow(_add(first.astype("float32"), *rest, bias, addend), dtype or parts.dtype)}

@@ -29,13 +29,13 @@ def reinterpret(x: Tensor, dtype: Any) -> Tensor:
             )
         shape[-1] = shape[-1] * old // new
     if 0 in shape:
-        return paddle.zeros(shape, dtype)
+        return paddle.empty(shape, dtype)
     # Paddle's view of a slice starts at the wrong address, and it misreads the stride of a last axis of 1.
     x = x.contiguous()
     x = x.clone() if x.offset else x
     if old == new:
         return _view(x, dtype)
-    return _view(x.flatten(), dtype).reshape(shape)
+    return _view(x.reshape([-1]), dtype).reshape(shape)
 
 
 def _view(x: Tensor, dtype: Any) -> Tensor:

@@ -1,19 +1,23 @@
-"""Rounding and random bits, as in include/rounding.h.
+"""Values to codes and back, as in include/rounding.h.
 
-Constants are tensors throughout. Paddle computes `x * 2.0` as `x * 2.0 + 0`, which loses the sign of a zero,
-and on some devices `x / 6.0` as a product with the reciprocal. Floats are never compared with `==`, which
-in Paddle lets them differ by 1e-8.
+Constants are tensors wherever the last bit counts. Paddle computes `x * 2.0` as `x * 2.0 + 0`, which loses
+the sign of a zero, and on some devices `x / 6.0` as a product with the reciprocal. Floats are never compared
+with `==`, which in Paddle lets them differ by 1e-8.
 """
 
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.portable.bits import reinterpret
+from paddle_fp4.ops.portable.constants import kept_on_device, real, whole
 
+Axis = int | tuple[int, ...] | None
 FLOAT_MAX = (2 - 2.0**-23) * 2.0**127
 LARGEST = {"float32": FLOAT_MAX, "bfloat16": (2 - 2.0**-7) * 2.0**127, "float16": 65504.0}
 # Mantissa bits, the smallest normal exponent, the sign's place in a code, and the largest value.
@@ -23,14 +27,6 @@ _MINIFLOATS = {
     "e4m3": (3, -6, 128, 448.0),
     "e5m2": (2, -14, 128, 57344.0),
 }
-
-
-def real(value: float) -> Tensor:
-    return paddle.full([], value, "float32")
-
-
-def whole(value: int, dtype: str = "int32") -> Tensor:
-    return paddle.full([], value, dtype)
 
 
 def to_bits(x: Tensor) -> Tensor:
@@ -49,18 +45,31 @@ def power_of_two(exponent: Tensor) -> Tensor:
     return from_bits((exponent + whole(127)) * whole(1 << 23))
 
 
+def binade(x: Tensor, smallest: float) -> Tensor:
+    """Return the largest power of two that is at most `abs(x)`, or `smallest` if that is more."""
+    return paddle.maximum(real(smallest), from_bits(to_bits(x) & whole(0x7F800000)))
+
+
 def clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """A NaN passes through."""
-    x = paddle.where(x < low, low, x)
-    return paddle.where(x > high, high, x)
+    """A NaN passes through. A zero that equals a bound may take the bound's sign."""
+    return paddle.minimum(high, paddle.maximum(low, x))
 
 
-def largest_magnitude(x: Tensor, axis: int) -> Tensor:
+def is_finite(size: Tensor) -> Tensor:
+    """For a `size` that is not negative."""
+    return size <= real(FLOAT_MAX)
+
+
+def poison(x: Tensor, axis: Axis, keepdim: bool = False) -> Tensor:
+    """Return NaN where any value is not finite, and else 0. A maximum can't be relied on to keep a NaN."""
+    return (x * real(0)).sum(axis, keepdim=keepdim)
+
+
+def largest_magnitude(x: Tensor, axis: Axis, keepdim: bool = False) -> Tensor:
     """Return NaN where any value is not finite, and 0 where there are none."""
     if 0 in x.shape:
-        return x.sum(axis)
-    size = paddle.where(x.isfinite(), x.abs(), real(float("inf"))).max(axis)
-    return paddle.where(size.isfinite(), size, real(float("nan")))
+        return x.sum(axis, keepdim=keepdim)
+    return x.abs().max(axis, keepdim=keepdim) + poison(x, axis, keepdim)
 
 
 def pad(x: Tensor, multiple: int, axis: int = 1) -> Tensor:
@@ -70,65 +79,94 @@ def pad(x: Tensor, multiple: int, axis: int = 1) -> Tensor:
     return paddle.concat([x, paddle.zeros(shape, x.dtype)], axis) if shape[axis] else x
 
 
+def narrow(x: Tensor, dtype: Any) -> Tensor:
+    """Cast. Paddle's CPU turns values from 2^-89 to 2^-77 into float16 numbers far from zero."""
+    if dtype_name(dtype) == "float16" and x.dtype == paddle.float32 and x.place.is_cpu_place():
+        x = x * (x.abs() > real(2.0**-30)).astype("float32")
+    return x.astype(dtype)
+
+
 def largest_code_value(format: str) -> float:
     return _MINIFLOATS[format][3]
+
+
+def saturate(format: str, x: Tensor) -> Tensor:
+    return clamp(x, real(-largest_code_value(format)), real(largest_code_value(format)))
+
+
+def round_to(format: str, x: Tensor) -> Tensor:
+    """Return the format's nearest values, with ties to even and every zero +0. It does not saturate."""
+    mantissa_bits, min_exponent, _, _ = _MINIFLOATS[format]
+    # The last place of a sum with this number is the format's step at `x`.
+    shift = binade(x, 2.0**min_exponent) * real(1.5 * 2.0 ** (23 - mantissa_bits))
+    return x + shift - shift
 
 
 def encode(format: str, x: Tensor, rounding: str = "nearest_even", noise: Tensor | None = None) -> Tensor:
     """Return int32 codes. `x` holds no NaN."""
     mantissa_bits, min_exponent, sign, largest = _MINIFLOATS[format]
-    negative = to_bits(x) < whole(0)
-    size = paddle.minimum(x.abs(), real(largest))
-    exponent = paddle.maximum(exponent_of(size), whole(min_exponent))
-    steps = size * power_of_two(whole(mantissa_bits) - exponent)
-    below = steps.floor()
-    fraction, count = steps - below, below.astype("int32")
-    if noise is not None:
-        up = fraction > (noise.astype("float32") + real(0.5)) * real(2.0**-16)
-    else:
-        tie_goes_up = ~negative if rounding == "nearest_up" else count % whole(2) == whole(1)
-        up = (fraction > real(0.5)) | ((fraction >= real(0.5)) & tie_goes_up)
-    first = (exponent - whole(min_exponent)) * whole(1 << mantissa_bits)
-    return first + count + up.astype("int32") + negative.astype("int32") * whole(sign)
+    negative = (to_bits(x) < whole(0)).astype("float32")
+    size = paddle.minimum(real(largest), x.abs())
+    start = binade(size, 2.0**min_exponent)
+    steps = size / start * real(2**mantissa_bits)
+    if noise is not None or rounding == "nearest_up":
+        if noise is None:
+            threshold = paddle.scale(negative, 2.0**-25, 0.5 - 2.0**-25)
+        else:
+            threshold = paddle.scale(noise.astype("float32"), 2.0**-16, 2.0**-17)
+        below = steps.floor()
+        steps = below + (steps - below > threshold).astype("float32")
+    # Adding 2^23 rounds to a whole number. `first`, the code at which the binade starts, takes it off again.
+    offset = 2**23 + ((127 + min_exponent) << mantissa_bits)
+    first = paddle.scale(to_bits(start).astype("float32"), 2.0 ** (mantissa_bits - 23), -offset)
+    return (steps + real(2**23) + first + negative * real(sign)).astype("int32")
 
 
 @cache
-def _code_values(format: str) -> list[float]:
+def code_values(format: str) -> list[float]:
     mantissa_bits, min_exponent, sign, _ = _MINIFLOATS[format]
     sizes = []
     for code in range(sign):
-        binade = max(code >> mantissa_bits, 1) - 1
-        sizes.append((code - (binade << mantissa_bits)) * 2.0 ** (binade + min_exponent - mantissa_bits))
+        exponent = max(code >> mantissa_bits, 1) - 1
+        sizes.append((code - (exponent << mantissa_bits)) * 2.0 ** (exponent + min_exponent - mantissa_bits))
     return sizes + [-size for size in sizes]
 
 
-def look_up(table: list[float], codes: Tensor) -> Tensor:
-    if 0 in codes.shape:
-        return paddle.zeros(codes.shape, "float32")
-    values = paddle.to_tensor(table, "float32", place=codes.place)
-    return values.index_select(codes.astype("int32").flatten()).reshape(codes.shape)
+def look_up(table: Tensor, codes: Tensor, shape: list[int] | None = None) -> Tensor:
+    """Return the table's entries, in `shape` or else that of the codes."""
+    shape = shape or codes.shape
+    if 0 in shape:
+        return paddle.zeros(shape, table.dtype)
+    return table.index_select(codes.astype("int32").reshape([-1])).reshape(shape)
+
+
+@kept_on_device
+def _value_table(format: str) -> Tensor:
+    return paddle.to_tensor(code_values(format), "float32")
 
 
 def decode(format: str, codes: Tensor) -> Tensor:
-    return look_up(_code_values(format), codes)
+    return look_up(_value_table(format), codes)
 
 
-def _scramble(x: Tensor) -> Tensor:
-    def long(value: int) -> Tensor:
-        return whole(value, "int64")
-
-    x = (x ^ (x // long(1 << 16))) * long(0x21F0AAAD) % long(1 << 32)
-    x = (x ^ (x // long(1 << 15))) * long(0x735A2D97) % long(1 << 32)
-    return x ^ (x // long(1 << 15))
+@kept_on_device
+def _pair_table(format: str) -> Tensor:
+    values = code_values(format)
+    return paddle.to_tensor([[low, high] for high in values for low in values], "float32")
 
 
-def rounding_noise(seed: Tensor, salt: int, rows: int, cols: int) -> Tensor:
-    """Return 16 random bits for each element. The 32-bit hash is worked in int64, which never overflows."""
-    word, half = whole(1 << 32, "int64"), whole(1 << 16, "int64")
-    key = _scramble(whole((salt + 1) % (1 << 32), "int64")) ^ (seed % word)
-    key = _scramble(_scramble(key) ^ ((seed - seed % word) // word % word))
-    row = paddle.arange(rows, dtype="int64").unsqueeze(1)
-    key = _scramble((_scramble(key ^ (row % word)) + row // word) % word)
-    pairs = paddle.arange((cols + 1) // 2, dtype="int64")
-    bits = _scramble(key ^ (pairs * whole(0x61C88647, "int64") % word))
-    return paddle.stack([bits % half, bits // half], 2).flatten(1)[:, :cols]
+def decode_pairs(format: str, pairs: Tensor, cols: int) -> Tensor:
+    values = look_up(_pair_table(format), pairs, [pairs.shape[0], 2 * pairs.shape[1]])
+    return values[:, :cols] if cols % 2 else values
+
+
+@kept_on_device
+def _nibble_weights() -> Tensor:
+    return paddle.to_tensor([1, 16], "int32")
+
+
+def pack_pairs(codes: Tensor) -> Tensor:
+    """Return two 4-bit codes in each uint8, the first in the low half."""
+    rows, cols = codes.shape
+    pairs = pad(codes, 2).reshape([rows, (cols + 1) // 2, 2])
+    return (pairs * _nibble_weights()).sum(2, "int32").astype("uint8")

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-import paddle
+from collections.abc import Callable
+from typing import NamedTuple
+
 from paddle import Tensor
 
 from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
-from paddle_fp4.ops.portable import casts, groups, numbers, scales
-from paddle_fp4.ops.portable.expand import expand
-from paddle_fp4.ops.portable.numbers import real, whole
-from paddle_fp4.ops.portable.records import index_dtype, join_records
+from paddle_fp4.ops.portable import casts, groups, numbers, operands, outliers, scales
+from paddle_fp4.ops.portable.noise import rounding_noise
+from paddle_fp4.ops.portable.records import join_records
 from paddle_fp4.ops.portable.source import Values
+
+
+class _Scaled(NamedTuple):
+    values: Tensor  # ready to encode
+    buffers: dict[str, Tensor]
+    # What `operands.fold` takes beside the decoded codes, where outliers are folded.
+    folding: tuple[Tensor, Tensor, Tensor] | None = None
 
 
 def quantize(
@@ -35,89 +43,84 @@ def quantize(
     transposed_operand: bool = False,
 ) -> dict[str, Tensor]:
     rows, cols = source.values.shape
-    advanced: dict[str, Tensor] = {}
+    out: dict[str, Tensor] = {}
     if format in BLOCK_WIDTHS:
-        scaled, out = _scale_blocks(source, format, granularity, scaling, amax)
+        scaled = _scale_blocks(source, format, granularity, scaling, amax)
+    elif below + above:
+        scaled = _scale_clamped(source, format, granularity, scaling, below, above, compensate)
     else:
-        grouped, out = groups.to_groups(source.values, granularity), {}
-        peak = largest = numbers.largest_magnitude(grouped, 1)
-        if below + above:
-            low, high, outliers = _select(grouped, peak.isfinite().unsqueeze(1), below, above, source.dtype)
-            grouped = numbers.clamp(grouped, low, high)
-            largest = paddle.where(peak.isfinite(), paddle.maximum(low.abs(), high.abs()).squeeze(1), peak)
-            out = outliers if compensate else {}
-        elif granularity == "tensor":
-            largest, advanced = scales.ranged_amax(grouped, amax, history, margin, corrects)
-        multiplier, out["scales"] = scales.group_scale(largest, format, scaling)
-        if "bounds" in out and granularity == "token" and format not in FP8_FORMATS:
-            out["folded_scales"] = scales.folded_scale(out["scales"], peak)
-        scaled = groups.from_groups(
-            scales.scaled(grouped, multiplier.unsqueeze(1)), granularity, [rows, cols]
+        largest, out = scales.ranged_amax(
+            source.values, groups.AXES[granularity], amax, history, margin, corrects
         )
+        multiplier, scale = scales.group_scale(largest, format, scaling)
+        scaled = _Scaled(scales.scaled(source.values, multiplier, largest), {"scales": scale.flatten()})
 
-    noise = (
-        numbers.rounding_noise(seed, salt, rows, cols) if rounding == "stochastic" and rows * cols else None
-    )
-    codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled, rounding, noise)
-    if format not in FP8_FORMATS:
-        pairs = numbers.pad(codes, 2).reshape([rows, (cols + 1) // 2, 2])
-        codes = (pairs * paddle.to_tensor([1, 16], "int32", pairs.place)).sum(2)
-    out["codes"] = codes.astype("uint8")
-    buffers, out = out, dict(out)
-    for name, wanted in (("operand", operand), ("transposed_operand", transposed_operand)):
-        if wanted:
-            made = expand(format, granularity, cols, "operand", transpose=name != "operand", **buffers)
-            out[name] = made["out"]
-            if "out_scales" in made:
-                out[f"{name}_scales"] = made["out_scales"]
-            elif joined and granularity == "token":
-                out[f"{name}_scales"] = buffers.get("folded_scales", buffers["scales"])
-    if joined:
-        out = {name: t for name, t in out.items() if name not in buffers or name == "tensor_scale"}
-        out["records"] = join_records(format, granularity, cols, buffers)
-    elif not with_codes:
-        del out["codes"]
-    return out | advanced
+    noise = rounding_noise(seed, salt, rows, cols) if rounding == "stochastic" and rows * cols else None
+    codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled.values, rounding, noise)
+    buffers = scaled.buffers
+    if with_codes or joined:
+        buffers["codes"] = codes.astype("uint8") if format in FP8_FORMATS else numbers.pack_pairs(codes)
+    if operand or transposed_operand:
+        # Operands that stand in for the codes are kept until backward, so they stay as small as native ones.
+        make = _operand_maker(format, granularity, codes, scaled, as_bytes="codes" not in buffers)
+        for name, transpose in [("operand", False)] * operand + [
+            ("transposed_operand", True)
+        ] * transposed_operand:
+            out[name] = make(transpose)
+            if (own_scales := operands.operand_scales(format, cols, buffers, transpose, joined)) is not None:
+                out[f"{name}_scales"] = own_scales
+    if not joined:
+        return out | buffers
+    out["records"] = join_records(format, granularity, cols, buffers)
+    return out | {"tensor_scale": buffers["tensor_scale"]} if format == "nvfp4" else out
 
 
-def _select(
-    grouped: Tensor, finite: Tensor, below: int, above: int, dtype: str
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Return each group's bounds, [groups, 1] each, and the buffers that keep its outliers."""
-    size = grouped.shape[1]
-    grouped = paddle.where(finite, grouped, real(0))
-    lowest, low_index = paddle.topk(grouped, below + 1, largest=False)
-    highest, high_index = paddle.topk(grouped, above + 1)
-    low, high = lowest[:, below:] + real(0), highest[:, above:] + real(0)
-    values = paddle.concat([lowest[:, :below], highest[:, :above]], 1)
-    index = paddle.concat([low_index[:, :below], high_index[:, :above]], 1)
-    outside = (values < low) | (values > high)
-    order = paddle.where(outside, index, whole(size, "int64")).argsort(1)
-    values, index = values.take_along_axis(order, 1), index.take_along_axis(order, 1)
-    outside = (values < low) | (values > high)
-    outliers = {
-        "outlier_index": paddle.where(outside, index, whole(-1, "int64")).astype(index_dtype(size)),
-        "outlier_value": paddle.where(outside, values, real(0)).astype(dtype),
-        "bounds": paddle.concat([low, high], 1),
-    }
-    return low, high, outliers
+def _operand_maker(
+    format: str, granularity: str, codes: Tensor, scaled: _Scaled, as_bytes: bool
+) -> Callable[[bool], Tensor]:
+    """Return a function of `transpose`, having done what the two operands share."""
+    if format in BLOCK_WIDTHS:
+        decoded, block_scales = numbers.decode("e2m1", codes), scaled.buffers["scales"]
+        return lambda transpose: operands.block_operand(
+            format, granularity, decoded, block_scales, transpose, as_bytes
+        )
+    values = operands.operand_bytes(format, codes) if as_bytes else numbers.decode(format, codes)
+    if scaled.folding:
+        values = operands.fold(values, *scaled.folding)
+    return lambda transpose: operands.lay_out(values, transpose, "uint8" if as_bytes else "bfloat16")
+
+
+def _scale_clamped(
+    source: Values, format: str, granularity: str, scaling: str, below: int, above: int, compensate: bool
+) -> _Scaled:
+    shape = source.values.shape
+    grouped = groups.to_groups(source.values, granularity)
+    clamped = outliers.clamp_groups(grouped, below, above, source.dtype if compensate else None)
+    multiplier, scale = scales.group_scale(clamped.largest, format, scaling)
+    values = groups.from_groups(clamped.values * multiplier, granularity, shape)
+    scale += clamped.poison
+    buffers = {"scales": scale.flatten(), **clamped.buffers}
+    if not compensate or granularity != "token" or format in FP8_FORMATS:
+        return _Scaled(values, buffers)
+    folded = scales.folded_scale(scale, clamped.peak)
+    return _Scaled(values, buffers | {"folded_scales": folded.flatten()}, (clamped.cut, scale, folded))
 
 
 def _scale_blocks(
     source: Values, format: str, granularity: str, scaling: str, amax: Tensor | None
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> _Scaled:
     width, height = BLOCK_WIDTHS[format], 16 if granularity == "tile" else 1
     padded = numbers.pad(numbers.pad(source.values, width), height, axis=0)
-    blocks = padded.reshape([padded.shape[0] // height, height, padded.shape[1] // width, width])
-    largest = numbers.largest_magnitude(numbers.largest_magnitude(blocks, 3), 1)
-    out = {}
+    rows, cols = padded.shape[0] // height, padded.shape[1] // width
+    blocks = padded.reshape([rows, height, cols, width])
+    largest = numbers.largest_magnitude(blocks, (1, 3), keepdim=True)
+    buffers = {}
     if format == "mxfp4":
         multiplier, byte = scales.mxfp4_scale(largest, scaling)
     else:
         amax = casts.amax(source, finite_only=True)["amax"] if amax is None else amax
-        out["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax))
-        multiplier, byte = scales.nvfp4_scale(largest, out["tensor_scale"])
-    out["scales"] = byte.astype("uint8")
-    return scales.scaled(
-        source.values, groups.spread(multiplier, granularity, width, source.values.shape)
-    ), out
+        buffers["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax))
+        multiplier, byte = scales.nvfp4_scale(largest, buffers["tensor_scale"])
+    buffers["scales"] = byte.reshape([rows, cols]).astype("uint8")
+    values = scales.scaled(blocks, multiplier, largest).reshape(padded.shape)
+    return _Scaled(values[: source.values.shape[0], : source.values.shape[1]], buffers)

@@ -1,4 +1,4 @@
-"""From an amax to a scale, as in include/scales.h. A NaN multiplier marks a non-finite group."""
+"""From an amax to a scale, as in include/scales.h. An amax is NaN for a group that is not finite."""
 
 from __future__ import annotations
 
@@ -9,112 +9,130 @@ from paddle import Tensor
 
 from paddle_fp4.core.operand import FOLD_FACTOR
 from paddle_fp4.ops.portable import numbers
-from paddle_fp4.ops.portable.numbers import clamp, from_bits, power_of_two, real, to_bits, whole
+from paddle_fp4.ops.portable.constants import kept_on_device, progression, real, whole
+from paddle_fp4.ops.portable.numbers import clamp, from_bits, is_finite, power_of_two, to_bits
 
-_SMALLEST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126
 _STALE_RATIO = 16.0
 _SAMPLE_EVERY, _SAMPLE_ROOM = 32, 64.0
 
 
+def _zero_with(amax: Tensor, scale: Tensor) -> Tensor:
+    """Return a scale that came from `amax`, but 0 or NaN where that is."""
+    return paddle.minimum(scale, amax * real(2.0**60))
+
+
+@kept_on_device
+def _bits_of(value: float) -> Tensor:
+    return to_bits(real(value))
+
+
 def group_scale(amax: Tensor, format: str, scaling: str) -> tuple[Tensor, Tensor]:
-    """Return the multiplier and the stored scale."""
-    largest = real(numbers.largest_code_value(format))
-    usable = paddle.maximum(paddle.where(amax.isfinite(), amax, largest), largest * real(_SMALLEST_NORMAL))
+    """Return the multiplier and the stored scale. Where the amax is NaN, the multiplier may be anything."""
+    largest = numbers.largest_code_value(format)
+    usable = paddle.maximum(real(largest * SMALLEST_NORMAL), amax)
     if scaling == "exact":
-        pair = largest / usable, usable / largest
-    else:
-        # The offset keeps the dividend positive, so that `//` rounds down on every device.
-        gap = to_bits(largest).astype("int64") - to_bits(usable).astype("int64") + whole(1 << 31, "int64")
-        exponent = (gap // whole(1 << 23, "int64")).astype("int32") - whole(256)
-        pair = power_of_two(exponent), power_of_two(-exponent)
-    special = paddle.where(amax.isfinite(), real(0), real(math.nan))
-    ordinary = amax.isfinite() & (amax > real(0))
-    return paddle.where(ordinary, pair[0], special), paddle.where(ordinary, pair[1], special)
+        return real(largest) / usable, _zero_with(amax, usable / real(largest))
+    exponent = (_bits_of(largest) - to_bits(usable)) & whole(-1 << 23)
+    multiplier = from_bits(exponent + _bits_of(1))
+    return multiplier, _zero_with(amax, real(1) / multiplier)
 
 
-def sampled_scale(values: Tensor, amax: Tensor, format: str, axis: int) -> tuple[Tensor, Tensor]:
-    """Return the multiplier and the stored scale, from a sample of the rows along `axis` where that fits."""
-    count = values.shape[axis]
-    rows = [start + i % _SAMPLE_EVERY for i, start in enumerate(range(0, count, _SAMPLE_EVERY))]
+def scaled(values: Tensor, multiplier: Tensor, amax: Tensor) -> Tensor:
+    """Return what is encoded: zeros for a group that is not finite."""
+    return paddle.where(is_finite(amax), values * multiplier, real(0))
+
+
+@kept_on_device
+def _sample_weights(rows: int) -> Tensor:
+    row, every = progression(rows).flatten(), whole(_SAMPLE_EVERY, "int64")
+    sampled = ((row // every) ^ row) & whole(_SAMPLE_EVERY - 1, "int64") < whole(1, "int64")
+    return sampled.astype("float32") * real(_SAMPLE_ROOM)
+
+
+def sampled_amax(values: Tensor) -> Tensor:
+    """Return the [1] amax whose pow2 scale is `sampled_scale`: the guess fits unless it is the smaller."""
     if 0 in values.shape:
-        return group_scale(amax, format, "pow2")
-    sample = values.index_select(paddle.to_tensor([row for row in rows if row < count], "int32"), axis)
-    guess = numbers.largest_magnitude(sample.reshape([1, -1]), 1) * real(_SAMPLE_ROOM)
-    multiplier, _ = group_scale(guess, format, "pow2")
-    fits = (multiplier > real(0)) & (amax * multiplier <= real(numbers.largest_code_value(format)))
-    return group_scale(paddle.where(fits, guess, amax), format, "pow2")
+        return paddle.zeros([1], "float32")
+    by_row = values.abs().max(1)
+    amax = by_row.max(keepdim=True) + numbers.poison(values, None)
+    guess = (by_row * _sample_weights(values.shape[0])).max(keepdim=True)
+    return paddle.where(is_finite(guess), paddle.maximum(guess, amax), amax)
 
 
-def scaled(values: Tensor, multiplier: Tensor) -> Tensor:
-    return paddle.where(multiplier.isnan(), real(0), values * multiplier)
+def ranged_amax(
+    values: Tensor, axis: int | None, amax: Tensor | None, history: Tensor | None, margin: int, corrects: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the amaxes that the scales come from, and the output `next_history` if there is one."""
+    if amax is None:
+        current = numbers.largest_magnitude(values, axis, keepdim=True)
+    else:
+        current = from_bits(amax) + numbers.poison(from_bits(amax), None)
+    if history is None:
+        return current, {}
+    current, room = current.flatten(), real(2.0**margin)
+    past = from_bits(history.max(keepdim=True) * (history[-1:] >= whole(0)).astype("int32"))
+    keeps = (past > real(0)) & is_finite(current)
+    if corrects:
+        keeps &= (current <= past * room) & ((current <= real(0)) | (past <= current * real(_STALE_RATIO)))
+    chosen = paddle.minimum(real(numbers.FLOAT_MAX), paddle.where(keeps, past, current) * room)
+    if 0 in values.shape:
+        return chosen, {"next_history": history.clone()}
+    advanced = paddle.concat([to_bits(current), history])[:-1]
+    return chosen, {"next_history": paddle.where(is_finite(current), advanced, history)}
+
+
+def folded_scale(scale: Tensor, peak: Tensor) -> Tensor:
+    needed = paddle.maximum(real(SMALLEST_NORMAL), peak / real(448 * FOLD_FACTOR))
+    return paddle.maximum(_zero_with(peak, needed), scale)
 
 
 def mxfp4_scale(amax: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
     """Return the multiplier and the int32 scale byte."""
-    finite = amax.isfinite()
     exponent = numbers.exponent_of(amax) - whole(2)
     if scaling == "rceil":
-        exponent += (to_bits(amax) % whole(1 << 23) > whole(1 << 22)).astype("int32")
-    exponent = paddle.where(finite, paddle.maximum(exponent, whole(-127)), whole(0))
-    multiplier = paddle.where(finite, power_of_two(-exponent), real(math.nan))
-    return multiplier, paddle.where(finite, exponent + whole(127), whole(255))
+        exponent += (to_bits(amax) & whole(0x7FFFFF) > whole(1 << 22)).astype("int32")
+    exponent = paddle.maximum(exponent, whole(-127))
+    return power_of_two(whole(0) - exponent), paddle.where(is_finite(amax), exponent + whole(127), whole(255))
 
 
-def mxfp4_operand_scales(bytes_: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Return each block's multiplier, and the scale that the blocks along `axis` share."""
-    bytes_ = bytes_.astype("int32")
+def _mxfp4_operand_exponents(bytes_: Tensor, transpose: bool) -> tuple[Tensor, Tensor]:
+    """Return the exponent of the scale that an operand's row shares, and whether that is finite."""
+    bytes_, axis = bytes_.astype("int32"), 0 if transpose else 1
     largest = bytes_.sum(axis, "int32", True) if 0 in bytes_.shape else bytes_.max(axis, keepdim=True)
-    finite, exponent = largest < whole(255), paddle.maximum(largest - whole(140), whole(-126))
-    gap = bytes_ - whole(127) - exponent
-    multiplier = paddle.where(finite & (gap >= whole(-20)), power_of_two(gap), real(0))
-    return multiplier, paddle.where(finite, power_of_two(exponent), real(math.nan)).flatten()
+    return paddle.maximum(largest - whole(140), whole(-126)), largest < whole(255)
+
+
+def mxfp4_operand_scales(bytes_: Tensor, transpose: bool) -> Tensor:
+    """Return [rows, 1], or [1, blocks] for the transposed operand."""
+    exponent, finite = _mxfp4_operand_exponents(bytes_, transpose)
+    return paddle.where(finite, power_of_two(exponent), real(math.nan))
+
+
+def mxfp4_operand_multipliers(bytes_: Tensor, transpose: bool) -> Tensor:
+    exponent, finite = _mxfp4_operand_exponents(bytes_, transpose)
+    gap = bytes_.astype("int32") - (exponent + whole(127))
+    return paddle.where(finite & (gap >= whole(-20)), power_of_two(gap), real(0))
 
 
 def nvfp4_tensor_scale(amax: Tensor) -> Tensor:
-    return paddle.maximum(amax / real(2688), real(2.0**-120))
+    return paddle.maximum(real(2.0**-120), amax / real(2688))
 
 
 def nvfp4_scale(amax: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-    finite = amax.isfinite()
+    finite = is_finite(amax)
     wanted = clamp(paddle.where(finite, amax, real(0)) / real(6) / tensor_scale, real(2.0**-6), real(448))
     byte = numbers.encode("e4m3", wanted)
-    multiplier = real(1) / tensor_scale / numbers.decode("e4m3", byte)
-    return paddle.where(finite, multiplier, real(math.nan)), paddle.where(finite, byte, whole(0x7F))
+    return real(1) / tensor_scale / numbers.decode("e4m3", byte), paddle.where(finite, byte, whole(0x7F))
+
+
+@kept_on_device
+def _block_scale_table(format: str) -> Tensor:
+    if format == "mxfp4":
+        return paddle.to_tensor([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], "float32")
+    values = numbers.code_values("e4m3")
+    return paddle.to_tensor([*values[:0x7F], math.nan, *values[0x80:]], "float32")
 
 
 def block_scale_values(format: str, bytes_: Tensor) -> Tensor:
-    if format == "mxfp4":
-        return numbers.look_up([2.0 ** (byte - 127) for byte in range(255)] + [math.nan], bytes_)
-    return paddle.where(bytes_.astype("int32") == whole(0x7F), real(math.nan), numbers.decode("e4m3", bytes_))
-
-
-def ranged_amax(
-    values: Tensor, amax: Tensor | None, history: Tensor | None, margin: int, corrects: bool
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the [1] amax that a tensor's scale comes from, and the output `next_history` if there is one."""
-    current = numbers.largest_magnitude(values.flatten().unsqueeze(0), 1) if amax is None else from_bits(amax)
-    if history is None:
-        return current, {}
-    past = from_bits(paddle.where(history[-1:] < whole(0), whole(0), history.max(0, keepdim=True)))
-    keeps = past > real(0)
-    if corrects:
-        stale = (current > real(0)) & (past > current * real(_STALE_RATIO))
-        keeps &= ~((current > past * real(2.0**margin)) | stale)
-    chosen = paddle.where(keeps, past, current) * real(2.0**margin)
-    chosen = paddle.where(current.isfinite(), clamp(chosen, real(0), real(numbers.FLOAT_MAX)), current)
-    if 0 in values.shape:
-        return chosen, {"next_history": history.clone()}
-    advanced = paddle.concat([to_bits(current), history])[:-1]
-    return chosen, {"next_history": paddle.where(current.isfinite(), advanced, history)}
-
-
-def folded_scale(scale: Tensor, peak: Tensor) -> Tensor:
-    needed = peak / real(448 * FOLD_FACTOR)
-    needed = paddle.where(
-        (peak > real(0)) & (needed < real(_SMALLEST_NORMAL)), real(_SMALLEST_NORMAL), needed
-    )
-    return paddle.where(needed > scale, needed, scale)
-
-
-def fold_multiplier(scale: Tensor, folded: Tensor) -> Tensor:
-    return paddle.where(folded > scale, scale / folded, real(1)) / real(FOLD_FACTOR)
+    return numbers.look_up(_block_scale_table(format), bytes_)

@@ -10,7 +10,8 @@ from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.portable.numbers import pad
+from paddle_fp4.ops.portable.constants import kept_on_device
+from paddle_fp4.ops.portable.numbers import narrow, pad
 
 
 class Values(NamedTuple):
@@ -26,7 +27,7 @@ def read_source(
         values = _hadamard(values, signs)
     elif transform != "none":
         others = [other.astype("float32") for other in (saved, up) if other is not None]
-        values = _ACTIVATIONS[transform](values, *others).astype(dtype).astype("float32")
+        values = narrow(_ACTIVATIONS[transform](values, *others), dtype).astype("float32")
     return Values(values, dtype)
 
 
@@ -73,16 +74,18 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+@kept_on_device
+def _hadamard_factors(signs: int) -> Tensor:
+    return paddle.to_tensor([-0.25 if signs >> i & 1 else 0.25 for i in range(16)], "float32")
+
+
 def _hadamard(values: Tensor, signs: int) -> Tensor:
     """Butterflies in the kernels' order, so that the sums round alike."""
     values = pad(values, 16)
     if 0 in values.shape:
         return values
-    factors = paddle.to_tensor(
-        [-0.25 if signs >> i & 1 else 0.25 for i in range(16)], "float32", values.place
-    )
-    blocks = values.reshape([-1, 16]) * factors
+    blocks = values.reshape([-1, 16]) * _hadamard_factors(signs)
     for span in (1, 2, 4, 8):
-        first, second = blocks.reshape([-1, 2, span]).unbind(1)
-        blocks = paddle.stack([first + second, first - second], 1)
+        first, second = _halves(blocks.reshape([-1, 2 * span]))
+        blocks = paddle.concat([first + second, first - second], 1)
     return blocks.reshape(values.shape)
