@@ -37,7 +37,7 @@ NPU_KERNELS = {
     }.items()
     for name in names.split()
 }
-TRANSFERS = ["numpy", "item", "tolist", "cpu", "_copy_to", "__array__", "__bool__", "__float__", "__int__"]
+TRANSFERS = [
     "numpy",
     "item",
     "tolist",
