@@ -9,13 +9,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddle_fp4.core import devices, linear, mlp
-from paddle_fp4.core.formats import Spec
+from paddle_fp4.core import devices
 from paddle_fp4.core.library import library_path, load_device
-from paddle_fp4.core.operand import as_operand, gemm
-from paddle_fp4.core.quantize import History, Noise, quantize
-from paddle_fp4.core.recipe import PRESETS
-from paddle_fp4.core.source import Source
 from tests import reference
 from tests.numpy_ops import NumpyOps, numpy_dtype
 
@@ -30,18 +25,37 @@ def device(instruction_set, onednn):
     return NumpyOps(name)
 
 
-def mlp_step(ops, recipe, dtype="float32"):
-    def given(*shape):
-        return (normal(*shape) / 4).astype(numpy_dtype(dtype))
+QUANTIZERS = [
+    {"granularity": "token", "below": 3, "above": 3, "compensate": True},
+    {"granularity": "channel", "scaling": "pow2", "rounding": "nearest_up"},
+    {"format": "e4m3", "transform": "gelu"},
+    {"format": "mxfp4", "granularity": "block", "scaling": "floor", "transform": "swiglu"},
+    {"format": "nvfp4", "granularity": "tile", "rounding": "stochastic", "transform": "hadamard"},
+]
 
-    one = linear.Plan(ops, PRESETS[recipe].scheme, dtype)
-    plan, needs = mlp.MlpPlan(one, one, "swiglu"), (linear.Needs(bias=True),) * 2
-    history, noise = History(np.full(16, -1, np.int32)), Noise(np.array([7]))
-    y, saved = mlp.forward(
-        plan, given(333, 210), (given(210, 602), given(301, 70)), (given(602), None), needs
-    )
-    first, second = mlp.backward(plan, saved, given(333, 70), needs, (history, None), (noise, noise))
-    return [y, *first, second.weight, second.bias]
+
+def every_kernel(ops, dtype="float32"):
+    """Return the bytes of all outputs, on matrices that are large enough for threads and for int8."""
+    x, grad = ((normal(333, cols) ** 3).astype(numpy_dtype(dtype)) for cols in (602, 301))
+    outputs = []
+
+    def run(op, inputs, **options):
+        out = ops.run(op, inputs, **options)
+        outputs.extend(array.tobytes() for array in out.values())
+        return out
+
+    wanted = {"format": "e5m2", "scaling": "sampled", "straight": True, "transposed": True, "sums": True}
+    cast = run("cast_transpose", {"x": grad, "saved": x}, transform="swiglu_backward", **wanted)
+    for options in QUANTIZERS:
+        format = options.get("format", "e2m1")
+        seed = np.array([7]) if format == "nvfp4" else None
+        packed = run("quantize", {"x": x, "seed": seed}, transposed_operand=True, **options)
+        a, encoding = packed.pop("transposed_operand"), {"mxfp4": "e5m2", "nvfp4": None}.get(format, "e4m3")
+        packed.pop("transposed_operand_scales", None)
+        run("expand", packed, format=format, granularity=options.get("granularity"), cols=len(a), dtype=dtype)
+        inputs = {"a": a, "b": cast["transposed"], "dge_weight": normal(len(a), 602)}
+        run("gemm", inputs, a_encoding=encoding, b_encoding="e5m2", b_rough=True, depth=333, dtype=dtype)
+    return outputs
 
 
 @pytest.mark.parametrize("instruction_set", devices.INSTRUCTION_SETS[1:])
@@ -49,21 +63,16 @@ def mlp_step(ops, recipe, dtype="float32"):
 def test_instruction_sets_give_the_same_bits(instruction_set, dtype):
     if instruction_set not in devices.supported_instruction_sets():
         pytest.skip(f"this CPU has no {instruction_set}")
-    for recipe in PRESETS:
-        found, expected = (
-            mlp_step(device(name, True), recipe, dtype) for name in (instruction_set, "baseline")
-        )
-        assert [a.tobytes() for a in found] == [b.tobytes() for b in expected], recipe
+    found, expected = (every_kernel(device(name, True), dtype) for name in (instruction_set, "baseline"))
+    assert [i for i, output in enumerate(found) if output != expected[i]] == []
 
 
 @pytest.mark.parametrize("transposes", [(False, False), (True, False), (False, True)])
 def test_the_gemm_without_onednn(transposes):
-    a, b = normal(9, 33), normal(5, 33)
-    sides = [
-        as_operand(x.T.copy() if flip else x, transpose=flip)
-        for x, flip in zip((a, b), transposes, strict=True)
-    ]
-    assert_allclose(gemm(device("baseline", False), *sides, "float32"), a @ b.T, atol=1e-5)
+    a, b = normal(9, 33), normal(21, 33)
+    inputs = {"a": a.T if transposes[0] else a, "b": b.T if transposes[1] else b}
+    options = {"a_transposed": transposes[0], "b_transposed": transposes[1], "depth": 33}
+    assert_allclose(device("baseline", False).run("gemm", inputs, **options)["out"], a @ b.T, atol=1e-5)
 
 
 def python(code, **variables):
@@ -79,13 +88,42 @@ def python(code, **variables):
 
 
 def test_the_thread_count_changes_nothing():
-    # The plain-loop GEMM, because oneDNN may split a sum among its threads.
-    code = (
-        "import hashlib; from tests.core.test_cpu_kernels import *; ops = device('baseline', False);"
-        "arrays = [a for recipe in ('fp4', 'fp8', 'nvfp4') for a in mlp_step(ops, recipe)];"
-        "print(hashlib.sha256(b''.join(a.tobytes() for a in arrays)).hexdigest())"
-    )
+    # oneDNN may split a float32 sum among its threads, so those GEMMs run in plain loops.
+    code = """
+import hashlib
+from tests.core.test_cpu_kernels import *
+from tests.core.test_integer_gemm import Side, draw, gradient, multiply
+outputs = every_kernel(device(devices.supported_instruction_sets()[-1], False))
+if "int8" in devices.load_cpu():
+    outputs.append(multiply(Side(draw("outliers", 600)), gradient(3)).tobytes())
+print(hashlib.sha256(b"".join(outputs)).hexdigest())
+"""
     assert python(code, OMP_NUM_THREADS="1") == python(code, OMP_NUM_THREADS="3")
+
+
+@pytest.mark.parametrize("parent", ["multiply()", "start_threads()"])
+def test_a_forked_process_does_not_wait_for_its_parents_threads(parent):
+    code = f"""
+import ctypes, os, signal
+import numpy as np
+from tests.numpy_ops import NumpyOps
+
+def multiply():
+    x = np.ones((400, 400), np.float16)  # threads both decode it and, in oneDNN, multiply it
+    return NumpyOps().run("gemm", dict(a=x, b=x), depth=400)["out"].min()
+
+def start_threads():
+    "As another library would, before ours is loaded."
+    ctypes.CDLL("libgomp.so.1").GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
+
+{parent}
+if os.fork() == 0:
+    signal.alarm(30)
+    print(multiply(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert python(code, OMP_NUM_THREADS="2") == "400.0\n"
 
 
 def test_importing_needs_no_paddle_and_has_no_effects():
@@ -110,15 +148,16 @@ def test_more_than_2_to_the_31_elements():
     # Pages of zeros that are never written take no memory.
     x = np.zeros((2**31 // width + 2, width), np.uint16).view(numpy_dtype("bfloat16"))
     x[-2:] = normal(2, width)
-    packed, operand = quantize(ops, Source(x), Spec("e2m1", "token"), with_operand=True)
+    out = ops.run("quantize", {"x": x}, granularity="token", operand=True)
     expected = reference.quantize(x[-2:].astype(np.float32))
-    assert_array_equal(packed.codes[-2:], expected.codes)
+    assert_array_equal(out["codes"][-2:], expected.codes)
     assert_array_equal(
-        reference.code_values("e4m3")[operand[-2:]] * packed.scales[-2:, None], expected.values
+        reference.code_values("e4m3")[out["operand"][-2:]] * out["scales"][-2:, None], expected.values
     )
-    assert not packed.codes[:2].any()
-    del packed, operand
-    assert_allclose(Source(x).evaluate(ops, sums=True)[1], x[-2:].astype(np.float32).sum(0))
+    assert not out["codes"][:2].any()
+    del out
+    sums = ops.run("evaluate", {"x": x}, sums=True, values=False)["column_sums"]
+    assert_allclose(sums, x[-2:].astype(np.float32).sum(0))
 
 
 @pytest.mark.parametrize(
@@ -147,6 +186,23 @@ def test_ops_refuse_what_would_overrun_a_buffer(op, inputs, options, message):
         NumpyOps().run(op, inputs, **options)
 
 
+def test_tiny_calls_take_no_scratch_memory():
+    class Counting(NumpyOps):
+        made = 0
+
+        def empty(self, shape, dtype):
+            self.made += 1
+            return super().empty(shape, dtype)
+
+    ops, x, codes = Counting(), normal(16, 16), np.ones((16, 16), np.uint8)
+    outputs = [
+        *ops.run("quantize", {"x": x}, granularity="channel", operand=True, with_codes=False),
+        *ops.run("cast_transpose", {"x": x}, format="e5m2", transform="gelu", straight=True, sums=True),
+        *ops.run("gemm", {"a": codes, "b": x}, a_encoding="e4m3", depth=16, dtype="bfloat16"),
+    ]
+    assert ops.made == len(outputs)
+
+
 def test_running_out_of_scratch_memory_is_an_exception():
     class Short(NumpyOps):
         def empty(self, shape, dtype):
@@ -155,4 +211,4 @@ def test_running_out_of_scratch_memory_is_an_exception():
             return super().empty(shape, dtype)
 
     with pytest.raises(MemoryError, match="no scratch"):
-        Source(normal(4, 4)).evaluate(Short(), sums=True)
+        Short().run("evaluate", {"x": normal(4, 4000)}, sums=True)

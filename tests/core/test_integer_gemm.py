@@ -1,68 +1,108 @@
-"""GEMMs large enough for the int8 path. On a CPU without VNNI they check the float32 one."""
+"""GEMMs large enough for the int8 path. On a CPU that has none, they check the float32 one."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddle_fp4.core.operand import Operand, gemm
+from paddle_fp4.core.devices import load_cpu
 from tests import reference
 from tests.numpy_ops import NumpyOps, numpy_dtype
 
-ROWS, COLS, DEPTH = 70, 130, 1008
+# Ragged against every tile, with more than one block of each side.
+ROWS, COLS, DEPTH = 71, 149, 1001
 OPS = NumpyOps()
+needs_int8 = pytest.mark.skipif("int8" not in load_cpu(), reason="this CPU has no int8 GEMM")
 
 
-def operand(values, encoding, rough=False):
-    """Return the operand, and the float64 values that it holds."""
-    if encoding is None:
-        values = values.astype(numpy_dtype("bfloat16"))
-        return Operand(values, DEPTH), values.astype(np.float64)
-    codes = reference.to_codes(values, encoding)
-    return Operand(codes, DEPTH, encoding, rough=rough), reference.code_values(encoding)[codes].astype(
-        np.float64
-    )
+class Side:
+    def __init__(self, values, encoding="e4m3", rough=False):
+        self.codes, self.encoding, self.rough = reference.to_codes(values, encoding), encoding, rough
+        self.values = reference.code_values(encoding)[self.codes].astype(np.float64)
+
+
+def multiply(a, b, rows=slice(None)):
+    options = {"a_encoding": a.encoding, "b_encoding": b.encoding, "a_rough": a.rough, "b_rough": b.rough}
+    return OPS.run("gemm", {"a": a.codes[rows], "b": b.codes}, depth=a.codes.shape[1], **options)["out"]
+
+
+def assert_exact(a, b):
+    error = np.abs(multiply(a, b) - a.values @ b.values.T)
+    assert (error <= 2**-19 * np.abs(a.values) @ np.abs(b.values.T)).all()
 
 
 def draw(kind, rows):
     random = np.random.default_rng(rows)
     values = random.choice(reference.code_values("e2m1"), (rows, DEPTH)) / 256
-    if kind == "outliers":
-        values[::3, 5], values[1::7, 900] = 1.75, -0.4375
-    if kind == "wide":  # one row, which sampling passes over, fits no two rows of integers
-        values[1, :3] = 448, 2**-9, 1.875
+    if kind == "outliers":  # 2% of the values, and all of one row
+        chosen = (random.random(values.shape) < 0.02) | (np.arange(rows) == 4)[:, None]
+        values[chosen] = random.standard_t(2, chosen.sum()) / 8
+    if kind == "wide":  # a row that fits no two rows of digits, and that sampling passes over
+        values[1] = random.standard_normal(DEPTH) * 2.0 ** random.integers(-9, 8, DEPTH)
     if kind == "zeros":
         values[::2] = 0
-    if kind == "extremes":
-        values[:] = np.where(random.random((rows, 1)) < 0.5, 127, -127.5)
     if kind == "normal":
         values = random.standard_normal((rows, DEPTH))
     return values
 
 
-KINDS = ["codes", "outliers", "wide", "zeros", "extremes", "normal"]
+KINDS = ["codes", "outliers", "wide", "zeros", "normal"]
 
 
-@pytest.mark.parametrize("encoding", ["e4m3", None])
+@pytest.mark.parametrize("encoding", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("left", KINDS)
 @pytest.mark.parametrize("right", KINDS)
 def test_products_are_exact_to_float32(encoding, left, right):
-    (a, a_values), (b, b_values) = operand(draw(left, ROWS), encoding), operand(draw(right, COLS), encoding)
-    error = np.abs(gemm(OPS, a, b, "float32") - a_values @ b_values.T)
-    assert (error <= 2**-19 * np.abs(a_values) @ np.abs(b_values.T)).all()
+    assert_exact(Side(draw(left, ROWS), encoding), Side(draw(right, COLS), encoding))
+
+
+@pytest.mark.parametrize("rough", [False, True])
+@pytest.mark.parametrize("left", [12, 16, 32, 64, 120])
+@pytest.mark.parametrize("right", [12, 64, 120])
+def test_products_of_one_sign_do_not_overflow(left, right, rough):
+    def side(rows, size):
+        values = np.where(np.arange(rows) % 2, size, -size)[:, None] * np.ones(DEPTH)
+        values[:, 0] = 1  # so that `size` is the digit itself
+        return values
+
+    assert_exact(Side(side(ROWS, left)), Side(side(COLS, right), rough=rough))
+
+
+def test_more_rows_than_one_block():
+    assert_exact(Side(draw("outliers", 530)), Side(draw("outliers", 40)))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30, 1e-30])
-def test_values_beyond_the_integers_range(value):
-    values = draw("codes", ROWS)
-    values[3] = value
-    (a, a_values), (b, b_values) = operand(values, None), operand(np.abs(draw("codes", COLS)) + 1, None)
-    assert_allclose(gemm(OPS, a, b, "float32")[3], (a_values @ b_values.T)[3], rtol=1e-5)
+def test_bfloat16_values_beyond_the_integers_range(value):
+    a, b = draw("codes", ROWS).astype(numpy_dtype("bfloat16")), Side(np.abs(draw("codes", COLS)) + 1)
+    a[3] = value
+    found = OPS.run("gemm", {"a": a, "b": b.codes}, b_encoding="e4m3", depth=DEPTH)["out"]
+    assert_allclose(found[3], a[3].astype(np.float64) @ b.values.T, rtol=1e-5)
+
+
+def gradient(freedom):
+    return Side(np.random.default_rng(0).standard_t(freedom, (ROWS, DEPTH)), "e5m2", rough=True)
 
 
 @pytest.mark.parametrize("freedom", [100, 3, 1])
-def test_a_rough_row_moves_by_at_most_a_64th_whole_or_in_chunks(freedom):
-    a, values = operand(np.random.default_rng(0).standard_t(freedom, (ROWS, DEPTH)), "e5m2", rough=True)
-    identity, _ = operand(np.eye(DEPTH), "e4m3")
-    found = gemm(OPS, a, identity, "float32")
-    assert (np.linalg.norm(found - values, axis=1) <= np.linalg.norm(values, axis=1) / 64).all()
-    assert_array_equal(gemm(OPS, a.slice_rows(9, 10), identity, "float32"), found[9:10])
+def test_a_rough_row_on_either_side_moves_by_at_most_a_64th(freedom):
+    rough, identity = gradient(freedom), Side(np.eye(DEPTH))
+    for found in (multiply(rough, identity), multiply(identity, rough).T):
+        moved = np.linalg.norm(found - rough.values, axis=1)
+        assert (moved <= np.linalg.norm(rough.values, axis=1) / 64).all()
+        assert moved.any() == ("int8" in load_cpu())
+
+
+def test_outliers_multiply_a_rough_side_as_it_was_rounded():
+    x, rough = Side(draw("outliers", COLS)), gradient(3)
+    rounded = multiply(Side(np.eye(DEPTH)), rough).astype(np.float64)
+    error = np.abs(multiply(x, rough) - x.values @ rounded)
+    assert (error <= 2**-19 * np.abs(x.values) @ np.abs(rounded)).all()
+
+
+@needs_int8
+@pytest.mark.parametrize("right", ["codes", "outliers"])
+@pytest.mark.parametrize("left", [*KINDS, "gradient"])
+def test_a_rows_result_is_the_same_whole_and_in_chunks(left, right):
+    a, b = gradient(2) if left == "gradient" else Side(draw(left, ROWS)), Side(draw(right, COLS))
+    chunks = [multiply(a, b, rows) for rows in (np.s_[:1], np.s_[1:2], np.s_[2:40], np.s_[40:])]
+    assert_array_equal(np.concatenate(chunks), multiply(a, b))

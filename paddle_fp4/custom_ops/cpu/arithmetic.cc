@@ -1,38 +1,12 @@
-// The GEMM with its epilogue, DGE and ordered sums. Every FP4 and FP8 value is exact in float32, so
-// the operands are decoded and oneDNN multiplies them, unless they fit int8.
+// The GEMM with its epilogue, DGE and ordered sums.
 #include "device.h"
+#include "float_product.h"
 #include "functions.h"
 #include "integer_product.h"
 #include "rows.h"
 
 namespace fp4::cpu {
 namespace {
-
-const float* decoded(const Context& context, const Operand& operand, int64_t depth) {
-  if (operand.values.dtype == DType::f32) return static_cast<const float*>(operand.values.data);
-  const int64_t elements = (operand.transposed ? depth : operand.rows) * operand.stride;
-  float* values = large_scratch<float>(context, elements);
-  for_each_run(1, elements, [&](int64_t, int64_t first, int64_t count) {
-    load(operand.values, first, count, values + first);
-  });
-  return values;
-}
-
-void multiply_in_loops(const GemmArgs& args, const float* a, const float* b, float* product) {
-  const auto steps = [](const Operand& x) {
-    return x.transposed ? std::pair{int64_t(1), x.stride} : std::pair{x.stride, int64_t(1)};
-  };
-  const std::pair<int64_t, int64_t> a_step = steps(args.a), b_step = steps(args.b);
-  for_each_run(args.a.rows, args.b.rows, [&](int64_t i, int64_t first, int64_t count) {
-    for (int64_t j = first; j < first + count; ++j) {
-      const float *left = a + i * a_step.first, *right = b + j * b_step.first;
-      float total = 0.f;
-#pragma omp simd reduction(+ : total)
-      for (int64_t k = 0; k < args.depth; ++k) total += left[k * a_step.second] * right[k * b_step.second];
-      product[i * args.b.rows + j] = total;
-    }
-  });
-}
 
 void fill_factors(Factors factors, int64_t first, int64_t count, float* to) {
   std::fill_n(to, count, 1.f);
@@ -68,31 +42,26 @@ void finish_run(const GemmArgs& args, int64_t row, int64_t col, int64_t count, f
 }  // namespace
 
 void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
-  const Operand &a = args.a, &b = args.b;
-  const int64_t rows = a.rows, cols = b.rows;
+  const int64_t rows = args.a.rows, cols = args.b.rows;
   if (rows == 0 || cols == 0) return;
   prefer_huge_pages(args.out.data, rows * cols * size_of(args.out.dtype));
   const bool in_place = args.out.dtype == DType::f32 && args.addend.data != args.out.data;
-  float* product = in_place ? static_cast<float*>(args.out.data) : large_scratch<float>(context, rows * cols);
+  const Buffer<float> scratch(context, in_place ? 0 : rows * cols);
+  float* product = in_place ? static_cast<float*>(args.out.data) : scratch;
 
   IntegerProduct integers;
   const bool in_integers = integers.compute(context, onednn_, args, product);
-  if (!in_integers) {
-    const float *left = decoded(context, a, args.depth), *right = decoded(context, b, args.depth);
-    if (onednn_.has_float() && args.depth > 0) {
-      onednn_.multiply(left, a.stride, a.transposed, right, b.stride, b.transposed, rows, cols, args.depth,
-                       product);
-    } else {
-      multiply_in_loops(args, left, right, product);
-    }
-  }
+  if (!in_integers) multiply_floats(context, onednn_, args, product);
   parallel_ranges(rows, rows * cols, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      float* values = product + row * cols;
-      if (in_integers) integers.to_float(row, values);
-      for (int64_t col = 0; col < cols; col += kRun)
-        finish_run(args, row, col, std::min(kRun, cols - col), values + col);
-      if (!in_place) store(values, cols, args.out, row * cols);
+    for (int64_t first = begin; first < end; first += IntegerProduct::kBand) {
+      const int64_t count = std::min(IntegerProduct::kBand, end - first);
+      if (in_integers) integers.to_float(args, first, count, product);
+      for (int64_t row = first; row < first + count; ++row) {
+        float* values = product + row * cols;
+        for (int64_t col = 0; col < cols; col += kRun)
+          finish_run(args, row, col, std::min(kRun, cols - col), values + col);
+        if (!in_place) store(values, cols, args.out, row * cols);
+      }
     }
   });
 }

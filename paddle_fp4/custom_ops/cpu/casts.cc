@@ -125,7 +125,9 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
   const int64_t rows = args.source.rows, cols = args.source.cols;
   Source source = args.source;
   Copy copies[] = {{args, false}, {args, true}};
-  Output kept{nullptr, DType::f32};
+  // An activation costs more to compute twice than to keep between two passes.
+  const bool keeps = args.scaling != Scaling::sampled && source.transform != Transform::none;
+  const Buffer<float> kept(context, keeps ? rows * cols : 0);
   if (args.scaling == Scaling::sampled) {
     for_each_run(ceil_div(rows, kSampleEvery), cols, [&](int64_t sample, int64_t col, int64_t count) {
       const int64_t row = sampled_row(sample);
@@ -135,23 +137,20 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
       for (Copy& copy : copies) copy.measure(values, row, col, count);
     });
     for (Copy& copy : copies) copy.guess();
-  } else if (source.transform != Transform::none) {
-    // An activation costs more to compute twice than to keep between the two passes.
-    kept.data = large_scratch<float>(context, rows * cols);
   }
 
   const ColumnSums sums(context, source, args.column_sums);
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     sums.add(tile);
-    if (kept.data) tile.write(kept, cols, false);
+    if (keeps) tile.write({kept, DType::f32}, cols, false);
     for (Copy& copy : copies) copy.convert(tile);
   });
   sums.finish();
 
   const bool unwritten[] = {copies[0].settle(), copies[1].settle()};
   if (!unwritten[0] && !unwritten[1]) return;
-  if (kept.data) source = {kept.data, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
+  if (keeps) source = {kept, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     for (int side = 0; side < 2; ++side) {

@@ -1,105 +1,127 @@
 #include "integer_product.h"
 
-#include <atomic>
-
-#include "rows.h"
+#include "avx2_gemm.h"
+#include "tile.h"
+#include "vectors.h"
 
 namespace fp4::cpu {
 namespace {
 
-// Below this many weights the conversion costs what the GEMM gains. The number of tokens has no say, so that
-// a product is the same whole and in chunks.
+// Below this many weights the conversion costs what the GEMM gains.
 constexpr int64_t kSmallestOperand = 1 << 15;
 constexpr int64_t kLargestDepth = 1 << 16;  // 127 * 127 * depth stays within int32
-constexpr float kLargestWork = 2.5f;        // with remainders, over the same GEMM without
-// The share of a rough row's norm that may be dropped. Its e5m2 rounding has already moved it by 5%.
-constexpr float kRoughShare = 0x1p-6f;
-// Keeps the product of two units normal, and the sums finite.
-constexpr int32_t kLargestExponent = 48;
 
-struct Split {
-  float unit;        // NaN if the row is out of range
-  float left_share;  // the remainder's squared norm over the row's; 0 only if nothing is left
-};
+bool is_fp8(const Operand& operand) { return size_of(operand.values.dtype) == 1; }
 
-// Rounds `values` to multiples of a unit, and leaves the remainders in their place.
-Split take_digits(float* __restrict values, int64_t depth, int8_t* __restrict digits) {
-  const float peak = from_bits(largest_bits(values, depth));
-  // Peaks have at most 8 bits, so they round to 127 units or fewer, unless they are 127.5.
-  const int32_t exponent =
-      peak == 0.f ? 0 : exponent_of(peak) - 6 + ((to_bits(peak) & 0x7FFFFFu) > 0x7E0000u);
-  if (exponent < -kLargestExponent || exponent > kLargestExponent) return {quiet_nan(), 1.f};
-  const float unit = power_of_two(exponent), per_unit = power_of_two(-exponent);
-  // Integer sums, so that every instruction set decides alike. Remainders count in 1/128 of a unit.
-  int32_t whole = 0, left = 0, any = 0;
-  for (int64_t i = 0; i < depth; ++i) {
-    const float scaled = values[i] * per_unit, nearest = scaled + 0x1.8p23f - 0x1.8p23f;
-    const int32_t digit = int32_t(nearest), fraction = int32_t((scaled - nearest) * 128.f);
-    digits[i] = int8_t(digit);
-    values[i] -= nearest * unit;
-    whole += digit * digit;
-    left += fraction * fraction;
-    any |= int32_t(magnitude_bits(values[i]));
-  }
-  return {unit, any ? float(left + 1) / (float(whole) * 0x1p14f) : 0.f};
-}
-
-// Converts every `step`th row. False if one does not fit in two.
-bool convert(const Context& context, const Operand& operand, int64_t depth, int64_t step,
-             IntegerProduct::Side& side) {
-  side.rows = ceil_div(operand.rows, step);
-  side.digits = large_scratch<int8_t>(context, 2 * side.rows * depth);
-  side.units.resize(2 * side.rows);
-  side.remainder.assign(side.rows, -1);
-  side.owner.resize(side.rows);
-  std::atomic<int64_t> next_row{side.rows};
-  std::atomic<bool> fits{true};
-  parallel_ranges(side.rows, side.rows * depth, [&](int64_t begin, int64_t end) {
-    std::vector<float> values(depth);
-    const auto fill = [&](int64_t row) {
-      const Split split = take_digits(values.data(), depth, side.digits + row * depth);
-      side.units[row] = split.unit;
-      if (!is_finite(split.unit)) fits = false;
-      return split.left_share <= (operand.rough ? kRoughShare * kRoughShare : 0.f);
-    };
-    for (int64_t row = begin; row < end && fits; ++row) {
-      load(operand.values, row * step * operand.stride, depth, values.data());
-      if (fill(row)) continue;
-      side.remainder[row] = next_row++;
-      side.owner[side.remainder[row] - side.rows] = row;
-      if (!fill(side.remainder[row]) && !operand.rough) fits = false;
-    }
+int8_t* transposed(const Context& context, const Digits& side) {
+  uint8_t* columns = large_scratch<uint8_t>(context, side.stride * side.all_rows);
+  for_each_tile(side.all_rows, side.stride, [&](Tile& tile) {
+    for (int64_t i = 0; i < tile.rows; ++i)
+      memcpy(tile.bytes[i], side.digits + (tile.row + i) * side.stride + tile.col, tile.cols);
+    tile.write_bytes(columns, side.all_rows, true);
   });
-  side.all_rows = next_row;
-  return fits;
-}
-
-bool is_narrow(const Operand& operand) {
-  return !operand.transposed && operand.values.dtype != DType::f32 && operand.values.dtype != DType::f16;
+  return reinterpret_cast<int8_t*>(columns);
 }
 
 }  // namespace
 
 bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args,
                              float* product) {
-  if (!onednn.has_integer() || !is_narrow(args.a) || !is_narrow(args.b)) return false;
+  const bool vnni = onednn.has_integer();
+  if (!(vnni || onednn.is_avx2()) || !is_fp8(args.a) || !is_fp8(args.b)) return false;
   if (args.b.rows * args.depth < kSmallestOperand || args.depth > kLargestDepth) return false;
+  DigitRules a_rules{127, 127}, b_rules{127, 127};
+  if (!vnni && args.b.rough) a_rules = {kAvx2NarrowSide, 16};
+  if (!vnni && !args.b.rough) b_rules = {kAvx2NarrowSide, kAvx2NarrowSide};
+  // A gradient on the right makes this a weight gradient, where a's rows are not tokens and may have a say.
+  const Digits& exact = args.b.rough ? a_ : b_;
+  const float largest_growth = vnni ? 2.f : 1.5f;
   // A few rows first, so that operands which don't fit cost little.
   for (const int64_t samples : {int64_t(16), std::max(args.a.rows, args.b.rows)}) {
-    if (!convert(context, args.b, args.depth, ceil_div(args.b.rows, samples), b_)) return false;
-    if (!convert(context, args.a, args.depth, ceil_div(args.a.rows, samples), a_)) return false;
-    if (float(a_.all_rows * b_.all_rows) > kLargestWork * float(a_.rows * b_.rows)) return false;
+    b_.convert(context, args.b, args.depth, b_rules, ceil_div(args.b.rows, samples));
+    a_.convert(context, args.a, args.depth, a_rules, ceil_div(args.a.rows, samples));
+    if (exact.growth() > largest_growth) return false;
   }
-  const int64_t depth = args.depth, a_extra = a_.all_rows - a_.rows, b_extra = b_.all_rows - b_.rows;
+
+  const int64_t depth = a_.stride, a_extra = a_.all_rows - a_.rows, b_extra = b_.all_rows - b_.rows;
+  const auto multiply = [&](const int8_t* a, const int8_t* b, int64_t m, int64_t n, int32_t* out) {
+    vnni ? onednn.multiply(a, b, m, n, depth, out) : multiply_avx2(a, b, m, n, depth, out);
+  };
   right_ = large_scratch<int32_t>(context, a_.rows * b_extra);
   below_ = large_scratch<int32_t>(context, a_extra * b_.all_rows);
-  onednn.multiply(a_.digits, b_.digits, a_.rows, b_.rows, depth, reinterpret_cast<int32_t*>(product));
-  onednn.multiply(a_.digits, b_.digits + b_.rows * depth, a_.rows, b_extra, depth, right_);
-  onednn.multiply(a_.digits + a_.rows * depth, b_.digits, a_extra, b_.all_rows, depth, below_);
+  multiply(a_.digits, b_.digits, a_.rows, b_.rows, reinterpret_cast<int32_t*>(product));
+  multiply(a_.digits, b_.digits + b_.rows * depth, a_.rows, b_extra, right_);
+  multiply(a_.digits + a_.rows * depth, b_.digits, a_extra, b_.all_rows, below_);
+  if (a_.listed_count()) b_columns_ = transposed(context, b_);
+  b_lists_ = b_.listed_count();
   return true;
 }
 
-void IntegerProduct::to_float(int64_t row, float* __restrict values) const {
+void IntegerProduct::add_listed_of_a(int64_t row, float* __restrict values) const {
+  const std::vector<Digits::Listed>& listed = a_.listed[row];
+  const float* units = b_.units.data();
+  for (int64_t first = 0; first < b_.all_rows && !listed.empty(); first += kRun) {
+    const int64_t count = std::min(kRun, b_.all_rows - first),
+                  own = std::clamp<int64_t>(b_.rows - first, 0, count);
+    float sums[kRun];
+    std::fill_n(sums, count, 0.f);
+    for (const auto [column, value] : listed) {
+      const int8_t* digits = b_columns_ + column * b_.all_rows + first;
+      for (int64_t j = 0; j < count; ++j) sums[j] += value * digits[j];
+    }
+    for (int64_t j = 0; j < own; ++j) values[first + j] += sums[j] * units[first + j];
+    for (int64_t j = own; j < count; ++j) values[b_.owner[first + j - b_.rows]] += sums[j] * units[first + j];
+  }
+}
+
+void IntegerProduct::add_listed_of_b(const GemmArgs& args, int64_t first, int64_t count,
+                                     float* product) const {
+  const Buffer<float> columns(a_.stride * kBand);
+  Tile tile;
+  tile.row = 0;
+  tile.rows = kBand;
+  for (tile.col = 0; tile.col < args.depth; tile.col += Tile::kCols) {
+    tile.cols = std::min(Tile::kCols, args.depth - tile.col);
+    for (int64_t i = 0; i < kBand; ++i) {
+      load(args.a.values, (first + std::min(i, count - 1)) * args.a.stride + tile.col, tile.cols,
+           tile.values[i]);
+    }
+    tile.write({columns, DType::f32}, kBand, true);
+  }
+  // Columns in strips, so that each line of the product is touched once.
+  constexpr int64_t kStrip = 16;
+  for (int64_t col = 0; col < b_.rows; col += kStrip) {
+    const int64_t width = std::min(kStrip, b_.rows - col);
+    float strip[kStrip][kBand], turned[kBand][kStrip];
+    for (int64_t j = 0; j < width; ++j) {
+      float sums[kBand] = {};
+      for (const auto [column, value] : b_.listed[col + j]) {
+        const float* values = columns + column * kBand;
+#pragma omp simd
+        for (int64_t i = 0; i < kBand; ++i) sums[i] += value * values[i];
+      }
+      std::copy_n(sums, kBand, strip[j]);
+    }
+    for (int64_t j = 0; j < width; j += 4) {
+      for (int64_t i = 0; i < kBand; i += 4)
+        transpose_square<Float4>(&strip[j][i], kBand, &turned[i][j], kStrip);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      float* __restrict values = product + (first + i) * b_.rows + col;
+      for (int64_t j = 0; j < width; ++j) values[j] += turned[i][j];
+    }
+  }
+}
+
+void IntegerProduct::to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
+  for (int64_t row = first; row < first + count; ++row) {
+    scale_digits(row, product + row * b_.rows);
+    add_listed_of_a(row, product + row * b_.rows);
+  }
+  if (b_lists_) add_listed_of_b(args, first, count, product);
+}
+
+void IntegerProduct::scale_digits(int64_t row, float* __restrict values) const {
   const int64_t cols = b_.rows, extra = b_.all_rows - cols;
   const float* units = b_.units.data();
   const auto add_remainder_columns = [&](const int32_t* sums, float unit) {

@@ -1,35 +1,36 @@
-// A GEMM in int8, which CPUs with VNNI run about four times as fast as float32.
+// A product of FP8 operands in int8, which is three to four times as fast as float32.
 //
-// Each row of an operand becomes integers times a power of two. 4-bit codes fit exactly. A row that does
-// not fit, for its outliers say, gets a second row for the remainder, and the two products are added.
+// Whether it is used, and what becomes of a row of `a`, depends on that row and on `b` alone. So a token's
+// result is the same whole and in chunks.
 #pragma once
 
-#include <vector>
-
-#include "kernels.h"
+#include "digits.h"
 #include "onednn.h"
 
 namespace fp4::cpu {
 
 class IntegerProduct {
  public:
+  // `to_float` is best called on this many rows at a time.
+  static constexpr int64_t kBand = 32;
+
   // False where float32 is the better way: the problem is small, or the operands don't fit.
   // Otherwise each row of `product` holds integers until `to_float` has made it a row of a @ b.T.
   bool compute(const Context& context, const OneDnn& onednn, const GemmArgs& args, float* product);
-  void to_float(int64_t row, float* values) const;
-
-  struct Side {
-    int64_t rows = 0, all_rows = 0;  // the remainders' rows follow the operand's own
-    int8_t* digits = nullptr;
-    std::vector<float> units;        // for each of all_rows
-    std::vector<int64_t> remainder;  // for each of rows: the row that holds its remainder, or -1
-    std::vector<int64_t> owner;      // for each remainder: the row that it belongs to
-  };
+  // `count` is at most kBand.
+  void to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const;
 
  private:
-  Side a_, b_;
-  int32_t* right_ = nullptr;  // a's own rows by b's remainders
-  int32_t* below_ = nullptr;  // a's remainders by all of b's rows
+  void scale_digits(int64_t row, float* values) const;
+  // a's listed values times b's digits, and b's listed values times the whole of a.
+  void add_listed_of_a(int64_t row, float* values) const;
+  void add_listed_of_b(const GemmArgs& args, int64_t first, int64_t count, float* product) const;
+
+  Digits a_, b_;
+  int32_t* right_ = nullptr;     // a's own rows by b's remainders
+  int32_t* below_ = nullptr;     // a's remainders by all of b's rows
+  int8_t* b_columns_ = nullptr;  // b's digits transposed, for a's listed values
+  bool b_lists_ = false;
 };
 
 }  // namespace fp4::cpu

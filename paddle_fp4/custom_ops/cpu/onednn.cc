@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "rows.h"
+#include "threads.h"
 
 namespace fp4::cpu {
 namespace {
@@ -26,14 +26,8 @@ void call(Function gemm, Arguments... arguments) {
   if (status) throw std::runtime_error("oneDNN's GEMM failed with status " + std::to_string(status) + ".");
 }
 
-// Without AVX-512 VNNI oneDNN adds pairs of int8 products in 16 bits, which saturates. The library is asked,
-// and not the CPU, because ONEDNN_MAX_CPU_ISA can hold it back.
-bool adds_int8_exactly(void* library) {
-  constexpr unsigned kAvx512CoreVnni = 0x67;  // dnnl_cpu_isa_avx512_core_vnni; later sets include its bits
-  unsigned (*effective_isa)();
-  find(library, "dnnl_get_effective_cpu_isa", effective_isa);
-  return (effective_isa() & kAvx512CoreVnni) == kAvx512CoreVnni;
-}
+// Values of dnnl_cpu_isa_t. A later set includes the bits of those before it.
+constexpr unsigned kAvx2 = 0x7, kAvx512Core = 0x27, kAvx512CoreVnni = 0x67;
 
 }  // namespace
 
@@ -41,7 +35,13 @@ OneDnn::OneDnn(const char* path) {
   if (!*path) return;
   void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   find(library, "dnnl_sgemm", float_gemm_);
-  if (adds_int8_exactly(library)) find(library, "dnnl_gemm_s8s8s32", integer_gemm_);
+  // The library is asked, and not the CPU, because ONEDNN_MAX_CPU_ISA can hold it back.
+  unsigned (*effective_isa)();
+  find(library, "dnnl_get_effective_cpu_isa", effective_isa);
+  const auto has = [&](unsigned set) { return (effective_isa() & set) == set; };
+  is_avx2_ = has(kAvx2) && !has(kAvx512Core);
+  // Without VNNI oneDNN adds pairs of int8 products in 16 bits, which saturates.
+  if (has(kAvx512CoreVnni)) find(library, "dnnl_gemm_s8s8s32", integer_gemm_);
 }
 
 void OneDnn::multiply(const float* a, int64_t a_stride, bool a_transposed, const float* b, int64_t b_stride,

@@ -13,6 +13,8 @@ class OneDnn {
 
   bool has_float() const { return float_gemm_ != nullptr; }
   bool has_integer() const { return integer_gemm_ != nullptr; }
+  // Its float32 GEMM runs on AVX2, and on nothing wider.
+  bool is_avx2() const { return is_avx2_; }
 
   // out[m, n] = a @ b.T, where a transposed side is stored as [depth, rows].
   void multiply(const float* a, int64_t a_stride, bool a_transposed, const float* b, int64_t b_stride,
@@ -20,6 +22,7 @@ class OneDnn {
   void multiply(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth, int32_t* out) const;
 
  private:
+  bool is_avx2_ = false;
   int (*float_gemm_)(char, char, int64_t, int64_t, int64_t, float, const float*, int64_t, const float*,
                      int64_t, float, float*, int64_t) = nullptr;
   int (*integer_gemm_)(char, char, char, int64_t, int64_t, int64_t, float, const int8_t*, int64_t, int8_t,

@@ -115,7 +115,7 @@ std::vector<GroupRange> measure_groups(const Kernels& kernels, const Context& co
 void quantize_across_rows(const QuantizeArgs& args, const std::vector<GroupRange>& ranges) {
   // A tensor's one range is repeated over a run, so that the same loop serves both granularities.
   const bool by_channel = args.out.granularity == Granularity::channel;
-  const int64_t width = by_channel ? args.out.cols : kRun;
+  const int64_t width = by_channel ? args.out.cols : std::clamp<int64_t>(args.out.cols, 1, kRun);
   std::vector<float> low(width), high(width), multiplier(width);
   for (int64_t j = 0; j < width; ++j) {
     const int64_t group = by_channel ? j : 0;
@@ -167,7 +167,8 @@ void quantize_blocks(const QuantizeArgs& args) {
 void CpuKernels::quantize(const Context& context, const QuantizeArgs& wanted) const {
   QuantizeArgs args = wanted;
   Packed& out = args.out;
-  if (!out.codes) out.codes = large_scratch<uint8_t>(context, out.rows * code_bytes(out.format, out.cols));
+  const Buffer<uint8_t> codes(context, out.codes ? 0 : out.rows * code_bytes(out.format, out.cols));
+  if (!out.codes) out.codes = codes;
   if (out.format == Format::nvfp4) {
     float largest = args.range.amax ? *args.range.amax : 0.f;
     if (!args.range.amax) amax(context, args.source, true, &largest);

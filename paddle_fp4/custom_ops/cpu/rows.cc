@@ -1,9 +1,5 @@
 #include "rows.h"
 
-#include <omp.h>
-
-#include <cstdlib>
-
 #include "functions.h"
 
 namespace fp4::cpu {
@@ -126,14 +122,6 @@ void read_source(const Source& source, int64_t row, int64_t col, int64_t count, 
   for (int64_t done = 0; done < count; done += kRun) {
     read_run(source, row, col + done, std::min(kRun, count - done), to + done);
   }
-}
-
-int thread_count() {
-  static const int count = [] {
-    const char* text = std::getenv("OMP_NUM_THREADS");
-    return text && std::atoi(text) > 0 ? std::atoi(text) : omp_get_max_threads();
-  }();
-  return count;
 }
 
 void multiply(float* values, int64_t count, float factor) {

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 
 #include "huge_pages.h"
 #include "kernels.h"
 #include "rounding.h"
+#include "threads.h"
 
 namespace fp4::cpu {
 
@@ -37,20 +39,30 @@ T* large_scratch(const Context& context, int64_t count) {
   return data;
 }
 
-// OMP_NUM_THREADS as it is at first use. Paddle sets it to 1, if it is unset, after OpenMP has read it.
-int thread_count();
-
-// Calls body(begin, end) on disjoint ranges, on several threads if there are enough `elements` in all.
-template <typename Body>
-void parallel_ranges(int64_t count, int64_t elements, Body body) {
-  constexpr int64_t kElementsPerTask = 1 << 16;
-  const int64_t tasks = std::min(count, ceil_div(elements + 1, kElementsPerTask));
-#pragma omp parallel for schedule(static) if (tasks > 1) num_threads(thread_count())
-  for (int64_t task = 0; task < tasks; ++task) {
-    const int64_t size = count / tasks, extra = count % tasks, begin = task * size + std::min(task, extra);
-    body(begin, begin + size + (task < extra));
+// Working memory that is not cleared. A little lies in the object itself, so that tiny calls allocate
+// nothing.
+template <typename T>
+class Buffer {
+ public:
+  // For one thread's work, from the heap.
+  explicit Buffer(int64_t count) {
+    if (count <= kInline) return;
+    owned_.reset(new T[count + kAlignment / sizeof(T)]);
+    data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<int64_t>(owned_.get()), kAlignment));
   }
-}
+  // For a whole matrix, from the caller's allocator.
+  Buffer(const Context& context, int64_t count) {
+    if (count > kInline) data_ = large_scratch<T>(context, count);
+  }
+  Buffer(const Buffer&) = delete;
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr int64_t kInline = 8192 / sizeof(T), kAlignment = 64;
+  alignas(kAlignment) T inline_[kInline];
+  std::unique_ptr<T[]> owned_;
+  T* data_ = inline_;
+};
 
 // Calls body(row, col, count) on every run of a matrix.
 constexpr int64_t kRun = 1024;

@@ -58,7 +58,7 @@ ColumnSums::ColumnSums(const Context& context, const Source& source, float* out)
     : bands_(ceil_div(source.rows, Tile::kRows)),
       cols_(source.cols),
       out_(out),
-      partial_(out ? context.scratch<float>(bands_ * cols_) : nullptr) {}
+      partial_(context, out ? bands_ * cols_ : 0) {}
 
 void ColumnSums::add(const Tile& tile) const {
   if (!out_) return;

@@ -43,7 +43,8 @@ class ColumnSums {
 
  private:
   int64_t bands_, cols_;
-  float *out_, *partial_;
+  float* out_;
+  Buffer<float> partial_;
 };
 
 }  // namespace fp4::cpu
