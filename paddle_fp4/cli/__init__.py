@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from paddle_fp4.cli.display import warnings_once
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.version import __version__
 
@@ -44,8 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.overrides = extra
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")
-        return args.execute(args) or 0
-    except (ConfigError, WorkerError) as error:
+        with warnings_once():
+            return args.execute(args) or 0
+    except (ConfigError, WorkerError, OSError) as error:
         print("paddle-fp4: error:", " ".join(str(error).split()), file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:

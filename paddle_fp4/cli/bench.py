@@ -44,7 +44,8 @@ def execute(args: argparse.Namespace) -> None:
     request["variants"] = inputs.parse_recipes(args.recipes)
     request["backends"] = args.backends.lower().replace(",", " ").split() or ["auto"]
     for backend in request["backends"]:
-        inputs.recipe_of({"FLAGS_FP4_COMM": backend})
+        for variant in request["variants"].values():
+            inputs.recipe_of(variant | {"FLAGS_FP4_COMM": backend})
     if args.nproc == 1 and request["backends"] != ["auto"]:
         raise ConfigError("one rank does not communicate. Pass --nproc 2 with --backends.")
     for name in ("tokens", "intermediate"):
@@ -58,7 +59,7 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _describe(args: argparse.Namespace, result: dict[str, Any]) -> str:
-    header = ["layers", "backend", "ms a step", "speed", "output SNR (dB)", "input saved", "input gathered"]
+    header = ["layers", "backend", "ms a step", "speed", "output SNR (dB)", "kept for backward", "gathered"]
     rows = [
         [
             *(row["layers"], row["backend"] or "-", f"{row['milliseconds']:.1f}", f"{row['speed']:.2f}x"),

@@ -6,12 +6,14 @@ It takes the config and options of `train`. The first recipe is the baseline.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddle_fp4.cli import display, inputs, ranks, results, train
+from paddle_fp4.cli import display, inputs, jobs, ranks, results
 from paddle_fp4.nlp.errors import ConfigError
 
 
@@ -22,24 +24,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="such as off,fp4,fp4:dge=0 (default: %(default)s)",
     )
-    train.add_shared_arguments(parser)
+    jobs.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
     variants = inputs.parse_recipes(args.recipes)
-    flags, settings = train.gather_settings(args)
+    keys = jobs.read_keys(args)
     ranks.require("matplotlib", "nlp")
-    if "resume_from_checkpoint" in settings:
+    if jobs.switch_or_text(keys.get("resume_from_checkpoint", False)):
         raise ConfigError("compare starts every run afresh: remove resume_from_checkpoint")
-    folder = train.output_folder(settings, "compare")
+    folder = jobs.output_folder(keys, "compare")
     plot = folder / "loss.png"
-    inputs.check_plot_path(plot, settings["overwrite_output_dir"])
-    jobs = [
-        train.make_job(flags | variant, settings, folder / label.replace(":", "_")) | {"label": label}
-        for label, variant in variants.items()
-    ]
-    summaries = dict(zip(variants, train.run_jobs(jobs, args.nproc, folder), strict=True))
-    _plot(plot, summaries)
+    with contextlib.ExitStack() as claims:
+        claims.enter_context(results.claim(folder))
+        inputs.check_plot_path(plot, keys["overwrite_output_dir"])
+        runs = []
+        for label, variant in variants.items():
+            own_folder = folder / re.sub("[:/]", "_", label)
+            claims.enter_context(results.claim(own_folder))
+            runs.append(jobs.make(keys | jobs.as_keys(variant), own_folder) | {"label": label})
+        summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
+        _plot(plot, summaries)
     if args.json:
         display.print_json({"runs": summaries, "plot": str(plot)})
     else:
@@ -49,16 +54,8 @@ def execute(args: argparse.Namespace) -> None:
 def _table(summaries: dict[str, dict[str, Any]]) -> str:
     baseline_label, baseline = next(iter(summaries.items()))
     change = f"vs {baseline_label}"
-    header = [
-        "recipe",
-        "loss",
-        change,
-        "held-out loss",
-        change,
-        "tokens/s",
-        "saved a step",
-        "gathered a step",
-    ]
+    header = ["recipe", "loss", change, "held-out loss", change, "tokens/s"]
+    header += ["kept for backward", "of unconverted", "gathered a step", "bytes a parameter"]
     rows = []
     for label, summary in summaries.items():
         row = [label]
@@ -67,8 +64,10 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
                 f"{summary[key]:.4f}",
                 f"{summary[key] / baseline[key] - 1:+.2%}" if baseline[key] else "-",
             ]
-        row += [f"{summary['tokens_per_second']:,.0f}"]
-        rows.append([*row, display.size(summary["saved_bytes"]), display.size(summary["gathered_bytes"])])
+        kept = summary["saved_bytes"]
+        row += [f"{summary['tokens_per_second']:,.0f}", display.size(kept)]
+        row += [f"{kept / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
+        rows.append([*row, f"{summary['bytes_per_parameter']['total']:.1f}"])
     return display.table(header, rows)
 
 

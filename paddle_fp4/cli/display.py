@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import logging
 import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +38,36 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.1f} TB"
 
 
+def count(number: int) -> str:
+    return f"{number / 1e6:.1f}M" if number >= 1e6 else f"{number:,}"
+
+
 def print_json(value: Any) -> None:
     """Strict JSON has no NaN or infinity, so they are printed as null."""
     strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
     print(json.dumps(strict, indent=2))
+
+
+def note(text: str) -> None:
+    print("paddle-fp4:", text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def warnings_once() -> Iterator[None]:
+    """A setting is checked both here and on the ranks, and again for each of several runs."""
+    seen = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    logger = logging.getLogger("paddle_fp4")
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
 
 
 class Progress:
@@ -54,6 +82,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         if self._redraw:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
@@ -89,6 +120,10 @@ def plot(path: Path, panels: Mapping[str, Curves], x_label: str) -> None:
         axes.set(xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
+    save(figure, path)
+
+
+def save(figure: Any, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=120, format="png")

@@ -5,22 +5,17 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nlp import config, files
 from paddle_fp4.nlp.errors import ConfigError
 
-_MODEL_FILES = [
-    "*config.json",
-    "*.index.json",
-    "*.safetensors",
-    "*.pdparams",
-    "*token*",
-    "vocab*",
-    "merges.txt",
-]
+_PASSAGE = 1 << 16  # Characters. A tokenizer needs hundreds of bytes for each.
 
 
 class Passage(NamedTuple):
@@ -28,21 +23,59 @@ class Passage(NamedTuple):
     is_target: bool = True  # False for a prompt, which the model reads but does not learn.
 
 
-def read_passages(path: str | None) -> list[Passage]:
-    """A text file, a JSON Lines file of `{"text"}` or `{"src", "tgt"}`, or by default Python's reference."""
+def read_passages(path: str | None) -> Iterator[Passage]:
+    """A text file, a JSON Lines file of `{"text"}` or `{"src", "tgt"}`, or by default Python's reference.
+
+    The file is read as the passages are taken, and long ones are cut up, so that memory stays small.
+    """
     if path is None:
         from pydoc_data.topics import topics
 
         # Neighbouring topics repeat each other; held-out text must not also be training text.
         paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-        return [Passage("\n\n".join(paragraphs))]
-    text = files.read_text(path)
-    if not text.strip():
+        yield Passage("\n\n".join(paragraphs))
+    elif not path.lower().endswith((".jsonl", ".json")):
+        yield from map(Passage, _cut_between_words(files.read_pieces(path)))
+    else:
+        for number, line in enumerate(_lines(files.read_pieces(path)), 1):
+            for text, is_target in _read_record(line, f"{path}, line {number}") if line.strip() else ():
+                pieces = (text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE))
+                yield from (Passage(piece, is_target) for piece in _cut_between_words(pieces))
+
+
+def check_text(path: str | None) -> str:
+    """Read the text through, so that a fault in it shows before any rank starts. Returns its checksum."""
+    checksum, blank = 0, True
+    for passage in read_passages(path):
+        checksum = zlib.crc32(passage.text.encode(errors="replace"), checksum)
+        blank = blank and not passage.text.strip()
+    if blank:
         raise ConfigError(f"{path} is empty. Give a file of text.")
-    if not path.lower().endswith((".jsonl", ".json")):
-        return [Passage(text)]
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    return [passage for number, line in lines for passage in _read_record(line, f"{path}, line {number}")]
+    return f"{checksum:08x}"
+
+
+def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, cut only between a word and a space where it can be, as tokenizers do themselves."""
+    text = ""
+    for piece in filter(None, pieces):
+        if len(text) >= _PASSAGE:
+            words = re.match(r".*\w(?= )", text, re.DOTALL)
+            cut = words.end() if words else len(text)
+            yield text[:cut]
+            text = text[cut:]
+        text += piece
+    yield text
+
+
+def _lines(pieces: Iterable[str]) -> Iterator[str]:
+    unfinished: list[str] = []
+    for piece in pieces:
+        *lines, rest = piece.split("\n")
+        for line in lines:
+            line, unfinished = "".join([*unfinished, line]), []
+            yield line
+        unfinished.append(rest)
+    yield "".join(unfinished)
 
 
 def _read_record(line: str, place: str) -> list[Passage]:
@@ -60,53 +93,40 @@ def _read_record(line: str, place: str) -> list[Passage]:
     )
 
 
-def find_model(name: str) -> str:
-    """A model's folder. It is fetched from the Hugging Face Hub if `name` is `owner/model`."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        # A mistyped path must not be sent to the Hub as a name.
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or folder.parent.is_dir():
-            raise ConfigError(
-                f"no model at {name}. Give a folder, or a Hugging Face name such as owner/model."
-            )
-        folder = _download(name)
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"{name} is not a model's folder: it has no config.json")
-    if not any(file.suffix in (".safetensors", ".pdparams") for file in folder.iterdir()):
-        raise ConfigError(f"{name} has no weights: expected a .safetensors or .pdparams file")
-    return str(folder.resolve())
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"no model {name}: it is not a folder, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__})"
-        ) from None
-
-
 def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
-    """`off,fp4:clip=0.97:dge=0` as each variant's flags, by its label."""
-    variants = {}
-    for label in filter(None, text.lower().replace(" ", "").split(",")):
-        name, *options = label.split(":")
-        if not all("=" in option for option in options):
-            raise ConfigError(f"recipe {label!r}: options are written name=value, as in fp4:clip=0.97:dge=0")
-        pairs = [("recipe", name), *(option.split("=", 1) for option in options)]
-        variants[label] = config.split_config({f"fp4_{key}": value for key, value in pairs})[0]
-        recipe_of(variants[label])
-    if not variants:
+    """`off,fp4:clip=0.97:dge=0` as each variant's flags, by its label.
+
+    `skip` and `overrides` take lists, which run on until a comma is followed by a recipe's name.
+    """
+    labels: list[str] = []
+    for part in filter(None, text.replace(" ", "").split(",")):
+        is_recipe = part.partition(":")[0].lower() in flags.RECIPES
+        if labels and not is_recipe and re.search(r":(skip=[^:]*$|overrides=)", labels[-1], re.IGNORECASE):
+            labels[-1] += f",{part}"
+        else:
+            labels.append(part)
+    if not labels:
         raise ConfigError("--recipes is empty. Give names such as off,fp4.")
+    # Layer names keep their case.
+    labels = [re.sub(r"(?i)^.*?(:skip=|:overrides=|$)", lambda start: start[0].lower(), x) for x in labels]
+    variants = {label: recipe_flags(label) for label in labels}
+    for variant in variants.values():
+        # A switch's other half may come from the config.
+        recipe_of({name: text for name, text in variant.items() if "SWITCH" not in name})
     return variants
 
 
-def recipe_of(settings: dict[str, Any]) -> Recipe:
+def recipe_flags(text: str) -> dict[str, Any]:
+    """The flags that a text such as `fp4:dge=0` sets."""
+    try:
+        return flags.recipe_flags(text)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def recipe_of(values: dict[str, Any]) -> Recipe:
     """The recipe that these flags select, over those in the environment."""
-    with config.exported(settings):
+    with config.exported(values):
         return config.requested_recipe() or Recipe.preset("fp4")
 
 

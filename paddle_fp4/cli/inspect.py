@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.nlp import hub
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,mxfp4,fp8"
 
@@ -35,8 +36,8 @@ def execute(args: argparse.Namespace) -> None:
     variants.pop("off", None)  # It is always the baseline.
     ranks.require("paddlenlp", "nlp")
     inputs.check_plot_path(args.plot, args.overwrite)
-    inputs.read_passages(args.data)
-    request = {"model": inputs.find_model(args.model), "data": args.data, "tokens": args.tokens}
+    inputs.check_text(args.data)
+    request = {"model": hub.find_model(args.model), "data": args.data, "tokens": args.tokens}
     result = ranks.run_task("inspection", request | {"variants": variants})
     if variants:
         first = next(iter(variants))

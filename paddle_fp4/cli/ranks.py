@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli.display import Progress
+from paddle_fp4.cli.display import Progress, note
 from paddle_fp4.nlp.errors import ConfigError
 
 
@@ -70,8 +71,12 @@ def run_task(task: str, payload: Any, nproc: int = 1, log_dir: Path | None = Non
         try:
             status = _supervise(scratch, nproc, cpu)
         finally:
-            if log_dir is not None:
-                _keep_logs(scratch, log_dir)
+            try:
+                if log_dir is not None:
+                    _keep_logs(scratch, log_dir)
+            except OSError as error:
+                note(f"cannot write the logs to {log_dir}: {error.strerror}")
+                log_dir = None
         if status != 0 or not (scratch / "result.json").exists():
             raise _failure(scratch, status, log_dir)
         return json.loads((scratch / "result.json").read_text())
@@ -122,8 +127,12 @@ def _supervise(scratch: Path, nproc: int, cpu: bool) -> int:
             while True:
                 status = process.poll()
                 *lines, unread = (unread + events.read()).split("\n")
-                for line in lines:
-                    progress.update(**json.loads(line))
+                for event in map(json.loads, lines):
+                    if "warning" in event:
+                        progress.clear()
+                        logging.getLogger("paddle_fp4").warning(event["warning"])
+                    else:
+                        progress.update(**event)
                 if status is not None:
                     return status
                 time.sleep(0.1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import logging
 import os
 import threading
 import time
@@ -22,9 +23,18 @@ class Worker:
     scratch: Path  # Shared by the ranks, and removed when the task ends.
 
     def progress(self, label: str, done: int = 0, total: int = 0, note: str = "") -> None:
+        self._send({"label": label, "done": done, "total": total, "note": note})
+
+    def pass_on(self, record: logging.LogRecord) -> bool:
+        """A logging filter that also shows warnings on the command's terminal."""
+        if record.levelno >= logging.WARNING:
+            self._send({"warning": record.getMessage()})
+        return True
+
+    def _send(self, event: dict[str, Any]) -> None:
         if self.rank == 0:
             with (self.scratch / "progress.jsonl").open("a") as events:
-                print(json.dumps({"label": label, "done": done, "total": total, "note": note}), file=events)
+                print(json.dumps(event), file=events)
 
     def publish(self, name: str, value: Any) -> None:
         partial = self.scratch / f"partial.{self.rank}"
@@ -47,6 +57,8 @@ def main(folder: str) -> None:
     worker = Worker(int(os.environ.get("PADDLE_TRAINER_ID", "0")), Path(folder))
     request = json.loads((worker.scratch / "task.json").read_text())
     threading.Thread(target=_exit_when_orphaned, args=(request["owner"],), daemon=True).start()
+    for logger in ("paddle_fp4", "paddle_fp4.comm"):
+        logging.getLogger(logger).addFilter(worker.pass_on)
     try:
         worker.progress("loading Paddle")
         config.export({})  # Before PaddleNLP is imported, which reads some flags as integers.

@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from paddle_fp4.cli import inputs, train
+from paddle_fp4.cli import inputs
 from paddle_fp4.nlp import config
-from tests.launcher import rank_environment
+from tests.launcher import launch, rank_environment
 
 COMMAND = [sys.executable, "-m", "paddle_fp4"]
 # Shards stay 128 wide on 2 ranks, so that clamping has work to do.
@@ -39,18 +39,41 @@ def paddle_fp4(*arguments, cwd=None, env=None, status=0, timeout=400):
     return done
 
 
+def metrics(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
 def losses(folder):
-    return [json.loads(line)["loss"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    return [row["loss"] for row in metrics(folder)]
 
 
 def train_all(root, runs, nproc=1, **shared):
-    """Do many runs in one launch. Each summary gains `losses`: every step's, then the held-out one."""
+    """Do many runs in one launch. Each summary gains `losses`: every step's, then the held-out one.
+
+    A run whose name starts with "refused" gives its `error`, and one with "sft" has long prompts.
+    """
     # Short, so that the held-out text is one batch.
-    (root / "text.txt").write_text(inputs.read_passages(None)[0].text[:1200])
-    shared["data"] = str(root / "text.txt")
-    jobs = []
+    text = next(inputs.read_passages(None)).text
+    (root / "text.txt").write_text(text[:1200])
+    records = ({"src": text[100 * n : 100 * n + 90], "tgt": text[-1 - n :]} for n in range(12))
+    (root / "sft.jsonl").write_text("\n".join(map(json.dumps, records)))
+    jobs = {}
     for name, keys in runs.items():
-        flags, settings = config.split_config(SMALL | shared | keys)
-        jobs.append({"flags": flags, "settings": settings | {"output_dir": str(root / name)}})
-    summaries = dict(zip(runs, train.run_jobs(jobs, nproc, root), strict=True))
-    return {name: s | {"losses": [*losses(root / name), s["held_out_loss"]]} for name, s in summaries.items()}
+        data = root / ("sft.jsonl" if "sft" in name else "text.txt")
+        flags, settings = config.split_config(SMALL | shared | {"data": str(data)} | keys)
+        jobs[name] = {"flags": flags, "settings": settings | {"output_dir": str(root / name)}, "nproc": nproc}
+        jobs[name] |= {"text_checksum": "", "model_folder": keys.get("model_name_or_path")}
+    (root / "jobs.json").write_text(json.dumps(jobs))
+    script = Path(__file__).with_name("train_ranks.py")
+    if nproc > 1:
+        log = launch(script, root, nproc=nproc, timeout=1800).rank_logs[0]
+        assert "using standard collectives" not in log
+    else:
+        done = subprocess.run([sys.executable, script, root], env=rank_environment(), capture_output=True)
+        assert done.returncode == 0, done.stderr.decode()[-3000:]
+    summaries = json.loads((root / "summaries.json").read_text())
+    for name, summary in summaries.items():
+        assert ("error" in summary) == name.startswith("refused"), (name, summary)
+        if "error" not in summary:
+            summary["losses"] = [*losses(root / name), summary["held_out_loss"]]
+    return summaries

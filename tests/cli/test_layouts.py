@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from paddle_fp4.core.flags import RECIPES
-from tests.cli.commands import train_all
+from tests.cli.commands import metrics, train_all
 
 OFF = {"fp4_recipe": "off"}
 MODELS = {
@@ -41,9 +41,7 @@ SWITCHES = {
     "regather": ACCUMULATE | {"FLAGS_NPU_MC2_Recompute": 1},
     "monitor": ACCUMULATE | {"fp4_monitor": 2},
 }
-BACKENDS = {name: {"fp4_comm": name} for name in ("collective", "pipelined", "peer")} | {
-    "npu": {"npu_mc2": 1}
-}
+BACKENDS = {name: {"fp4_comm": name} for name in ("pipelined", "peer")}
 SAVED = {recipe: {"fp4_recipe": recipe} for recipe in RECIPES} | {
     "unified": {"fp4_recipe": "fp8", "unified_checkpoint": True},
     "frozen": {"lora": True, "fp4_freeze": True},
@@ -62,7 +60,11 @@ def save_and_resume(root, names):
 @pytest.fixture(scope="module")
 def one(tmp_path_factory):
     root = tmp_path_factory.mktemp("one")
-    return train_all(root, EACH_MODEL | save_and_resume(root, ["fp8", "nvfp4", "frozen"]))
+    runs = EACH_MODEL | save_and_resume(root, ["fp8", "nvfp4", "frozen"])
+    runs |= {"sft": OFF, "sft-accumulate": OFF | ACCUMULATE | {"logging_steps": 3}}
+    runs["refused-heads"] = runs["fp8-resumed"] | {"num_attention_heads": 2}
+    runs["tuned"] = {"lora": True, "model_name_or_path": str(root / "llama-off/model"), "max_steps": 1}
+    return train_all(root, runs)
 
 
 @pytest.fixture(scope="module")
@@ -115,13 +117,59 @@ def test_switches_leave_the_loss_alone(two, switch):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_backends_give_the_same_loss(two, backend):
     assert_same_losses(two[backend], two["llama-fp4"])
+    assert two["pipelined"]["chunks"] > 1 == two["llama-fp4"]["chunks"]
 
 
-def test_activations_are_saved_and_gathered_packed(two):
-    for kind in ("saved", "gathered"):
-        assert two["llama-off"][f"{kind}_bytes"] == 2 * two["llama-off"][f"{kind}_bf16_bytes"] > 0
-        assert 0.25 < two["llama-fp4"][f"{kind}_bytes"] / two["llama-fp4"][f"{kind}_bf16_bytes"] < 0.4
+def test_activations_are_gathered_packed(two):
+    assert two["llama-off"]["gathered_bytes"] == 2 * two["llama-off"]["gathered_bf16_bytes"] > 0
+    assert 0.25 < two["llama-fp4"]["gathered_bytes"] / two["llama-fp4"]["gathered_bf16_bytes"] < 0.4
+
+
+def test_kept_bytes_are_the_whole_models(one, two):
+    stock = one["llama-fp4"]["saved_unconverted_bytes"]
+    # Of a block's fp32 matrices of 64 x 256, its linears keep 4. Norms, attention and SwiGLU keep far more.
+    assert stock == one["llama-off"]["saved_unconverted_bytes"] > 2 * 10 * (4 * 64 * 256)
+    assert 0.7 * stock < one["llama-off"]["saved_bytes"] <= stock
+    assert 0.5 * stock < one["llama-fp4"]["saved_bytes"] != one["llama-off"]["saved_bytes"]
+    assert two["recompute"]["saved_bytes"] < two["accumulate"]["saved_bytes"] / 4
     assert two["regather"]["saved_bytes"] < two["accumulate"]["saved_bytes"]
+
+
+def test_parameters_are_counted_before_they_are_packed(one):
+    # Embedding and head, 14 linears and 5 norms; each linear's adapter is 256 x 8 twice.
+    base, adapters = 16 * 256 * 256 + 5 * 256, 14 * 2 * 256 * 8
+    frozen, whole = one["frozen-saved"], one["llama-off"]
+    assert (frozen["parameters"], frozen["trainable_parameters"]) == (base + adapters, adapters)
+    assert whole["parameters"] == whole["trainable_parameters"] == base
+    expected = {"weights": 4, "gradients": 4, "optimizer": 8, "total": 16}
+    assert whole["bytes_per_parameter"] == pytest.approx(expected, abs=0.01)
+    packed = (14 * 256 * 256 / 2 + 4 * (base + adapters - 14 * 256 * 256)) / (base + adapters)
+    assert frozen["bytes_per_parameter"]["weights"] == pytest.approx(packed, rel=0.02)
+    assert (frozen["loss_steps"], one["frozen-resumed"]["loss_steps"]) == (4, 2)
+
+
+def test_an_adapter_names_its_base_model(one):
+    def base_of(run):
+        config = json.loads(Path(run["output_dir"], "model/lora_config.json").read_text())
+        return Path(config["base_model_name_or_path"])
+
+    assert base_of(one["tuned"]) == Path(one["llama-off"]["output_dir"], "model")
+    assert (base_of(one["lora-fp4"]) / "model_state.pdparams").is_file()
+
+
+def test_losses_are_means_over_target_tokens(one):
+    # With one micro-batch, a step's loss is PaddleNLP's own mean.
+    rows = metrics(one["sft"]["output_dir"])
+    steps, targets = [row["loss"] for row in rows], [row["target_tokens"] for row in rows]
+    assert steps[0] == pytest.approx(np.log(256), abs=0.3) and min(steps) > 2
+    assert len(set(targets)) > 1 and max(targets) < 4 * 16
+    assert one["sft"]["loss"] == pytest.approx(np.average(steps, weights=targets))
+    expected = [np.average(steps[:3], weights=targets[:3]), steps[3], one["sft"]["held_out_loss"]]
+    assert_same_losses(one["sft-accumulate"], {"losses": expected})
+
+
+def test_a_checkpoint_refuses_weights_of_the_same_shapes_but_another_model(one):
+    assert "has num_attention_heads=4, and this run has 2" in one["refused-heads"]["error"]
 
 
 def test_a_resumed_run_equals_the_unbroken_one(one, two, four):
@@ -163,6 +211,8 @@ def test_merged_models_load_in_stock_paddlenlp(one, two):
     ids=["pipeline", "sharding"],
 )
 def test_pipeline_and_sharding_parallelism(one, tmp_path, layout):
-    runs = train_all(tmp_path, {"off": OFF, "fp4": {"fp4_monitor": 2}}, nproc=2, **layout)
+    runs = train_all(tmp_path, {"off": OFF, "fp4": {"fp4_monitor": 2}, "sft": OFF}, nproc=2, **layout)
+    assert_same_losses(runs["sft"], one["sft"])
+    assert 0 < runs["off"]["saved_bytes"] <= runs["off"]["saved_unconverted_bytes"]
     assert_same_losses(runs["off"], one["llama-off"])
     assert_quantized_but_close(runs["fp4"], one["llama-off"])

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from paddle_fp4.cli import main
+from paddle_fp4.cli import main, ranks
+from paddle_fp4.nlp import startup
 from tests.cli.commands import SMALL, as_arguments, losses, paddle_fp4
 
 PNG = b"\x89PNG"
@@ -33,6 +34,7 @@ def test_compare_tabulates_and_plots_each_recipe(compared):
     assert rows["fp4"][:2] == [f"{sum(fp4) / 4:.4f}", f"{sum(fp4) / sum(off) - 1:+.2%}"]
     # DGE changes only the gradient, so its runs part after the first step.
     assert fp4[0] == plain[0] != off[0] and fp4[1] != plain[1]
+    assert rows["off"][-1] == "16.0" and rows["off"][5] != rows["fp4"][5]
     assert (root / "loss.png").read_bytes().startswith(PNG)
 
 
@@ -56,6 +58,7 @@ def test_inspect_ranks_layers_and_recipes(compared, tmp_path):
 
 def test_doctor_says_why_a_backend_is_not_used():
     rows = table_rows(paddle_fp4("doctor", "--nproc", 2, env={"FLAGS_FP4_RECIPE": "nvfp4"}).stdout)
+    assert rows["start-up hook"] == [startup.state()]
     assert rows["recipe"] == ["nvfp4"] and rows["collective"] == rows["peer"] == ["available"]
     assert rows["mc2"] != ["available"]
 
@@ -71,6 +74,29 @@ def test_doctor_still_reports_when_something_is_wrong(fault, monkeypatch, capsys
     assert {"no paddle": 'pip install ".[cpu]"', "bad flag": "FLAGS_FP4_CLIP=2"}[fault] in problem
 
 
+@pytest.mark.parametrize(
+    ("device", "hook", "variables", "expected"),
+    [
+        ("cpu", "disabled", {"FLAGS_NPU_MC2": "1"}, []),
+        ("cpu", "disabled", {"FLAGS_FP4_RECIPE": "fp8"}, ["won't read FLAGS_FP4_RECIPE"]),
+        ("cpu", "enabled", {"FLAGS_FP4_RECIPE": "fp8"}, []),
+        ("cpu", "enabled", {"FLAGS_FP4_SKIP": "o_proj"}, ["No flag selects a recipe"]),
+        ("gpu:0", "enabled", {}, ["set CUDA_DEVICE_MAX_CONNECTIONS=1", "auto is not fused"]),
+        ("gpu:0", "enabled", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, ["Choose peer"]),
+    ],
+)
+def test_doctor_warns_of_settings_that_will_not_act(device, hook, variables, expected, monkeypatch, capsys):
+    monkeypatch.setattr(ranks, "run_task", lambda *_: {"device": device})
+    monkeypatch.setattr(startup, "state", lambda: hook)
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    for words, line in zip(expected, report["warnings"] + report["notes"], strict=True):
+        assert words in line
+
+
 def test_bench_checks_and_measures_each_contender():
     sizes = ["--tokens", 32, "--hidden", 256, "--intermediate", 256, "--repeats", 1]
     arguments = ["--nproc", 2, "--recipes", "off,fp4", "--backends", "collective,peer", "--json"]
@@ -79,4 +105,7 @@ def test_bench_checks_and_measures_each_contender():
     assert (off["saved_bytes"], off["gathered_bytes"]) == (stock["saved_bytes"], stock["gathered_bytes"])
     assert fp4_peer["backend"] == "peer" and 10 < fp4["snr_db"] < 20
     assert fp4["gathered_bytes"] < stock["gathered_bytes"] / 5
-    assert set(table_rows(paddle_fp4("bench", *sizes, "--recipes", "fp8").stdout)) > {"paddle", "fp8"}
+    # Each layer's input: the first one gathered, the second this rank's half.
+    assert stock["saved_bytes"] == 4 * 32 * (256 + 128)
+    rows = table_rows(paddle_fp4("bench", *sizes, "--recipes", "fp8,fp8:skip=0,1").stdout)
+    assert rows["fp8:skip=0,1"][4] == rows["paddle"][4] != rows["fp8"][4]

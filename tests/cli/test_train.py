@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from paddle_fp4.cli import inputs, main
+from paddle_fp4.cli import checkpoints, main, ranks
 from tests.cli.commands import COMMAND, SMALL, as_arguments, losses, paddle_fp4
 from tests.launcher import ROOT, rank_environment
 
@@ -41,6 +42,7 @@ def clean(tmp_path_factory):
     keys = SMALL | {
         "fp4_recipe": "fp4",
         "fp4_dge": False,
+        "fp4_skip": "o_porj",
         "recompute": True,
         "save_steps": 2,
         "data": "text.txt",
@@ -54,17 +56,20 @@ def clean(tmp_path_factory):
 
 def test_a_run_shows_progress_and_ends_with_a_summary(clean):
     root, done = clean
-    assert "step 4/4" in done.stderr
+    assert "step 4/4" in done.stderr and done.stderr.count("'o_porj'") == 1
     for words in (
         "sequence parallel 2",
         "fp4, in 14 layers",
         "tokens a second",
         "gathered a step",
-        "(bf16: ",
+        "(unconverted: ",
+        "(fp4_dge=False, fp4_skip=o_porj)",
+        "(mean of the last 4 steps)",
+        "16.0 (weights 4.0, gradients 4.0, optimizer 8.0)",
     ):
         assert words in done.stdout
     assert f"{sum(losses(root / 'out')) / 4:.4f} at step 4" in done.stdout
-    assert "llama.layers.1.mlp.down_proj" in (root / "out/logs/rank0.log").read_text()
+    assert "down_proj" in (root / "out/logs/rank0.log").read_text()
 
 
 def test_nothing_calls_out(clean):
@@ -76,9 +81,12 @@ def test_the_environment_is_not_written_to_the_results(clean):
     assert not any(b"s3cret" in path.read_bytes() for path in (clean[0] / "out").rglob("*") if path.is_file())
 
 
-def test_files_as_people_save_them_give_the_same_run(clean, tmp_path):
+def test_files_as_people_save_them_give_the_same_run_over_an_earlier_one(clean, tmp_path):
     folder = tmp_path / "mes données"
-    folder.mkdir()
+    out = folder / "résultat 1"
+    (out / "checkpoint-7").mkdir(parents=True)
+    for name in ("metrics.jsonl", "notes.txt"):
+        (out / name).write_text("earlier")
     (folder / "mon texte.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     keys = SMALL | {
         "FLAGS_fp4_Recipe": "FP4",
@@ -95,34 +103,144 @@ def test_files_as_people_save_them_give_the_same_run(clean, tmp_path):
         "--steps",
         4,
         "--output-dir",
-        folder / "résultat 1",
+        out,
+        "--overwrite",
         "--json",
     ]
     done = paddle_fp4("train", *arguments, env={"FLAGS_FP4_RECIPE": "fp8", "FLAGS_NPU_MC2_Recompute": "no"})
-    assert losses(folder / "résultat 1") == losses(clean[0] / "out")
+    assert losses(out) == losses(clean[0] / "out")
+    assert (out / "notes.txt").read_text() == "earlier" and not (out / "checkpoint-7").exists()
     assert json.loads(done.stdout)["recipe"] == "fp4"
 
 
-def test_resuming_in_place_rewrites_only_the_later_steps(clean):
-    root = clean[0]
-    before = losses(root / "out")
-    (root / "out/checkpoint-4/trainer_state.json").unlink()  # As if the run had died while saving.
-    done = paddle_fp4("train", "config.json", "--nproc", 2, "--output-dir", "out", "--resume", cwd=root)
+def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean, tmp_path):
+    out = shutil.copytree(clean[0] / "out", tmp_path / "out")
+    os.truncate(out / "checkpoint-4/optimizer.tp01.pdopt", 1000)
+    done = paddle_fp4("train", "--resume", out, "--json", env={"FLAGS_FP4_CLIP": "0.9"})
+    assert "passing over checkpoint-4: optimizer.tp01.pdopt is cut short" in done.stderr
     assert "step 3/4" in done.stderr and "step 1/4" not in done.stderr
-    assert losses(root / "out") == before
+    assert losses(out) == losses(clean[0] / "out")
+    assert json.loads(done.stdout)["options"] == {"fp4_dge": "False", "fp4_skip": "o_porj"}
+    assert checkpoints.fault(out / "checkpoint-4") is None
 
 
-def test_overwriting_waits_for_good_input_and_spares_other_files(tmp_path):
-    (tmp_path / "checkpoint-7").mkdir()
+def test_overwriting_waits_for_good_input(tmp_path):
     for name in ("metrics.jsonl", "notes.txt"):
         (tmp_path / name).write_text("earlier")
     arguments = ["train", *as_arguments(SMALL), "--output-dir", tmp_path, "--overwrite"]
     done = paddle_fp4(*arguments, "--data", tmp_path / "notes.txt", "--nproc", 2, status=2)
     assert "notes.txt is too short: it has 7 tokens" in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr and (tmp_path / "metrics.jsonl").read_text() == "earlier"
-    paddle_fp4(*arguments)
-    assert len(losses(tmp_path)) == 4 and not (tmp_path / "checkpoint-7").exists()
-    assert (tmp_path / "notes.txt").read_text() == "earlier"
+
+
+@pytest.fixture
+def planned(monkeypatch, capsys):
+    """Runs a command as far as its launch. Gives the first job, or None if refused, and the messages."""
+
+    def stop(task, jobs, *_, **__):
+        raise SystemExit(jobs[0])
+
+    def plan(*arguments):
+        try:
+            assert main(list(map(str, arguments))) == 2
+            job = None
+        except SystemExit as ending:
+            job = ending.code
+        return job, capsys.readouterr().err
+
+    monkeypatch.setattr(ranks, "run_task", stop)
+    return plan
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "earlier release"])
+def test_no_damaged_file_is_resumed_from(clean, planned, tmp_path, recorded):
+    out = shutil.copytree(clean[0] / "out", tmp_path / "out")
+    newest = out / "checkpoint-4"
+    if not recorded:
+        (newest / checkpoints.RECORD).unlink()
+
+    def chosen():
+        job, _ = planned("train", "--resume", "--output-dir", out)
+        return Path(job["settings"]["resume_from_checkpoint"]).name
+
+    assert chosen() == "checkpoint-4"
+    needed = [path for path in newest.iterdir() if path.suffix in (".pdparams", ".pdopt", ".pth", ".json")]
+    assert len(needed) >= 8
+    for path in needed:
+        whole = path.read_bytes()
+        for size in (0, len(whole) // 2):
+            path.write_bytes(whole[:size].rstrip(b"."))
+            assert chosen() == "checkpoint-2", path.name
+        if path.name.startswith(("optimizer", "scheduler", "trainer_state")):
+            path.unlink()
+            assert chosen() == "checkpoint-2", path.name
+        path.write_bytes(whole)
+    checkpoints.begin(newest)  # As if the run had died with only its last rank's file to write.
+    assert chosen() == "checkpoint-2"
+    assert "checkpoint-4 is not whole" in planned("train", "--resume", newest, "--output-dir", out)[1]
+    checkpoints.begin(out / "checkpoint-2")
+    assert "no whole checkpoint" in planned("train", "--resume", out)[1]
+
+
+def test_a_run_that_died_while_saving_its_model_can_be_finished(clean, planned, tmp_path):
+    out = shutil.copytree(clean[0] / "out", tmp_path / "out")
+    (out / "summary.json").unlink()
+    for options, expected in (([], "checkpoint-2"), (["--steps", 6], "checkpoint-4")):
+        job, _ = planned("train", "--resume", out, *options)
+        assert job["settings"]["resume_from_checkpoint"].endswith(expected)
+
+
+def test_resume_says_what_an_option_changes(clean, planned, monkeypatch, tmp_path):
+    root = clean[0]
+    monkeypatch.chdir(root)
+    same = ["config.json", "--nproc", 2, "--learning_rate", "1e-3", "--num_attention_heads", 4]
+    assert len(planned("train", *same, "--resume", "out")[1].splitlines()) == 1
+    (tmp_path / "other.txt").write_text("other")
+    monkeypatch.setenv("FLAGS_FP4_KEEP_LAST", "1")
+    job, said = planned(
+        "train", "--resume", "out", "--recipe", "fp8", "--steps", 9, "--data", tmp_path / "other.txt"
+    )
+    for words in (
+        "fp4_recipe from fp4 to fp8",
+        "max_steps from 4 to 9",
+        "not the text",
+        "variable FLAGS_FP4_KEEP_LAST",
+    ):
+        assert words in said
+    assert (job["nproc"], job["flags"]["FLAGS_FP4_RECIPE"], job["flags"]["FLAGS_FP4_KEEP_LAST"]) == (
+        2,
+        "fp8",
+        "",
+    )
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("num_attention_heads", "4 to 2"),
+        ("nproc", "2 to 1"),
+        ("tensor_parallel_degree", "2 to 1"),
+        ("lora", "False to 1"),
+    ],
+)
+def test_resume_refuses_another_model_or_degree_by_name(clean, planned, key, change):
+    job, said = planned("train", "--resume", clean[0] / "out", f"--{key}", change[-1])
+    assert job is None and f"changes {key} from {change}" in said
+
+
+def test_yaml_numbers_and_names_are_taken_as_written(planned, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("007").write_text("text")
+    Path("a.yaml").write_text("max_steps: 0100\noutput_dir: 2024_01_05\ndata: 007")
+    settings = json.loads(json.dumps(planned("train", "a.yaml")[0]["settings"]))
+    assert (settings["max_steps"], settings["output_dir"]) == (100, "2024_01_05")
+    assert settings["data"] == str(tmp_path / "007")
+
+
+def test_a_runs_recorded_config_repeats_it(clean, planned, tmp_path):
+    job, _ = planned("train", clean[0] / "out/run_config.json", "--output-dir", tmp_path / "again")
+    assert job["nproc"] == 2 and list(job["flags"].values()) == ["fp4", "False", "o_porj"]
+    assert job["settings"].items() >= (SMALL | {"data": str(clean[0] / "text.txt"), "seed": 42}).items()
 
 
 REFUSED = {
@@ -142,8 +260,13 @@ REFUSED = {
     "train --steps 1 2": "2 is not a config",
     "train --output-dir done": "done already holds results (metrics.jsonl)",
     "train --output-dir done --overwrite --model done/model": "this run reads done/model",
+    "train --output-dir done --overwrite --model done": "this run reads done/model",
+    "train --model adapter": "adapter is a LoRA adapter",
     "train --output-dir empty.txt": "is a file",
     "train --output-dir done --resume": "no checkpoint to resume at done",
+    "train --resume": "--resume needs the run's folder",
+    "train --recipe fp5 --output-dir new/deep": "fp5",
+    "train --fp4_switch_step 5": "fp4_switch_recipe is not set",
     "compare --recipes off,fp4:clip": "options are written name=value",
     "compare --recipes off,fp4 --output-dir done": "loss.png exists",
     "inspect absent": "no model at absent",
@@ -160,7 +283,10 @@ REFUSED = {
 def test_bad_input_gets_one_line_and_changes_nothing(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("done/model").mkdir(parents=True)
+    Path("adapter").mkdir()
     files = {
+        "adapter/lora_config.json": "{}",
+        "adapter/lora_model_state.pdparams": "",
         "empty.txt": " \n",
         "broken.jsonl": '{"text": "a"}\n{"src": "b"}',
         "done/metrics.jsonl": "",
@@ -175,17 +301,8 @@ def test_bad_input_gets_one_line_and_changes_nothing(command, tmp_path, monkeypa
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_prompts_are_read_but_not_learnt(tmp_path):
-    (tmp_path / "data.jsonl").write_text('{"Src": "Q", "TGT": "A"}\n\n{"text": "T"}\n')
-    assert inputs.read_passages(str(tmp_path / "data.jsonl")) == [
-        ("Q\n", False),
-        ("A\n\n", True),
-        ("T\n\n", True),
-    ]
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
-def test_no_rank_outlives_the_command(tmp_path, number):
+def test_a_run_has_its_folder_to_itself_and_no_rank_outlives_it(tmp_path, planned, number):
     arguments = [
         "train",
         *as_arguments(SMALL),
@@ -209,6 +326,8 @@ def test_no_rank_outlives_the_command(tmp_path, number):
         assert any("step 1/" in line for line in process.stderr)
         family = psutil.Process(process.pid).children(recursive=True)
         assert len(family) >= 3
+        for second in (["train", "--overwrite"], ["train", "--resume"], ["compare"]):
+            assert "another run is using" in planned(*second, "--output-dir", tmp_path / "out")[1]
         os.killpg(process.pid, number)
         last_words = process.communicate(timeout=60)[1]
     finally:
@@ -221,6 +340,7 @@ def test_no_rank_outlives_the_command(tmp_path, number):
     for member in alive:
         member.kill()
     assert not alive
+    assert planned("train", "--overwrite", "--output-dir", tmp_path / "out")[0] is not None
 
 
 def is_alive(process):

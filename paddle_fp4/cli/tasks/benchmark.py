@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from typing import Any
@@ -11,10 +12,10 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_fp4 as fp4
-from paddle_fp4.cli import inputs
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.core.meter import meter
-from paddle_fp4.nlp import hooks, quality
+from paddle_fp4.nlp import config, hooks, quality
+from paddle_fp4.nn.memory import measure_kept
 
 _WARM_UP_STEPS = 2
 
@@ -38,19 +39,19 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         for backend in request["backends"]:
             pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
             pair.set_state_dict(stock.state_dict())
-            fp4.convert(pair, inputs.recipe_of(flags), skip=(), backend=backend)
+            with config.exported(flags):
+                fp4.convert(pair, skip=(), backend=None if backend == "auto" else backend)
 
     rows = []
     expected = _step(stock, x, grad)[0]
     for (label, backend), pair in pairs.items():
         meter.reset()
-        output = _step(pair, x, grad)[0]
+        output, kept = measure_kept(pair, functools.partial(pair, _leaf(x)))
+        output.backward(grad)
         row = {"layers": label, "backend": backend, "snr_db": quality.snr_db(expected, output)}
-        rows.append(row | {"saved_bytes": meter.saved_bytes, "gathered_bytes": meter.gathered_bytes})
-    # Paddle's layers keep both inputs as they are, the first one gathered.
-    item_bytes = x.element_size()
-    rows[0] |= {"snr_db": None, "saved_bytes": tokens * (hidden + width // ranks) * item_bytes}
-    rows[0]["gathered_bytes"] = tokens * hidden * item_bytes if ranks > 1 else 0
+        rows.append(row | {"saved_bytes": kept, "gathered_bytes": meter.gathered_bytes})
+    # Paddle's own layers gather the input as it is.
+    rows[0] |= {"snr_db": None, "gathered_bytes": tokens * hidden * x.element_size() if ranks > 1 else 0}
 
     rounds = []
     for _ in range(_WARM_UP_STEPS + request["repeats"]):
@@ -73,9 +74,14 @@ def _build_pair(ranks: int, hidden: int, width: int) -> paddle.nn.Sequential:
     )
 
 
-def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple[paddle.Tensor, float]:
+def _leaf(x: paddle.Tensor) -> paddle.Tensor:
     x = x.detach()
     x.stop_gradient = False
+    return x
+
+
+def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple[paddle.Tensor, float]:
+    x = _leaf(x)
     pair.clear_gradients(set_to_zero=False)
     _synchronize()
     start = time.perf_counter()

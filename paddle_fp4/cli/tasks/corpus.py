@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+import tempfile
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import paddle
 
 from paddle_fp4.cli.inputs import Passage
 from paddle_fp4.nlp.errors import ConfigError
@@ -16,43 +19,94 @@ HELD_OUT_WINDOWS = 64
 Encode = Callable[[str], Sequence[int]]
 
 
-def tokenize(passages: Sequence[Passage], encode: Encode) -> np.ndarray:
-    """Two rows: the tokens, and the same with IGNORED wherever a token is not to be predicted."""
-    parts = []
-    for passage in passages:
-        tokens = np.array(list(encode(passage.text)), "int32")
-        parts.append(np.stack([tokens, tokens if passage.is_target else np.full_like(tokens, IGNORED)]))
-    return np.concatenate(parts, axis=1)
+@dataclass(frozen=True)
+class Corpus:
+    """A text's tokens, and which of them the model is to predict."""
+
+    tokens: np.ndarray
+    edges: np.ndarray  # Runs of targets: the first's start, its end, the second's start, and so on.
+
+    def window(self, start: int, stop: int) -> np.ndarray:
+        """Two rows: the tokens, and the same with IGNORED wherever a token is not to be predicted."""
+        tokens = np.array(self.tokens[start:stop], "int64")
+        is_target = np.searchsorted(self.edges, start + np.arange(len(tokens)), side="right") % 2
+        return np.stack([tokens, np.where(is_target, tokens, IGNORED)])
+
+    def starts(self, first: int, stop: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges, within `first` to `stop`, where a window may start and still predict a target."""
+        ends = np.clip(self.edges[1::2] - 1, first, stop)
+        after_last = np.concatenate([[first], ends[:-1]])
+        return np.clip(self.edges[0::2] - length, after_last, ends), ends
 
 
-class Windows(paddle.io.Dataset):
-    def __init__(self, stream: np.ndarray, starts: np.ndarray, length: int) -> None:
-        self._stream, self._starts, self._length = stream, starts, length
+def tokenize(passages: Iterable[Passage], encode: Encode, limit: float = math.inf) -> Corpus:
+    """Tokens go to a file, of which only the parts in use take memory. It stops once it has `limit`."""
+    edges, count, dtype = array("q"), 0, "uint8"
+    with tempfile.TemporaryFile() as file:
+        for passage in passages:
+            tokens = encode(passage.text)
+            dtype = "uint8" if isinstance(tokens, bytes) else "uint32"
+            file.write(tokens if isinstance(tokens, bytes) else np.array(tokens, dtype).tobytes())
+            if len(tokens) and passage.is_target != len(edges) % 2:
+                edges.append(count)
+            count += len(tokens)
+            if count >= limit:
+                break
+        if len(edges) % 2:
+            edges.append(count)
+        file.flush()
+        stream = np.memmap(file, dtype, "r") if count else np.empty(0, dtype)
+    return Corpus(stream, np.frombuffer(edges, "int64"))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A dataset of sequences, each of which holds a target."""
+
+    corpus: Corpus
+    starts: np.ndarray
+    length: int
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self.starts)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        start = self._starts[index]
-        tokens, targets = self._stream[:, start : start + self._length + 1].astype("int64")
+        start = self.starts[index]
+        tokens, targets = self.corpus.window(start, start + self.length + 1)
         # PaddleNLP's pretraining losses expect the labels already shifted.
         return {"input_ids": tokens[:-1], "labels": targets[1:]}
 
+    def count_targets(self, first: int, stop: int) -> int:
+        return sum(np.count_nonzero(self[index]["labels"] != IGNORED) for index in range(first, stop))
+
 
 def split_windows(
-    stream: np.ndarray, source: str, length: int, batch: int, steps: int, seed: int
+    corpus: Corpus, source: str, length: int, batch: int, steps: int, seed: int
 ) -> tuple[Windows, Windows]:
     """Random training windows, and whole batches of held-out windows from the text's last tenth."""
-    tokens = stream.shape[1]
+    tokens = len(corpus.tokens)
     if tokens < 2 * (length + 1):
         raise ConfigError(
             f"{source} is too short: it has {tokens} tokens, and max_seq_length={length} needs "
             f"{2 * (length + 1)}. Give more text, or lower max_seq_length."
         )
     boundary = tokens - max(tokens // 10, length + 1)
+
+    def choose(part: str, first: int, stop: int, draw: Callable[[int], np.ndarray]) -> Windows:
+        begins, ends = corpus.starts(first, stop - length, length)
+        totals = np.cumsum(ends - begins)
+        if not totals.any():
+            raise ConfigError(
+                f'the {part} part of {source} has nothing to predict: it is all "src". Give more records.'
+            )
+        picks = draw(totals[-1]).astype("int64")
+        ranges = np.searchsorted(totals, picks, side="right")
+        return Windows(corpus, ends[ranges] - (totals[ranges] - picks), length)
+
     # A longer run begins with the same draws, so a resumed run may be extended.
     draws = np.random.default_rng(seed).random(steps * batch)
-    training = (draws * (boundary - length)).astype("int64")
-    batches = max(1, min(HELD_OUT_WINDOWS, (tokens - boundary) // length) // batch)
-    held_out = np.linspace(boundary, tokens - length - 1, batches * batch).astype("int64")
-    return Windows(stream, training, length), Windows(stream, held_out, length)
+    held_out = max(1, min(HELD_OUT_WINDOWS, (tokens - boundary) // length) // batch) * batch
+    return (
+        choose("training", 0, boundary, lambda count: draws * count),
+        choose("held-out", boundary, tokens, lambda count: np.linspace(0, count - 1, held_out)),
+    )

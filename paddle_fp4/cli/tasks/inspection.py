@@ -22,11 +22,11 @@ _DEFAULT_TOKENS = 512
 def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     worker.progress("loading the model")
     folder = request["model"]
-    stream = corpus.tokenize(inputs.read_passages(request["data"]), models.load_encoder(folder))
     wanted = request["tokens"] or min(
         _DEFAULT_TOKENS, models.read_model_config(folder).max_position_embeddings
     )
-    tokens, targets = paddle.to_tensor(stream[:, :wanted], "int64")
+    text = corpus.tokenize(inputs.read_passages(request["data"]), models.load_encoder(folder), wanted)
+    tokens, targets = paddle.to_tensor(text.window(0, wanted))
     if tokens.shape[0] < 2 or not (targets[1:] != corpus.IGNORED).any():
         raise ConfigError(
             f"nothing to predict in {tokens.shape[0]} token(s). Give more text, or raise --tokens."

@@ -123,7 +123,7 @@ def save_converted_model(folder: Path, source: str) -> None:
     _model_class(config.model_type, "ForCausalLM").convert(str(weights), config, cache_dir=str(folder))
 
 
-def add_lora(model: Any, rank: int, seed: int) -> Any:
+def add_lora(model: Any, rank: int, seed: int, base: str) -> Any:
     from paddlenlp.peft import LoRAConfig, LoRAModel
 
     config = LoRAConfig(
@@ -132,6 +132,7 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
         lora_alpha=2 * rank,
         tensor_parallel_degree=model.config.tensor_parallel_degree,
         dtype=model.config.dtype,
+        base_model_name_or_path=base,
     )
     adapted = LoRAModel(model, config)
     # PaddleNLP draws these shard by shard. Drawn whole, they are the same at any degree.

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
+from paddle_fp4.cli import resume
 from paddle_fp4.cli.tasks.models import ModelArguments
 from paddle_fp4.nlp import config
 from paddle_fp4.nlp.errors import ConfigError
@@ -25,6 +26,8 @@ _DEFAULTS = {
     "disable_tqdm": True,
     "prediction_loss_only": True,
 }
+SHAPE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_RECORDED = ("seed", "gradient_accumulation_steps")
 _POSITIVE = (
     *("max_steps", "max_seq_length", "global_batch_size", "per_device_train_batch_size", "learning_rate"),
     *("gradient_accumulation_steps", "logging_steps", "save_steps", "lora_rank"),
@@ -40,8 +43,12 @@ class DataArguments:
     global_batch_size: int = 8
 
 
-def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any]:
-    """Check the keys and build their dataclasses, which also starts fleet."""
+def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any, dict[str, Any]]:
+    """Check the keys and build their dataclasses, which also starts fleet.
+
+    The last result is a config that repeats the run, even under a release with other defaults.
+    """
+    settings = {key: value for key, value in settings.items() if value is not None}
     parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments), allow_abbrev=False)
     parser.error = config.raise_config_error
     defaults = _DEFAULTS | {"device": paddle.get_device().partition(":")[0]}
@@ -58,9 +65,16 @@ def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any]
     try:
         paddle.set_device(derived["device"])
         arguments += config.config_to_arguments(derived, parser)
-        return parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
+        model, data, training = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except (AssertionError, ValueError) as error:
         raise ConfigError(str(error)) from None
+    names = [*vars(model), *vars(data), *_DEFAULTS, *_RECORDED, *settings]
+    record = {name: getattr(values, name, settings.get(name)) for name in names} | derived
+    # These follow from the others, or from the machine.
+    implied = {"per_device_train_batch_size", "per_device_eval_batch_size", "device", "save_strategy"}
+    implied |= set(SHAPE if model.model_name_or_path else ())
+    left_out = (implied - settings.keys()) | set(resume.UNRECORDED)
+    return model, data, training, {key: v for key, v in record.items() if key not in left_out and v != ""}
 
 
 def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:
@@ -95,6 +109,7 @@ def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:
     eval_batch = batch // pieces * (values.gradient_accumulation_steps if stages > 1 else 1)
     return {
         "tensor_parallel_degree": degree,
+        "pipeline_parallel_degree": stages,
         "sequence_parallel": sequence_parallel,
         "global_batch_size": batch,
         "per_device_train_batch_size": batch // pieces,

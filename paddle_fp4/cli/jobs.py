@@ -1,0 +1,104 @@
+"""Turns the options of `train` and `compare` into checked jobs, and runs them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from paddle_fp4.cli import inputs, ranks, results, resume
+from paddle_fp4.core import flags
+from paddle_fp4.nlp import config, files, hub
+from paddle_fp4.nlp.errors import ConfigError
+
+Keys = dict[str, Any]  # A config, with its keys in lower case and its flags as `fp4_recipe` and the like.
+
+# Options that stand for a config key: option -> key, value's name, help.
+_SHORTHANDS = {
+    "--nproc": ("nproc", "N", "ranks (default: 1)"),
+    "--backend": ("fp4_comm", "NAME", "auto, collective, pipelined, peer or mc2"),
+    "--steps": ("max_steps", "N", "optimizer steps (default: 250)"),
+    "--data": ("data", "FILE", "text or JSON Lines (default: Python's language reference)"),
+    "--model": ("model_name_or_path", "MODEL", "a folder or Hugging Face name (default: a new small Llama)"),
+    "--output-dir": ("output_dir", "DIR", "where results go (default: a new folder under runs/)"),
+}
+_SWITCHES = flags.SWITCHES | {"none": False, "": False}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [CONFIG] [options] [--KEY VALUE ...]"
+    for option, (key, metavar, text) in _SHORTHANDS.items():
+        parser.add_argument(option, dest=key, metavar=metavar, help=text)
+    parser.add_argument("--overwrite", action="store_true", help="replace the output folder's results")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(overrides=[])
+
+
+def read_keys(args: argparse.Namespace) -> Keys:
+    """What the user gave: options first, then `--key value` arguments, then the config."""
+    words = list(args.overrides)
+    layers = [files.read_config(words.pop(0))] if words and not words[0].startswith("-") else []
+    layers.append(config.arguments_to_config(words))
+    layers.append({key: getattr(args, key) for key, _, _ in _SHORTHANDS.values()})
+    keys: Keys = {}
+    for layer in layers:
+        ours, others = config.split_config(layer)
+        keys |= as_keys(ours) | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
+    ranks.require("paddlenlp", "nlp")
+    for key in ("data", "model_name_or_path", "output_dir"):
+        if isinstance(keys.get(key), list | dict):
+            raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")
+    for key in filter(keys.get, ("data", "model_name_or_path")):
+        # Absolute, since a run may be resumed from another folder.
+        path = os.path.expanduser(str(keys[key]))
+        keys[key] = os.path.abspath(path) if os.path.exists(path) else path
+    overwrite = switch_or_text(keys.get("overwrite_output_dir", False))
+    if not isinstance(overwrite, bool):
+        raise ConfigError(f"overwrite_output_dir={overwrite!r} must be true or false")
+    return keys | {"overwrite_output_dir": args.overwrite or overwrite}
+
+
+def as_keys(values: dict[str, Any]) -> Keys:
+    """Flags, from their variables' names to their config keys."""
+    return {resume.flag_key(name): value for name, value in values.items()}
+
+
+def switch_or_text(value: Any) -> bool | str:
+    return _SWITCHES.get(str(value).strip().lower(), str(value))
+
+
+def output_folder(keys: Keys, command: str) -> Path:
+    return Path(str(keys.get("output_dir", "")) or results.new_folder(command)).expanduser()
+
+
+def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, Any]:
+    """Check one run's recipe, text, folder and model, and describe it for the workers."""
+    values, settings = config.split_config(keys if checkpoint is None else resume.merge(checkpoint, keys))
+    settings |= {"output_dir": str(folder), "resume_from_checkpoint": checkpoint and str(checkpoint)}
+    try:
+        nproc = inputs.positive_int(str(settings.pop("nproc", 1)))
+    except argparse.ArgumentTypeError as error:
+        raise ConfigError(f"nproc: {error}") from None
+    inputs.recipe_of(values)
+    text, model = settings.get("data") or None, settings.get("model_name_or_path")
+    job = {"flags": values, "settings": settings, "nproc": nproc, "text_checksum": inputs.check_text(text)}
+    if checkpoint is not None:
+        resume.check_same_text(checkpoint, job["text_checksum"], text or "the built-in text")
+    if checkpoint is None or checkpoint.parent != folder.resolve():
+        # A model may be given as the folder of the run that made it.
+        sources = [
+            Path(path) for path in (text, model, model and Path(model, results.MODEL), checkpoint) if path
+        ]
+        results.check_unused(folder, settings.get("overwrite_output_dir", False), sources)
+    model_folder = hub.find_model(model) if model else None
+    if model_folder and Path(model_folder, hub.ADAPTER_CONFIG).exists():
+        raise ConfigError(
+            f"{model} is a LoRA adapter. Give its base model, or --resume the run that made it."
+        )
+    return job | {"model_folder": model_folder}
+
+
+def run(jobs: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    on_cpu = str(jobs[0]["settings"].get("device")).lower() == "cpu"
+    return ranks.run_task("training", jobs, jobs[0]["nproc"], folder / results.LOGS, cpu=on_cpu)

@@ -1,0 +1,120 @@
+"""Chooses the checkpoint that a run goes on from, and puts that run's own settings under the new ones."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+from paddle_fp4.cli import checkpoints, display, results
+from paddle_fp4.core import flags
+from paddle_fp4.nlp.errors import ConfigError
+
+# A checkpoint's weights and optimizer state fit only these values.
+_FIXED = {
+    *("model_name_or_path", "model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "fuse_attention_qkv", "fuse_attention_ffn", "lora", "lora_rank"),
+    *("nproc", "tensor_parallel_degree", "pipeline_parallel_degree", "sharding", "sharding_parallel_degree"),
+}
+# These say where a run's results go, not how it trains.
+UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint")
+
+
+def find_checkpoint(place: Path, max_steps: Any = None) -> Path:
+    """`place` itself if it is a checkpoint, or else the newest whole one in it."""
+    candidates = list(results.checkpoints(place).values())
+    if not candidates and place.is_dir() and _looks_like_checkpoint(place):
+        if fault := checkpoints.fault(place):
+            raise ConfigError(
+                f"{place} is not whole: {fault}. Pass its run's folder for the newest whole one."
+            )
+        return place.resolve()
+    passed_over = []
+    for path in filter(Path.is_dir, candidates):
+        fault = checkpoints.fault(path)
+        if not fault and path != candidates[-1] and _died_at_the_end(path, max_steps):
+            fault = "it leaves no step to take, and the run's results were never written"
+        if not fault:
+            for reason in passed_over:
+                display.note(f"passing over {reason}.")
+            return path.resolve()
+        passed_over.append(f"{path.name}: {fault}")
+    if passed_over:
+        raise ConfigError(f"no whole checkpoint in {place} ({passed_over[0]}). Start again with --overwrite.")
+    raise ConfigError(f"no checkpoint to resume at {place}. Runs write them with --save_steps N.")
+
+
+def _looks_like_checkpoint(place: Path) -> bool:
+    return place.name.startswith("checkpoint-") or (place / "trainer_state.json").exists()
+
+
+def _died_at_the_end(checkpoint: Path, max_steps: Any) -> bool:
+    recorded = (checkpoints.read_record(checkpoint) or {}).get("settings", {})
+    is_last = _plain(max_steps or recorded.get("max_steps")) == checkpoints.step_of(checkpoint)
+    return is_last and not (checkpoint.parent / results.SUMMARY).exists()
+
+
+def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The run's recorded keys with `given` over them. Each change is announced, or refused."""
+    record = checkpoints.read_record(checkpoint)
+    if record is None:
+        display.note(f"resuming from {checkpoint}, which records no settings: only those given now are used.")
+        return given
+    # An empty flag is unset, whatever the environment says.
+    own = {flag_key(name): "" for name in flags.FLAGS} | record["settings"]
+    changed = {key for key in given.keys() - UNRECORDED if _plain(given[key]) != _plain(own.get(key))}
+    changes = {key: f"{key} from {_shown(own.get(key))} to {_shown(given[key])}" for key in sorted(changed)}
+    refused = [change for key, change in changes.items() if key in _FIXED and not _has_moved(key, own)]
+    if refused:
+        raise ConfigError(
+            f"a resumed run keeps its model and its ranks, and this one changes {', '.join(refused)}. "
+            "Leave that out, or start a new run."
+        )
+    display.note(f"resuming from {checkpoint}, with that run's settings.")
+    for change in changes.values():
+        display.note(f"this run changes {change}.")
+    for name in flags.FLAGS:
+        key, variable = flag_key(name), flags.text_of(name)
+        if variable and key not in given and _plain(variable) != _plain(own[key]):
+            display.note(f"the run's own setting beats the variable {name}. To change it, pass --{key}.")
+    # Each of the two batch sizes follows from the other.
+    if "global_batch_size" in changed:
+        own.pop("per_device_train_batch_size", None)
+    elif "per_device_train_batch_size" in own | given:
+        own.pop("global_batch_size", None)
+    return own | given
+
+
+def check_same_text(checkpoint: Path, checksum: str, source: str) -> None:
+    if (checkpoints.read_record(checkpoint) or {}).get("text_checksum", checksum) != checksum:
+        display.note(f"{source} is not the text that the run had, so its batches differ from here on.")
+
+
+def flag_key(name: str) -> str:
+    """A flag's config key."""
+    return name.removeprefix("FLAGS_").lower()
+
+
+def _has_moved(key: str, own: dict[str, Any]) -> bool:
+    """The base model's folder may be given anew once it is gone."""
+    folder = Path(str(own.get(key)))
+    return key == "model_name_or_path" and folder.is_absolute() and not folder.exists()
+
+
+def _shown(value: Any) -> str:
+    return (
+        "its default" if value in (None, "") else json.dumps(value) if isinstance(value, dict) else str(value)
+    )
+
+
+def _plain(value: Any) -> Any:
+    """One form for what the command line and a config spell differently, such as "1e-3" and 0.001."""
+    if isinstance(value, dict):
+        value = json.dumps(value)
+    text = (
+        ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value).strip()
+    )
+    with contextlib.suppress(ValueError):
+        return float(flags.SWITCHES.get(text.lower(), text))
+    return text if "/" in text else text.lower()

@@ -1,0 +1,71 @@
+"""PaddleNLP's Trainer, with batches and losses that don't depend on the layout, and recorded checkpoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddlenlp.trainer import Trainer, TrainerCallback
+from paddlenlp.utils.batch_sampler import DistributedBatchSampler
+
+from paddle_fp4.cli import checkpoints
+from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
+
+
+def wait_for_ranks() -> None:
+    if paddle.distributed.get_world_size() > 1:
+        paddle.distributed.barrier()
+
+
+class RunTrainer(Trainer):
+    run_record: dict[str, Any]  # What each checkpoint says of its run.
+
+    def _get_train_sampler(self) -> Any:
+        """Takes windows in order, as they are already random. The stock shuffle differs with the ranks."""
+        args = self.args
+        return DistributedBatchSampler(
+            self.train_dataset, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
+        )
+
+    def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        if not self.control.should_save:
+            return super()._maybe_log_save_evaluate(*arguments, **options)
+        checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        is_first = paddle.distributed.get_rank() == 0
+        if is_first:
+            checkpoints.begin(checkpoint)
+        wait_for_ranks()
+        super()._maybe_log_save_evaluate(*arguments, **options)
+        wait_for_ranks()
+        if is_first:
+            checkpoints.finish(checkpoint, self.run_record)
+            super()._rotate_checkpoints(use_mtime=True, output_dir=self.args.output_dir)
+
+    def _rotate_checkpoints(self, *_: Any, **__: Any) -> None:
+        """The stock Trainer would delete the last whole checkpoint while other ranks still write the next."""
+
+
+class TokenMean(TrainerCallback):
+    """Weighs each micro-batch's loss by its targets, so that the Trainer's mean of them is over tokens."""
+
+    def __init__(self, model: Any, windows: Windows, held_out: Windows, batch: int) -> None:
+        self._windows, self._batch = windows, batch
+        self._held_out_mean = held_out.count_targets(0, len(held_out)) / len(held_out)
+        self._window_mean = self._held_out_mean  # Targets a window, in the step or the evaluation under way.
+        self.step_targets = 0
+        # A pipeline holds a list of them.
+        for criterion in getattr(model, "_loss_fn", None) or [model.criterion]:
+            criterion.register_forward_post_hook(self._weigh)
+
+    def _weigh(self, _: Any, inputs: tuple[paddle.Tensor, ...], loss: paddle.Tensor) -> paddle.Tensor:
+        labels = inputs[1]
+        return loss * ((labels != IGNORED).astype("float32").sum() / (len(labels) * self._window_mean))
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        first = state.global_step * self._batch
+        self.step_targets = self._windows.count_targets(first, first + self._batch)
+        self._window_mean = self.step_targets / self._batch
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._window_mean = self._held_out_mean
