@@ -1,6 +1,7 @@
 """Show the device, the Paddle build, the kernels and backends in use, and why the others are not.
 
-It also checks one quantized layer against Paddle's own, and exits with 1 if something is wrong.
+It also checks one quantized layer against Paddle's own, warns of settings that would have no effect,
+and exits with 1 if something is wrong.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
 from paddle_fp4.core import flags
+from paddle_fp4.nlp import config, startup
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.version import __version__
 
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 _DISTRIBUTIONS = ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "paddleformers")
 
 
@@ -34,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {
         "versions": _versions(),
-        "flags": {name: os.environ[name] for name in flags.FLAGS if name in os.environ},
+        "flags": {name: os.environ[name] for name in (*flags.FLAGS, _CONNECTIONS) if name in os.environ},
+        "startup_hook": startup.state(),
         "problems": [],
     }
     try:
@@ -44,6 +48,7 @@ def execute(args: argparse.Namespace) -> int:
         report["problems"].append(" ".join(str(error).split()))
     if {"paddlepaddle", "paddlepaddle-gpu"} <= report["versions"].keys():
         report["problems"].append("Two Paddle builds overwrite each other. Uninstall both, then install one.")
+    report["warnings"], report["notes"] = _warnings(report), _notes(report)
     if args.json:
         display.print_json(report)
     else:
@@ -59,8 +64,46 @@ def _versions() -> dict[str, str]:
     return versions
 
 
+def _warnings(report: dict[str, Any]) -> list[str]:
+    """Settings that are valid, but won't do what their user expects."""
+    warnings = []
+    # PaddleNLP reads the NPU flags itself.
+    ours = [name for name in report["flags"] if name.startswith(("FLAGS_FP4_", "MSAMP_"))]
+    if ours and report["startup_hook"] != "enabled":
+        warnings.append(
+            f"A stock PaddleNLP script won't read {', '.join(ours)}, since the start-up hook is off. "
+            "Run `paddle-fp4 enable`, or start the script with `paddle-fp4 run`."
+        )
+    if ours and "recipe" in report and config.requested_recipe() is None:
+        warnings.append(
+            "No flag selects a recipe, so a script's Trainer quantizes nothing unless its config does. "
+            "Set FLAGS_FP4_RECIPE."
+        )
+    if _is_on_gpu(report) and report["flags"].get(_CONNECTIONS, "").strip() != "1":
+        warnings.append(
+            f"{_CONNECTIONS} is not 1, so a GEMM may take every multiprocessor before the collective "
+            f"that should overlap with it. For tensor parallelism, set {_CONNECTIONS}=1."
+        )
+    return warnings
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    if not _is_on_gpu(report) or (flags.read("FLAGS_FP4_COMM") or "auto") != "auto":
+        return []
+    return [
+        "On GPUs the backend auto is not fused: it runs one GEMM and one NCCL collective. Choose peer "
+        "(fp4_comm) when a tensor-parallel group is within one host, and check the gain with "
+        "`paddle-fp4 bench --nproc 2 --backends collective,peer`. peer has never run on a GPU."
+    ]
+
+
+def _is_on_gpu(report: dict[str, Any]) -> bool:
+    return report.get("device", "").startswith("gpu")
+
+
 def _describe(report: dict[str, Any]) -> str:
     setup = report["versions"] | {key: report[key] for key in ("build", "device", "recipe") if key in report}
+    setup["start-up hook"] = report["startup_hook"]
     sections = {"setup": setup | report["flags"], "kernels": report.get("kernels", {})}
     sections["backend"] = {
         name: why_not or "available" for name, why_not in report.get("backends", {}).items()
@@ -70,5 +113,6 @@ def _describe(report: dict[str, Any]) -> str:
         parts.append(
             f"An FP4 layer's output is at {report['self_test_snr_db']:.1f} dB SNR against Paddle's own."
         )
+    parts += [*report["notes"], *(f"WARNING: {warning}" for warning in report["warnings"])]
     parts.append("\n".join(f"PROBLEM: {problem}" for problem in report["problems"]) or "No problems found.")
     return "\n\n".join(parts)
