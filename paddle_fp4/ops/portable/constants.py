@@ -37,9 +37,15 @@ def whole(value: int, dtype: str = "int32") -> Tensor:
     return paddle.full([], value, dtype)
 
 
-@kept_on_device
-def progression(count: int, step: int = 1, start: int = 0) -> Tensor:
-    """Return int64 [count, 1]."""
+def _progression(count: int, step: int, start: int) -> Tensor:
     if count == 0:
         return paddle.zeros([0, 1], "int64")
     return paddle.arange(start, start + count * step, step, dtype="int64").reshape([count, 1])
+
+
+_kept_progression = kept_on_device(_progression)
+
+
+def progression(count: int, step: int = 1, start: int = 0) -> Tensor:
+    """Return int64 [count, 1]. A long one is made anew: keeping it would cost more than it saves."""
+    return (_kept_progression if count <= 1 << 16 else _progression)(count, step, start)
