@@ -1,10 +1,126 @@
-// The kernels of the optimizer.
+// The kernels of the optimizer, and the arithmetic that they share.
+//
+// Gradients and first moments are kept as "blocks": e4m3 codes with a power-of-two scale for each 128
+// values, and zeros after the last value. A block that is not finite has zero codes and a NaN scale.
 #pragma once
 
 #include "kernels.h"
+#include "rounding.h"
 
 namespace fp4 {
 
-class OptimizerKernels {};
+constexpr int kBlockSize = 128;
+
+// Floats, or with `scales` the codes of blocks.
+template <typename Pointer, typename Scale>
+struct MaybeBlocks {
+  Typed<Pointer> values;
+  Scale* scales;
+};
+using Gradient = MaybeBlocks<const void*, const float>;
+
+struct AdamwRule {
+  float beta1, beta2;
+  float step_size, epsilon;  // both with the bias corrections in them
+  float decay;               // the share of the weight that the step takes away
+};
+
+// With blocks for the first moment the second is bf16, and otherwise both are f32. The weight is f32, or
+// bf16 beside blocks.
+struct AdamwArgs {
+  int64_t count;
+  Output weight;
+  Output rounded;  // the parameter, where `weight` is its master copy
+  Gradient gradient;
+  const float* factor;  // on the gradient; null for 1
+  MaybeBlocks<void*, float> moment1;
+  Output moment2;
+  AdamwRule rule;
+  uint32_t key;
+};
+
+// (values + the parts, in order) * alpha, summed in float32 and rounded stochastically.
+struct PackBlocksArgs {
+  int64_t count, blocks;  // of `values`, which may be absent, and of each part and the result
+  Input values;
+  int32_t parts;
+  const uint8_t* part_codes;
+  const float* part_scales;
+  float alpha;
+  bool flush;
+  uint32_t key;
+  uint8_t* codes;
+  float* scales;
+};
+
+class OptimizerKernels {
+ public:
+  virtual void adamw(const Context&, const AdamwArgs&) const = 0;
+  virtual void pack_blocks(const Context&, const PackBlocksArgs&) const = 0;
+  // The sum of squares of each block's worth of values, in an order that is the device's own but fixed.
+  virtual void block_squares(const Context&, Gradient, int64_t count, float* out) const = 0;
+
+ protected:
+  ~OptimizerKernels() = default;
+};
+
+// An element's 32 random bits serve its three roundings, each of which is decided by another byte first.
+FP4_INLINE uint32_t weight_noise(uint32_t noise) { return noise >> 16; }
+FP4_INLINE uint32_t moment2_noise(uint32_t noise) { return noise & 0xFFFFu; }
+FP4_INLINE uint32_t code_noise(uint32_t noise) { return noise >> 4 & 0xFFFFFu; }
+
+// The bf16 value is in the high half of the result.
+FP4_INLINE uint32_t stochastic_bf16(float value, uint32_t noise) {
+  return value != value ? kNanBits : to_bits(value) + noise;
+}
+
+// The smallest power of two that brings a block's amax within 448.
+struct BlockRange {
+  bool finite;
+  float scale, inverse;
+
+  FP4_INLINE explicit BlockRange(uint32_t amax_bits) {
+    // Between these limits every decoded value is a normal float.
+    const int32_t wanted = int32_t((amax_bits + 0x1FFFFFu) >> 23) - 127 - 8;
+    const int32_t exponent = wanted < -117 ? -117 : wanted;
+    finite = exponent <= 119;
+    scale = finite ? power_of_two(exponent) : quiet_nan();
+    inverse = power_of_two(-exponent);
+  }
+};
+
+// e4m3's subnormals are moved to [2^-7, 2^-6), where a float's top mantissa bits count them as well.
+constexpr uint32_t kCodeZeroBits = 120u << 23;
+
+// `flush` sends what is below the smallest code to zero. Now and then rounded up, so small a first moment
+// would be thousands of times the root of its second.
+FP4_INLINE uint32_t stochastic_code(float scaled, uint32_t noise, bool flush) {
+  const float size = magnitude(scaled), moved = size * 0.5f + 0x1p-7f;
+  const uint32_t bits = to_bits(size > moved ? size : moved) + (flush && size < 0x1p-9f ? 0 : noise);
+  return (bits - kCodeZeroBits) >> 20 | to_bits(scaled) >> 31 << 7;
+}
+
+FP4_INLINE float code_value(uint32_t code) {
+  const float moved = from_bits(((code & 0x7Fu) << 20) + kCodeZeroBits), small = moved + moved - 0x1p-6f;
+  return from_bits(to_bits(small < moved ? small : moved) | code >> 7 << 31);
+}
+
+// 1 / (sqrt(x) + epsilon) to 2e-5, by Newton's method from guesses made of the exponents. A GPU's exact
+// root and quotient would take more time than the step's memory traffic leaves, and its quick ones give
+// bits that no other device does.
+FP4_INLINE float inverse_root(float x, float epsilon) {
+  float guess = from_bits(0x5F375A86u - (to_bits(x) >> 1));
+  for (int i = 0; i < 2; ++i) guess *= 1.5f - 0.5f * x * guess * guess;
+  const float root = x * guess + epsilon;
+  guess = from_bits(0x7EF311C7u - to_bits(root));
+  for (int i = 0; i < 2; ++i) guess *= 2.f - root * guess;
+  return guess;
+}
+
+FP4_INLINE void advance(const AdamwRule& rule, float gradient, float& weight, float& first, float& second) {
+  first = rule.beta1 * first + (1.f - rule.beta1) * gradient;
+  second = rule.beta2 * second + (1.f - rule.beta2) * gradient * gradient;
+  weight -= rule.decay * weight + rule.step_size * (first * inverse_root(second, rule.epsilon));
+}
 
 }  // namespace fp4

@@ -1,0 +1,141 @@
+"""The optimizer's ops in plain Paddle operations, with the bits of include/optimizer.h."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.ops.portable.constants import real, whole
+from paddle_fp4.ops.portable.noise import rounding_noise
+from paddle_fp4.ops.portable.numbers import (
+    decode,
+    from_bits,
+    is_finite,
+    largest_magnitude,
+    narrow,
+    pad,
+    power_of_two,
+    to_bits,
+)
+
+BLOCK = 128
+
+
+def read_blocks(values: Tensor, scales: Tensor | None = None) -> Tensor:
+    """Return floats, or with `scales` the values of codes, as float32 rows of one block each."""
+    if scales is not None:
+        return decode("e4m3", values) * scales.unsqueeze(1)
+    return pad(values.astype("float32").flatten(), BLOCK, 0).reshape([-1, BLOCK])
+
+
+def trim(rows: Tensor, shape: list[int]) -> Tensor:
+    """Return the leading values of `rows` in `shape`."""
+    return rows.flatten()[: math.prod(shape)].reshape(shape).contiguous()
+
+
+def _noise(seed: int, salt: int, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the random bits of the weight, the second moment and the code."""
+    halves = rounding_noise(paddle.full([1], seed, "int64"), salt, 1, 2 * blocks * BLOCK)
+    halves = halves.astype("int32").reshape([blocks, BLOCK, 2])
+    low, high = halves[:, :, 0], halves[:, :, 1]
+    return high, low, (high & whole(0xFF)) * whole(1 << 12) + low // whole(1 << 4)
+
+
+def _write_blocks(rows: Tensor, noise: Tensor, flush: bool) -> tuple[Tensor, Tensor]:
+    amax = largest_magnitude(rows, 1)
+    finite = amax <= real(448 * 2.0**119)
+    bits = to_bits(paddle.where(finite, amax, real(0)))
+    exponent = paddle.maximum((bits + whole(0x1FFFFF)) // whole(1 << 23) - whole(135), whole(-117))
+    scaled = paddle.where(finite.unsqueeze(1), rows, real(0)) * power_of_two(whole(0) - exponent).unsqueeze(1)
+    size = scaled.abs()
+    if flush:
+        noise = paddle.where(size < real(2.0**-9), whole(0), noise)
+    moved = to_bits(paddle.maximum(size, size * real(0.5) + real(2.0**-7)))
+    sign = (to_bits(scaled) < whole(0)).astype("int32") * whole(128)
+    codes = (moved + noise - whole(120 << 23)) // whole(1 << 20) + sign
+    return codes.astype("uint8"), paddle.where(finite, power_of_two(exponent), real(math.nan))
+
+
+def _store(rows: Tensor, target: Tensor, noise: Tensor | None = None) -> None:
+    if noise is not None and target.dtype == paddle.bfloat16:
+        rounded = from_bits((to_bits(rows) + noise) & whole(-(1 << 16)))
+        rows = paddle.where(is_finite(rows.abs()), rounded, rows)
+    paddle.assign(narrow(trim(rows, target.shape), target.dtype), target)
+
+
+def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
+    guess = from_bits(whole(0x5F375A86) - to_bits(x) // whole(2))
+    for _ in range(2):
+        guess = guess * (real(1.5) - real(0.5) * x * guess * guess)
+    root = x * guess + paddle.full([], epsilon, "float32")
+    guess = from_bits(whole(0x7EF311C7) - to_bits(root))
+    for _ in range(2):
+        guess = guess * (real(2) - root * guess)
+    return guess
+
+
+def adamw(
+    weight: Tensor,
+    gradient: Tensor,
+    moment1: Tensor,
+    moment2: Tensor,
+    *,
+    master: Tensor | None = None,
+    gradient_scales: Tensor | None = None,
+    moment1_scales: Tensor | None = None,
+    factor: Tensor | None = None,
+    beta1: float,
+    beta2: float,
+    step_size: float,
+    epsilon: float,
+    decay: float,
+    seed: int,
+) -> dict[str, Tensor]:
+    values = read_blocks(weight if master is None else master)
+    gradient = read_blocks(gradient, gradient_scales)[: values.shape[0]]
+    if factor is not None:
+        gradient = gradient * factor
+    first = real(beta1) * read_blocks(moment1, moment1_scales) + (real(1) - real(beta1)) * gradient
+    second = real(beta2) * read_blocks(moment2) + (real(1) - real(beta2)) * gradient * gradient
+    decay, step_size = (paddle.full([], number, "float32") for number in (decay, step_size))
+    values = values - (decay * values + step_size * (first * _inverse_root(second, epsilon)))
+
+    weight_noise, moment2_noise, code_noise = _noise(seed, 0, values.shape[0])
+    _store(values, weight, weight_noise if master is None else None)
+    if master is not None:
+        _store(values, master)
+    _store(second, moment2, moment2_noise)
+    if moment1_scales is None:
+        _store(first, moment1)
+    else:
+        for new, old in zip(_write_blocks(first, code_noise, True), (moment1, moment1_scales), strict=True):
+            old.copy_(new, False)
+    return {}
+
+
+def pack_blocks(
+    values: Tensor | None = None,
+    addends: Tensor | None = None,
+    addend_scales: Tensor | None = None,
+    *,
+    blocks: int,
+    alpha: float = 1.0,
+    flush: bool = False,
+    seed: int = 0,
+    salt: int = 0,
+) -> dict[str, Tensor]:
+    total = (
+        paddle.zeros([blocks, BLOCK], "float32") if values is None else pad(read_blocks(values), blocks, 0)
+    )
+    if addends is not None:
+        for part in read_blocks(addends, addend_scales).reshape([-1, blocks, BLOCK]):
+            total = total + part
+    codes, scales = _write_blocks(total * real(alpha), _noise(seed, salt, blocks)[2], flush)
+    return {"codes": codes, "scales": scales}
+
+
+def block_squares(gradient: Tensor, gradient_scales: Tensor | None = None) -> dict[str, Tensor]:
+    rows = read_blocks(gradient, gradient_scales)
+    return {"out": (rows * rows).sum(1)}
