@@ -10,7 +10,8 @@ import paddle
 from paddle_fp4 import nn
 from paddle_fp4.compat.paddlenlp_layers import convert
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.nlp import checkpoint, config, record
+from paddle_fp4.core.settings import Settings
+from paddle_fp4.nlp import checkpoint, config, optimizer, record
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.library import Callback, logger
 from paddle_fp4.nlp.monitor import FP4Monitor
@@ -22,7 +23,7 @@ from paddle_fp4.nn.report import Report
 def prepare(trainer: Any, arguments: Any = None) -> Report | None:
     """Convert a new Trainer's model as `arguments`, an `FP4Arguments`, and the environment say.
 
-    Returns what became of each linear, or None if no flag asked for anything.
+    Returns what became of each linear, or None if no flag asked for a conversion.
     """
     if not isinstance(getattr(trainer, "model", None), paddle.nn.Layer) or not hasattr(
         trainer, "add_callback"
@@ -35,10 +36,14 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
     # Without a recipe, these ask for the fused communication alone.
     if recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
         recipe = Recipe.preset("off")
-    if recipe is None:
+    report = None if recipe is None else _convert(trainer, recipe, settings)
+    optimizer.install(trainer)
+    if report is None and not settings.optimizer:
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
-        return None
+    return report
 
+
+def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
     report = convert(trainer.model, recipe)
     logger().info(str(report))
     _check_some_converted(trainer.model, report)

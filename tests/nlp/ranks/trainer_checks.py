@@ -26,6 +26,7 @@ from paddlenlp.utils.log import logger
 import paddle_fp4 as fp4
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
+from paddle_fp4.optim import AdamW
 from tests.nlp.ranks import runs
 
 folder, only = Path(sys.argv[1]), sys.argv[2:]
@@ -68,6 +69,12 @@ def check_what_is_converted_without_a_recipe():
     assert prepare(new_trainer()) is None
     with config.exported({"npu_mc2": 1}):
         assert prepare(new_trainer()).recipe.name == "off"
+
+
+def check_the_optimizer_needs_no_recipe():
+    args = runs.arguments(folder, tensor_parallel_degree=2, max_steps=1)
+    run = runs.Run(sharded_llama, args, {"fp4_optimizer": 1})
+    assert run.report is None and isinstance(run.trainer.optimizer._inner_opt, AdamW)
 
 
 def check_a_foreign_forward_is_kept_and_reported():
