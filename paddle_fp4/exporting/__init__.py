@@ -74,18 +74,12 @@ def write(
     total = sum(len(linear.parts) for linear in model.linears.values())
     with folder.staged(target, overwrite) as staging:
         size = folder.write_weights(staging, batches())
-        config = {
-            key: value for key, value in model.config.items() if key not in ("dtype", "quantization_config")
-        }
-        config["torch_dtype"] = model.tensors[f"{architecture.prefix}.embed_tokens.weight"]().dtype.name
-        if quantization := exporter.quantization_config():
-            config["quantization_config"] = quantization
-        folder.write_json(staging / "config.json", config)
+        folder.write_json(staging / "config.json", _config(model, exporter))
         if generation := tokenizers.generation_config(model.folders):
             folder.write_json(staging / "generation_config.json", generation)
         if vocabulary:
             tokenizers.copy_tokenizer(vocabulary, staging)
-        elif config["vocab_size"] == 256:
+        elif model.config["vocab_size"] == 256:
             tokenizers.write_byte_tokenizer(staging)
         else:
             warnings.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
@@ -95,6 +89,19 @@ def write(
         "layers": dict(Counter(exporter.formats.values())),
         "notes": [*model.notes, *warnings, *exporter.notes()],
     }
+
+
+def _config(model: trained.Trained, exporter: Exporter) -> dict[str, Any]:
+    config = {
+        key: value for key, value in model.config.items() if key not in ("dtype", "quantization_config")
+    }
+    if {"nvfp4", "mxfp4"} & set(exporter.formats.values()):
+        # transformers unpacks 4-bit weights to bfloat16, and fails in a model of any other dtype.
+        config["torch_dtype"] = "bfloat16"
+    else:
+        config["torch_dtype"] = model.tensors[f"{model.architecture.prefix}.norm.weight"]().dtype.name
+    quantization = exporter.quantization_config()
+    return config | {"quantization_config": quantization} if quantization else config
 
 
 def _open(source: paddle.nn.Layer | Place, base: Place | None) -> trained.Trained:

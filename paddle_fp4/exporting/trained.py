@@ -103,7 +103,7 @@ def from_folder(name: str, base: str | None) -> Trained:
 
 
 def _started_from(run: Path) -> list[Path]:
-    settings = run / "settings.json"
+    settings = run / "run_config.json"
     start = files.read_config(settings).get("model_name_or_path") if settings.is_file() else None
     return [Path(start)] if start else []
 

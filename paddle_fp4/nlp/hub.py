@@ -62,8 +62,8 @@ def find_base(folder: Path, given: str | None) -> str | None:
     if not recorded:
         raise ConfigError(f"the adapter in {folder} does not record its base model. Give it with --base.")
     # `train` keeps a new model's base beside the adapter, and the two may have moved together.
-    beside = folder.parent / "base"
+    beside = folder.parent / "lora_base_model"
     try:
-        return find_model(str(beside) if Path(recorded).name == "base" and beside.is_dir() else recorded)
+        return find_model(str(beside) if Path(recorded).name == beside.name and beside.is_dir() else recorded)
     except ConfigError as error:
         raise ConfigError(f"the adapter's base model is lost, so give it with --base: {error}") from None

@@ -47,7 +47,7 @@ def test_merged_and_sharded_weights_come_back_as_trained(trained, tmp_path, save
 def test_an_adapter_on_fused_layers_is_merged(trained, tmp_path):
     root, tensors = trained
     for saved in ("model", "checkpoint-1"):
-        export(root / "lora" / saved, tmp_path / saved, base=root / "start")
+        export(root / "lora" / saved, tmp_path / saved)
     merged, from_shards = decode(tmp_path / "model"), decode(tmp_path / "checkpoint-1")
     for name, tensor in tensors.items():
         np.testing.assert_array_equal(from_shards[name], merged[name])
@@ -81,7 +81,7 @@ models.save_converted_model(root / "paddle", str(root / "start"))
 model = models.load_model(str(root / "paddle"), 16, fuse_attention_ffn=True)
 convert(model, "mxfp4", skip="o_proj")
 export(model, root / "whole")
-adapted = models.add_lora(model, 4, 0)
+adapted = models.add_lora(model, 4, 0, "")
 for name, parameter in adapted.state_dict().items():
     if name.endswith("o_proj.lora_B"):
         parameter.set_value(parameter + 1)
