@@ -1,34 +1,54 @@
-"""Show a model's loss under each recipe, and each layer's signal-to-noise ratio, worst first.
+"""Show what each recipe costs a model in loss, and which layers to keep unquantized.
 
-A layer's SNR compares its quantized product with the exact one, on the unquantized model's activations.
+Layers are ranked under the first recipe, by the loss that sparing them wins back for the FLOPs that it costs.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.cli.tasks.advice import place_of
 from paddle_fp4.nlp import hub
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,mxfp4,fp8"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder or Hugging Face name: Llama, Qwen2 or GPT")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a folder or Hugging Face name: Llama, Qwen2 or GPT, or a LoRA adapter"
+    )
+    parser.add_argument("--base", metavar="MODEL", help="an adapter's base model (default: as recorded)")
     parser.add_argument("--data", metavar="FILE", help="text (default: Python's language reference)")
     parser.add_argument("--recipes", default=_RECIPES, metavar="LIST", help="default: %(default)s")
     parser.add_argument(
         "--tokens", type=inputs.positive_int, metavar="N", help="from the text's start (default: 512)"
     )
     parser.add_argument(
-        "--top", type=inputs.positive_int, default=15, metavar="N", help="layers shown (default: 15)"
+        "--budget", type=_share, default=0.3, metavar="SHARE", help="of the FLOPs to spare (default: 0.3)"
     )
-    parser.add_argument("--plot", type=Path, metavar="PNG", help="save every layer's SNR as a picture")
+    parser.add_argument(
+        "--top", type=inputs.positive_int, default=5, metavar="N", help="blocks and layers shown (default: 5)"
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="PNG", help="save the loss by depth and kind as a picture"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace that picture if it exists")
     parser.add_argument("--json", action="store_true", help="print the result, with every layer, as JSON")
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share below 1, such as 0.3 or 30%")
+    return share
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -37,40 +57,91 @@ def execute(args: argparse.Namespace) -> None:
     ranks.require("paddlenlp", "nlp")
     inputs.check_plot_path(args.plot, args.overwrite)
     inputs.check_text(args.data)
-    request = {"model": hub.find_model(args.model), "data": args.data, "tokens": args.tokens}
-    result = ranks.run_task("inspection", request | {"variants": variants})
-    if variants:
-        first = next(iter(variants))
-        result["layers"].sort(key=lambda layer: _worst_first(layer["snr_db"][first]))
+    model = hub.find_model(args.model)
+    request = {"model": model, "base": hub.find_base(Path(model), args.base), "variants": variants}
+    result = ranks.run_task(
+        "inspection", request | {key: vars(args)[key] for key in ("data", "tokens", "budget")}
+    )
+    first, in_order = next(iter(variants), "off"), list(result["layers"])
+    result["layers"].sort(key=lambda layer: _worst_first(layer["snr_db"].get(first, 0)))
     if args.json:
         display.print_json(result)
     else:
-        print(_describe(result, args.top))
+        print(
+            "\n\n".join([*_losses(result), *_ranking(result, first, args.top), *_suggestion(result, first)])
+        )
     if args.plot:
-        snrs = {label: [layer["snr_db"][label] for layer in result["layers"]] for label in variants}
-        curves = {label: (range(len(v)), sorted(v, key=_worst_first)) for label, v in snrs.items()}
-        display.plot(args.plot, {"SNR of the output (dB)": curves}, "linear layers, worst first")
+        _plot(args.plot, in_order, first)
 
 
 def _worst_first(snr: float) -> float:
     return -math.inf if math.isnan(snr) else snr
 
 
-def _describe(result: dict[str, Any], top: int) -> str:
+def _losses(result: dict[str, Any]) -> list[str]:
     baseline = result["recipes"]["off"]["loss"]
     rows = [
         [label, f"{row['loss']:.3f}", f"{row['loss'] - baseline:+.3f}"]
         + [f"{row[key]:.1f}" if key in row else "-" for key in ("median_snr_db", "worst_snr_db")]
         for label, row in result["recipes"].items()
     ]
-    parts = [
-        f"Loss on {result['tokens']} tokens",
-        display.table(["recipe", "loss", "change", "median SNR (dB)", "worst SNR (dB)"], rows),
+    header = ["recipe", "loss", "change", "median SNR (dB)", "worst SNR (dB)"]
+    return [f"Loss on {result['tokens']} tokens", display.table(header, rows)]
+
+
+def _ranking(result: dict[str, Any], recipe: str, top: int) -> list[str]:
+    if "kinds" not in result:
+        return []
+
+    def table(title: str, groups: list[dict[str, Any]]) -> str:
+        shares = [(group["name"], group["loss_share"], group["flops_share"]) for group in groups]
+        rows = [[name, f"{loss:.1%}", f"{flops:.1%}", f"{loss / flops:.1f}"] for name, loss, flops in shares]
+        return display.table([title, "wins back", "FLOPs", "ratio"], rows)
+
+    layers = sorted(result["layers"], key=lambda layer: -layer["loss_share"] / layer["flops_share"])
+    return [
+        f"Under {recipe}: the share of the lost loss that sparing wins back (estimated), and its FLOPs",
+        table("kind", result["kinds"]),
+        table("block", result["blocks"][:top]),
+        table("layer", layers[:top]),
     ]
-    labels = list(result["recipes"])[1:]
-    if labels:
-        layers = result["layers"][:top]
-        rows = [[layer["name"], *(f"{layer['snr_db'][label]:.1f}" for label in labels)] for layer in layers]
-        parts += [f"SNR in dB: the worst {len(layers)} of {len(result['layers'])} layers under {labels[0]}"]
-        parts += [display.table(["layer", *labels], rows)]
-    return "\n\n".join(parts)
+
+
+def _suggestion(result: dict[str, Any], recipe: str) -> list[str]:
+    if "suggestion" not in result:
+        if "kinds" not in result:
+            return []
+        if result["recipes"][recipe]["loss"] <= result["recipes"]["off"]["loss"]:
+            return [f"{recipe} costs no loss on this text, so no layer needs sparing."]
+        return ["No further kind or block fits in the budget. Raise --budget."]
+    found = result["suggestion"]
+    off, before, after = (found["losses"][key] for key in ("off", "recipe", "suggestion"))
+    text = (
+        f"the next {found['tokens']} tokens" if found["unseen"] else "the same tokens (the text has no more)"
+    )
+    verdict = "They do not help there"
+    if before > max(off, after):
+        verdict = f"That wins back {(before - after) / (before - off):.0%} of the lost loss"
+    return [
+        f"These config lines leave {found['flops_share']:.1%} of the linears' FLOPs unquantized:",
+        "\n".join(f'  "{key}": {json.dumps(value)},' for key, value in found["keys"].items()),
+        f"On {text} the loss is {off:.3f} unquantized, {before:.3f} under {recipe} and {after:.3f} with "
+        f"these lines.\n{verdict}.",
+    ]
+
+
+def _plot(path: Path, layers: list[dict[str, Any]], recipe: str) -> None:
+    from matplotlib.colors import PowerNorm
+    from matplotlib.figure import Figure
+
+    cells = {place_of(layer["name"]): 100 * layer.get("loss_share", 0) for layer in layers}
+    blocks, kinds = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+    grid = [[cells[block, kind] for block in blocks] for kind in kinds]
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes = figure.subplots()
+    # A square root keeps the ordinary layers visible beside the few large ones.
+    image = axes.imshow(grid, aspect="auto", cmap="YlOrRd", norm=PowerNorm(0.5, vmin=0))
+    axes.set(xlabel="block", title=f"Where {recipe} loses", yticks=range(len(kinds)), yticklabels=kinds)
+    axes.locator_params("x", integer=True)
+    figure.colorbar(image, label="share of the lost loss (%)")
+    display.save(figure, path)

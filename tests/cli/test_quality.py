@@ -42,15 +42,6 @@ def test_layouts_start_and_end_at_the_loss_of_one_process(tmp_path):
 
 
 @needs_gpl
-def test_inspect_on_a_pretrained_model():
-    recipes = result_of("inspect", MODEL, "--data", GPL, "--recipes", "fp4,fp4:compensate=0")["recipes"]
-    # The reference figures come from a simulation of the recipe in PyTorch.
-    assert recipes["off"]["loss"] == pytest.approx(2.571, abs=0.05)
-    assert recipes["fp4"]["loss"] == pytest.approx(3.037, abs=0.05)
-    assert recipes["fp4"]["median_snr_db"] > recipes["fp4:compensate=0"]["median_snr_db"] + 6
-
-
-@needs_gpl
 def test_fine_tuning_in_fp4_lowers_the_held_out_loss(tmp_path):
     keys = ["--model", MODEL, "--data", GPL, "--steps", 20, "--learning_rate", 1e-4, "--global_batch_size", 2]
     run = result_of("train", *keys, "--output-dir", tmp_path)

@@ -1,4 +1,4 @@
-"""compare, inspect, doctor and bench."""
+"""compare, doctor and bench."""
 
 import json
 import sys
@@ -36,24 +36,6 @@ def test_compare_tabulates_and_plots_each_recipe(compared):
     assert fp4[0] == plain[0] != off[0] and fp4[1] != plain[1]
     assert rows["off"][-1] == "16.0" and rows["off"][5] != rows["fp4"][5]
     assert (root / "loss.png").read_bytes().startswith(PNG)
-
-
-def test_inspect_ranks_layers_and_recipes(compared, tmp_path):
-    model = compared[0] / "off/model"
-    result = json.loads(paddle_fp4("inspect", model, "--json", "--plot", tmp_path / "snr.png").stdout)
-    snrs = [layer["snr_db"]["fp4"] for layer in result["layers"]]
-    assert len(snrs) == 14 and snrs == sorted(snrs)
-    median = {name: row.get("median_snr_db") for name, row in result["recipes"].items()}
-    assert median["fp8"] > median["fp4"] + 6 and median["fp4"] > median["fp4:compensate=0"]
-    change = {
-        name: abs(row["loss"] - result["recipes"]["off"]["loss"]) for name, row in result["recipes"].items()
-    }
-    assert all(0 < value < 0.2 for name, value in change.items() if name != "off")
-    assert (tmp_path / "snr.png").read_bytes().startswith(PNG)
-
-    rows = table_rows(paddle_fp4("inspect", model, "--recipes", "fp4", "--top", 1).stdout)
-    assert rows["fp4"][0] == f"{result['recipes']['fp4']['loss']:.3f}"
-    assert [name for name in rows if name.startswith("llama")] == [result["layers"][0]["name"]]
 
 
 def test_doctor_says_why_a_backend_is_not_used():

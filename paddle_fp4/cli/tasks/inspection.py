@@ -1,65 +1,140 @@
-"""One forward pass a recipe for the loss, and one unquantized pass for every layer's SNR."""
+"""Measures the loss under each recipe, traces the first one's to the layers, and tries what it suggests."""
 
 from __future__ import annotations
 
-import functools
+import logging
 import statistics
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
 import paddle_fp4 as fp4
 from paddle_fp4.cli import inputs
-from paddle_fp4.cli.tasks import corpus, models
+from paddle_fp4.cli.tasks import advice, corpus, models, sensitivity
 from paddle_fp4.cli.worker import Worker
-from paddle_fp4.nlp import quality
+from paddle_fp4.core.recipe import PRESETS, Recipe
+from paddle_fp4.core.selection import Selection
+from paddle_fp4.nlp import config
 from paddle_fp4.nlp.errors import ConfigError
 
 _DEFAULT_TOKENS = 512
+_OFF = PRESETS["off"]
+_EVERY_LAYER = {f"fp4_{key}": "" for key in ("skip", "keep_first", "keep_last", "overrides")}
 
 
-@paddle.no_grad()
+class _Subject:
+    """The model, whose linears can take any recipe."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        for parameter in model.parameters():
+            parameter.stop_gradient = True
+        # Unfused, each linear runs its own hooks.
+        with config.exported(_EVERY_LAYER | {"fp4_fuse": False}):
+            names = fp4.convert(model, "off").converted
+        by_name = dict(model.named_sublayers())
+        self.layers = {name: by_name[name] for name in names}
+        model.eval()
+
+    def recipes(self, flags: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
+        """Each layer's recipe under these flags, and warnings of patterns that do nothing."""
+        with config.exported(flags):
+            selection = Selection(inputs.recipe_of({})).with_settings(config.current())
+        choices = selection.choose(self.layers)
+        return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings(choices)
+
+    @paddle.no_grad()
+    def loss(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> float:
+        for name, layer in self.layers.items():
+            layer.configure(recipes.get(name, _OFF))
+        return sensitivity.predict(self.model, window)[1]
+
+
 def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     worker.progress("loading the model")
-    folder = request["model"]
+    window, unseen = _read_windows(request)
+    subject = _Subject(_load(request["model"], request["base"], window.shape[1], worker.scratch))
+    variants = {}
+    for label, flags in request["variants"].items():
+        variants[label], idle = subject.recipes(flags)
+        for warning in idle:
+            logging.getLogger("paddle_fp4").warning(warning)
+    baseline, snrs, harms = sensitivity.trace(
+        subject.model, subject.layers, window, variants, worker.progress
+    )
+    rows: dict[str, dict[str, float]] = {"off": {"loss": baseline}}
+    for label, recipes in variants.items():
+        rows[label] = {"loss": subject.loss(window, recipes)}
+        if values := [snrs[name][label] for name, recipe in recipes.items() if recipe != _OFF]:
+            rows[label] |= {"median_snr_db": statistics.median(values), "worst_snr_db": min(values)}
+        worker.progress("loss under recipe", len(rows) - 1, len(variants), label)
+    layers = [{"name": name, "snr_db": snrs[name]} for name in subject.layers]
+    result: dict[str, Any] = {"tokens": window.shape[1], "recipes": rows, "layers": layers}
+    if not sum(harms.values()) > 0:
+        return result
+
+    first = next(iter(variants))
+    sizes = {name: int(np.prod(layer.weight.shape)) for name, layer in subject.layers.items()}
+    ledger = advice.Ledger(harms, sizes)
+    for layer in layers:
+        layer |= ledger.shares([layer["name"]])
+    result |= {"kinds": ledger.ranked(ledger.kinds), "blocks": ledger.ranked(ledger.blocks)}
+    if rows[first]["loss"] > baseline:
+        worker.progress("trying the suggestion")
+        spared = {name for name, recipe in variants[first].items() if recipe == _OFF}
+        with config.exported(request["variants"][first]):
+            keys = request["variants"][first] | ledger.suggest(spared, request["budget"], config.current())
+        suggested, _ = subject.recipes(keys)
+        if suggested != variants[first]:
+            trial = window if unseen is None else unseen
+            tried = {"off": {}, "recipe": variants[first], "suggestion": suggested}
+            result["suggestion"] = {
+                "keys": advice.config_keys(keys),
+                "flops_share": ledger.shares([n for n in suggested if suggested[n] == _OFF])["flops_share"],
+                "tokens": trial.shape[1],
+                "unseen": unseen is not None,
+                "losses": {key: subject.loss(trial, recipes) for key, recipes in tried.items()},
+            }
+    return result
+
+
+def _read_windows(request: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The text's start, and as many tokens after it if there are enough."""
+    folder = request["base"] or request["model"]
     wanted = request["tokens"] or min(
         _DEFAULT_TOKENS, models.read_model_config(folder).max_position_embeddings
     )
-    text = corpus.tokenize(inputs.read_passages(request["data"]), models.load_encoder(folder), wanted)
-    tokens, targets = paddle.to_tensor(text.window(0, wanted))
-    if tokens.shape[0] < 2 or not (targets[1:] != corpus.IGNORED).any():
+    text = corpus.tokenize(inputs.read_passages(request["data"]), models.load_encoder(folder), 2 * wanted)
+    first, second = text.window(0, wanted), text.window(wanted, 2 * wanted)
+    targets, unseen = (np.count_nonzero(window[1, 1:] != corpus.IGNORED) for window in (first, second))
+    if not targets:
         raise ConfigError(
-            f"nothing to predict in {tokens.shape[0]} token(s). Give more text, or raise --tokens."
+            f"nothing to predict in {first.shape[1]} token(s). Give more text, or raise --tokens."
         )
-    if models.has_torch_weights(folder):
-        models.save_converted_model(worker.scratch / "model", folder)
-        folder = str(worker.scratch / "model")
-    model = models.load_model(folder, tokens.shape[0])
+    return first, second if 4 * unseen >= targets else None
 
-    def loss() -> float:
-        model.eval()
-        output = model(tokens[None], return_dict=True).logits
-        return paddle.nn.functional.cross_entropy(
-            output[0, :-1], targets[1:], ignore_index=corpus.IGNORED
-        ).item()
 
-    recipes = {label: inputs.recipe_of(flags) for label, flags in request["variants"].items()}
-    names = fp4.convert(model, "off").converted
-    layers: list[dict[str, Any]] = []
+def _load(folder: str, base: str | None, length: int, scratch: Path) -> Any:
+    weights = base or folder
+    if any(Path(folder).glob("*.[tp]p[0-9]*.pdparams")):
+        raise ConfigError(
+            f"{folder} is split over ranks. Give the run's merged model, or `export --recipe off`."
+        )
+    if models.has_torch_weights(weights):
+        models.save_converted_model(scratch / "model", weights)
+        weights = str(scratch / "model")
+    if base is None:
+        return models.load_model(weights, length)
+    from paddlenlp.peft import LoRAConfig, LoRAModel
 
-    def measure(name: str, layer: Any, arguments: tuple[paddle.Tensor, ...]) -> None:
-        snrs = quality.output_snrs(arguments[0], layer.weight, list(recipes.values()))
-        layers.append({"name": name, "snr_db": dict(zip(recipes, snrs, strict=True))})
-        worker.progress("SNR of layer", len(layers), len(names))
-
-    by_name = dict(model.named_sublayers())
-    hooks = [by_name[name].register_forward_pre_hook(functools.partial(measure, name)) for name in names]
-    rows: dict[str, dict[str, float]] = {"off": {"loss": loss()}}
-    for hook in hooks:
-        hook.remove()
-    for label, recipe in recipes.items():
-        fp4.convert(model, recipe)
-        snrs = [layer["snr_db"][label] for layer in layers]
-        rows[label] = {"loss": loss(), "median_snr_db": statistics.median(snrs), "worst_snr_db": min(snrs)}
-        worker.progress("loss under recipe", len(rows) - 1, len(recipes), label)
-    return {"tokens": tokens.shape[0], "recipes": rows, "layers": layers}
+    # The adapter's layers are those of the model as it was trained, which may have been fused.
+    trained = models.read_model_config(folder if Path(folder, "config.json").is_file() else base)
+    fused = {key: getattr(trained, key, False) for key in ("fuse_attention_qkv", "fuse_attention_ffn")}
+    lora = LoRAConfig.from_pretrained(folder)
+    lora.dtype = "float32"
+    return LoRAModel.from_pretrained(
+        models.load_model(weights, length, **fused), folder, lora_config=lora
+    ).model
