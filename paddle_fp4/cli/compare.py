@@ -67,7 +67,7 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
         kept = summary["saved_bytes"]
         row += [f"{summary['tokens_per_second']:,.0f}", display.size(kept)]
         row += [f"{kept / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
-        rows.append([*row, f"{summary['bytes_per_parameter']['total']:.1f}"])
+        rows.append([*row, f"{summary['bytes_per_parameter']:.1f}"])
     return display.table(header, rows)
 
 

@@ -57,8 +57,6 @@ def describe(summary: dict[str, Any]) -> str:
     recipe += " of the first stage" if "pipeline" in degrees else ""
     options = ", ".join(f"{key}={value}" for key, value in summary["options"].items())
     steps, before = summary["loss_steps"], summary.get("held_out_loss_before")
-    held = summary["bytes_per_parameter"]
-    parts = ", ".join(f"{part} {size:.1f}" for part, size in held.items() if part != "total")
     rows = {
         "model": model,
         "device": ", ".join([summary["device"], *(f"{kind} parallel {n}" for kind, n in degrees.items())]),
@@ -71,7 +69,7 @@ def describe(summary: dict[str, Any]) -> str:
             summary["saved_bytes"], "unconverted", summary["saved_unconverted_bytes"]
         ),
         "gathered a step": _beside(summary["gathered_bytes"], "bf16", summary["gathered_bf16_bytes"]),
-        "bytes a parameter": f"{held['total']:.1f} ({parts})",
+        "bytes a parameter": f"{summary['bytes_per_parameter']:.1f} (weight, gradient and optimizer state)",
         "results": summary["output_dir"],
     }
     return "\n".join(f"{name:<19}{value}" for name, value in rows.items())

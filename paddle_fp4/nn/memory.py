@@ -41,12 +41,12 @@ def measure_kept(model: paddle.nn.Layer, forward: Callable[[], Output]) -> tuple
 
     with _outermost(saved_tensors_hooks(pack, lambda kept: kept.tensor)) as recompute_inputs:
         output = forward()
-    own = storages([*model.parameters(), *model.buffers()])
-    held = storages([*(kept.tensor for kept in saved), *recompute_inputs])
+    own = _storages([*model.parameters(), *model.buffers()])
+    held = _storages([*(kept.tensor for kept in saved), *recompute_inputs])
     return output, sum(size for address, size in held.items() if address not in own)
 
 
-def storages(values: Iterable[Any]) -> dict[int, int]:
+def _storages(values: Iterable[Any]) -> dict[int, int]:
     """The size in bytes of each distinct storage behind the tensors among `values`, by its address."""
     tensors = (x for x in values if isinstance(x, Tensor) and x._is_initialized())
     return {x.data_ptr() - x._offset(): x._holder_size() for x in tensors}

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from paddle_fp4.cli.train import describe
 from paddle_fp4.core.flags import RECIPES
 from tests.cli.commands import metrics, train_all
 
@@ -62,6 +63,7 @@ def one(tmp_path_factory):
     root = tmp_path_factory.mktemp("one")
     runs = EACH_MODEL | save_and_resume(root, ["fp8", "nvfp4", "frozen"])
     runs |= {"sft": OFF, "sft-accumulate": OFF | ACCUMULATE | {"logging_steps": 3}}
+    runs["lean"] = {"fp4_optimizer": True, "fp4_weight_gradient": "fp8", "max_steps": 1}
     runs["refused-heads"] = runs["fp8-resumed"] | {"num_attention_heads": 2}
     runs["tuned"] = {"lora": True, "model_name_or_path": str(root / "llama-off/model"), "max_steps": 1}
     return train_all(root, runs)
@@ -72,6 +74,7 @@ def two(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
     tensor_only = {f"tensor-{name}": keys | {"sequence_parallel": False} for name, keys in EACH_MODEL.items()}
     runs = EACH_MODEL | tensor_only | {"accumulate": ACCUMULATE} | SWITCHES | BACKENDS
+    runs["peer"] = runs["peer"] | {"save_steps": 2, "save_total_limit": 1}
     return train_all(root, runs | save_and_resume(root, SAVED), nproc=2)
 
 
@@ -141,11 +144,16 @@ def test_parameters_are_counted_before_they_are_packed(one):
     frozen, whole = one["frozen-saved"], one["llama-off"]
     assert (frozen["parameters"], frozen["trainable_parameters"]) == (base + adapters, adapters)
     assert whole["parameters"] == whole["trainable_parameters"] == base
-    expected = {"weights": 4, "gradients": 4, "optimizer": 8, "total": 16}
-    assert whole["bytes_per_parameter"] == pytest.approx(expected, abs=0.01)
-    packed = (14 * 256 * 256 / 2 + 4 * (base + adapters - 14 * 256 * 256)) / (base + adapters)
-    assert frozen["bytes_per_parameter"]["weights"] == pytest.approx(packed, rel=0.02)
+    assert "1.1M parameters, 57,344 of them trained" in describe(frozen)
     assert (frozen["loss_steps"], one["frozen-resumed"]["loss_steps"]) == (4, 2)
+
+
+def test_the_bytes_a_parameter_follow_the_optimizer(one):
+    assert one["llama-off"]["bytes_per_parameter"] == pytest.approx(4 + 4 + 4 + 4, abs=0.01)
+    # The embedding and the head, an eighth of the weights, keep fp32 gradients. Each 128 values have a scale.
+    fp8 = 1 + 4 / 128
+    expected = 4 + (7 * fp8 + 4) / 8 + fp8 + 2
+    assert one["lean"]["bytes_per_parameter"] == pytest.approx(expected, abs=0.02)
 
 
 def test_an_adapter_names_its_base_model(one):
@@ -176,6 +184,18 @@ def test_a_resumed_run_equals_the_unbroken_one(one, two, four):
     for runs in (one, two, four):
         for name in (name.removesuffix("-saved") for name in runs if name.endswith("-saved")):
             assert runs[f"{name}-resumed"]["losses"] == runs[f"{name}-saved"]["losses"][2:], name
+
+
+def test_older_checkpoints_give_way_to_a_whole_one(two):
+    (kept,) = Path(two["peer"]["output_dir"]).glob("checkpoint-*")
+    files = json.loads((kept / "run_record.json").read_text())["files"]
+    assert kept.name == "checkpoint-4" and len(files) == len(list(kept.iterdir())) - 1
+    assert (
+        "fp4_state.rank1of2.npz"
+        in json.loads(Path(two["fp8-saved"]["output_dir"], "checkpoint-2/run_record.json").read_text())[
+            "files"
+        ]
+    )
 
 
 def test_lora_on_a_packed_weight_equals_lora_on_the_whole_one(one, two):

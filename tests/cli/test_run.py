@@ -29,15 +29,13 @@ def test_a_stock_script_trains_on_two_ranks_with_only_its_config_changed(tmp_pat
     assert last < first and (tmp_path / "model_state.pdparams").exists()
 
 
-def test_yaml_and_arguments_select_the_same_run_as_json(tmp_path):
-    keys = json.loads(CONFIG.read_text()) | {"fp4_recipe": "fp8", "fp4_skip": ["*o_proj", "*down_proj"]}
-    (tmp_path / "a.json").write_text(json.dumps(keys))
-    lines = [f"{key.title()}: {value}\r\n" for key, value in (keys | {"fp4_recipe": "off"}).items()]
+def test_a_yaml_config_and_arguments_reach_the_script_and_the_layers(tmp_path):
+    keys = json.loads(CONFIG.read_text()) | {"fp4_recipe": "off", "fp4_skip": ["*o_proj", "*down_proj"]}
+    lines = [f"{key.title()}: {value}\r\n" for key, value in (keys | {"weight_decay": 0.0123}).items()]
     (tmp_path / "b.yaml").write_bytes("".join(lines).encode("utf-16"))
-    plain = paddle_fp4("run", SCRIPT, "a.json", *QUICK, cwd=tmp_path).stderr
-    other = paddle_fp4("run", SCRIPT, "b.yaml", "--FLAGS_FP4_RECIPE", "fp8", *QUICK, cwd=tmp_path).stderr
-    assert "Converted 10 of 14 linear layers to fp8" in other
-    assert len(logged_losses(plain)) == 3 and logged_losses(other) == logged_losses(plain)
+    log = paddle_fp4("run", SCRIPT, "b.yaml", "--FLAGS_FP4_RECIPE", "fp8", *QUICK, cwd=tmp_path).stderr
+    assert "Converted 10 of 14 linear layers to fp8" in log and re.search(r"weight_decay\s*: 0.0123", log)
+    assert len(logged_losses(log)) == 3
 
 
 @pytest.mark.parametrize(

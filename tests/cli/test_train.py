@@ -43,6 +43,9 @@ def clean(tmp_path_factory):
         "fp4_recipe": "fp4",
         "fp4_dge": False,
         "fp4_skip": "o_porj",
+        "fp4_overrides": {"down_proj": "fp8"},
+        "fp4_switch_step": 0.75,
+        "fp4_switch_recipe": "off",
         "recompute": True,
         "save_steps": 2,
         "data": "text.txt",
@@ -63,9 +66,9 @@ def test_a_run_shows_progress_and_ends_with_a_summary(clean):
         "tokens a second",
         "gathered a step",
         "(unconverted: ",
-        "(fp4_dge=False, fp4_skip=o_porj)",
+        "fp4_dge=False, fp4_skip=o_porj",
         "(mean of the last 4 steps)",
-        "16.0 (weights 4.0, gradients 4.0, optimizer 8.0)",
+        "bytes a parameter  16.0",
     ):
         assert words in done.stdout
     assert f"{sum(losses(root / 'out')) / 4:.4f} at step 4" in done.stdout
@@ -92,6 +95,9 @@ def test_files_as_people_save_them_give_the_same_run_over_an_earlier_one(clean, 
         "FLAGS_fp4_Recipe": "FP4",
         "FP4_DGE": "Off",
         "Recompute": "True",
+        "fp4_overrides": "down_proj=fp8",
+        "fp4_switch_step": "75%",
+        "fp4_switch_recipe": "OFF",
         "data": folder / "mon texte.txt",
     }
     lines = [f'{key.upper()}: "{value}"\r\n' for key, value in (keys | {"max_steps": 9}).items()]
@@ -120,7 +126,10 @@ def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean,
     assert "passing over checkpoint-4: optimizer.tp01.pdopt is cut short" in done.stderr
     assert "step 3/4" in done.stderr and "step 1/4" not in done.stderr
     assert losses(out) == losses(clean[0] / "out")
-    assert json.loads(done.stdout)["options"] == {"fp4_dge": "False", "fp4_skip": "o_porj"}
+    assert (
+        json.loads(done.stdout)["options"]
+        == json.loads((clean[0] / "out/summary.json").read_text())["options"]
+    )
     assert checkpoints.fault(out / "checkpoint-4") is None
 
 
@@ -239,7 +248,14 @@ def test_yaml_numbers_and_names_are_taken_as_written(planned, tmp_path, monkeypa
 
 def test_a_runs_recorded_config_repeats_it(clean, planned, tmp_path):
     job, _ = planned("train", clean[0] / "out/run_config.json", "--output-dir", tmp_path / "again")
-    assert job["nproc"] == 2 and list(job["flags"].values()) == ["fp4", "False", "o_porj"]
+    assert job["nproc"] == 2 and list(job["flags"].values()) == [
+        "fp4",
+        "False",
+        "o_porj",
+        '{"down_proj": "fp8"}',
+        "0.75",
+        "off",
+    ]
     assert job["settings"].items() >= (SMALL | {"data": str(clean[0] / "text.txt"), "seed": 42}).items()
 
 
