@@ -31,12 +31,12 @@ class Footprint(TrainerCallback):
         model, forward = self._model, self._model.forward
 
         def measured_once(*arguments: Any, **options: Any) -> Any:
-            model.forward = forward
+            vars(model)["forward"] = forward
             output, self.figures["saved_bytes"] = measure_kept(model, lambda: forward(*arguments, **options))
             return output
 
-        # A pipeline calls `forward` itself, so no hook would run.
-        model.forward = measured_once
+        # A pipeline calls `forward` itself, so no hook would run. PaddleNLP's `setattr` would rewrap it.
+        vars(model)["forward"] = measured_once
         meter.reset()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
