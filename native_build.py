@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -70,24 +71,40 @@ def cutlass_includes() -> list[str]:
     return [f"-I{source / 'include'}", f"-I{source / 'tools/util/include'}"]
 
 
+def nvcc_release(nvcc: str) -> tuple[int, int]:
+    text = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    if not (found := re.search(r"release (\d+)\.(\d+)", text)):
+        sys.exit(f"`{nvcc} --version` names no release. Mend the toolkit, or set PADDLE_FP4_BUILD_CUDA=0.")
+    return int(found[1]), int(found[2])
+
+
 def cuda_library(nvcc: str) -> Library:
-    hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
+    release = nvcc_release(nvcc)
+    named = f"{nvcc} is CUDA {release[0]}.{release[1]}"
+    if release < (11, 8):
+        sys.exit(f"{named}, and the kernels need 11.8 or later. Upgrade it, or set PADDLE_FP4_BUILD_CUDA=0.")
+    sources = find("cuda/*.cu", "peer/*.cu")
     ampere_and_later = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
+    hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
+    common = [*COMMON, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    if release < (12, 0):
+        print(
+            f"warning: {named}, so the kernels are built for sm_80 only. A Hopper GPU runs them with the "
+            "16-bit GEMM; for its FP8 GEMM, install with CUDA 12 or later.",
+            file=sys.stderr,
+        )
+        sources = [source for source in sources if not source.stem.endswith("_sm90")]
+        hopper = []
+        common.append("-DFP4_WITHOUT_HOPPER")
 
     def compile_command(source: Path) -> list[str]:
         targets = hopper if source.stem.endswith("_sm90") else ampere_and_later + hopper
         arithmetic = cutlass_includes() if source.stem.startswith("gemm") else ["--fmad=false"]
-        host = "-Xcompiler=-fPIC,-fvisibility=hidden"
-        return [nvcc, *COMMON, "--expt-relaxed-constexpr", host, *targets, *arithmetic]
+        return [nvcc, *common, *targets, *arithmetic]
 
-    link = [
-        nvcc,
-        "-shared",
-        "-cudart=static",
-        *hopper,
-        f"-Xlinker=--version-script={SOURCES / 'exports.map'}",
-    ]
-    return Library("cuda", find("cuda/*.cu", "peer/*.cu"), compile_command, link)
+    link = [nvcc, "-shared", "-cudart=static", *(hopper or ampere_and_later)]
+    link.append(f"-Xlinker=--version-script={SOURCES / 'exports.map'}")
+    return Library("cuda", sources, compile_command, link)
 
 
 def libraries() -> list[Library]:

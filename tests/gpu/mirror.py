@@ -1,9 +1,15 @@
 """Ops that run each call on the CPU and on a device, and insist that the two agree."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 
 from tests.numpy_ops import NumpyOps
+
+# Hopper's epilogue multiplies a weight by its scale's reciprocal. That may move it by two steps of fp32,
+# and where DGE's slope is steepest, each step moves the slope by 2e-5 of itself.
+FAST_DGE_ERROR = 5e-5
 
 
 class Mirror(NumpyOps):
@@ -16,13 +22,21 @@ class Mirror(NumpyOps):
 
     def run(self, op, inputs, **options):
         self.calls += 1
-        wanted = super().run(op, inputs, **options)
+        # The device goes first, because a call in place changes the CPU's input.
         got = self.run_on_device(op, inputs, **options)
+        wanted = super().run(op, inputs, **options)
         given = {name: (array.dtype.name, array.shape) for name, array in inputs.items() if array is not None}
-        for name, expected in sort_outliers(wanted).items():
+        compared = wanted | ({"out": inputs["addend"]} if options.get("in_place") else {})
+        if "records" in wanted:
+            dense = super().run(op, inputs, **options | {"joined": False})
+            got, compared = (
+                outputs | {"records": without_padding(outputs["records"], dense)}
+                for outputs in (got, compared)
+            )
+        for name, expected in sort_outliers(compared, options).items():
             label = f"{name} of {op} with {given}, {options}"
             if op == "gemm":
-                assert_close(got[name], expected, self.gemm_tolerance(options), label)
+                assert_close(got[name], expected, self.gemm_tolerance(inputs, options), label)
             elif name == "column_sums":
                 assert_close(got[name], expected, 1e-5, label)
             else:
@@ -33,17 +47,32 @@ class Mirror(NumpyOps):
         placed = {name: self.other.upload(array) for name, array in inputs.items() if array is not None}
         outputs = self.other.run(op, placed, **options)
         self.other.check_margins()
-        return sort_outliers({name: self.other.download(array) for name, array in outputs.items()})
+        if options.get("in_place"):
+            outputs = {"out": placed["addend"]}
+        return sort_outliers({name: self.other.download(array) for name, array in outputs.items()}, options)
 
-    def gemm_tolerance(self, options):
+    def gemm_tolerance(self, inputs, options):
         # Rounding errors add up as a random walk. Hopper keeps about 13 fraction bits in FP8 sums.
         in_fp8 = self.other.has_fp8_sums and options.get("a_encoding") and options.get("b_encoding")
-        return 2.0 ** (-13 if in_fp8 else -21) * (8 + options["depth"] ** 0.5)
+        sums = 2.0 ** (-13 if in_fp8 else -21) * (8 + options["depth"] ** 0.5)
+        may_use_tma = options.get("a_encoding") or inputs["a"].dtype.name == "bfloat16"
+        return sums + (FAST_DGE_ERROR if may_use_tma and inputs.get("dge_weight") is not None else 0)
 
 
-def sort_outliers(outputs):
-    """A group's outliers may come in any order."""
-    if "outlier_index" not in outputs:
+def without_padding(records, dense):
+    """Return the bytes that mean something. Each of a row's arrays starts on a multiple of 4."""
+    kept, start = [], 0
+    for name in ("codes", "scales", "bounds", "folded_scales", "outlier_value", "outlier_index"):
+        if name in dense:
+            size = dense[name].itemsize * math.prod(dense[name].shape[1:])
+            kept += range(start, start + size)
+            start += size + -size % 4
+    return records.view(np.uint8)[:, kept]
+
+
+def sort_outliers(outputs, options):
+    """A row's outliers come in column order. Those of other groups may come in any."""
+    if "outlier_index" not in outputs or options["granularity"] == "token":
         return outputs
     order = np.argsort(outputs["outlier_index"], axis=1, kind="stable")
     names = ("outlier_index", "outlier_value")

@@ -6,6 +6,8 @@ from tests.numpy_ops import numpy_dtype
 
 FLOATS = ("bfloat16", "float16", "float32")
 TRANSFORMS = ("none", "gelu", "swiglu", "gelu_backward", "swiglu_backward", "hadamard")
+# The same SwiGLU, where gate and up are two matrices.
+TRANSFORMS += ("split_swiglu", "gate_backward", "up_backward")
 # Empty, one value, less than a chunk, odd, whole tiles, and ragged past the first tile.
 SHAPES = ((0, 5), (3, 0), (1, 1), (5, 7), (50, 17), (128, 128), (131, 264), (70, 135))
 
@@ -27,7 +29,9 @@ def source(transform, rows, cols, dtype):
     inputs = {"x": normal([rows, cols * (1 + (transform == "swiglu"))], dtype)}
     if transform.endswith("backward"):
         inputs["saved"] = normal([rows, cols * (1 + (transform == "swiglu_backward"))], dtype, seed=1)
-    return inputs, {"transform": transform, "signs": 0x6A3D}
+    if transform in ("split_swiglu", "gate_backward"):
+        inputs["up"] = normal([rows, cols], dtype, seed=2)
+    return inputs, {"transform": transform.removeprefix("split_"), "signs": 0x6A3D}
 
 
 def hard_rows(cols, dtype):
@@ -52,6 +56,8 @@ def hard_rows(cols, dtype):
         np.where(place // 256 % 2 == 0, gauss * 1e-3, gauss),
         # Each warp has 20 spikes, so together they are just short of 1% of the row.
         np.where((place < cols // 8) & (place % 8 == 0) & (place % 256 < 160), gauss + 99, gauss),
+        # The bounds lie many binades past the cut that the threads' maxima give.
+        np.where(place % 512 < 8, gauss * 1e3, gauss),
         gauss * tiny,
         np.tanh(gauss) * huge,
         np.where(place == 0, np.nan, gauss),

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.gpu.mirror import FAST_DGE_ERROR
 from tests.gpu.samples import FLOATS, SHAPES, factors, finite_patterns, normal
 
 FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
@@ -34,13 +35,16 @@ def multiply(ops, kinds, shape, layouts=("dense", "dense"), inputs=None, **optio
     rows, cols, depth = shape
     a, a_options = operand("a", kinds[0], rows, depth, layouts[0])
     b, b_options = operand("b", kinds[1], cols, depth, layouts[1])
-    return ops.run("gemm", a | b | (inputs or {}), depth=depth, **a_options, **b_options, **options)["out"]
+    return ops.run("gemm", a | b | (inputs or {}), depth=depth, **a_options, **b_options, **options).get(
+        "out"
+    )
 
 
 def test_every_pair_of_dtypes_in_every_layout(any_gemm):
     layouts = [("dense", "padded"), ("padded", "transposed"), ("transposed", "dense")]
     for kinds, layout, depth in product(product(KINDS, KINDS), layouts, (17, 24)):
-        multiply(any_gemm, kinds, (9, 15, depth), layout)
+        # Rows of 16 values can be stored by TMA.
+        multiply(any_gemm, kinds, (9, 15 if depth == 17 else 16, depth), layout)
 
 
 @pytest.mark.parametrize("kinds", [("e4m3", "e4m3"), ("e5m2", "e4m3"), ("bfloat16",) * 2, ("float32",) * 2])
@@ -50,28 +54,46 @@ def test_sizes(any_gemm, kinds):
         multiply(any_gemm, kinds, shape, inputs={"bias": normal([shape[1]])})
 
 
-@pytest.mark.parametrize("kinds", [("e4m3", "e4m3"), ("e4m3", "e5m2"), ("e5m2", "e4m3")])
+@pytest.mark.parametrize("kinds", list(product(FP8, FP8)))
 def test_depths_on_both_sides_of_fast_accumulation(both, kinds):
-    for depth in (8192, 16400):
-        multiply(both, kinds, (5, 9, depth))
+    for depth, (cols, dtype) in product((8192, 16400), [(9, "float32"), (8, "bfloat16")]):
+        multiply(both, kinds, (2, cols, depth), dtype=dtype)
 
 
-@pytest.mark.parametrize("kinds", [("e4m3", "e5m2"), ("float16",) * 2, ("float32",) * 2])
+@pytest.mark.parametrize("kinds", [("e4m3", "e5m2"), ("e5m2", "e4m3"), ("bfloat16",) * 2, ("float32",) * 2])
 def test_epilogue(any_gemm, kinds):
-    for (rows, cols), dtype in zip([(140, 136), (11, 141), (24, 8)], FLOATS, strict=True):
-        weight = normal([rows, cols], dtype, seed=3)
+    shapes = [(140, 264), (24, 8), (13, 136), (11, 141)]
+    for (rows, cols), dtype in zip(shapes, (*FLOATS, "bfloat16"), strict=True):
+        weight, narrow = normal([rows, cols], dtype, seed=3), normal([rows, cols], "bfloat16", seed=3)
         scales = {"a_scales": factors(rows), "b_scales": factors(cols, seed=1)}
-        terms = {"bias": normal([cols], dtype), "addend": normal([rows, cols], seed=2)}
+        dge = {"dge_weight": weight, "dge_scales": factors(cols)}
         choices = [
-            (scales, {"alpha": 256.0}),
+            (scales | {"bias": normal([cols], dtype)}, {"alpha": 256.0}),
             ({"a_scales": factors(1), "b_scales": factors(1, seed=1)}, {}),
             ({"bias": normal([cols]), "addend": weight}, {}),
             ({"dge_weight": weight}, {"dge_k": 3.0, "dge_limit": 2.0}),
-            ({"dge_weight": weight, "dge_scales": factors(rows)}, {"dge_by_row": True}),
-            (scales | terms | {"dge_weight": weight, "dge_scales": factors(cols)}, {}),
+            (dge | {"dge_scales": factors(rows)}, {"dge_by_row": True}),
+            (scales | dge | {"bias": normal([cols], dtype), "addend": normal([rows, cols], seed=2)}, {}),
         ]
         for inputs, options in choices:
-            multiply(any_gemm, kinds, (rows, cols, 16), inputs=inputs, dtype=dtype, **options)
+            multiply(any_gemm, kinds, (rows, cols, 4), inputs=inputs, dtype=dtype, **options)
+        for inputs in ({}, dge | {"dge_weight": narrow}):
+            inputs = scales | inputs | {"addend": normal([rows, cols], dtype)}
+            multiply(any_gemm, kinds, (rows, cols, 4), inputs=inputs, promote=True, in_place=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2])
+def test_the_gemms_dge_of_every_16_bit_weight(both, dtype):
+    special = np.resize(np.array([np.nan, np.inf, -np.inf], dtype), [1, 256])
+    weight = np.concatenate([finite_patterns(dtype), special])
+    scales = np.resize(np.array([0, 1, 0.37, 3e-5, np.nan, 1 / 6, 9e3], np.float32), 256)
+    dge = {"dge_weight": weight, "dge_scales": scales}
+    ones = {"a": np.ones([len(weight), 1], FP8["e4m3"]), "b": np.ones([256, 1], FP8["e5m2"])}
+    inputs = {side: values.view(np.uint8) for side, values in ones.items()} | dge
+    options = {"depth": 1, "a_encoding": "e4m3", "b_encoding": "e5m2", "dtype": "float32"}
+    got = both.run_on_device("gemm", inputs, **options)["out"]
+    wanted = both.run("dge", dge | {"dge_weight": weight.astype(np.float32)})["out"]
+    np.testing.assert_allclose(got, wanted, rtol=FAST_DGE_ERROR)
 
 
 def test_a_nan_scale_spoils_its_own_row_only(any_gemm):

@@ -8,6 +8,7 @@ import pytest
 from paddle_fp4.core.library import NativeUnavailableError, load_device
 from tests.gpu.devices import SANITIZED, EmulatorOps, build_emulator
 from tests.gpu.mirror import Mirror
+from tests.gpu.test_arithmetic import multiply
 
 
 def run_planted(name):
@@ -49,11 +50,60 @@ def test_only_hopper_takes_the_fp8_gemm(monkeypatch, sm, switch):
     assert load_device("emulator", build_emulator()).endswith("(sm_90), CUTLASS FP8 GEMM")
     monkeypatch.setenv("EMULATED_SM", str(sm))
     monkeypatch.setenv("PADDLE_FP4_NO_FP8", switch)
-    assert load_device("emulator", build_emulator()).endswith(f"(sm_{sm}), CUTLASS 16-bit GEMM")
+    reason = ", as PADDLE_FP4_NO_FP8 asks" * (sm == 90)
+    assert load_device("emulator", build_emulator()).endswith(f"(sm_{sm}), CUTLASS 16-bit GEMM{reason}")
     codes = np.arange(96, dtype=np.uint8).reshape(6, 16)
     Mirror(EmulatorOps()).run(
         "gemm", {"a": codes, "b": codes}, depth=16, a_encoding="e4m3", b_encoding="e4m3"
     )
+
+
+def gemm_chosen(kinds, shape=(3, 256, 16), dtypes=None, **options):
+    rows, cols, _ = shape
+    inputs = {name: np.zeros([rows, cols], dtype) for name, dtype in (dtypes or {}).items()}
+    multiply(Mirror(EmulatorOps()), kinds.split(), shape, inputs=inputs, **{"dtype": "bfloat16"} | options)
+    last_gemm = ctypes.CDLL(str(build_emulator())).fp4_last_gemm
+    last_gemm.restype = ctypes.c_char_p
+    return last_gemm().decode()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kinds", "how"),
+    [
+        ("wide", "e4m3 e4m3", {}),
+        ("wide", "e4m3 e4m3", {"shape": (1, 136, 16384), "dtype": "float16"}),
+        ("wide", "e5m2 e4m3", {"shape": (1, 136, 8192), "dtypes": {"addend": "bfloat16"}}),
+        ("wide", "e5m2 e5m2", {}),
+        ("wide", "bfloat16 bfloat16", {"promote": True}),
+        ("promoted", "e4m3 e4m3", {"shape": (1, 136, 16400)}),
+        ("promoted", "e5m2 e4m3", {"shape": (1, 136, 8208)}),
+        ("promoted", "e4m3 e4m3", {"promote": True}),
+        ("promoted", "e5m2 e5m2", {"promote": True}),
+        ("promoted", "e4m3 e5m2", {"dtypes": {"dge_weight": "bfloat16"}}),
+        ("into_fp32", "e4m3 e5m2", {"dtypes": {"dge_weight": "float32"}, "dtype": "float32"}),
+        (
+            "into_fp32",
+            "e4m3 e5m2",
+            {"dtypes": {"dge_weight": "bfloat16", "addend": "float32"}, "in_place": True},
+        ),
+        ("into_fp32", "e5m2 e5m2", {"dtypes": {"addend": "float32"}, "in_place": True}),
+        ("into_fp32", "bfloat16 bfloat16", {"dtypes": {"addend": "float32"}, "in_place": True}),
+        ("general", "e4m3 e4m3", {"shape": (3, 252, 16)}),
+        ("general", "e4m3 e4m3", {"dtype": "float32"}),
+        ("general", "e5m2 e4m3", {"dtypes": {"addend": "float32"}}),
+        ("general", "e4m3 e5m2", {"dtypes": {"dge_weight": "bfloat16"}, "dge_k": 1.0}),
+    ],
+)
+def test_each_use_takes_its_gemm(kernel, kinds, how):
+    assert gemm_chosen(kinds, **how).split()[0] == kernel
+
+
+def test_the_gemm_fills_the_multiprocessors_that_it_may_use(monkeypatch):
+    monkeypatch.setenv("EMULATED_PROCESSORS", "6")
+    assert gemm_chosen("e4m3 e4m3", (3, 768, 16)) == "wide on 6"
+    assert gemm_chosen("e4m3 e4m3", (3, 384, 16)) == "promoted on 6"
+    assert gemm_chosen("e4m3 e4m3", (3, 768, 16), spare_processors=1) == "wide on 4"
+    assert gemm_chosen("e4m3 e4m3", (3, 768, 16), spare_processors=99) == "wide on 2"
 
 
 def test_an_old_gpu_is_refused_by_name(monkeypatch):

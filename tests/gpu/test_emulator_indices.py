@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from paddle_fp4.core.library import load_device
+from paddle_fp4.core.tensor import BUFFERS
 from tests.gpu.devices import build_emulator
-from tests.gpu.mirror import assert_close, assert_same_bits, sort_outliers
+from tests.gpu.mirror import assert_close, assert_same_bits
 from tests.gpu.samples import normal
 from tests.numpy_ops import NumpyOps, numpy_dtype
 
@@ -49,7 +50,7 @@ def assert_ends_with(large, small, label, transposed=False):
         {"format": "e2m1", "granularity": "token", "below": 20, "above": 20, "operand": True},
         {"format": "e4m3", "granularity": "channel"},
         {"format": "e2m1", "granularity": "tensor", "below": 9, "above": 7},
-        {"format": "nvfp4", "granularity": "block"},
+        {"format": "nvfp4", "granularity": "block", "operand": True},
     ],
     ids=lambda options: options["granularity"],
 )
@@ -59,29 +60,27 @@ def test_quantize_and_expand(ops, options):
     for name in {"codes", "scales", "operand"} & set(small):
         assert_ends_with(large[name], small[name], name)
     if options["granularity"] == "tensor":
-        found, wanted = (sort_outliers(packed)["outlier_index"].max() for packed in (large, small))
+        found, wanted = (packed["outlier_index"].max() for packed in (large, small))
         assert found == SKIPPED_ROWS * COLS + int(wanted)
+    layout = {"format": options["format"], "granularity": options["granularity"], "cols": COLS}
+    small, large = ({name: packed.get(name) for name in BUFFERS} for packed in (small, large))
     for expansion, transpose in [("values", False), ("values", True), ("operand", False), ("operand", True)]:
         if expansion == "values" or options["granularity"] != "tensor":
-            how = options | {
-                "cols": COLS,
-                "expansion": expansion,
-                "transpose": transpose,
-                "dtype": "bfloat16",
-            }
+            how = layout | {"expansion": expansion, "transpose": transpose, "dtype": "bfloat16"}
             got, wanted = ops.run("expand", large, **how), NumpyOps().run("expand", small, **how)
             assert_ends_with(got["out"], wanted["out"], expansion, transpose)
 
 
-def test_cast_and_transpose(ops):
-    options = {"format": "e5m2", "straight": True, "transposed": True, "transpose": True}
-    inputs = {"x": TAIL, "saved": TAIL}
-    for op, name in [("cast_transpose", "straight"), ("cast_transpose", "transposed"), ("evaluate", "out")]:
-        for transform in ("none", "gelu_backward", "hadamard"):
-            large = {key: ops.after_zeros(value) for key, value in inputs.items()}
-            got = ops.run(op, large, transform=transform, **options)[name]
-            wanted = NumpyOps().run(op, inputs, transform=transform, **options)[name]
-            assert_ends_with(got, wanted, name, transposed=name != "straight")
+@pytest.mark.parametrize("transform", ["none", "gelu_backward", "hadamard"])
+def test_cast_and_transpose(ops, transform):
+    inputs = {"x": TAIL} | ({"saved": TAIL} if transform == "gelu_backward" else {})
+    large = {key: ops.after_zeros(value) for key, value in inputs.items()}
+    cast = {"format": "e5m2", "straight": True, "transposed": True}
+    for op, options in [("cast_transpose", cast), ("evaluate", {"transpose": True})]:
+        got = ops.run(op, large, transform=transform, **options)
+        wanted = NumpyOps().run(op, inputs, transform=transform, **options)
+        for name in {"straight", "transposed", "out"} & set(wanted):
+            assert_ends_with(got[name], wanted[name], name, transposed=name != "straight")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

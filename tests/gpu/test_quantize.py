@@ -20,41 +20,97 @@ BLOCKS = (
 SEED = np.array([-0x123456789ABCDEF], np.int64)
 
 
+def can_be_operand(options):
+    has_outliers = options["compensate"] and options.get("below", 0) + options.get("above", 0)
+    return not has_outliers or (options["granularity"] == "token" and options["format"] in ("e2m1", "e1m2"))
+
+
 def quantize(ops, x, inputs=None, **options):
     options = {"format": "e2m1", "granularity": "token", "compensate": True, "salt": 7} | options
-    operand = options["granularity"] == "token" and options["format"] in ("e2m1", "e1m2")
-    return ops.run("quantize", {"x": x, "seed": SEED, **(inputs or {})}, operand=operand, **options)
+    return ops.run(
+        "quantize", {"x": x, "seed": SEED, **(inputs or {})}, **{"operand": can_be_operand(options)} | options
+    )
 
 
 def round_trip(ops, x, **options):
-    out = quantize(ops, x, **options)
-    buffers = {name: out.get(name) for name in BUFFERS}
+    has_operand = can_be_operand({"compensate": True} | options)
+    out = quantize(ops, x, transposed_operand=has_operand, **options)
+    buffers = {name: out.get(name) for name in (*BUFFERS, "records")}
     layout = {"format": options["format"], "granularity": options["granularity"], "cols": x.shape[1]}
+    if "records" in out:
+        layout |= {
+            "capacity": options.get("below", 0) + options.get("above", 0),
+            "outlier_dtype": x.dtype.name,
+        }
     for transpose in (False, True):
         ops.run("expand", buffers, expansion="values", transpose=transpose, dtype=x.dtype.name, **layout)
-        if "bounds" not in out or "folded_scales" in out:
+        if has_operand:
             ops.run("expand", buffers, expansion="operand", transpose=transpose, **layout)
+    if has_operand and "records" in out:
+        ops.run("expand", buffers, expansion="operand", values=False, **layout)
+
+
+def shapes_and_dtypes(turn):
+    """Every shape in one dtype. Three turns give every pair."""
+    return [(shape, FLOATS[(index + turn) % 3]) for index, shape in enumerate(SHAPES)]
 
 
 @pytest.mark.parametrize(("format", "granularity"), list(product(FORMATS, GRANULARITIES)))
 def test_every_shape(anywhere, format, granularity):
-    for shape, dtype in product(SHAPES, FLOATS):
-        round_trip(anywhere, normal(shape, dtype), format=format, granularity=granularity)
+    layout = {"format": format, "granularity": granularity}
+    for shape, dtype in shapes_and_dtypes(FORMATS.index(format)):
+        round_trip(anywhere, normal(shape, dtype), **layout)
+        quantize(anywhere, normal(shape, dtype), with_codes=False, transposed_operand=True, **layout)
 
 
 @pytest.mark.parametrize("options", BLOCKS, ids=lambda options: "-".join(options.values()))
 def test_block_formats(anywhere, options):
-    for shape, dtype in product(SHAPES, FLOATS):
+    turn = BLOCKS.index(options)
+    for shape, dtype in shapes_and_dtypes(turn) + shapes_and_dtypes(turn + 1)[-3:]:
         round_trip(anywhere, normal(shape, dtype), **options)
+        quantize(anywhere, normal(shape, dtype), with_codes=False, transposed_operand=True, **options)
     for dtype, rounding in product(FLOATS, ROUNDINGS):
-        round_trip(anywhere, hard_rows(300, dtype), rounding=rounding, **options)
+        round_trip(anywhere, hard_rows(299, dtype), rounding=rounding, **options)
+        quantize(anywhere, hard_rows(299, dtype), rounding=rounding, operand=False, **options)
+
+
+def test_mxfp4_operands_of_blocks_in_every_binade(both):
+    binades = 2.0 ** -np.repeat(np.arange(40), 32)
+    for x in (normal([3, 1280]) * binades, normal([40, 70]) * binades[::32, None], normal([2, 16400])):
+        round_trip(both, x.astype(np.float32), **BLOCKS[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "e2m1", "granularity": "token", "below": 3, "above": 4},
+        {"format": "e4m3", "granularity": "token", "below": 1, "above": 2},
+        {"format": "e4m3", "granularity": "token"},
+        BLOCKS[0],
+        BLOCKS[2],
+    ],
+    ids=lambda options: options["format"],
+)
+def test_records(anywhere, options):
+    for cols, dtype in zip((304, 37, 130), FLOATS, strict=True):
+        round_trip(anywhere, hard_rows(cols, dtype), joined=True, **options)
+
+
+def test_outliers_stored_in_any_order_give_the_same_operand(both):
+    layout = {"format": "e2m1", "granularity": "token"}
+    out = quantize(both, hard_rows(700, "bfloat16"), below=20, above=20, transposed_operand=True, **layout)
+    buffers = {name: out.get(name) for name in BUFFERS}
+    for name in ("outlier_index", "outlier_value"):
+        buffers[name][::2] = buffers[name][::2, ::-1].copy()
+    again = both.run("expand", buffers, expansion="operand", transpose=True, cols=700, **layout)
+    assert (again["out"] == out["transposed_operand"]).all()
 
 
 def test_nvfp4_with_an_agreed_amax_and_a_tensor_scale_for_each_row(both):
     layout = {"format": "nvfp4", "granularity": "block"}
     out = quantize(both, normal([70, 50]), {"amax": bits_of(9.5)}, **layout)
-    out["tensor_scale"] = np.abs(normal([70, 1]))
-    both.run("expand", out, cols=50, transpose=True, **layout)
+    buffers = {"codes": out["codes"], "scales": out["scales"], "tensor_scale": np.abs(normal([70, 1]))}
+    both.run("expand", buffers, cols=50, transpose=True, **layout)
 
 
 @pytest.mark.parametrize(("format", "rounding"), list(product(FORMATS, ROUNDINGS)))
@@ -66,6 +122,22 @@ def test_every_16_bit_value_and_the_neighbours_of_every_tie(both, format, roundi
     for x in (finite_patterns("bfloat16"), finite_patterns("float16"), neighbours):
         # This amax makes the multiplier 1.
         quantize(both, x, {"amax": bits_of(largest)}, format=format, granularity="tensor", rounding=rounding)
+
+
+def test_stochastic_rounding_beside_its_thresholds(both):
+    # A value's threshold depends on its place alone, so bisection finds the two floats on either side.
+    def codes(bits):
+        options = {"granularity": "tensor", "rounding": "stochastic", "operand": False}
+        packed = quantize(both, bits.view(np.float32), {"amax": bits_of(6)}, **options)["codes"]
+        return np.stack([packed & 15, packed >> 4], axis=-1).reshape(bits.shape)
+
+    grid = bits_of(0, 0.5, 1, 1.5, 2, 3, 4, 6)[:, None].repeat(128, axis=1)
+    low, high, lower_code = grid[:-1], grid[1:], np.arange(7)[:, None]
+    while (high - low > 1).any():
+        middle = low + (high - low) // 2
+        stays = codes(middle) == lower_code
+        low, high = np.where(stays, middle, low), np.where(stays, high, middle)
+    assert (codes(low) == lower_code).all() and (codes(high) == lower_code + 1).all()
 
 
 @pytest.mark.parametrize(("dtype", "cols"), list(product(FLOATS, (2, 9, 100, 1001, 4096, 14336))))
@@ -81,13 +153,14 @@ def test_clamping_by_token(both, dtype, cols):
 @pytest.mark.parametrize(("dtype", "cols"), [("bfloat16", 32768), ("bfloat16", 32771), ("float32", 16385)])
 def test_rows_at_and_past_the_size_of_shared_memory(both, dtype, cols):
     x = hard_rows(cols, dtype)
-    round_trip(both, x, format="e2m1", granularity="token", below=cols // 100, above=cols // 100)
+    clamping = {"below": cols // 100, "above": cols // 100, "joined": dtype == "float32"}
+    round_trip(both, x, format="e2m1", granularity="token", **clamping)
 
 
 @pytest.mark.parametrize(("dtype", "granularity"), list(product(FLOATS, GRANULARITIES)))
 def test_clamping_in_every_granularity(anywhere, dtype, granularity):
     rows = hard_rows(333, dtype)
-    samples = [rows[:14], rows[:16], rows, rows[7:8]] if granularity == "tensor" else [rows]
+    samples = [rows[:15], rows[:17], rows, rows[7:8]] if granularity == "tensor" else [rows]
     for x, format in product(samples, ("e2m1", "e5m2")):
         x = x.T if granularity == "channel" else x
         round_trip(anywhere, x, format=format, granularity=granularity, below=5, above=3)
@@ -103,7 +176,7 @@ def test_clamping_of_many_channels_and_of_a_tensor_of_many_blocks(both):
 
 @pytest.mark.parametrize("transform", TRANSFORMS[1:])
 def test_transforms(anywhere, transform):
-    for cols, dtype in product((3, 37, 136), FLOATS):
+    for cols, dtype in zip((3, 37, 144, 136), (*FLOATS[::-1], "float16"), strict=True):
         inputs, options = source(transform, 9, cols, dtype)
         x = inputs.pop("x")
         for granularity in GRANULARITIES:

@@ -10,6 +10,7 @@ from paddle_fp4.core.source import Source
 from tests.gpu.devices import guarded_torch_ops, skip_without_gpu
 from tests.gpu.mirror import Mirror
 from tests.gpu.samples import factors, normal
+from tests.gpu.test_arithmetic import multiply
 
 ALL = Needs(input=True, weight=True, bias=True)
 # One block of rows is repeated until there are more than 2^31 values.
@@ -53,18 +54,20 @@ def test_huge_quantize_and_expand(ops, block, options):
     small, large = (ops.run("quantize", {"x": x}, **options) for x in (block, block.repeat(COPIES, 1)))
     assert_repeats(large["codes"], small["codes"])
     for expansion, transpose in [("values", False), ("operand", True)]:
-        how = options | {"cols": COLS, "expansion": expansion, "transpose": transpose, "dtype": "bfloat16"}
+        how = {"format": options["format"], "granularity": options["granularity"], "cols": COLS}
+        how |= {"expansion": expansion, "transpose": transpose, "dtype": "bfloat16"}
         assert_repeats(*(ops.run("expand", packed, **how)["out"] for packed in (large, small)), transpose)
 
 
 def test_huge_selection(ops, block):
-    options = {"format": "e2m1", "granularity": "tensor", "compensate": True, "cols": COLS}
-    small = ops.run("quantize", {"x": block}, below=9, above=7, **options)
-    large = ops.run("quantize", {"x": block.repeat(COPIES, 1)}, below=9 * COPIES, above=7 * COPIES, **options)
-    assert int(large["outlier_index"].max()) >= BLOCK_ROWS * COLS * (COPIES - 1)
-    assert_repeats(
-        *(ops.run("expand", packed, dtype="bfloat16", **options)["out"] for packed in (large, small))
+    layout = {"format": "e2m1", "granularity": "tensor"}
+    small, large = (
+        ops.run("quantize", {"x": block.repeat(n, 1)}, below=9 * n, above=7 * n, compensate=True, **layout)
+        for n in (1, COPIES)
     )
+    assert int(large["outlier_index"].max()) >= BLOCK_ROWS * COLS * (COPIES - 1)
+    how = layout | {"cols": COLS, "dtype": "bfloat16"}
+    assert_repeats(*(ops.run("expand", packed, **how)["out"] for packed in (large, small)))
 
 
 def test_huge_cast(ops, block):
@@ -82,6 +85,43 @@ def test_huge_gemm(ops, block, monkeypatch, no_fp8, depth, cols):
     a, b = block[:, :depth].round(), block.repeat(COLS // BLOCK_ROWS, 1)[:cols, :depth].round()
     large = ops.run("gemm", {"a": a.repeat(COPIES, 1), "b": b}, depth=depth, dtype="bfloat16")["out"]
     assert_repeats(large, (a.double() @ b.double().T).bfloat16())
+
+
+@pytest.mark.parametrize("depth", [1024, 2048, 4096, 8192, 65536])
+@pytest.mark.parametrize("left", ["e4m3", "e5m2"])
+@pytest.mark.parametrize(("cols", "dtype"), [(512, "bfloat16"), (512, "float32"), (511, "float32")])
+def test_a_weight_gradient_of_one_sign_keeps_its_sum(torch, ops, depth, left, cols, dtype):
+    """Truncated sums lose most where no product cancels another: 6% at a depth of 8192."""
+    fp8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+    a = (torch.randn(256, depth, device=ops.device) + 1).abs().to(fp8[left])
+    b = (torch.randn(cols, depth, device=ops.device) + 1).abs().to(fp8["e5m2"])
+    inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
+    options = {"depth": depth, "a_encoding": left, "b_encoding": "e5m2", "dtype": dtype}
+    got, wanted = ops.run("gemm", inputs, promote=True, **options)["out"], a.double() @ b.double().T
+    assert float((got - wanted).norm() / wanted.norm()) < 0.005
+
+
+@pytest.mark.parametrize("spare", [0, 9, 1000])
+@pytest.mark.parametrize(
+    ("kinds", "dtype", "matrices"),
+    [
+        *((kinds, "bfloat16", {}) for kinds in ("e4m3 e4m3", "e5m2 e5m2", "bfloat16 bfloat16")),
+        ("e5m2 e4m3", "bfloat16", {"addend": "bfloat16"}),
+        ("e4m3 e4m3", "float16", {"addend": "float16"}),
+        ("e4m3 e5m2", "bfloat16", {"dge_weight": "bfloat16"}),
+        ("e4m3 e5m2", "float32", {"dge_weight": "float32"}),
+        ("e4m3 e5m2", "float32", {"dge_weight": "bfloat16", "addend": "float32"}),
+        ("e5m2 e5m2", "float32", {"addend": "float32"}),
+        ("bfloat16 bfloat16", "float32", {}),
+    ],
+)
+def test_tma_epilogues_over_several_tiles_a_multiprocessor(torch, kinds, dtype, matrices, spare):
+    """Small products take narrow tiles, and never use an epilogue's shared memory twice."""
+    rows, cols = 2040, 4088
+    inputs = {name: normal([rows, cols], kind) for name, kind in matrices.items()}
+    inputs |= {"a_scales": factors(rows), "b_scales": factors(cols), "bias": normal([cols], dtype)}
+    options = {"dtype": dtype, "in_place": matrices.get("addend") == "float32", "spare_processors": spare}
+    multiply(Mirror(guarded_torch_ops("cuda")), kinds.split(), (rows, cols, 144), inputs=inputs, **options)
 
 
 @pytest.mark.parametrize("no_fp8", ["0", "1"])

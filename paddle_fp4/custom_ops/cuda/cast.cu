@@ -1,8 +1,8 @@
 // The FP8 cast, straight and transposed.
 //
-// A scale needs the amax, so a cast reads its source twice. With a full history it reads it once: the
-// first pass casts with the history's scale as it measures, and the second finds nothing left to do. Only
-// the GPU knows whether the history is full and the source finite, so both are always launched.
+// A scale needs the amax, so a plain cast reads its source twice. A history, or a sample of the rows, gives
+// a scale to try: the first pass casts with it as it measures, and the second casts again only if it did
+// not fit. Only the GPU knows that, so both are always launched.
 #include "encoder.cuh"
 #include "survey.cuh"
 
@@ -10,34 +10,42 @@ namespace fp4::gpu {
 namespace {
 
 enum class Pass { final, speculative, corrective };
+constexpr int kCopies = 2;  // straight, transposed
 
 struct CastPass {
   Pass kind;
-  const float *straight_amax, *transposed_amax;  // not read by a speculative pass
+  Factors amaxes;        // of each copy; not read by a speculative pass
+  const float* sampled;  // the same of the sampled rows; null where the scaling is not sampled
   Survey survey;
 };
 
 template <typename T>
 struct CastStorage {
   SurveyedTile<T> staged;
-  Scale scales[2];  // straight, transposed
+  Scale scales[kCopies];
+  bool casts[kCopies];
 };
 
-FP4_DEVICE bool has_past(const TensorRange& range) {
-  return history_amax(range.history, range.history_length) > 0.f;
-}
-
-// For threads 0 and 1, one for each copy.
-FP4_DEVICE Scale settle_scale(const CastTransposeArgs& args, const CastPass& pass) {
-  const bool speculative = pass.kind == Pass::speculative;
-  const float current = speculative ? 0.f : *(threadIdx.x == 0 ? pass.straight_amax : pass.transposed_amax);
-  const Scale scale = group_scale(ranged_amax(args.range, current), minifloat(args.format).max, args.scaling);
-  if (blockIdx.x == 0 && !speculative) {
-    float* const stored = threadIdx.x == 0 ? args.straight.scale : args.transposed.scale;
-    if (stored) *stored = scale.stored;
-    if (threadIdx.x == 0) record_amax(args.range, current);
+// For a thread for each copy: its scale, and whether this pass writes it.
+template <typename T>
+FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass, CastStorage<T>& storage) {
+  const int copy = threadIdx.x;
+  const Cast& cast = copy == 0 ? args.straight : args.transposed;
+  const float max = minifloat(args.format).max;
+  const Scale tried = pass.sampled ? sampled_guess(pass.sampled[copy], max)
+                                   : group_scale(ranged_amax(args.range, 0.f), max, args.scaling);
+  Scale scale = tried;
+  bool casts = tried.multiplier > 0.f;
+  if (pass.kind != Pass::speculative) {
+    const float amax = pass.amaxes[copy];
+    scale = pass.sampled ? sampled_scale(pass.sampled[copy], amax, max)
+                         : group_scale(ranged_amax(args.range, amax), max, args.scaling);
+    casts = pass.kind == Pass::final || !casts || scale.multiplier != tried.multiplier;
+    if (blockIdx.x == 0 && cast.scale) *cast.scale = scale.stored;
+    if (blockIdx.x == 0 && copy == 0) record_amax(args.range, args.source, amax);
   }
-  return scale;
+  storage.scales[copy] = scale;
+  storage.casts[copy] = casts && cast.codes;
 }
 
 // One of the two copies. It has `lines` rows, which hold `length` values.
@@ -47,44 +55,51 @@ FP4_DEVICE void cast_patch(Tile<T>& tile, Position origin, Format format, const 
   const PatchIndex index = kTransposed ? Tile<T>::along_columns() : PatchIndex::along_rows();
   const Position at = index.from(origin);
   const int64_t line = kTransposed ? at.col : at.row, offset = kTransposed ? at.row : at.col;
-  const int count = count_before(cast.stride, offset), height = count_before(lines, line);
-  const Values factors = load_factors(cast.factors, offset, length);
-  const Patch<T> patch = tile.patch(index);
-  uint8_t* const out = cast.codes + line * cast.stride + offset;
+  Codes codes[kChunk] = {};
+  if (is_finite(scale.stored)) {
+    const Values factors = load_factors(cast.factors, offset, length);
+    const Patch<T> patch = tile.patch(index);
+    const auto convert = [&](Format known) {
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    Values scaled;
+      for (int i = 0; i < kChunk; ++i) {
+        Values scaled;
 #pragma unroll
-    for (int j = 0; j < kChunk; ++j) {
-      scaled[j] = (kTransposed ? patch.at(j, i) : patch.at(i, j)) * factors[j] * scale.multiplier;
-    }
-    const Codes codes = is_finite(scale.stored) ? nearest_fp8(format, scaled) : Codes{};
-    if (i < height) store_words(out + i * cast.stride, codes, count);
+        for (int j = 0; j < kChunk; ++j) {
+          scaled[j] = (kTransposed ? patch.at(j, i) : patch.at(i, j)) * factors[j] * scale.multiplier;
+        }
+        codes[i] = nearest_fp8(known, scaled);
+      }
+    };
+    format == Format::e4m3 ? convert(Format::e4m3) : convert(Format::e5m2);
   }
+  store_lines(cast.codes + line * cast.stride + offset, cast.stride, codes, count_before(lines, line),
+              count_before(cast.stride, offset));
 }
 
 template <typename T>
 __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    cast_tiles(const CastTransposeArgs args, const CastPass pass, const Tiling tiling) {
+    cast_tiles(const __grid_constant__ CastTransposeArgs args, const __grid_constant__ CastPass pass,
+               const Tiling tiling) {
   CastStorage<T>& storage = shared<CastStorage<T>>();
   const Source& source = args.source;
-  if (pass.kind == Pass::corrective && has_past(args.range) && is_finite(*pass.straight_amax)) {
-    if (blockIdx.x == 0 && threadIdx.x < 2) settle_scale(args, pass);
-    return;
+  const bool corrects = pass.kind == Pass::corrective;
+  if (corrects) {
+    if (threadIdx.x < kCopies) settle_scale(args, pass, storage);
+    __syncthreads();
+    if (!storage.casts[0] && !storage.casts[1]) return;
   }
+  // Only the corrective pass has fewer blocks than tiles.
   for (uint32_t tile = blockIdx.x; tile < tiling.count(); tile += gridDim.x) {
     const Position origin = tiling.origin(tile);
     storage.staged.tile.start_loading(source, origin);
-    if (tile == blockIdx.x && threadIdx.x < 2) storage.scales[threadIdx.x] = settle_scale(args, pass);
+    if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, storage);
     finish_staging();
     survey_tile(pass.survey, source, storage.staged, origin);
-    // With no history yet, speculation has no scale.
-    if (pass.kind == Pass::speculative && storage.scales[0].multiplier == 0.f) return;
-    if (args.straight.codes) {
+    if (storage.casts[0]) {
       cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
                         source.rows, source.cols);
     }
-    if (args.transposed.codes) {
+    if (storage.casts[1]) {
       cast_patch<true>(storage.staged.tile, origin, args.format, args.transposed, storage.scales[1],
                        source.cols, source.rows);
     }
@@ -104,6 +119,48 @@ void run_pass(const Context& context, const CastTransposeArgs& args, const CastP
   });
 }
 
+constexpr int kSampleThreads = 256;
+
+template <typename T>
+struct Sample {
+  Chunk<T> chunks[kSampleThreads];
+  TensorPeaks warp_peaks;
+};
+
+// A block takes a stretch of one sampled row.
+template <typename T>
+__global__ void __launch_bounds__(kSampleThreads)
+    survey_sample(const Source source, const Survey survey, uint32_t stretches) {
+  Sample<T>& sample = shared<Sample<T>>();
+  const int64_t row = sampled_row(blockIdx.x / stretches);
+  if (row >= source.rows) return;
+  const auto col_of = [&](int chunk) {
+    return (int64_t(blockIdx.x % stretches) * kSampleThreads + chunk) * kChunk;
+  };
+  const Values factors = load_factors(survey.column_factors, col_of(threadIdx.x), source.cols);
+  const float row_factor = survey.row_factors[row];
+  stage_through_registers<T>(source, kSampleThreads,
+                             [&](int i) { return Destination<T>{row, col_of(i), sample.chunks + i}; });
+  __syncthreads();
+  const Values values = unpack<T>(sample.chunks[threadIdx.x]);
+  uint32_t by_column = 0, by_row = 0;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    by_column = larger(by_column, magnitude_bits(values[i] * factors[i]));
+    by_row = larger(by_row, magnitude_bits(values[i] * row_factor));
+  }
+  raise_tensor_peaks(survey, by_column, by_row, sample.warp_peaks);
+}
+
+void survey_sampled_rows(const Context& context, const Source& source, const Survey& survey) {
+  const int64_t stretches = ceil_div(source.cols, kSampleThreads * kChunk);
+  with_float_type(staged_dtype(source), [&](auto element) {
+    using T = decltype(element);
+    launch(context, {ceil_div(source.rows, kSampleEvery) * stretches, kSampleThreads, sizeof(Sample<T>)},
+           survey_sample<T>, source, survey, uint32_t(stretches));
+  });
+}
+
 }  // namespace
 
 void cast_transpose(const Context& context, const CastTransposeArgs& args) {
@@ -111,25 +168,31 @@ void cast_transpose(const Context& context, const CastTransposeArgs& args) {
   // At least one tile: an empty source still has scales and a history.
   const Tiling tiling = tiling_for(source, larger<int64_t>(larger(source.rows, args.transposed.stride), 1),
                                    larger<int64_t>(larger(source.cols, args.straight.stride), 1));
+  float* const tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
   Survey survey{};
-  survey.tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
+  survey.tile_sums = tile_sums;
   if (args.range.amax) {
-    run_pass(context, args, {Pass::final, args.range.amax, args.range.amax, survey}, tiling);
+    run_pass(context, args, {Pass::final, {args.range.amax, 0}, nullptr, survey}, tiling);
   } else {
-    survey.peak = zeroed_scratch<uint32_t>(context, 2);
-    survey.column_factors = args.straight.factors;
-    survey.row_factored_peak = survey.peak + 1;
-    survey.row_factors = args.transposed.factors;
-    const float* amaxes = reinterpret_cast<const float*>(survey.peak);
-    if (args.range.history) {
-      run_pass(context, args, {Pass::speculative, nullptr, nullptr, survey}, tiling);
+    // The source's peaks, then the sample's.
+    uint32_t* const peaks = zeroed_scratch<uint32_t>(context, 2 * kCopies);
+    const auto measuring = [&](uint32_t* out) {
+      survey.peak = out, survey.column_factors = args.straight.factors;
+      survey.row_factored_peak = out + 1, survey.row_factors = args.transposed.factors;
+      return survey;
+    };
+    const float* amaxes = reinterpret_cast<const float*>(peaks);
+    const float* sampled = args.scaling == Scaling::sampled ? amaxes + kCopies : nullptr;
+    if (sampled) survey_sampled_rows(context, source, measuring(peaks + kCopies));
+    const bool speculates = sampled || args.range.history;
+    if (speculates) {
+      run_pass(context, args, {Pass::speculative, {}, sampled, measuring(peaks)}, tiling);
     } else {
-      survey_source(context, source, survey, tiling);
+      survey_source(context, source, measuring(peaks), tiling);
     }
-    run_pass(context, args, {args.range.history ? Pass::corrective : Pass::final, amaxes, amaxes + 1, {}},
-             tiling);
+    run_pass(context, args, {speculates ? Pass::corrective : Pass::final, {amaxes, 1}, sampled, {}}, tiling);
   }
-  add_tile_sums(context, tiling, source.cols, survey.tile_sums, args.column_sums);
+  add_tile_sums(context, tiling, source.cols, tile_sums, args.column_sums);
 }
 
 }  // namespace fp4::gpu

@@ -49,17 +49,17 @@ struct alignas(kWords >= 4 ? 16 : 4 * kWords) Words {
 template <int kBytes>
 using Bits = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
-// Reads elements [first, end) of the `kWords` words at `data`.
+// Reads the first `count` elements of the `kWords` words at `data`.
 template <int kWords, typename T>
-FP4_DEVICE Words<kWords> load_words(const T* data, int end, int first = 0) {
+FP4_DEVICE Words<kWords> load_words(const T* data, int count) {
   constexpr int kPerWord = 4 / sizeof(T);
-  if (first == 0 && end == kWords * kPerWord && is_aligned(data, alignof(Words<kWords>))) {
+  if (count == kWords * kPerWord && is_aligned(data, alignof(Words<kWords>))) {
     return *reinterpret_cast<const Words<kWords>*>(data);
   }
   Words<kWords> out{};
 #pragma unroll
   for (int i = 0; i < kWords * kPerWord; ++i) {
-    const uint32_t bits = i >= first && i < end ? reinterpret_cast<const Bits<sizeof(T)>*>(data)[i] : 0;
+    const uint32_t bits = i < count ? reinterpret_cast<const Bits<sizeof(T)>*>(data)[i] : 0;
     out.words[i / kPerWord] |= bits << (i % kPerWord * 8 * sizeof(T));
   }
   return out;
@@ -86,6 +86,22 @@ FP4_DEVICE void store_words(T* data, const Words<kWords>& in, int count) {
   }
 }
 
+// The first `count` bytes of each of the first `height` lines. One check serves all of a whole patch.
+FP4_DEVICE void store_lines(uint8_t* data, int64_t stride, const Words<2> (&lines)[kChunk], int height,
+                            int count) {
+  if (height == kChunk && count == kChunk && is_aligned(data, kChunk) && stride % kChunk == 0) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i, data += stride) {
+      __stwb(reinterpret_cast<uint2*>(data), make_uint2(lines[i].words[0], lines[i].words[1]));
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if (i < height) store_words(data + i * stride, lines[i], count);
+  }
+}
+
 // A chunk as it is stored, and as it is computed on.
 template <typename T>
 using Chunk = Words<kChunk * sizeof(T) / 4>;
@@ -107,6 +123,11 @@ FP4_DEVICE float element_of(const Words<kWords>& chunk, int i) {
     const __half2 pair = bit_cast<__half2>(chunk.words[i / 2]);
     return i % 2 ? __high2float(pair) : __low2float(pair);
   }
+}
+
+template <typename T>
+FP4_DEVICE float value_of(uint32_t bits) {
+  return element_of<T>(Words<1>{{bits}}, 0);
 }
 
 template <typename T, int kWords>
@@ -134,9 +155,18 @@ FP4_DEVICE Chunk<T> pack(const Values& in) {
   return out;
 }
 
+template <typename To, typename From>
+FP4_DEVICE Chunk<To> convert(const Chunk<From>& in) {
+  if constexpr (std::is_same_v<To, From>) {
+    return in;
+  } else {
+    return pack<To>(unpack<From>(in));
+  }
+}
+
 template <typename T>
-FP4_DEVICE Chunk<T> load_chunk(const T* data, int end, int first = 0) {
-  return load_words<sizeof(Chunk<T>) / 4>(data, end, first);
+FP4_DEVICE Chunk<T> load_chunk(const T* data, int count) {
+  return load_words<sizeof(Chunk<T>) / 4>(data, count);
 }
 
 // A chunk whose dtype is known at run time. Fetching and unpacking are apart so that the loads of
@@ -154,6 +184,16 @@ FP4_DEVICE Values unpack(const Chunk<float>& fetched, DType dtype) {
 
 FP4_DEVICE Values load_values(Input in, int64_t index, int count) {
   return unpack(fetch(in, index, count), in.dtype);
+}
+
+FP4_DEVICE float value_of(uint32_t bits, DType dtype) {
+  if (dtype == DType::bf16) return value_of<bf16>(bits);
+  return dtype == DType::f16 ? value_of<f16>(bits) : value_of<float>(bits);
+}
+
+FP4_DEVICE float load_value(Input in, int64_t index) {
+  if (in.dtype == DType::f32) return static_cast<const float*>(in.data)[index];
+  return value_of(static_cast<const uint16_t*>(in.data)[index], in.dtype);
 }
 
 FP4_DEVICE void store_values(Output out, int64_t index, const Values& in, int count) {

@@ -22,7 +22,7 @@ class CudaKernels final : public Kernels {
     if (gpu.major < 8) {
       throw std::runtime_error(name_of(gpu) + " is too old: the CUDA kernels need Ampere (sm_80) or later.");
     }
-    description_ = name_of(gpu) + (uses_hopper_gemm() ? ", CUTLASS FP8 GEMM" : ", CUTLASS 16-bit GEMM");
+    description_ = name_of(gpu) + ", " + describe_gemm();
   }
 
   const char* describe() const override { return description_.c_str(); }

@@ -1,4 +1,4 @@
-// A chunk of scaled values to codes. Rounding to nearest even has short cuts that give `encode`'s bits.
+// A chunk of scaled values to codes. The usual roundings have short cuts that give `encode`'s bits.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -33,12 +33,20 @@ FP4_DEVICE Codes nearest_fp8(Format format, const Values& scaled) {
   return format == Format::e4m3 ? convert_chunk<__NV_E4M3>(scaled) : convert_chunk<__NV_E5M2>(scaled);
 }
 
+// Shifts a value's sign, and the code in the low bits of `rounded`, into a word. The higher bits add up to
+// a constant, which `without_carries` takes away.
+FP4_DEVICE uint32_t push_nibble(uint32_t packed, float value, float rounded) {
+  return __funnelshift_l(to_bits(value), packed, 1) * 8 + to_bits(rounded);
+}
+FP4_DEVICE uint32_t without_carries(uint32_t packed, float zero) {
+  return packed - to_bits(zero) * 0x11111111u;
+}
+
 // As a function of the magnitude x, e2m1's code is min(2x, x + 2, x / 2 + 4, 7), rounded. Adding 2^23
 // inside each term does the rounding, once, and leaves the code in the low bits.
-template <Format kFormat>
+template <Format kFormat, bool kSaturates = true>
 FP4_DEVICE uint32_t nearest_nibbles(const Values& scaled) {
   constexpr float kRound = 0x1p23f;
-  constexpr uint32_t kRoundBits = 0x4B000000u;
   uint32_t packed = 0;
 #pragma unroll
   for (int i = kChunk - 1; i >= 0; --i) {
@@ -46,9 +54,27 @@ FP4_DEVICE uint32_t nearest_nibbles(const Values& scaled) {
     const float code = kFormat == Format::e1m2 ? x + kRound
                                                : fminf(fminf(fmaf(x, 2.f, kRound), x + (kRound + 2.f)),
                                                        fmaf(x, 0.5f, kRound + 4.f));
-    packed = __funnelshift_l(to_bits(scaled[i]), packed, 1) * 8 + to_bits(fminf(code, kRound + 7.f));
+    packed = push_nibble(packed, scaled[i], kSaturates ? fminf(code, kRound + 7.f) : code);
   }
-  return packed - kRoundBits * 0x11111111u;
+  return without_carries(packed, kRound);
+}
+
+// Stochastic rounding takes the ceiling of that minimum less (noise + 1/2) / 2^16. Every step rounds up,
+// which never carries a sum past a number that a float holds, so the ceiling is exact.
+FP4_DEVICE uint32_t stochastic_e2m1(const Values& scaled, uint32_t key, uint32_t first_pair) {
+  constexpr float kRound = 0x1.8p23f, kHalf = 0x1p-17f;
+  uint32_t packed = 0;
+#pragma unroll
+  for (int i = kChunk - 1; i >= 0; --i) {
+    const float x = fabsf(scaled[i]);
+    const float steps = fminf(fminf(__fmaf_ru(x, 2.f, -kHalf), __fadd_ru(x, 2.f - kHalf)),
+                              fminf(__fmaf_ru(x, 0.5f, 4.f - kHalf), 7.f));
+    // 128 + noise / 2^16.
+    const float noise =
+        from_bits(__byte_perm(pair_noise(key, first_pair + i / 2), to_bits(128.f), i % 2 ? 0x7632 : 0x7610));
+    packed = push_nibble(packed, scaled[i], __fadd_ru(__fadd_ru(steps, -noise), kRound + 128.f));
+  }
+  return without_carries(packed, kRound);
 }
 
 class Encoder {
@@ -59,28 +85,39 @@ class Encoder {
         seed_(args.rounding == Rounding::stochastic ? *args.seed : 0),
         salt_(args.salt) {}
 
-  // `row` and `col` are those of the chunk's first value.
-  FP4_DEVICE Codes operator()(const Values& scaled, int64_t row, int64_t col) const {
-    if (rounding_ == Rounding::nearest_up) return by_definition<Rounding::nearest_up>(scaled, 0, 0);
+  FP4_DEVICE uint32_t noise_key(int64_t row) const {
+    return rounding_ == Rounding::stochastic ? row_key(seed_, salt_, row) : 0;
+  }
+
+  // `key` is that of the chunk's row, and `col` the column of its first value.
+  FP4_DEVICE uint32_t e2m1(const Values& scaled, uint32_t key, int64_t col) const {
+    if (rounding_ == Rounding::nearest_even) return nearest_nibbles<Format::e2m1>(scaled);
+    if (rounding_ == Rounding::stochastic) return stochastic_e2m1(scaled, key, uint32_t(col >> 1));
+    return by_definition<Rounding::nearest_up>(Format::e2m1, scaled, 0, 0).words[0];
+  }
+
+  FP4_DEVICE Codes operator()(const Values& scaled, uint32_t key, int64_t col) const {
+    if (rounding_ == Rounding::nearest_up) return by_definition<Rounding::nearest_up>(format_, scaled, 0, 0);
+    if (format_ == Format::e2m1) return {{e2m1(scaled, key, col)}};
     if (rounding_ == Rounding::stochastic) {
-      return by_definition<Rounding::stochastic>(scaled, row_key(seed_, salt_, row), uint32_t(col / 2));
+      return by_definition<Rounding::stochastic>(format_, scaled, key, uint32_t(col >> 1));
     }
-    if (!is_four_bit(format_)) return nearest_fp8(format_, scaled);
-    return {{format_ == Format::e1m2 ? nearest_nibbles<Format::e1m2>(scaled)
-                                     : nearest_nibbles<Format::e2m1>(scaled)}};
+    return format_ == Format::e1m2 ? Codes{{nearest_nibbles<Format::e1m2>(scaled)}}
+                                   : nearest_fp8(format_, scaled);
   }
 
  private:
   template <Rounding kRounding>
-  FP4_DEVICE Codes by_definition(const Values& scaled, uint32_t key, uint32_t first_pair) const {
-    const Minifloat grid = minifloat(format_);
+  static FP4_DEVICE Codes by_definition(Format format, const Values& scaled, uint32_t key,
+                                        uint32_t first_pair) {
+    const Minifloat grid = minifloat(format);
     uint32_t halves[2] = {};
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       const uint32_t noise = pair_noise(key, first_pair + i / 2) >> (i % 2 * 16) & 0xFFFFu;
       halves[i / 4] |= encode<kRounding>(grid, scaled[i], noise) << (i % 4 * (grid.sign_shift + 1));
     }
-    return is_four_bit(format_) ? Codes{{halves[0] | halves[1] << 16}} : Codes{{halves[0], halves[1]}};
+    return is_four_bit(format) ? Codes{{halves[0] | halves[1] << 16}} : Codes{{halves[0], halves[1]}};
   }
 
   Format format_;
@@ -97,8 +134,9 @@ FP4_DEVICE Values times(Values values, float factor) {
 
 // For `row` inside the matrix.
 FP4_DEVICE void store_codes(const Packed& out, int64_t row, int64_t col, const Codes& codes) {
+  if (!out.codes) return;
   const int64_t width = code_bytes(out.format, out.cols);
-  uint8_t* const line = out.codes + row * width;
+  uint8_t* const line = codes_of(out, row);
   if (is_four_bit(out.format)) {
     store_words(line + (col >> 1), Words<1>{{codes.words[0]}}, count_before(width, col >> 1, 4));
   } else {
@@ -108,11 +146,15 @@ FP4_DEVICE void store_codes(const Packed& out, int64_t row, int64_t col, const C
 
 // The amax that a tensor's scale comes from, given its own or the agreed one.
 FP4_DEVICE float ranged_amax(const TensorRange& range, float current) {
-  return delayed_amax(history_amax(range.history, range.history_length), current, range.margin);
+  return delayed_amax(history_amax(range.history, range.history_length), current, range.margin,
+                      range.corrects);
 }
 
-FP4_DEVICE void record_amax(const TensorRange& range, float current) {
-  if (range.next_history) advance_history(range.history, range.history_length, current, range.next_history);
+// An empty source, like a non-finite one, leaves the history as it is.
+FP4_DEVICE void record_amax(const TensorRange& range, const Source& source, float current) {
+  if (!range.next_history) return;
+  const bool is_empty = source.rows == 0 || source.cols == 0;
+  advance_history(range.history, range.history_length, is_empty ? quiet_nan() : current, range.next_history);
 }
 
 }  // namespace fp4::gpu

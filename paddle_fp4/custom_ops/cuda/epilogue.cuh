@@ -1,4 +1,4 @@
-// What every GEMM does with its sums: scales, DGE, bias, addend and the store.
+// The general epilogue: scales, DGE, bias, addend and the store, for any mainloop.
 //
 // A mainloop leaves its accumulators in shared memory, in strips of 8 rows by 128 columns, and one warp
 // finishes each strip. So the dtypes and the options need no template instances, the output needs no

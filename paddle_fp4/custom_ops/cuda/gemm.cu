@@ -1,12 +1,22 @@
-// Picks a GEMM mainloop, and gives it operands in the dtype and alignment that it needs.
+// Picks a GEMM kernel, and gives it operands in the dtype and alignment that it needs.
 #include <strings.h>
 
 #include <cstdlib>
 
-#include "chunks.cuh"
+#include "tma_epilogue.cuh"
 
 namespace fp4::gpu {
 namespace {
+
+#ifdef FP4_WITHOUT_HOPPER
+constexpr bool kHasHopperKernels = false;
+#else
+constexpr bool kHasHopperKernels = true;
+#endif
+
+// Hopper truncates FP8 sums to about 14 bits, so their error grows with the depth. In training, fast sums
+// have left outputs exact, and input gradients (e5m2) within 0.1% at depths up to 6144.
+constexpr int64_t kFastDepth = 16384, kFastGradientDepth = 8192;
 
 bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
 
@@ -55,10 +65,47 @@ bool fp8_is_turned_off() {
   throw std::invalid_argument(std::string("PADDLE_FP4_NO_FP8=") + value + " is not a boolean. Use 1 or 0.");
 }
 
+bool is_hopper() { return gpu_attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
+bool uses_hopper_gemm() { return !fp8_is_turned_off() && kHasHopperKernels && is_hopper(); }
+
+// A wide tile does twice the work in 5/3 of the time, but few tiles leave multiprocessors idle.
+bool wide_tiles_are_faster(const GemmArgs& args) {
+  const int processors = gpu_attribute(cudaDevAttrMultiProcessorCount);
+  const auto waves = [&](int cols) {
+    return ceil_div(round_up(ceil_div(args.a.rows, 128), 2) * ceil_div(args.b.rows, cols), processors);
+  };
+  return 5 * waves(256) <= 3 * waves(128);
+}
+
+using TmaKernel = void (*)(const Context&, const TmaGemm&);
+
+// For operands of dtypes `a` and `b`. Null where only the general epilogue can do the work.
+TmaKernel tma_kernel_for(const TmaGemm& gemm, DType a, DType b) {
+  if constexpr (kHasHopperKernels) {
+    const GemmArgs& args = gemm.args;
+    if (!gemm.is_possible() || !(is_fp8(a) || a == DType::bf16)) return nullptr;
+    if (args.out.dtype == DType::f32) return b == DType::e4m3 ? nullptr : multiply_into_fp32;
+    if (a == DType::bf16) return args.dge.weight.data ? nullptr : multiply_wide;
+    const bool is_weight_gradient =
+        args.promote || args.dge.weight.data || (a == DType::e4m3 && b == DType::e5m2);
+    const bool is_deep = args.depth > (a == DType::e5m2 ? kFastGradientDepth : kFastDepth);
+    return is_weight_gradient || is_deep || !wide_tiles_are_faster(args) ? multiply_promoted : multiply_wide;
+  }
+  return nullptr;
+}
+
 }  // namespace
 
-bool uses_hopper_gemm() {
-  return !fp8_is_turned_off() && gpu_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+int gemm_processors(const GemmArgs& args, int cluster_size) {
+  const int free = gpu_attribute(cudaDevAttrMultiProcessorCount) - larger(args.spare_processors, 0);
+  return larger(free / cluster_size, 1) * cluster_size;
+}
+
+std::string describe_gemm() {
+  if (uses_hopper_gemm()) return "CUTLASS FP8 GEMM";
+  if (!is_hopper()) return "CUTLASS 16-bit GEMM";
+  return kHasHopperKernels ? "CUTLASS 16-bit GEMM, as PADDLE_FP4_NO_FP8 asks"
+                           : "CUTLASS 16-bit GEMM: the FP8 one needs an install with nvcc 12 or later";
 }
 
 void gemm(const Context& context, const GemmArgs& given) {
@@ -74,13 +121,18 @@ void gemm(const Context& context, const GemmArgs& given) {
 
   const bool hopper = uses_hopper_gemm();
   DType a = args.a.values.dtype, b = args.b.values.dtype;
-  const bool in_fp8 = hopper && is_fp8(a) && is_fp8(b) && (a == DType::e4m3 || b == DType::e4m3);
-  if (!in_fp8) a = b = common_float(a, b);
+  if (!(hopper && is_fp8(a) && is_fp8(b))) a = b = common_float(a, b);
+  const TmaKernel tma_kernel = hopper ? tma_kernel_for(TmaGemm(given), a, b) : nullptr;
+  if (!tma_kernel && a == DType::e5m2 && b == DType::e5m2) a = b = DType::bf16;
   args.a = conform(context, given.a, given.depth, a);
   args.b = conform(context, given.b, given.depth, b);
   args.depth = aligned_depth(given.depth, a);
+  if (tma_kernel) return tma_kernel(context, TmaGemm(args));
   if (a == DType::f32) return multiply_in_fp32(context, args);
-  hopper ? multiply_on_hopper(context, args) : multiply_on_ampere(context, args);
+  if constexpr (kHasHopperKernels) {
+    if (hopper) return multiply_on_hopper(context, args);
+  }
+  multiply_on_ampere(context, args);
 }
 
 }  // namespace fp4::gpu

@@ -1,73 +1,83 @@
-// The side buffer of outliers, and 4-bit codes as an e4m3 GEMM operand with the outliers folded in.
+// The side buffer of outliers, and how one is folded into an e4m3 GEMM operand.
 #pragma once
 
 #include "encoder.cuh"
 
 namespace fp4::gpu {
 
-// `bits` are those of the value, as a T.
-template <typename T>
-FP4_DEVICE void store_outlier(const Outliers& outliers, int64_t slot, int64_t index, uint32_t bits) {
-  static_cast<Bits<sizeof(T)>*>(outliers.value.data)[slot] = Bits<sizeof(T)>(bits);
-  if (outliers.index.dtype == DType::i16) {
-    static_cast<int16_t*>(outliers.index.data)[slot] = int16_t(index);
-  } else if (outliers.index.dtype == DType::i32) {
-    static_cast<int32_t*>(outliers.index.data)[slot] = int32_t(index);
-  } else {
-    static_cast<int64_t*>(outliers.index.data)[slot] = index;
-  }
-}
+// One group's slots.
+class Slots {
+ public:
+  FP4_DEVICE Slots(const Packed& packed, int64_t group)
+      : own_{packed.outliers.capacity, slots_of(packed, packed.outliers.index, group),
+             slots_of(packed, packed.outliers.value, group)} {}
 
-FP4_DEVICE float load_residual(const Outliers& outliers, int64_t group, int64_t slot) {
-  const float value = load_values({outliers.value.data, outliers.value.dtype}, slot, 1)[0];
-  return residual_of(value, outliers.bounds[2 * group], outliers.bounds[2 * group + 1]);
-}
+  // `bits` are those of the value, as a T.
+  template <typename T>
+  FP4_DEVICE void store(int64_t slot, int64_t index, uint32_t bits) const {
+    static_cast<Bits<sizeof(T)>*>(own_.value.data)[slot] = Bits<sizeof(T)>(bits);
+    if (own_.index.dtype == DType::i16) {
+      static_cast<int16_t*>(own_.index.data)[slot] = int16_t(index);
+    } else if (own_.index.dtype == DType::i32) {
+      static_cast<int32_t*>(own_.index.data)[slot] = int32_t(index);
+    } else {
+      static_cast<int64_t*>(own_.index.data)[slot] = index;
+    }
+  }
+
+  // For the whole block.
+  template <typename T>
+  FP4_DEVICE void clear_from(int64_t first) const {
+#pragma unroll 1
+    for (int64_t slot = first + threadIdx.x; slot < own_.capacity; slot += blockDim.x) store<T>(slot, -1, 0);
+  }
+
+  FP4_DEVICE int64_t index(int64_t slot) const { return load_index(own_, slot); }
+  // In a row. An unused slot lies past every column.
+  FP4_DEVICE uint32_t column(int64_t slot) const { return low_bits(own_.index, slot); }
+  // Loading and converting are apart so that the loads of several can be in flight together.
+  FP4_DEVICE uint32_t value_bits(int64_t slot) const { return low_bits(own_.value, slot); }
+  FP4_DEVICE float value_from(uint32_t bits) const { return value_of(bits, own_.value.dtype); }
+
+ private:
+  static FP4_DEVICE uint32_t low_bits(Output array, int64_t slot) {
+    const int size = int(size_of(array.dtype));
+    const char* at = static_cast<const char*>(array.data) + slot * size;
+    return size == 2 ? *reinterpret_cast<const uint16_t*>(at) : *reinterpret_cast<const uint32_t*>(at);
+  }
+
+  Outliers own_;
+};
 
 FP4_DEVICE float decode_at(const Packed& packed, int64_t row, int64_t col) {
-  const uint8_t* line = packed.codes + row * code_bytes(packed.format, packed.cols);
+  const uint8_t* line = codes_of(packed, row);
   const uint32_t code = is_four_bit(packed.format) ? line[col >> 1] >> (col & 1) * 4 & 15 : line[col];
   return decode(minifloat(packed.format), code);
 }
 
-// The operand's byte for the outlier in `slot`, which lies at (row, col).
-FP4_DEVICE uint8_t folded_byte(const Packed& packed, int64_t row, int64_t col, int64_t slot) {
-  return uint8_t(fold_outlier(decode_at(packed, row, col), load_residual(packed.outliers, row, slot),
-                              static_cast<const float*>(packed.scales)[row],
-                              packed.outliers.folded_scales[row]));
-}
+// A row's bounds and scales.
+struct RowFold {
+  float low, high, scale, folded;
 
-// The e4m3 bytes of a 4-bit format's 8 magnitudes, times a factor. They fit two registers, in which
-// one instruction looks up four codes.
-class OperandTable {
- public:
-  FP4_INLINE OperandTable(Format format, float factor) {
-    uint64_t bytes = 0;
-    for (int code = 0; code < 8; ++code) {
-      bytes |= uint64_t(encode(minifloat(Format::e4m3), decode(minifloat(format), code) * factor))
-               << 8 * code;
-    }
-    low_ = uint32_t(bytes);
-    high_ = uint32_t(bytes >> 32);
+  static FP4_DEVICE RowFold of(const Packed& packed, int64_t row) {
+    const float* bounds = bounds_of(packed, row);
+    return {bounds[0], bounds[1], scale_of(packed, row), folded_scale_of(packed, row)};
   }
 
-  // The table of every row whose scale was not widened.
-  static OperandTable usual(const Packed& packed) {
-    return {packed.format, packed.outliers.folded_scales ? fold_multiplier(1.f, 1.f) : 1.f};
+  // The operand's byte for an outlier.
+  FP4_DEVICE uint8_t operator()(float code_value, float outlier) const {
+    return uint8_t(fold_outlier(code_value, residual_of(outlier, low, high), scale, folded));
   }
-
-  FP4_DEVICE OperandTable for_row(Format format, float scale, float folded) const {
-    return folded > scale ? OperandTable(format, fold_multiplier(scale, folded)) : *this;
-  }
-
-  FP4_DEVICE Codes operator()(uint32_t nibbles) const {
-    constexpr uint32_t kSigns = 0x80808080u;
-    const uint32_t sizes = nibbles & 0x77777777u, even = nibbles << 4;
-    return {{__byte_perm(low_, high_, sizes) | (__byte_perm(even, nibbles, 0x5140) & kSigns),
-             __byte_perm(low_, high_, sizes >> 16) | (__byte_perm(even, nibbles, 0x7362) & kSigns)}};
-  }
-
- private:
-  uint32_t low_, high_;
 };
+
+// The codes of `kChunks` chunks from (row, col), with zeros outside the matrix.
+template <int kChunks, bool kFourBit>
+FP4_DEVICE auto load_codes(const Packed& in, int64_t row, int64_t col) {
+  constexpr int kWords = kFourBit ? kChunks : 2 * kChunks;
+  if (row >= in.rows) return Words<kWords>{};
+  const int64_t first = kFourBit ? col >> 1 : col;
+  return load_words<kWords>(codes_of(in, row) + first,
+                            count_before(code_bytes(in.format, in.cols), first, 4 * kWords));
+}
 
 }  // namespace fp4::gpu

@@ -14,13 +14,21 @@ struct Pair {
   static FP4_DEVICE Pair twice(uint32_t bits) { return {bit_cast<Native>(bits * 0x10001u)}; }
   FP4_DEVICE uint32_t bits(int half) const { return bit_cast<uint32_t>(both) >> 16 * half & 0xFFFFu; }
 
-  // Both keep a NaN.
+  // These keep a NaN.
   FP4_DEVICE Pair max(Pair other) const { return {__hmax2_nan(both, other.both)}; }
   FP4_DEVICE Pair min(Pair other) const { return {__hmin2_nan(both, other.both)}; }
+  FP4_DEVICE Pair max_size(Pair other) const { return {__hmax2_nan(both, __habs2(other.both))}; }
 
   // 16 set bits for each value that is strictly outside.
   FP4_DEVICE uint32_t outside(Pair low, Pair high) const {
+#if CUDART_VERSION >= 12000
     return __hlt2_mask(both, low.both) | __hgt2_mask(both, high.both);
+#else
+    // These give 1.0, which has bit 13 set in both types.
+    const uint32_t ones =
+        bit_cast<uint32_t>(__hlt2(both, low.both)) | bit_cast<uint32_t>(__hgt2(both, high.both));
+    return (ones >> 13 & 0x10001u) * 0xFFFFu;
+#endif
   }
 };
 
@@ -40,9 +48,31 @@ struct Pair<float> {
   FP4_DEVICE Pair min(Pair other) const {
     return {x < other.x || x != x ? x : other.x, y < other.y || y != y ? y : other.y};
   }
+  FP4_DEVICE Pair max_size(Pair other) const {
+    return {from_bits(larger(to_bits(x), magnitude_bits(other.x))),
+            from_bits(larger(to_bits(y), magnitude_bits(other.y)))};
+  }
   FP4_DEVICE uint32_t outside(Pair low, Pair high) const {
     return (x < low.x || x > high.x ? 0xFFFFu : 0) | (y < low.y || y > high.y ? 0xFFFF0000u : 0);
   }
 };
+
+// The bits of one value's magnitude as a float, and of the larger of the two.
+template <typename T>
+FP4_DEVICE uint32_t size_bits(Pair<T> pair, int half) {
+  return magnitude_bits(value_of<T>(pair.bits(half)));
+}
+template <typename T>
+FP4_DEVICE uint32_t peak_of(Pair<T> pair) {
+  return larger(size_bits(pair, 0), size_bits(pair, 1));
+}
+
+// `sizes`, raised to the magnitudes in a chunk.
+template <typename T>
+FP4_DEVICE Pair<T> max_sizes(Pair<T> sizes, Chunk<T> chunk) {
+#pragma unroll
+  for (int i = 0; i < kChunk / 2; ++i) sizes = sizes.max_size(Pair<T>::of(chunk, i));
+  return sizes;
+}
 
 }  // namespace fp4::gpu

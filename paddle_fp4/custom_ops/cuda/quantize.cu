@@ -1,80 +1,125 @@
-// Picks the quantizer, and holds the general one: a pass for the groups' peaks, then one for the codes.
-#include "outliers.cuh"
+// Picks the quantizer, and holds the general one: a pass for the groups' peaks, then one that writes the
+// codes and both operands.
+#include <utility>
+
+#include "operand.cuh"
 #include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
 
 struct Groups {
-  int64_t count;
   const uint32_t* peaks;
-  float* bounds;       // null if nothing is clamped
-  float* multipliers;  // NaN for a non-finite group
+  const float* bounds;  // [groups, 2]; null if nothing is clamped
 };
 
-__global__ void settle_scales(const QuantizeArgs args, const Groups groups) {
-  const int64_t group = item_index();
-  if (group >= groups.count) return;
-  const float peak = args.range.amax ? *args.range.amax : from_bits(groups.peaks[group]);
-  float amax = ranged_amax(args.range, peak);
-  if (groups.bounds && is_finite(peak)) {
-    amax = larger(magnitude(groups.bounds[2 * group]), magnitude(groups.bounds[2 * group + 1]));
+template <typename T>
+struct EncodedTile {
+  Tile<T> tile;
+  // Of the tile's rows if by token, and otherwise of its columns. A non-finite group's multiplier is NaN.
+  float multipliers[kTileCols], bounds[kTileCols][2];
+};
+
+// For the first 128 threads. Each tile works out the scales that it needs; a group's first tile stores them.
+template <typename T>
+FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Position origin,
+                              EncodedTile<T>& staged) {
+  const Packed& out = args.out;
+  const int own = threadIdx.x;
+  int64_t group = 0;
+  bool stores = blockIdx.x == 0 && own == 0;
+  if (out.granularity == Granularity::channel) group = origin.col + own, stores = origin.row == 0;
+  if (out.granularity == Granularity::token) {
+    group = origin.row + own, stores = origin.col == 0 && own < Tile<T>::kRows;
   }
-  const Scale scale = group_scale(amax, minifloat(args.out.format).max, args.scaling);
-  static_cast<float*>(args.out.scales)[group] = scale.stored;
-  groups.multipliers[group] = is_finite(scale.stored) ? scale.multiplier : quiet_nan();
-  if (args.out.outliers.folded_scales)
-    args.out.outliers.folded_scales[group] = folded_scale(scale.stored, peak);
-  record_amax(args.range, peak);
+  staged.multipliers[own] = 0.f;
+  if (group >= group_count(out)) return;
+
+  const float peak = args.range.amax ? *args.range.amax : from_bits(groups.peaks[group]);
+  const float low = groups.bounds ? groups.bounds[2 * group] : 0.f;
+  const float high = groups.bounds ? groups.bounds[2 * group + 1] : 0.f;
+  const float amax = groups.bounds && is_finite(peak) ? larger(magnitude(low), magnitude(high))
+                                                      : ranged_amax(args.range, peak);
+  const Scale scale = group_scale(amax, minifloat(out.format).max, args.scaling);
+  staged.multipliers[own] = is_finite(scale.stored) ? scale.multiplier : quiet_nan();
+  staged.bounds[own][0] = low, staged.bounds[own][1] = high;
+  if (!stores) return;
+  scale_of(out, group) = scale.stored;
+  if (out.outliers.bounds) bounds_of(out, group)[0] = low, bounds_of(out, group)[1] = high;
+  if (out.outliers.folded_scales) folded_scale_of(out, group) = folded_scale(scale.stored, peak);
+  record_amax(args.range, args.source, peak);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    encode_tiles(const QuantizeArgs args, const Groups groups, const Tiling tiling) {
-  Tile<T>& tile = shared<Tile<T>>();
+    encode_tiles(const __grid_constant__ QuantizeArgs args, const Groups groups, const OperandTable table,
+                 const Tiling tiling) {
+  EncodedTile<T>& staged = shared<EncodedTile<T>>();
   const Packed& out = args.out;
   const Position origin = tiling.origin(blockIdx.x);
-  tile.start_loading(args.source, origin);
-  const PatchIndex index = PatchIndex::along_rows();
-  const Position at = index.from(origin);
-  const bool by_token = out.granularity == Granularity::token;
-  const bool by_channel = out.granularity == Granularity::channel;
-  Values multipliers = load_factors({by_token ? nullptr : groups.multipliers, by_channel}, at.col, out.cols);
+  staged.tile.start_loading(args.source, origin);
+  if (threadIdx.x < kTileCols) settle_scales(args, groups, origin, staged);
   const Encoder encoder(args);
   finish_staging();
 
+  const PatchIndex index = PatchIndex::along_rows();
+  const Position at = index.from(origin);
+  const bool by_token = out.granularity == Granularity::token;
   const int rows = count_before(out.rows, at.row), count = count_before(out.cols, at.col);
+  Values multipliers;
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[index.across * kChunk + j];
+  // A chunk's FP8 bytes take its place in the tile, for the transposed operand. Padding stays zero.
+  const auto bytes_at = [&](int row, int chunk) -> Codes& {
+    return reinterpret_cast<Codes&>(staged.tile.at(row, chunk));
+  };
 #pragma unroll 1
   for (int i = 0; i < rows; ++i) {
+    const int line = index.down * kChunk + i;
     const int64_t row = at.row + i;
-    Values values = unpack<T>(tile.at(index.down * kChunk + i, index.across));
+    Values values = unpack<T>(staged.tile.at(line, index.across));
     if (by_token) {
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) multipliers[j] = groups.multipliers[row];
+      for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[line];
     }
     if (groups.bounds) {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
-        const int64_t group = by_token ? row : by_channel ? at.col + j : 0;
-        if (j < count) values[j] = clamp(values[j], groups.bounds[2 * group], groups.bounds[2 * group + 1]);
+        const float* bounds = staged.bounds[by_token ? line : index.across * kChunk + j];
+        if (j < count) values[j] = clamp(values[j], bounds[0], bounds[1]);
       }
     }
 #pragma unroll
     for (int j = 0; j < kChunk; ++j) values[j] = multipliers[j] >= 0.f ? values[j] * multipliers[j] : 0.f;
-    store_codes(out, row, at.col, encoder(values, row, at.col));
+    const Codes codes = encoder(values, encoder.noise_key(row), at.col);
+    store_codes(out, row, at.col, codes);
+    const Codes bytes = is_four_bit(out.format) ? table(codes.words[0]) : codes;
+    bytes_at(line, index.across) = bytes;
+    if (const OperandOutput& to = args.straight; to.out.data) {
+      store_words(static_cast<uint8_t*>(to.out.data) + row * to.stride + at.col, bytes,
+                  count_before(to.stride, at.col));
+    }
   }
+  if (!args.transposed.out.data) return;
+  __syncthreads();
+  const PatchIndex turned = Tile<T>::along_columns();
+  Codes lines[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) lines[i] = bytes_at(turned.down * kChunk + i, turned.across);
+  store_transposed_bytes(lines, turned.from(origin), args.transposed.out.data, out.cols,
+                         args.transposed.stride);
 }
 
 void quantize_groups(const Context& context, const QuantizeArgs& args) {
   const Source& source = args.source;
   const Packed& out = args.out;
-  const Tiling tiling = tiling_for(source, source.rows, source.cols);
+  const int64_t count = group_count(out);
+  if (count == 0) return;
+  // At least one tile: an empty source may still have scales.
+  const Tiling tiling = tiling_for(source, larger<int64_t>(source.rows, 1), larger<int64_t>(source.cols, 1));
   Groups groups{};
-  groups.count = group_count(out);
-  if (groups.count == 0) return;
-  groups.multipliers = context.scratch<float>(groups.count);
   if (!args.range.amax) {
-    uint32_t* const peaks = zeroed_scratch<uint32_t>(context, groups.count);
+    uint32_t* const peaks = zeroed_scratch<uint32_t>(context, count);
     Survey survey{};
     if (out.granularity == Granularity::tensor) survey.peak = peaks;
     if (out.granularity == Granularity::token) survey.row_peaks = peaks;
@@ -83,37 +128,71 @@ void quantize_groups(const Context& context, const QuantizeArgs& args) {
     groups.peaks = peaks;
   }
   if (args.below + args.above > 0) {
-    groups.bounds = out.outliers.bounds ? out.outliers.bounds : context.scratch<float>(2 * groups.count);
-    select_bounds(context, args, groups.peaks, groups.bounds);
+    float* const bounds = context.scratch<float>(2 * count);
+    select_bounds(context, args, groups.peaks, bounds);
+    groups.bounds = bounds;
   }
-  launch(context, grid_over(groups.count), settle_scales, args, groups);
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(Tile<T>)}, encode_tiles<T>, args, groups,
-           tiling);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(EncodedTile<T>)}, encode_tiles<T>, args,
+           groups, OperandTable::usual(out), tiling);
   });
-  if (args.operand) {
-    expand(
-        context,
-        {out, Expansion::operand, false, {args.operand, DType::e4m3}, round_up(out.cols, kOperandAlignment)});
-  }
 }
 
-bool is_plain_cast(const QuantizeArgs& args) {
-  return !is_four_bit(args.out.format) && args.out.granularity == Granularity::tensor &&
-         args.rounding == Rounding::nearest_even && args.below + args.above == 0;
+// FP8 with one scale is a cast, which a history lets read its source once.
+void quantize_by_cast(const Context& context, const QuantizeArgs& args) {
+  const Packed& out = args.out;
+  float* const scale = static_cast<float*>(out.scales);
+  const auto copy = [&](const OperandOutput& to) {
+    return Cast{{}, static_cast<uint8_t*>(to.out.data), to.stride, scale};
+  };
+  const Cast straight = out.codes ? Cast{{}, out.codes, out.cols, scale} : copy(args.straight);
+  const Cast transposed = args.transposed.out.data ? copy(args.transposed) : Cast{};
+  cast_transpose(context, {args.source, out.format, args.scaling, args.range, straight, transposed, nullptr});
+}
+
+// A quantizer, and which operands it can write in its own pass.
+struct Quantizer {
+  void (*run)(const Context&, const QuantizeArgs&);
+  bool straight, transposed;
+};
+
+Quantizer quantizer_for(const QuantizeArgs& args) {
+  const Packed& out = args.out;
+  const bool fits = fits_shared_memory(args.source);
+  if (out.format == Format::mxfp4) {
+    const bool by_row = args.straight.out.data && fits && args.source.transform != Transform::hadamard;
+    return {by_row ? quantize_mxfp4_rows : quantize_blocks, by_row, false};
+  }
+  if (out.granularity == Granularity::token && fits) return {quantize_rows, true, false};
+  // The rest write no copy of their scales, and fold no outliers.
+  const bool straight = !args.straight.scales && !out.outliers.capacity;
+  const bool transposed = !args.transposed.scales && !out.outliers.capacity;
+  if (out.format == Format::nvfp4) return {quantize_blocks, straight, transposed};
+  if (!is_four_bit(out.format) && out.granularity == Granularity::tensor &&
+      args.rounding == Rounding::nearest_even && args.below + args.above == 0) {
+    return {quantize_by_cast, straight && !out.codes, transposed};
+  }
+  return {quantize_groups, straight, transposed};
 }
 
 }  // namespace
 
-void quantize(const Context& context, const QuantizeArgs& args) {
-  const Packed& out = args.out;
-  if (is_block(out.format)) return quantize_blocks(context, args);
-  if (out.granularity == Granularity::token && fits_shared_memory(args.source))
-    return quantize_rows(context, args);
-  if (!is_plain_cast(args)) return quantize_groups(context, args);
-  const Cast straight{{}, out.codes, out.cols, static_cast<float*>(out.scales)};
-  cast_transpose(context, {args.source, out.format, args.scaling, args.range, straight, {}, nullptr});
+void quantize(const Context& context, const QuantizeArgs& given) {
+  const Quantizer quantizer = quantizer_for(given);
+  QuantizeArgs args = given;
+  // What the quantizer can't write is expanded from its codes.
+  const OperandOutput later[] = {quantizer.straight ? OperandOutput{} : std::exchange(args.straight, {}),
+                                 quantizer.transposed ? OperandOutput{} : std::exchange(args.transposed, {})};
+  Packed& out = args.out;
+  if (!out.codes && (later[0].out.data || later[1].out.data)) {
+    out.codes = context.scratch<uint8_t>(larger<int64_t>(out.rows * code_bytes(out.format, out.cols), 1));
+  }
+  quantizer.run(context, args);
+  for (const bool transpose : {false, true}) {
+    const OperandOutput& to = later[transpose];
+    expand_operand(context, {out, Expansion::operand, transpose, to.out, to.stride, to.scales});
+  }
 }
 
 }  // namespace fp4::gpu

@@ -1,83 +1,204 @@
-// MXFP4 and NVFP4. A warp takes 16 rows of a tile, 4 at a time, and a thread 16 values of a row.
-#include "encoder.cuh"
-#include "tile.cuh"
+// MXFP4 and NVFP4, with their operands. A thread takes a run of 16 values of a row.
+//
+// That is also the width of the Hadamard transform, so the source is staged as it is stored, and each
+// run is rotated in registers.
+#include "operand.cuh"
+#include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
 
 constexpr int kRun = 2 * kChunk;
-constexpr int kLanesAcross = kTileCols / kRun, kLanesDown = kWarp / kLanesAcross;
-constexpr int kWarpRows = 16;
+// In a tile, a warp takes 16 rows, 4 at a time.
+constexpr int kLanesAcross = kTileCols / kRun, kLanesDown = kWarp / kLanesAcross, kWarpRows = 16;
+
+FP4_DEVICE int first_own_row() { return warp_index() * kWarpRows + lane_index() / kLanesAcross; }
+FP4_DEVICE int own_run() { return lane_index() % kLanesAcross; }
+
+Source unrotated(Source source) {
+  if (source.transform == Transform::hadamard)
+    source.transform = Transform::none, source.cols = source.stored_cols;
+  return source;
+}
 
 struct Run {
-  Values halves[2];
+  float values[kRun];
 
   template <typename T>
-  static FP4_DEVICE Run of(Tile<T>& tile, int row, int run) {
-    return {{unpack<T>(tile.at(row, 2 * run)), unpack<T>(tile.at(row, 2 * run + 1))}};
+  static FP4_DEVICE Run of(Chunk<T> left, Chunk<T> right) {
+    const Values halves[2] = {unpack<T>(left), unpack<T>(right)};
+    return bit_cast<Run>(halves);
   }
 
-  FP4_DEVICE uint32_t peak() const {
+  template <typename T>
+  static FP4_DEVICE Run of(Tile<T>& tile, int row, const Source& source) {
+    Run run = of<T>(tile.at(row, 2 * own_run()), tile.at(row, 2 * own_run() + 1));
+    if (source.transform == Transform::hadamard) hadamard16(run.values, source.signs);
+    return run;
+  }
+
+  FP4_DEVICE uint32_t peak(bool finite_only = false) const {
     uint32_t peak = 0;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) peak = larger(peak, magnitude_bits(halves[i / kChunk][i % kChunk]));
+    for (const float value : values) {
+      peak = larger(peak, finite_only && !is_finite(value) ? 0 : magnitude_bits(value));
+    }
     return peak;
+  }
+
+  // For a run that starts inside the matrix. Stores its codes, and its scale if it is the block's first.
+  FP4_DEVICE Words<2> encode(const Packed& out, const Encoder& encoder, BlockScale scale, int64_t row,
+                             int64_t col) const {
+    Words<2> codes{};
+    if (scale.finite) {
+      const uint32_t key = encoder.noise_key(row);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Values scaled;
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) scaled[i] = values[half * kChunk + i] * scale.multiplier;
+        codes.words[half] = encoder.e2m1(scaled, key, col + half * kChunk);
+      }
+    }
+    if (out.codes) {
+      store_words(codes_of(out, row) + (col >> 1), codes, count_before((out.cols + 1) >> 1, col >> 1));
+    }
+    const bool is_mx = out.format == Format::mxfp4, is_square = out.granularity == Granularity::tile;
+    if (is_square ? (row & 15) == 0 : !is_mx || (col & 31) == 0) {
+      block_scales_of(out, is_square ? row >> 4 : row)[is_mx ? col >> 5 : col >> 4] = scale.byte;
+    }
+    return codes;
   }
 };
 
+// A code times its block's scale, which bf16 holds exactly. The padding after `count` values is zero.
+FP4_DEVICE Chunk<bf16> nvfp4_operand(uint32_t nibbles, BlockScale scale, int count) {
+  const __nv_bfloat162 factor = __float2bfloat162_rn(block_scale_value(Format::nvfp4, scale.byte));
+  Chunk<bf16> out = widen_e2m1(nibbles);
+#pragma unroll
+  for (uint32_t& pair : out.words) pair = bit_cast<uint32_t>(__hmul2(bit_cast<__nv_bfloat162>(pair), factor));
+  if (!scale.finite) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) out.words[i / 2] &= i < count ? ~0u : 0xFFFF0000u >> i % 2 * 16;
+  }
+  return out;
+}
+
+// Operands are for nvfp4 alone: mxfp4's need a whole row's scales.
 template <typename T>
 __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    encode_blocks(const QuantizeArgs args, const float* tensor_amax, const Tiling tiling) {
+    encode_blocks(const __grid_constant__ QuantizeArgs args, const __grid_constant__ Source stored,
+                  const float* tensor_amax, const Tiling tiling) {
   static_assert(Tile<T>::kThreads / kWarp * kWarpRows == Tile<T>::kRows);
   Tile<T>& tile = shared<Tile<T>>();
   const Packed& out = args.out;
   const Position origin = tiling.origin(blockIdx.x);
-  tile.start_loading(args.source, origin);
-  const bool is_mx = out.format == Format::mxfp4, is_square = out.granularity == Granularity::tile;
+  tile.start_loading(stored, origin);
+  const bool is_mx = out.format == Format::mxfp4;
   const float tensor_scale = is_mx ? 1.f : nvfp4_tensor_scale(*tensor_amax);
   if (!is_mx && item_index() == 0) *out.tensor_scale = tensor_scale;
   const Encoder encoder(args);
   finish_staging();
 
-  const int run = lane_index() % kLanesAcross,
-            first_row = warp_index() * kWarpRows + lane_index() / kLanesAcross;
-  const int64_t col = origin.col + run * kRun, code_width = code_bytes(Format::e2m1, out.cols);
-  const int64_t scale_col = is_mx ? col / 32 : col / 16;
-  const int64_t scale_width = is_mx ? ceil_div(out.cols, 32) : ceil_div(out.cols, 16);
+  const int64_t col = origin.col + own_run() * kRun;
   uint32_t square_peak = 0;
-  if (is_square) {
+  if (out.granularity == Granularity::tile) {
+#pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
-      square_peak = larger(square_peak, Run::of(tile, first_row + i, run).peak());
+      square_peak = larger(square_peak, Run::of(tile, first_own_row() + i, args.source).peak());
     }
     square_peak = max_across<kLanesAcross, kWarp>(square_peak);
   }
 
 #pragma unroll 1
   for (int i = 0; i < kWarpRows; i += kLanesDown) {
-    const Run values = Run::of(tile, first_row + i, run);
-    uint32_t peak = larger(values.peak(), square_peak);
+    const int line = first_own_row() + i;
+    const Run run = Run::of(tile, line, args.source);
+    uint32_t peak = larger(run.peak(), square_peak);
     if (is_mx) peak = max_across<1, 2>(peak);
-    const int64_t row = origin.row + first_row + i;
+    const int64_t row = origin.row + line;
     if (row >= out.rows || col >= out.cols) continue;
 
     const BlockScale scale =
         is_mx ? mxfp4_scale(from_bits(peak), args.scaling) : nvfp4_scale(from_bits(peak), tensor_scale);
-    Words<2> codes{};
-    if (scale.finite) {
+    const Words<2> codes = run.encode(out, encoder, scale, row, col);
+    if (!args.straight.out.data && !args.transposed.out.data) continue;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        codes.words[half] =
-            encoder(times(values.halves[half], scale.multiplier), row, col + half * kChunk).words[0];
-      }
+    for (int half = 0; half < 2; ++half) {
+      const int count = count_before(out.cols, col + half * kChunk);
+      tile.at(line, 2 * own_run() + half) = convert<T, bf16>(nvfp4_operand(codes.words[half], scale, count));
     }
-    store_words(out.codes + row * code_width + col / 2, codes, count_before(code_width, col / 2));
-    if (is_square ? row % 16 == 0 : !is_mx || run % 2 == 0) {
-      static_cast<uint8_t*>(out.scales)[(is_square ? row / 16 : row) * scale_width + scale_col] = scale.byte;
-    }
+  }
+  // The operand has taken the source's place in the tile, and any of its dtypes holds it exactly.
+  if (!args.straight.out.data && !args.transposed.out.data) return;
+  __syncthreads();
+  if (args.straight.out.data) tile.store(origin, args.straight.out, out.rows, args.straight.stride);
+  if (args.transposed.out.data)
+    tile.store_transposed(origin, args.transposed.out, out.cols, args.transposed.stride);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
+    find_rotated_peak(const Source source, const Source stored, const Survey survey, const Tiling tiling) {
+  SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+  staged.tile.load(stored, tiling.origin(gridDim.x - 1 - blockIdx.x));
+  uint32_t peak = 0;
+#pragma unroll 1
+  for (int i = 0; i < kWarpRows; i += kLanesDown) {
+    const Run run = Run::of(staged.tile, first_own_row() + i, source);
+    const uint32_t own = run.peak();
+    peak = larger(peak, survey.finite_only && own >= kInfinityBits ? run.peak(true) : own);
+  }
+  raise_tensor_peaks(survey, peak, 0, staged.warp_peaks);
+}
+
+constexpr int kMaxRowThreads = 512;
+using WarpPeaks = uint32_t[kMaxRowThreads / kWarp];  // 64 bytes, so the row after it is aligned
+
+// Whole blocks of 32, so that both lanes of a block have a run.
+FP4_INLINE int mxfp4_row_runs(int64_t cols) { return 2 * int(ceil_div(cols, 32)); }
+
+// A CUDA block holds a row, whose peak gives the operand's scale.
+template <typename T>
+__global__ void __launch_bounds__(kMaxRowThreads, 2)
+    encode_mxfp4_row(const __grid_constant__ QuantizeArgs args) {
+  const Packed& out = args.out;
+  const int64_t row = blockIdx.x;
+  const int runs = mxfp4_row_runs(out.cols);
+  WarpPeaks& warp_peaks = shared<WarpPeaks>();
+  Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(&warp_peaks + 1);
+  start_loading_row<T>(args.source, row, chunks, 2 * runs);
+  const Encoder encoder(args);
+  finish_staging();
+
+  Pair<T> sizes = Pair<T>::twice(0);
+  for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
+  const uint32_t largest = mxfp4_scale(from_bits(block_max(peak_of(sizes), warp_peaks)), args.scaling).byte;
+  if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest);
+
+  uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
+  for (int first = 0; first < runs; first += blockDim.x) {
+    const int own = first + threadIdx.x, col = own * kRun;
+    const Run run = own < runs ? Run::of<T>(chunks[2 * own], chunks[2 * own + 1]) : Run{};
+    const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.peak())), args.scaling);
+    if (col >= out.cols) continue;
+    const Words<2> codes = run.encode(out, encoder, scale, row, col);
+    const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest);
+    const Codes halves[2] = {table(codes.words[0]), table(codes.words[1])};
+    store_words(operand + col, bit_cast<Words<4>>(halves), kRun);
   }
 }
 
 }  // namespace
+
+void survey_rotated(const Context& context, const Source& source, const Survey& survey) {
+  with_float_type(source.dtype, [&](auto element) {
+    using T = decltype(element);
+    const Tiling tiling(source.rows, source.cols, Tile<T>::kRows);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)}, find_rotated_peak<T>,
+           source, unrotated(source), survey, tiling);
+  });
+}
 
 void quantize_blocks(const Context& context, const QuantizeArgs& args) {
   const float* tensor_amax = args.range.amax;
@@ -86,12 +207,23 @@ void quantize_blocks(const Context& context, const QuantizeArgs& args) {
     amax(context, args.source, true, measured);
     tensor_amax = measured;
   }
-  with_float_type(staged_dtype(args.source), [&](auto element) {
+  with_float_type(args.source.dtype, [&](auto element) {
     using T = decltype(element);
     // At least one tile: an empty tensor still has a scale.
     const Tiling tiling(larger<int64_t>(args.out.rows, 1), larger<int64_t>(args.out.cols, 1), Tile<T>::kRows);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(Tile<T>)}, encode_blocks<T>, args, tensor_amax,
-           tiling);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(Tile<T>)}, encode_blocks<T>, args,
+           unrotated(args.source), tensor_amax, tiling);
+  });
+}
+
+void quantize_mxfp4_rows(const Context& context, const QuantizeArgs& args) {
+  const int runs = mxfp4_row_runs(args.out.cols);
+  // Four runs a thread.
+  const int threads = int(smaller<int64_t>(round_up(larger(runs / 4, 1), kWarp), kMaxRowThreads));
+  with_float_type(args.source.dtype, [&](auto element) {
+    using T = decltype(element);
+    launch(context, {args.out.rows, threads, sizeof(WarpPeaks) + 2 * runs * sizeof(Chunk<T>)},
+           encode_mxfp4_row<T>, args);
   });
 }
 

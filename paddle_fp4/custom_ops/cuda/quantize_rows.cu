@@ -4,31 +4,47 @@
 // The k-th largest value is found exactly, without visiting the whole row once a digit:
 //  1. Each thread keeps two maxima. Each of W warps finds a value that ceil(k / W) of its maxima reach,
 //     and the least of those is a cut that k values reach.
-//  2. The values strictly past the cut are the candidates, about 1.5 k of them. Ties add none.
-//  3. A radix selection runs over the candidates and k copies of the cut, which stand for the ties.
-// If the candidates overflow their list, step 3 visits the whole row instead. The low side is the same.
+//  2. The values strictly past the cut are the candidates, about 1.5 k of them. Ties add none. Each thread
+//     marks those among 64 neighbouring columns, so a prefix sum puts the outliers in column order.
+//  3. A histogram of the 256 keys that follow the cut nearly always holds the k-th candidate. If not, a
+//     radix selection goes on from there. With fewer than k candidates, the cut itself is the answer.
+// The low side is the same.
+#include "operand.cuh"
 #include "outliers.cuh"
 #include "pairs.cuh"
 #include "radix.cuh"
-#include "staging.cuh"
 
 namespace fp4::gpu {
 namespace {
 
 constexpr int kMaxRowBytes = 64 << 10;
-constexpr int kMaxRowThreads = 512;
+constexpr int kMaxRowThreads = 512, kMaxRowWarps = kMaxRowThreads / kWarp;
 
-// In shared memory the row follows this, and then the candidates' columns.
+// A bit for each of a thread's columns.
+using Marks = unsigned long long;
+constexpr int kMarkedChunks = sizeof(Marks), kMarkedCols = kMarkedChunks * kChunk;
+static_assert(kMaxRowThreads * kMarkedCols * sizeof(bf16) >= kMaxRowBytes);
+
+// In shared memory the row follows this.
 struct RowState {
-  Selection<uint32_t> selections[kSides];
-  uint32_t warp_peaks[kMaxRowThreads / kWarp];
-  uint32_t warp_cuts[kSides][kMaxRowThreads / kWarp];
-  uint32_t candidates, outliers;
+  Histogram<uint32_t> histograms[kSides];
+  uint32_t digits[kSides];
+  uint32_t warp_peaks[kMaxRowWarps], warp_cuts[kSides][kMaxRowWarps], warp_outliers[kMaxRowWarps];
 };
 
-FP4_INLINE int row_chunks(int64_t cols) { return int(round_up(cols, kOperandAlignment) / kChunk); }
-// A quarter of the row, which holds the candidates of a sorted one too.
-FP4_INLINE int candidate_capacity(int64_t cols) { return 2 * row_chunks(cols); }
+FP4_INLINE int row_chunks(uint32_t cols) { return int(round_up(cols, kOperandAlignment) / kChunk); }
+
+// Whether the codes are the default recipe's, in whole aligned chunks.
+bool has_usual_codes(const QuantizeArgs& args) {
+  return args.out.format == Format::e2m1 && args.rounding == Rounding::nearest_even &&
+         args.out.cols % kOperandAlignment == 0 && args.out.codes && is_aligned(args.out.codes, 4) &&
+         is_aligned(args.straight.out.data, 8);
+}
+
+// How many of its maxima each warp brings to a cut.
+struct Shares {
+  uint32_t low, high;
+};
 
 struct Bounds {
   uint32_t bits[kSides];
@@ -43,25 +59,14 @@ class Row {
         cols_(int(args.source.cols)),
         chunk_count_(row_chunks(cols_)),
         state_(shared<RowState>()),
-        chunks_(reinterpret_cast<Chunk<T>*>(&state_ + 1)),
-        list_(reinterpret_cast<uint16_t*>(chunks_ + chunk_count_)) {}
+        chunks_(reinterpret_cast<Chunk<T>*>(&state_ + 1)) {}
 
+  template <bool kCopies>
   FP4_DEVICE void load() const {
-    if (is_copyable(args_.source) && is_whole()) {
-      const T* from = static_cast<const T*>(args_.source.data) + row_ * cols_;
-#pragma unroll 4
-      for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) start_copy(chunks_[i], from + i * kChunk);
-    } else {
-      stage_through_registers<T>(args_.source, chunk_count_,
-                                 [&](int i) { return Destination<T>{row_, i * kChunk, chunks_ + i}; });
-    }
-    if (warp_index() == 0) {
-#pragma unroll
-      for (int side = 0; side < kSides; ++side) {
-        state_.selections[side].bins[lane_index()] = {};
-        if (lane_index() == 0) state_.selections[side].rank = rank(side), state_.selections[side].prefix = 0;
-      }
-      if (lane_index() == 0) state_.candidates = state_.outliers = 0;
+    kCopies ? start_copying_row<T>(args_.source, row_, chunks_, chunk_count_)
+            : start_loading_row<T>(args_.source, row_, chunks_, chunk_count_);
+    for (int side = warp_index(); side < kSides; side += warp_count()) {
+      state_.histograms[side].bins[lane_index()] = {};
     }
     finish_staging();
   }
@@ -69,7 +74,7 @@ class Row {
   FP4_DEVICE bool clamps() const { return args_.below + args_.above > 0; }
 
   // Returns the largest magnitude, and leaves each warp's cuts for `find_bounds`.
-  FP4_DEVICE float scan() const {
+  FP4_DEVICE float scan(Shares shares) const {
     // The zeros that pad the row must not count as its values, so a partial chunk gives no maximum.
     const int whole = cols_ / kChunk;
     uint32_t keys[kSides][2] = {}, peak = 0;
@@ -88,178 +93,182 @@ class Row {
       for (int half = 0; half < 2; ++half) {
         keys[kLow][half] = Keys<T>::of(least.bits(half), kLow);
         keys[kHigh][half] = Keys<T>::of(most.bits(half), kHigh);
-        peak = larger(peak, larger(size_of_bits(least.bits(half)), size_of_bits(most.bits(half))));
       }
+      peak = larger(peak_of(least), peak_of(most));
     }
     if (whole * kChunk + int(threadIdx.x) < cols_) {
-      peak = larger(peak, size_of_bits(elements()[whole * kChunk + threadIdx.x]));
+      peak = larger(peak, magnitude_bits(value_of<T>(elements()[whole * kChunk + threadIdx.x])));
     }
-    peak = __reduce_max_sync(kAllLanes, peak);
-    if (lane_index() == 0) state_.warp_peaks[warp_index()] = peak;
 #pragma unroll
     for (int side = 0; side < kSides && clamps(); ++side) {
-      const uint32_t cut = warp_cut(keys[side], (rank(side) + warps() - 1) / warps());
+      const uint32_t cut = warp_cut(keys[side], side == kLow ? shares.low : shares.high);
       if (lane_index() == 0) state_.warp_cuts[side][warp_index()] = cut;
     }
-    __syncthreads();
-    return from_bits(__reduce_max_sync(kAllLanes, state_.warp_peaks[some_warp()]));
+    return from_bits(block_max(peak, state_.warp_peaks));
   }
 
-  // For a finite row.
-  FP4_DEVICE Bounds find_bounds() const {
-    uint32_t cuts[kSides];
+  // For a finite row. Also marks this thread's candidates.
+  FP4_DEVICE Bounds find_bounds(Marks& candidates) const {
+    // The least that each side's key can be.
+    uint32_t floors[kSides];
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
       // A warp with too few values gives key 0, which as a value would be a NaN.
       const uint32_t infinity = pack<T>(Values{{from_bits(kInfinityBits)}}).words[0];
-      const uint32_t lowest = Keys<T>::of(infinity, kLow);
-      cuts[side] = larger(__reduce_min_sync(kAllLanes, state_.warp_cuts[side][some_warp()]), lowest);
+      const uint32_t cut = state_.warp_cuts[side][smaller(lane_index(), warp_count() - 1)];
+      floors[side] = larger(__reduce_min_sync(kAllLanes, cut), Keys<T>::of(infinity, kLow));
     }
-    list_candidates(Pair<T>::twice(Keys<T>::bits_of(cuts[kLow], kLow)),
-                    Pair<T>::twice(Keys<T>::bits_of(cuts[kHigh], kHigh)));
-    __syncthreads();
+    candidates = mark_outside(Pair<T>::twice(Keys<T>::bits_of(floors[kLow], kLow)),
+                              Pair<T>::twice(Keys<T>::bits_of(floors[kHigh], kHigh)));
 
-    for (int shift = Keys<T>::kBits - kDigitBits; shift >= 0; shift -= kDigitBits) {
-      const uint32_t prefixes[kSides] = {state_.selections[kLow].prefix, state_.selections[kHigh].prefix};
-      const auto count = [&](uint32_t key, int side, uint32_t copies) {
-        if (has_prefix(key, prefixes[side], shift)) {
-          atomicAdd(state_.selections[side].bin(digit_of(key, shift)), copies);
-        }
-      };
-      for_each_candidate([&](int, uint32_t bits) {
-#pragma unroll
-        for (int side = 0; side < kSides; ++side) {
-          if (Keys<T>::of(bits, side) > cuts[side]) count(Keys<T>::of(bits, side), side, 1);
-        }
-      });
-      if (threadIdx.x == 0) count(cuts[kLow], kLow, rank(kLow)), count(cuts[kHigh], kHigh, rank(kHigh));
-      __syncthreads();
-      for (int side = warp_index(); side < kSides; side += warps()) state_.selections[side].narrow();
-      __syncthreads();
+    // 256 keys of fp32 span too little to be worth a try.
+    constexpr int kTopShift = Keys<T>::kBits - kDigitBits;
+    bool is_a_try = sizeof(T) == 2;
+    for (int shift = is_a_try ? 0 : kTopShift; shift >= 0; is_a_try = false) {
+      const bool reached_top = raise_floors(floors, shift, candidates);
+      shift = is_a_try && reached_top ? kTopShift : shift - kDigitBits;
     }
-    return {{Keys<T>::bound_bits(state_.selections[kLow].prefix, kLow),
-             Keys<T>::bound_bits(state_.selections[kHigh].prefix, kHigh)}};
+    return {{Keys<T>::bound_bits(floors[kLow], kLow), Keys<T>::bound_bits(floors[kHigh], kHigh)}};
   }
 
-  // Clamps the staged row in place, so that `encode` compares nothing.
-  FP4_DEVICE void remove_outliers(Bounds bounds) const {
-    const Outliers& outliers = args_.out.outliers;
+  // Stores the outliers and returns their count. Clamps the row in place, so that `encode` compares nothing.
+  FP4_DEVICE uint32_t remove_outliers(Bounds bounds, Marks candidates) const {
     const float low = value_of<T>(bounds.bits[kLow]), high = value_of<T>(bounds.bits[kHigh]);
-    for_each_candidate([&](int col, uint32_t bits) {
-      const float value = value_of<T>(bits);
-      if (value >= low && value <= high) return;
-      elements()[col] = Bits<sizeof(T)>(value < low ? bounds.bits[kLow] : bounds.bits[kHigh]);
-      if (outliers.capacity) {
-        store_outlier<T>(outliers, row_ * outliers.capacity + atomicAdd(&state_.outliers, 1u), col, bits);
-      }
+    Marks outliers = candidates;
+    for_each(candidates, [&](int col, uint32_t bits) {
+      if (value_of<T>(bits) >= low && value_of<T>(bits) <= high) outliers ^= Marks(1) << col % kMarkedCols;
+    });
+    const BlockSums found = block_sums(__popcll(outliers), state_.warp_outliers);
+    const Slots slots(args_.out, row_);
+    uint32_t slot = found.before;
+    for_each(outliers, [&](int col, uint32_t bits) {
+      elements()[col] = Bits<sizeof(T)>(value_of<T>(bits) < low ? bounds.bits[kLow] : bounds.bits[kHigh]);
+      if (args_.out.outliers.capacity) slots.store<T>(slot++, col, bits);
     });
     __syncthreads();
-  }
-
-  FP4_DEVICE void clear_unused_slots() const {
-    const Outliers& outliers = args_.out.outliers;
-    for (int slot = state_.outliers + threadIdx.x; slot < outliers.capacity; slot += blockDim.x) {
-      store_outlier<T>(outliers, row_ * outliers.capacity + slot, -1, 0);
-    }
+    return found.total;
   }
 
   FP4_DEVICE void encode(Scale scale, OperandTable table) const {
-    if (args_.out.format == Format::e2m1 && args_.rounding == Rounding::nearest_even &&
-        is_finite(scale.stored) && is_whole() && is_aligned(args_.out.codes, 4) &&
-        is_aligned(args_.operand, 8)) {
-      return encode_whole_e2m1(scale.multiplier, table);
-    }
     const Encoder encoder(args_);
+    const uint32_t key = encoder.noise_key(row_);
     for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
       const int col = i * kChunk;
       const Chunk<T> chunk = chunks_[i];
       const Codes codes =
-          is_finite(scale.stored) ? encoder(times(unpack<T>(chunk), scale.multiplier), row_, col) : Codes{};
+          is_finite(scale.stored) ? encoder(times(unpack<T>(chunk), scale.multiplier), key, col) : Codes{};
       store_codes(args_.out, row_, col, codes);
-      if (args_.operand) store_words(operand() + col, table(codes.words[0]), kChunk);
+      if (!args_.straight.out.data) continue;
+      store_words(operand() + col, is_four_bit(args_.out.format) ? table(codes.words[0]) : codes, kChunk);
+    }
+  }
+
+  // The same for `has_usual_codes`, with every decision and bounds check taken out.
+  FP4_DEVICE void encode_usual(Scale scale, OperandTable table) const {
+    uint32_t* const codes = reinterpret_cast<uint32_t*>(codes_of(args_.out, row_));
+    Codes* const bytes = reinterpret_cast<Codes*>(operand());
+    const uint32_t kept = is_finite(scale.stored) ? ~0u : 0;
+#pragma unroll 2
+    for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
+      const Chunk<T> chunk = chunks_[i];
+      // The scale is the row's own, so nothing saturates.
+      const uint32_t nibbles =
+          nearest_nibbles<Format::e2m1, false>(times(unpack<T>(chunk), scale.multiplier)) & kept;
+      codes[i] = nibbles;
+      if (args_.straight.out.data) bytes[i] = table(nibbles);
     }
   }
 
   // Reads back what the block has just written.
-  FP4_DEVICE void fold_outliers() const {
+  FP4_DEVICE void fold_outliers(const RowFold& fold, uint32_t count) const {
+    const Slots slots(args_.out, row_);
     __syncthreads();
-    for (uint32_t i = threadIdx.x; i < state_.outliers; i += blockDim.x) {
-      const int64_t slot = row_ * args_.out.outliers.capacity + i, col = load_index(args_.out.outliers, slot);
-      operand()[col] = folded_byte(args_.out, row_, col, slot);
+#pragma unroll 1
+    for (uint32_t slot = threadIdx.x; slot < count; slot += blockDim.x) {
+      const uint32_t col = slots.column(slot);
+      operand()[col] = fold(decode_at(args_.out, row_, col), value_of<T>(slots.value_bits(slot)));
     }
   }
 
  private:
-  static FP4_DEVICE uint32_t size_of_bits(uint32_t bits) { return magnitude_bits(value_of<T>(bits)); }
-  static FP4_DEVICE int warps() { return blockDim.x / kWarp; }
-  // Together a warp's lanes name every warp.
-  static FP4_DEVICE int some_warp() { return smaller(lane_index(), warps() - 1); }
-
-  FP4_DEVICE bool is_whole() const { return cols_ == chunk_count_ * kChunk; }
   FP4_DEVICE uint32_t rank(int side) const { return uint32_t(side == kLow ? args_.below : args_.above) + 1; }
   FP4_DEVICE Bits<sizeof(T)>* elements() const { return reinterpret_cast<Bits<sizeof(T)>*>(chunks_); }
-  FP4_DEVICE uint8_t* operand() const { return args_.operand + row_ * (chunk_count_ * kChunk); }
+  FP4_DEVICE uint8_t* operand() const {
+    return static_cast<uint8_t*>(args_.straight.out.data) + row_ * args_.straight.stride;
+  }
 
-  // A key that at least `share` of the warp's 64 reach, and as few more as ties allow.
-  static FP4_DEVICE uint32_t warp_cut(const uint32_t (&keys)[2], int share) {
+  // A key that at least `share` of the warp's 64 reach, and only a few more unless they tie.
+  static FP4_DEVICE uint32_t warp_cut(const uint32_t (&keys)[2], uint32_t share) {
+    constexpr uint32_t kSlack = 3;
     if (share > 2 * kWarp) return 0;
     uint32_t low = __reduce_min_sync(kAllLanes, smaller(keys[0], keys[1]));
     uint32_t high = __reduce_max_sync(kAllLanes, larger(keys[0], keys[1]));
     while (low < high) {
       const uint32_t middle = high - (high - low) / 2;
-      const int reached = __popc(__ballot_sync(kAllLanes, keys[0] >= middle)) +
-                          __popc(__ballot_sync(kAllLanes, keys[1] >= middle));
-      if (reached == share) return middle;
+      const uint32_t reached =
+          __reduce_add_sync(kAllLanes, uint32_t(keys[0] >= middle) + (keys[1] >= middle));
+      if (reached - share <= kSlack) return middle;
       reached > share ? low = middle : high = middle - 1;
     }
     return low;
   }
 
-  // The default recipe's loop, with every decision and bounds check taken out.
-  FP4_DEVICE void encode_whole_e2m1(float multiplier, OperandTable table) const {
-    uint32_t* const codes = reinterpret_cast<uint32_t*>(args_.out.codes) + row_ * chunk_count_;
-    Codes* const bytes = args_.operand ? reinterpret_cast<Codes*>(operand()) : nullptr;
-#pragma unroll 2
-    for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
-      const Chunk<T> chunk = chunks_[i];
-      const uint32_t nibbles = nearest_nibbles<Format::e2m1>(times(unpack<T>(chunk), multiplier));
-      codes[i] = nibbles;
-      if (bytes) bytes[i] = table(nibbles);
-    }
-  }
-
-  // Four chunks at a time, so that a word holds their hits: bit 16 * half + 4 * chunk + pair.
-  FP4_DEVICE void list_candidates(Pair<T> low, Pair<T> high) const {
-    for (int first = threadIdx.x; first < chunk_count_; first += 4 * blockDim.x) {
-      uint32_t hits = 0;
+  // Lanes take their chunks in different orders, so that they meet different banks.
+  FP4_DEVICE Marks mark_outside(Pair<T> low, Pair<T> high) const {
+    const uint32_t order = threadIdx.x % kMarkedChunks, first = threadIdx.x * kMarkedChunks;
+    // Two chunks a word: their even columns' bits in its low half, and their odd ones' in the high half.
+    uint32_t words[kMarkedChunks / 2] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i * int(blockDim.x) >= chunk_count_) break;
-        const Chunk<T> chunk = chunks_[first + i * blockDim.x];
+    for (int i = 0; i < kMarkedChunks; ++i) {
+      const Chunk<T> chunk = chunks_[smaller<uint32_t>((first | order) ^ i, chunk_count_ - 1)];
 #pragma unroll
-        for (int pair = 0; pair < kChunk / 2; ++pair) {
-          hits |= Pair<T>::of(chunk, pair).outside(low, high) & 0x10001u << (4 * i + pair);
-        }
-      }
-      if (!hits) continue;
-      int slot = atomicAdd(&state_.candidates, uint32_t(__popc(hits)));
-      if (slot + __popc(hits) > candidate_capacity(cols_)) continue;
-      for (; hits; hits &= hits - 1) {
-        const uint32_t bit = __ffs(hits) - 1;
-        list_[slot++] = uint16_t((first + bit / 4 % 4 * blockDim.x) * kChunk + bit % 4 * 2 + bit / 16);
+      for (int pair = 0; pair < kChunk / 2; ++pair) {
+        words[i / 2] |= Pair<T>::of(chunk, pair).outside(low, high) & 0x20001u << (i % 2 * kChunk + 2 * pair);
       }
     }
+    const auto join = [](uint32_t a, uint32_t b) {
+      return __byte_perm(a, b, 0x5410) | __byte_perm(a, b, 0x7632);
+    };
+    const uint32_t left = join(words[0], words[1]), right = join(words[2], words[3]), flip = order * 0x1111;
+    const Marks marks =
+        __byte_perm(left, right, 0x3210 ^ flip) | Marks(__byte_perm(left, right, 0x7654 ^ flip)) << 32;
+    const int count = cols_ - int(first) * kChunk;
+    return count >= kMarkedCols ? marks : marks & ((Marks(1) << larger(count, 0)) - 1);
   }
 
+  // In column order.
   template <typename Visit>
-  FP4_DEVICE void for_each_candidate(Visit visit) const {
-    const bool listed = int(state_.candidates) <= candidate_capacity(cols_);
-    const int count = listed ? state_.candidates : cols_;
+  FP4_DEVICE void for_each(Marks marks, Visit visit) const {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int col = listed ? list_[i] : i;
-      if (col < cols_) visit(col, elements()[col]);
+    for (; marks; marks &= marks - 1) {
+      const uint32_t col = threadIdx.x * kMarkedCols + __ffsll(marks) - 1;
+      visit(col, elements()[col]);
     }
+  }
+
+  // Counts the candidates in bins of 2^shift keys above each floor, and raises the floor to the wanted
+  // key's bin. The top bin also takes all keys past it. Returns whether either side's key lay there.
+  FP4_DEVICE bool raise_floors(uint32_t (&floors)[kSides], int shift, Marks candidates) const {
+    for_each(candidates, [&](int, uint32_t bits) {
+#pragma unroll
+      for (int side = 0; side < kSides; ++side) {
+        const uint32_t key = Keys<T>::of(bits, side);
+        if (key < floors[side]) continue;
+        atomicAdd(state_.histograms[side].bin(smaller<uint32_t>((key - floors[side]) >> shift, kBins - 1)),
+                  1u);
+      }
+    });
+    __syncthreads();
+#pragma unroll 1
+    for (int side = warp_index(); side < kSides; side += warp_count()) {
+      if (lane_index() == 0) state_.digits[side] = 0;
+      state_.histograms[side].take(rank(side),
+                                   [&](uint32_t digit, uint32_t) { state_.digits[side] = digit; });
+    }
+    __syncthreads();
+    const uint32_t low = state_.digits[kLow], high = state_.digits[kHigh];
+    floors[kLow] += low << shift, floors[kHigh] += high << shift;
+    return larger(low, high) == kBins - 1;
   }
 
   const QuantizeArgs& args_;
@@ -267,35 +276,44 @@ class Row {
   const int cols_, chunk_count_;
   RowState& state_;
   Chunk<T>* const chunks_;
-  uint16_t* const list_;
 };
 
-template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, 2)
-    quantize_row(const __grid_constant__ QuantizeArgs args, const OperandTable usual_table) {
+// `kPlain` promises a copyable source and the usual codes. The other paths need more registers, and without
+// them half as many rows again are in flight to hide each other's barriers.
+template <typename T, bool kPlain>
+__global__ void __launch_bounds__(kMaxRowThreads, kPlain ? 3 : 2)
+    quantize_row(const __grid_constant__ QuantizeArgs args, const OperandTable usual_table,
+                 const Shares shares, const bool usual_codes) {
   const Row<T> row(args);
-  const Outliers& outliers = args.out.outliers;
-  row.load();
-  const float peak = row.scan();
+  const Packed& out = args.out;
+  row.template load<kPlain>();
+  const float peak = row.scan(shares);
   float amax = peak, low = 0.f, high = 0.f;
+  uint32_t outliers = 0;
   if (row.clamps() && is_finite(peak)) {
-    const Bounds bounds = row.find_bounds();
-    row.remove_outliers(bounds);
+    Marks candidates;
+    const Bounds bounds = row.find_bounds(candidates);
+    outliers = row.remove_outliers(bounds, candidates);
     low = value_of<T>(bounds.bits[kLow]);
     high = value_of<T>(bounds.bits[kHigh]);
     amax = larger(magnitude(low), magnitude(high));
   }
-  const Scale scale = group_scale(amax, minifloat(args.out.format).max, args.scaling);
-  const float folded = outliers.folded_scales ? folded_scale(scale.stored, peak) : scale.stored;
+  const Format format = kPlain ? Format::e2m1 : out.format;
+  const Scale scale = group_scale(amax, minifloat(format).max, args.scaling);
+  const float folded = out.outliers.folded_scales ? folded_scale(scale.stored, peak) : scale.stored;
+  const int64_t group = blockIdx.x;
   if (threadIdx.x == 0) {
-    const int64_t group = blockIdx.x;
-    static_cast<float*>(args.out.scales)[group] = scale.stored;
-    if (outliers.bounds) outliers.bounds[2 * group] = low, outliers.bounds[2 * group + 1] = high;
-    if (outliers.folded_scales) outliers.folded_scales[group] = folded;
+    scale_of(out, group) = scale.stored;
+    if (out.outliers.bounds) bounds_of(out, group)[0] = low, bounds_of(out, group)[1] = high;
+    if (out.outliers.folded_scales) folded_scale_of(out, group) = folded;
+    if (args.straight.scales) args.straight.scales[group] = folded;
   }
-  row.clear_unused_slots();
-  row.encode(scale, usual_table.for_row(args.out.format, scale.stored, folded));
-  if (args.operand && outliers.folded_scales) row.fold_outliers();
+  if (outliers < out.outliers.capacity) Slots(out, group).clear_from<T>(outliers);
+  const OperandTable table = usual_table.for_row(format, scale.stored, folded);
+  kPlain || usual_codes ? row.encode_usual(scale, table) : row.encode(scale, table);
+  if (args.straight.out.data && out.outliers.folded_scales) {
+    row.fold_outliers({low, high, scale.stored, folded}, outliers);
+  }
 }
 
 }  // namespace
@@ -307,15 +325,19 @@ bool fits_shared_memory(const Source& source) {
 void quantize_rows(const Context& context, const QuantizeArgs& args) {
   const int chunks = row_chunks(args.source.cols);
   // 64 values a thread, or fewer where the cut would otherwise lie too deep among the maxima.
-  const int64_t wanted =
-      larger<int64_t>(chunks / 8, smaller<int64_t>(larger(args.below, args.above) * 3 / 2, chunks));
-  const int threads = int(smaller<int64_t>(round_up(larger<int64_t>(wanted, 1), kWarp), kMaxRowThreads));
-  const size_t list_bytes =
-      args.below + args.above ? candidate_capacity(args.source.cols) * sizeof(uint16_t) : 0;
+  const int64_t wanted = larger(ceil_div(chunks, kMarkedChunks),
+                                smaller<int64_t>(larger(args.below, args.above) * 3 / 2, chunks));
+  const int warps = int(smaller<int64_t>(ceil_div(larger<int64_t>(wanted, 1), kWarp), kMaxRowWarps));
+  const Shares shares{uint32_t(ceil_div(args.below + 1, warps)), uint32_t(ceil_div(args.above + 1, warps))};
+  const bool usual_codes = has_usual_codes(args);
   with_float_type(staged_dtype(args.source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {args.source.rows, threads, sizeof(RowState) + chunks * sizeof(Chunk<T>) + list_bytes},
-           quantize_row<T>, args, OperandTable::usual(args.out));
+    auto kernel = quantize_row<T, false>;
+    if constexpr (sizeof(T) == 2) {
+      if (usual_codes && is_copyable(args.source)) kernel = quantize_row<T, true>;
+    }
+    launch(context, {args.source.rows, warps * kWarp, sizeof(RowState) + chunks * sizeof(Chunk<T>)}, kernel,
+           args, OperandTable::usual(args.out), shares, usual_codes);
   });
 }
 

@@ -29,58 +29,36 @@ struct Keys {
   }
 };
 
-template <typename T>
-FP4_DEVICE float value_of(uint32_t bits) {
-  return element_of<T>(Words<1>{{bits}}, 0);
-}
-
-// The wanted key is the `rank`-th largest, from 1, of those that begin with the digits in `prefix`.
 template <typename Count>
-struct Selection {
+struct Histogram {
   struct alignas(16) LaneBins {
     Count counts[kBins / kWarp];
   };
   LaneBins bins[kWarp];
-  Count rank;
-  uint32_t prefix;
 
-  FP4_DEVICE Count* bin(uint32_t digit) {
-    return &bins[digit / (kBins / kWarp)].counts[digit % (kBins / kWarp)];
-  }
+  FP4_DEVICE Count* bin(uint32_t digit) { return reinterpret_cast<Count*>(bins) + digit; }
 
-  // For one whole warp. Adds a digit to the prefix and empties the histogram.
-  FP4_DEVICE void narrow() {
+  // For one whole warp. Empties the histogram. If it counted `rank` keys, one lane calls `found` with the
+  // digit of the `rank`-th largest, from 1, and with that key's rank within its bin.
+  template <typename Found>
+  FP4_DEVICE void take(Count rank, Found found) {
     const int part = kWarp - 1 - lane_index();
     const LaneBins own = bins[part];
-    const Count wanted = rank;
-    const uint32_t known = prefix;
     bins[part] = LaneBins{};
     Count total = 0;
 #pragma unroll
     for (int i = 0; i < kBins / kWarp; ++i) total += own.counts[i];
-    Count through = total;
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-      const Count earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (lane_index() >= step) through += earlier;
-    }
+    const Count through = sum_through_lane(total);
     __syncwarp();
-    if (wanted <= through - total || wanted > through) return;
-    Count left = wanted - (through - total);
+    if (rank <= through - total || rank > through) return;
+    Count left = rank - (through - total);
     int digit = kBins / kWarp - 1;
 #pragma unroll
     for (int i = kBins / kWarp - 1; i > 0; --i) {
       if (digit == i && left > own.counts[i]) left -= own.counts[i], --digit;
     }
-    prefix = known << kDigitBits | (part * (kBins / kWarp) + digit);
-    rank = left;
+    found(uint32_t(part * (kBins / kWarp) + digit), left);
   }
 };
-
-// Whether `key` begins with `prefix`, where the next digit is `shift` bits from the bottom.
-FP4_DEVICE bool has_prefix(uint32_t key, uint32_t prefix, int shift) {
-  return key >> shift >> kDigitBits == prefix;
-}
-FP4_DEVICE uint32_t digit_of(uint32_t key, int shift) { return key >> shift & (kBins - 1); }
 
 }  // namespace fp4::gpu

@@ -81,6 +81,7 @@ FP4_DEVICE T& shared() {
 
 FP4_DEVICE int lane_index() { return threadIdx.x % kWarp; }
 FP4_DEVICE int warp_index() { return threadIdx.x / kWarp; }
+FP4_DEVICE int warp_count() { return blockDim.x / kWarp; }
 
 template <typename T>
 FP4_INLINE T smaller(T a, T b) {
@@ -98,6 +99,38 @@ FP4_DEVICE uint32_t max_across(uint32_t value) {
   for (int step = kFirst; step < kEnd; step *= 2)
     value = larger(value, __shfl_xor_sync(kAllLanes, value, step));
   return value;
+}
+
+// The sum over this lane and those before it.
+template <typename T>
+FP4_DEVICE T sum_through_lane(T value) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_index() >= step) value += earlier;
+  }
+  return value;
+}
+
+// These two are for the whole block, and have a barrier. `of_warps` is shared memory, with a word for each.
+FP4_DEVICE uint32_t block_max(uint32_t value, uint32_t* of_warps) {
+  value = __reduce_max_sync(kAllLanes, value);
+  if (lane_index() == 0) of_warps[warp_index()] = value;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes, lane_index() < warp_count() ? of_warps[lane_index()] : 0);
+}
+
+struct BlockSums {
+  uint32_t before, total;  // over the threads before this one, and over all
+};
+
+FP4_DEVICE BlockSums block_sums(uint32_t value, uint32_t* of_warps) {
+  const uint32_t through = sum_through_lane(value);
+  if (lane_index() == kWarp - 1) of_warps[warp_index()] = through;
+  __syncthreads();
+  const uint32_t of_warp = lane_index() < warp_count() ? of_warps[lane_index()] : 0;
+  return {through - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0),
+          __reduce_add_sync(kAllLanes, of_warp)};
 }
 
 }  // namespace fp4::gpu

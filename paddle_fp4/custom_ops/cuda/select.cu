@@ -13,36 +13,44 @@ constexpr int64_t kValuesPerBlock = 16384;
 // Bounds the histograms' scratch, at 4 KB a group.
 constexpr int64_t kGroupsPerBatch = 2048;
 
+// The wanted key is the `rank`-th largest, from 1, of those that begin with the digits in `prefix`.
+struct Selection {
+  Histogram<Count> histogram;
+  Count rank;
+  uint32_t prefix;
+};
+
 struct GroupState {
-  Selection<Count> selections[kSides];
+  Selection selections[kSides];
   Count outliers;
 };
 
 struct Batch {
   const void* data;  // [all groups, size]
   int64_t first, count, size;
+  int64_t span;        // the values that a block takes
   GroupState* states;  // [count], zeroed
 
-  FP4_INLINE int64_t blocks_per_group() const { return ceil_div(size, kValuesPerBlock); }
+  FP4_INLINE int64_t blocks_per_group() const { return ceil_div(size, span); }
   FP4_DEVICE int64_t own_group() const { return blockIdx.x / blocks_per_group(); }
 
-  // Visits the index and the bits of each value in this block's part of its group.
+  // Visits this block's part of its group in order, with a chunk for each thread. Some may be empty.
   template <typename T, typename Visit>
-  FP4_DEVICE void for_each_value(Visit visit) const {
+  FP4_DEVICE void for_each_chunk(Visit visit) const {
     const T* values = static_cast<const T*>(data) + (first + own_group()) * size;
-    const int64_t start = blockIdx.x % blocks_per_group() * kValuesPerBlock;
-    const int64_t end = smaller(start + kValuesPerBlock, size);
-    for (int64_t at = start + threadIdx.x * kChunk; at < end; at += kThreads * kChunk) {
-      const int length = count_before(end, at);
-      const Chunk<T> chunk = load_chunk(values + at, length);
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        constexpr int kPerWord = 4 / sizeof(T);
-        if (i < length) visit(at + i, chunk.words[i / kPerWord] >> i % kPerWord * 16 & Keys<T>::kAll);
-      }
+    const int64_t start = blockIdx.x % blocks_per_group() * span, end = smaller(start + span, size);
+    for (int64_t stretch = start; stretch < end; stretch += kThreads * kChunk) {
+      const int64_t at = stretch + threadIdx.x * kChunk;
+      visit(at, load_chunk(values + at, count_before(end, at)), count_before(end, at));
     }
   }
 };
+
+template <typename T>
+FP4_DEVICE uint32_t bits_at(const Chunk<T>& chunk, int i) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  return chunk.words[i / kPerWord] >> i % kPerWord * 16 & Keys<T>::kAll;
+}
 
 using BlockBins = uint32_t[kSides][kBins];
 
@@ -50,20 +58,23 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) count_digits(const Batch batch, int shift) {
   static_assert(kThreads == kBins);
   BlockBins& bins = shared<BlockBins>();
-  Selection<Count>* const selections = batch.states[batch.own_group()].selections;
+  Selection* const selections = batch.states[batch.own_group()].selections;
   const uint32_t prefixes[kSides] = {selections[kLow].prefix, selections[kHigh].prefix};
   bins[kLow][threadIdx.x] = bins[kHigh][threadIdx.x] = 0;
   __syncthreads();
-  batch.for_each_value<T>([&](int64_t, uint32_t bits) {
+  batch.for_each_chunk<T>([&](int64_t, const Chunk<T>& chunk, int count) {
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) {
-      const uint32_t key = Keys<T>::of(bits, side);
-      if (has_prefix(key, prefixes[side], shift)) atomicAdd(&bins[side][digit_of(key, shift)], 1u);
+    for (int i = 0; i < kChunk * kSides; ++i) {
+      const int side = i % kSides;
+      const uint32_t digits = Keys<T>::of(bits_at<T>(chunk, i / kSides), side) >> shift;
+      if (i / kSides < count && digits >> kDigitBits == prefixes[side])
+        atomicAdd(&bins[side][digits % kBins], 1u);
     }
   });
   __syncthreads();
   for (int side = 0; side < kSides; ++side) {
-    if (const Count count = bins[side][threadIdx.x]) atomicAdd(selections[side].bin(threadIdx.x), count);
+    if (const Count count = bins[side][threadIdx.x])
+      atomicAdd(selections[side].histogram.bin(threadIdx.x), count);
   }
 }
 
@@ -75,7 +86,11 @@ __global__ void start_selections(const Batch batch, int64_t below, int64_t above
 
 // A block for each group, a warp for each side.
 __global__ void narrow_selections(const Batch batch) {
-  batch.states[blockIdx.x].selections[warp_index()].narrow();
+  Selection& selection = batch.states[blockIdx.x].selections[warp_index()];
+  selection.histogram.take(selection.rank, [&](uint32_t digit, Count rank) {
+    selection.prefix = selection.prefix << kDigitBits | digit;
+    selection.rank = rank;
+  });
 }
 
 template <typename T>
@@ -88,17 +103,44 @@ __global__ void write_bounds(const Batch batch, const uint32_t* peaks, float* bo
   }
 }
 
+struct Collection {
+  uint32_t warp_counts[kThreads / kWarp];
+  Count first_slot;
+};
+
+// A block's outliers keep their order. So a row's do, since it has one block.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    collect_outliers(const Batch batch, const uint32_t* peaks, const Outliers outliers) {
+    collect_outliers(const Batch batch, const uint32_t* peaks, const float* bounds, const Packed out) {
   const int64_t group = batch.first + batch.own_group();
   if (peaks[group] >= kInfinityBits) return;
-  const float low = outliers.bounds[2 * group], high = outliers.bounds[2 * group + 1];
-  Count* const found = &batch.states[batch.own_group()].outliers;
-  batch.for_each_value<T>([&](int64_t index, uint32_t bits) {
-    if (value_of<T>(bits) >= low && value_of<T>(bits) <= high) return;
-    store_outlier<T>(outliers, group * outliers.capacity + atomicAdd(found, Count(1)), index, bits);
+  Collection& collection = shared<Collection>();
+  const float low = bounds[2 * group], high = bounds[2 * group + 1];
+  const Slots slots(out, group);
+  batch.for_each_chunk<T>([&](int64_t at, const Chunk<T>& chunk, int count) {
+    uint32_t marks = 0;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float value = element_of<T>(chunk, i);
+      marks |= uint32_t(i < count && (value < low || value > high)) << i;
+    }
+    const BlockSums found = block_sums(__popc(marks), collection.warp_counts);
+    if (threadIdx.x == 0) {
+      collection.first_slot = atomicAdd(&batch.states[batch.own_group()].outliers, Count(found.total));
+    }
+    __syncthreads();
+    int64_t slot = collection.first_slot + found.before;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if (marks >> i & 1) slots.store<T>(slot++, at + i, bits_at<T>(chunk, i));
+    }
   });
+}
+
+// A block for each group.
+template <typename T>
+__global__ void clear_unused_slots(const Batch batch, const Packed out) {
+  Slots(out, batch.first + blockIdx.x).clear_from<T>(batch.states[blockIdx.x].outliers);
 }
 
 const void* groups_as_rows(const Context& context, const Source& source, bool by_channel) {
@@ -112,14 +154,11 @@ const void* groups_as_rows(const Context& context, const Source& source, bool by
 
 void select_bounds(const Context& context, const QuantizeArgs& args, const uint32_t* peaks, float* bounds) {
   const Source& source = args.source;
-  const Outliers& outliers = args.out.outliers;
-  const int64_t groups = group_count(args.out), slots = groups * outliers.capacity;
-  fill_bytes(context, static_cast<char*>(outliers.index.data), slots * size_of(outliers.index.dtype), 0xFF);
-  fill_bytes(context, static_cast<char*>(outliers.value.data), slots * size_of(outliers.value.dtype), 0);
-
+  const int64_t groups = group_count(args.out);
   Batch batch{};
   batch.data = groups_as_rows(context, source, args.out.granularity == Granularity::channel);
   batch.size = source.rows * source.cols / groups;
+  batch.span = kValuesPerBlock;
   batch.states = context.scratch<GroupState>(smaller(groups, kGroupsPerBatch));
   with_float_type(source.dtype, [&](auto element) {
     using T = decltype(element);
@@ -133,7 +172,12 @@ void select_bounds(const Context& context, const QuantizeArgs& args, const uint3
         launch(context, {batch.count, kSides * kWarp}, narrow_selections, batch);
       }
       launch(context, grid_over(batch.count), write_bounds<T>, batch, peaks, bounds);
-      if (outliers.capacity) launch(context, {blocks, kThreads}, collect_outliers<T>, batch, peaks, outliers);
+      if (!args.out.outliers.capacity) continue;
+      Batch collected = batch;
+      if (args.out.granularity == Granularity::token) collected.span = batch.size;
+      launch(context, {batch.count * collected.blocks_per_group(), kThreads, sizeof(Collection)},
+             collect_outliers<T>, collected, peaks, bounds, args.out);
+      launch(context, {batch.count, kThreads}, clear_unused_slots<T>, batch, args.out);
     }
   });
 }

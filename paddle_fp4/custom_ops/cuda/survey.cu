@@ -20,14 +20,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
   survey_tile(survey, source, staged, origin);
   if (!copy.out.data) return;
   if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
-
-  const PatchIndex index = PatchIndex::along_rows();
-  const Position at = index.from(origin);
-  const int count = count_before(copy.stride, at.col), rows = count_before(source.rows, at.row);
-  for (int row = 0; row < rows; ++row) {
-    const Values values = unpack<T>(staged.tile.at(index.down * kChunk + row, index.across));
-    store_values(copy.out, (at.row + row) * copy.stride + at.col, values, count);
-  }
+  staged.tile.store(origin, copy.out, source.rows, copy.stride);
 }
 
 void survey_and_copy(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling,
@@ -82,6 +75,7 @@ void amax(const Context& context, const Source& source, bool finite_only, float*
   Survey survey{};
   survey.peak = fill_bytes(context, reinterpret_cast<uint32_t*>(out), 1, 0);
   survey.finite_only = finite_only;
+  if (source.transform == Transform::hadamard) return survey_rotated(context, source, survey);
   survey_source(context, source, survey, tiling_for(source, source.rows, source.cols));
 }
 

@@ -1,6 +1,7 @@
 // Maxima and column sums of a tile, for any kernel that has one staged.
 #pragma once
 
+#include "pairs.cuh"
 #include "tile.cuh"
 
 namespace fp4::gpu {
@@ -19,20 +20,40 @@ struct Survey {
 
 // Runs a survey in a pass of its own.
 void survey_source(const Context&, const Source&, const Survey&, const Tiling&);
+// The same for `peak` alone, of a Hadamard source.
+void survey_rotated(const Context&, const Source&, const Survey&);
 Tiling tiling_for(const Source&, int64_t rows, int64_t cols);
 
 // Null where `column_sums` is.
 float* tile_sums_for(const Context&, const Tiling&, int64_t cols, const float* column_sums);
 void add_tile_sums(const Context&, const Tiling&, int64_t cols, const float* tile_sums, float* column_sums);
 
+// For a block of up to 8 warps.
+using TensorPeaks = uint32_t[2][8];
+
 template <typename T>
 struct SurveyedTile {
   Tile<T> tile;
-  uint32_t warp_peaks[2][Tile<T>::kThreads / kWarp];
+  TensorPeaks warp_peaks;
 };
 
 FP4_DEVICE void raise_peak(uint32_t* peak, uint32_t bits) {
   atomicMax(peak, bits < kInfinityBits ? bits : kNanBits);
+}
+
+// For the whole block: raises `peak` and `row_factored_peak` with one atomic each, as all blocks meet there.
+FP4_DEVICE void raise_tensor_peaks(const Survey& survey, uint32_t by_column, uint32_t by_row,
+                                   TensorPeaks& warp_peaks) {
+  by_column = __reduce_max_sync(kAllLanes, by_column), by_row = __reduce_max_sync(kAllLanes, by_row);
+  if (lane_index() == 0) warp_peaks[0][warp_index()] = by_column, warp_peaks[1][warp_index()] = by_row;
+  __syncthreads();
+  uint32_t* const out = threadIdx.x == 0   ? survey.peak
+                        : threadIdx.x == 1 ? survey.row_factored_peak
+                                           : nullptr;
+  if (!out) return;
+  uint32_t peak = 0;
+  for (int warp = 0; warp < warp_count(); ++warp) peak = larger(peak, warp_peaks[threadIdx.x][warp]);
+  raise_peak(out, peak);
 }
 
 // Rounding is monotonic, so a line's largest product is its peak times its factor.
@@ -67,20 +88,26 @@ FP4_DEVICE void survey_tile(const Survey& survey, const Source& source, Surveyed
   // After a reduction down the tile, its first 8 lanes each write one of the patch's columns.
   const bool writes_column = index.down < kChunk && at.col + index.down < source.cols;
 
-  Values sums{};
-  uint32_t column_peaks[kChunk] = {}, row_peaks[kChunk] = {};
+  Pair<T> column_sizes[kChunk / 2] = {};
+  uint32_t column_peaks[kChunk], row_peaks[kChunk];
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
-    const Values values = unpack<T>(staged.tile.at(index.down * kChunk + row, index.across));
+    const Chunk<T> chunk = staged.tile.at(index.down * kChunk + row, index.across);
 #pragma unroll
-    for (int col = 0; col < kChunk; ++col) {
-      sums[col] += values[col];
-      column_peaks[col] = larger(column_peaks[col], magnitude_bits(values[col]));
-      row_peaks[row] = larger(row_peaks[row], magnitude_bits(values[col]));
-    }
+    for (int i = 0; i < kChunk / 2; ++i) column_sizes[i] = column_sizes[i].max_size(Pair<T>::of(chunk, i));
+    row_peaks[row] = peak_of(max_sizes(Pair<T>::twice(0), chunk));
   }
+#pragma unroll
+  for (int col = 0; col < kChunk; ++col) column_peaks[col] = size_bits(column_sizes[col / 2], col % 2);
 
   if (survey.tile_sums) {
+    Values sums{};
+#pragma unroll
+    for (int row = 0; row < kChunk; ++row) {
+      const Values values = unpack<T>(staged.tile.at(index.down * kChunk + row, index.across));
+#pragma unroll
+      for (int col = 0; col < kChunk; ++col) sums[col] += values[col];
+    }
     float own = 0.f;
 #pragma unroll
     for (int col = 0; col < kChunk; ++col) {
@@ -114,20 +141,7 @@ FP4_DEVICE void survey_tile(const Survey& survey, const Source& source, Surveyed
   uint32_t peaks[2] = {factored_peak(column_peaks, load_factors(survey.column_factors, at.col, source.cols)),
                        factored_peak(row_peaks, load_factors(survey.row_factors, at.row, source.rows))};
   if (survey.finite_only && peaks[0] >= kInfinityBits) peaks[0] = finite_peak(staged.tile, index);
-  // One atomic a block: all blocks meet at the same address.
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    peaks[i] = __reduce_max_sync(kAllLanes, peaks[i]);
-    if (lane_index() == 0) staged.warp_peaks[i][warp_index()] = peaks[i];
-  }
-  __syncthreads();
-  uint32_t* const out = threadIdx.x == 0   ? survey.peak
-                        : threadIdx.x == 1 ? survey.row_factored_peak
-                                           : nullptr;
-  if (!out) return;
-  uint32_t peak = 0;
-  for (const uint32_t warp_peak : staged.warp_peaks[threadIdx.x]) peak = larger(peak, warp_peak);
-  raise_peak(out, peak);
+  raise_tensor_peaks(survey, peaks[0], peaks[1], staged.warp_peaks);
 }
 
 }  // namespace fp4::gpu

@@ -15,16 +15,16 @@ struct Position {
 
 // Tiles are numbered along the rows.
 struct Tiling {
-  Tiling(int64_t rows, int64_t cols, int height)
-      : down(ceil_div(rows, height)), across(ceil_div(cols, kTileCols)), height(height) {}
+  Tiling(int64_t rows, int64_t cols, int height, int width = kTileCols)
+      : down(ceil_div(rows, height)), across(ceil_div(cols, width)), height(height), width(width) {}
 
   FP4_INLINE int64_t count() const { return down * across; }
   FP4_DEVICE Position origin(uint32_t tile) const {
-    return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * kTileCols};
+    return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * width};
   }
 
   int64_t down, across;
-  int height;
+  int height, width;
 };
 
 // Which of its tile's patches a thread takes. Neighbouring lanes should store to neighbouring addresses.
@@ -94,6 +94,18 @@ class Tile {
   FP4_DEVICE void load(const Source& source, Position origin) {
     start_loading(source, origin);
     finish_staging();
+  }
+
+  // Writes the tile's place in a matrix of `rows` rows, which are `stride` long.
+  FP4_DEVICE void store(Position origin, Output out, int64_t rows, int64_t stride) {
+    const PatchIndex index = PatchIndex::along_rows();
+    const Position to = index.from(origin);
+    const int count = count_before(stride, to.col), height = count_before(rows, to.row);
+#pragma unroll 1
+    for (int i = 0; i < height; ++i) {
+      store_values(out, (to.row + i) * stride + to.col, unpack<T>(at(index.down * kChunk + i, index.across)),
+                   count);
+    }
   }
 
   // Writes the tile's place in the transposed matrix, whose rows are `stride` long and number `cols`.

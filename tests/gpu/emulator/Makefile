@@ -1,7 +1,7 @@
 # Builds the CUDA sources with g++ into a device library that runs on the CPU.
 # make CUDA_INCLUDE=... OUT=... [ASAN=1], from this folder.
 OPS := ../../../paddle_fp4/custom_ops
-KERNELS := $(filter-out gemm_sm%,$(notdir $(wildcard $(OPS)/cuda/*.cu)))
+KERNELS := $(filter-out %_sm80.cu %_sm90.cu,$(notdir $(wildcard $(OPS)/cuda/*.cu)))
 OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,$(KERNELS) machine.cc mainloops.cc faults.cc))
 
 FLAGS := -std=c++17 -O1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -fcf-protection=none \

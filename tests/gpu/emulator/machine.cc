@@ -234,8 +234,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  // One multiprocessor, so that small tests make a persistent grid loop.
-  *value = attribute == cudaDevAttrMultiProcessorCount ? 1 : emulator::compute_capability() / 10;
+  // One multiprocessor unless a test asks, so that small tests make a persistent grid loop.
+  *value = attribute == cudaDevAttrMultiProcessorCount ? emulator::setting("EMULATED_PROCESSORS", 1)
+                                                       : emulator::compute_capability() / 10;
   const bool known =
       attribute == cudaDevAttrMultiProcessorCount || attribute == cudaDevAttrComputeCapabilityMajor;
   return known ? cudaSuccess : cudaErrorInvalidValue;

@@ -1,7 +1,10 @@
-// In place of gemm_sm80.cu and gemm_sm90.cu: a plain loop that insists on what CUTLASS needs, and then
-// the real epilogue.
+// In place of the files that use CUTLASS: plain loops that insist on what it needs, and then the real
+// epilogues' arithmetic.
+#include <algorithm>
+
 #include "epilogue.cuh"
 #include "rounding.h"
+#include "tma_epilogue.cuh"
 
 namespace fp4::gpu {
 namespace {
@@ -15,26 +18,74 @@ float value_at(const Operand& operand, int64_t row, int64_t k) {
   return decode(minifloat(operand.values.dtype == DType::e4m3 ? Format::e4m3 : Format::e5m2), bytes[index]);
 }
 
+float sum_at(const GemmArgs& args, int64_t row, int64_t col) {
+  double sum = 0;
+  for (int64_t k = 0; k < args.depth; ++k) sum += double(value_at(args.a, row, k)) * value_at(args.b, col, k);
+  return float(sum);
+}
+
 // A thread for each column. The sums outside the output stay garbage.
 void multiply_tile(const GemmArgs args) {
   const TileOrigin origin = gemm_tile_origin(args);
   const int64_t col = origin.col + threadIdx.x;
   StagedSums& staged = shared<StagedSums>();
   for (int row = 0; row < kGemmTile && origin.row + row < args.a.rows && col < args.b.rows; ++row) {
-    double sum = 0;
-    for (int64_t k = 0; k < args.depth; ++k) {
-      sum += double(value_at(args.a, origin.row + row, k)) * value_at(args.b, col, k);
-    }
-    staged.strips[row / kStripRows].sums[row % kStripRows][threadIdx.x] = float(sum);
+    staged.strips[row / kStripRows].sums[row % kStripRows][threadIdx.x] = sum_at(args, origin.row + row, col);
   }
   write_tile(args, staged, origin);
+}
+
+// Eight warps hold a tile's sums as wgmma leaves them. Like TMA, they skip what lies outside the output.
+template <typename Out, int kCols, bool kDge>
+void multiply_tile_by_tma(const TmaGemm gemm) {
+  using Writer = FragmentWriter<Out, kCols, kDge>;
+  const GemmArgs& args = gemm.args;
+  const int64_t across = ceil_div(args.b.rows, kCols), left = blockIdx.x % across * kCols;
+  const int64_t top = blockIdx.x / across * kGemmTile + warp_index() * 16 + lane_index() / 4;
+  auto& columns = shared<typename Writer::Columns>();
+  Writer writer(gemm, columns);
+  if (threadIdx.x < kCols) columns.load(args, left, threadIdx.x);
+  writer.load_rows(top);
+  __syncthreads();
+  for (int first = lane_index() % 4 * 2; first < kCols; first += Fragment::kCols) {
+    if (top >= args.a.rows || left + first >= args.b.rows) return;
+    const auto each = [&](auto visit) {
+      for (int i = 0; i < Fragment::kSize; ++i) {
+        const int64_t row = top + Fragment::row_of(i), col = left + first + Fragment::col_of(i);
+        if (row < args.a.rows && col < args.b.rows) visit(i, row, col);
+      }
+    };
+    const auto load = [&](Input matrix, auto element) {
+      using T = decltype(element);
+      T values[Fragment::kSize];
+      memset(values, 0xFF, sizeof values);
+      if (matrix.data) {
+        each([&](int i, int64_t row, int64_t col) {
+          values[i] = static_cast<const T*>(matrix.data)[row * args.b.rows + col];
+        });
+      }
+      return bit_cast<StoredFragment<T>>(values);
+    };
+    Fragment sums{};
+    each([&](int i, int64_t row, int64_t col) { sums[i] = sum_at(args, row, col); });
+    const auto out =
+        writer.finish(sums, first, load(gemm.source(), Out{}), load(gemm.narrow_weight(), uint16_t{}));
+    each([&](int i, int64_t row, int64_t col) {
+      static_cast<Out*>(args.out.data)[row * args.b.rows + col] = reinterpret_cast<const Out*>(&out)[i];
+    });
+  }
 }
 
 void require(bool condition, const char* rule) {
   if (!condition) throw std::logic_error(std::string("CUTLASS needs ") + rule);
 }
 
-void multiply(const Context& context, const GemmArgs& args) {
+std::string last_gemm;
+using Pairs = std::initializer_list<std::pair<DType, DType>>;
+
+void begin(const char* name, const GemmArgs& args, Pairs compiled) {
+  const std::pair dtypes(args.a.values.dtype, args.b.values.dtype);
+  require(std::count(compiled.begin(), compiled.end(), dtypes), "a pair of dtypes that was compiled");
   for (const Operand& operand : {args.a, args.b}) {
     const int64_t size = size_of(operand.values.dtype);
     require(!operand.transposed, "operands with the depth innermost");
@@ -43,25 +94,64 @@ void multiply(const Context& context, const GemmArgs& args) {
     require(operand.stride * size % 16 == 0 && args.depth * size % 16 == 0, "rows of whole 16-byte words");
     require(args.depth <= operand.stride, "a depth within the stride");
   }
-  launch(context, {gemm_tiles(args), kGemmTile, sizeof(StagedSums)}, multiply_tile, args);
+  last_gemm = name;
 }
 
-bool are_16_bit(DType a, DType b) { return a == b && (a == DType::bf16 || a == DType::f16); }
+void begin_on_hopper(const char* name, const GemmArgs& args, Pairs compiled) {
+  require(gpu_attribute(cudaDevAttrComputeCapabilityMajor) == 9, "Hopper for sm_90a code");
+  begin(name, args, compiled);
+  last_gemm += " on " + std::to_string(gemm_processors(args, 2));
+}
+
+template <typename Out, int kCols, bool kDge>
+void multiply_by_tma(const char* name, const Context& context, const TmaGemm& gemm, Pairs compiled) {
+  const GemmArgs& args = gemm.args;
+  begin_on_hopper(name, args, compiled);
+  const auto require_tma = [&](Input matrix, int64_t size) {
+    if (!matrix.data) return;
+    require(size_of(matrix.dtype) == size, "matrices of the width that was compiled");
+    require(is_aligned(matrix.data, 16) && args.b.rows * size % 16 == 0, "rows every 16 bytes for TMA");
+  };
+  require_tma({args.out.data, args.out.dtype}, sizeof(Out));
+  require_tma(gemm.source(), sizeof(Out));
+  require_tma(gemm.narrow_weight(), sizeof(Out) == 4 ? 2 : 0);
+  require(kDge || !args.dge.weight.data, "a kernel with DGE");
+  const int64_t tiles = ceil_div(args.a.rows, kGemmTile) * ceil_div(args.b.rows, kCols);
+  launch(context, {tiles, 8 * kWarp, sizeof(ColumnTerms<kCols, kDge>)},
+         multiply_tile_by_tma<Out, kCols, kDge>, gemm);
+}
+
+constexpr DType kE4m3 = DType::e4m3, kE5m2 = DType::e5m2, kBf16 = DType::bf16, kF16 = DType::f16;
 
 }  // namespace
 
+void multiply_wide(const Context& context, const TmaGemm& gemm) {
+  multiply_by_tma<uint16_t, 256, false>("wide", context, gemm,
+                                        {{kE4m3, kE4m3}, {kE5m2, kE4m3}, {kE5m2, kE5m2}, {kBf16, kBf16}});
+}
+
+void multiply_promoted(const Context& context, const TmaGemm& gemm) {
+  multiply_by_tma<uint16_t, 128, true>("promoted", context, gemm,
+                                       {{kE4m3, kE4m3}, {kE4m3, kE5m2}, {kE5m2, kE4m3}, {kE5m2, kE5m2}});
+}
+
+void multiply_into_fp32(const Context& context, const TmaGemm& gemm) {
+  multiply_by_tma<float, 128, true>("into_fp32", context, gemm,
+                                    {{kE4m3, kE5m2}, {kE5m2, kE5m2}, {kBf16, kBf16}});
+}
+
 void multiply_on_hopper(const Context& context, const GemmArgs& args) {
-  const DType a = args.a.values.dtype, b = args.b.values.dtype;
-  const bool fp8 =
-      (a == DType::e4m3 && (b == DType::e4m3 || b == DType::e5m2)) || (a == DType::e5m2 && b == DType::e4m3);
-  require(gpu_attribute(cudaDevAttrComputeCapabilityMajor) == 9, "Hopper for sm_90a code");
-  require(fp8 || are_16_bit(a, b), "a pair of dtypes that was compiled");
-  multiply(context, args);
+  begin_on_hopper("general", args,
+                  {{kE4m3, kE4m3}, {kE4m3, kE5m2}, {kE5m2, kE4m3}, {kBf16, kBf16}, {kF16, kF16}});
+  launch(context, {gemm_tiles(args), kGemmTile, sizeof(StagedSums)}, multiply_tile, args);
 }
 
 void multiply_on_ampere(const Context& context, const GemmArgs& args) {
-  require(are_16_bit(args.a.values.dtype, args.b.values.dtype), "a pair of dtypes that was compiled");
-  multiply(context, args);
+  begin("ampere", args, {{kBf16, kBf16}, {kF16, kF16}});
+  launch(context, {gemm_tiles(args), kGemmTile, sizeof(StagedSums)}, multiply_tile, args);
 }
 
 }  // namespace fp4::gpu
+
+// The CUTLASS kernel that the last GEMM stood in for and, on Hopper, the size of its persistent grid.
+FP4_EXPORT const char* fp4_last_gemm() { return fp4::gpu::last_gemm.c_str(); }

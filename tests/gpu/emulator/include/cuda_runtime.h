@@ -65,6 +65,9 @@ inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
 inline uint32_t __reduce_min_sync(uint32_t mask, uint32_t value) {
   return emulator::reduce(mask, value, [](uint32_t a, uint32_t b) { return a < b ? a : b; });
 }
+inline uint32_t __reduce_add_sync(uint32_t mask, uint32_t value) {
+  return emulator::reduce(mask, value, [](uint32_t a, uint32_t b) { return a + b; });
+}
 
 // One fiber runs at a time.
 template <typename T>
@@ -83,8 +86,18 @@ void __stwb(T* address, T value) {
   *address = value;
 }
 
+// Rounds up. A double holds the product, and `lost` is what its sum drops.
+inline float __fmaf_ru(float a, float b, float c) {
+  const double product = double(a) * b, sum = product + c, part = sum - product;
+  const double lost = (product - (sum - part)) + (c - part);
+  const float nearest = float(sum);
+  return nearest < sum || (nearest == sum && lost > 0) ? nextafterf(nearest, INFINITY) : nearest;
+}
+inline float __fadd_ru(float a, float b) { return __fmaf_ru(a, 1.f, b); }
+
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
-inline int __ffs(uint32_t bits) { return __builtin_ffs(int(bits)); }
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
   return uint32_t((uint64_t(high) << 32 | low) << (shift & 31) >> 32);
 }

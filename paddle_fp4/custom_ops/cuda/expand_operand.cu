@@ -1,0 +1,266 @@
+// Packed codes to an FP8 operand, which never becomes floats on the way: 4-bit codes go through a table,
+// and FP8 is copied. A tile puts its own outliers in place in shared memory, so no byte is scattered over
+// device memory. A small first kernel finds what a tile needs to know of its whole rows.
+#include "operand.cuh"
+#include "outliers.cuh"
+
+namespace fp4::gpu {
+namespace {
+
+struct Lines {
+  // [rows, tiles across + 1]: the slot at which each tile's outliers start, or kUnordered.
+  int32_t* starts;
+  // mxfp4's largest block scale: of each row, or if transposed of each column of blocks.
+  uint8_t* largest;
+};
+
+// For a row whose outliers are not in column order, as in tensors that earlier releases stored.
+constexpr int32_t kUnordered = -1;
+
+class ByteTile {
+ public:
+  static constexpr int kRows = 128, kCols = 256, kChunks = kCols / kChunk, kThreads = 256;
+  // A thread fills runs of 32 columns, which is a block of mxfp4.
+  static constexpr int kRunChunks = 4, kAcross = kChunks / kRunChunks, kDown = kThreads / kAcross;
+
+  // Swizzled, so that lanes meet different banks along runs, along a row and down a column of patches.
+  FP4_DEVICE Codes& at(int row, int chunk) {
+    return chunks_[row][chunk ^ row / 8 ^ chunk / 16 ^ row % 2 * 2];
+  }
+  FP4_DEVICE uint8_t& byte(int row, int col) {
+    return reinterpret_cast<uint8_t*>(&at(row, col / kChunk))[col % kChunk];
+  }
+
+  FP4_DEVICE void store(const ExpandArgs& args, Position origin) {
+#pragma unroll
+    for (int first = 0; first < kRows / kChunk * kChunks; first += kThreads) {
+      constexpr int kPatchesDown = kRows / kChunk;
+      const int patch = first + threadIdx.x;
+      const PatchIndex index = args.transpose ? PatchIndex{patch % kPatchesDown, patch / kPatchesDown}
+                                              : PatchIndex{patch / kChunks, patch % kChunks};
+      const Position to = index.from(origin);
+      Codes rows[kChunk];
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) rows[i] = at(index.down * kChunk + i, index.across);
+      if (args.transpose) {
+        store_transposed_bytes(rows, to, args.out.data, args.in.cols, args.stride);
+      } else {
+        store_lines(static_cast<uint8_t*>(args.out.data) + to.row * args.stride + to.col, args.stride, rows,
+                    count_before(args.in.rows, to.row), count_before(args.stride, to.col));
+      }
+    }
+  }
+
+ private:
+  Codes chunks_[kRows][kChunks];
+};
+
+FP4_INLINE int64_t starts_per_row(const Packed& in) { return ceil_div(in.cols, ByteTile::kCols) + 1; }
+
+// The outliers of one of a tile's rows, which two threads share.
+class TileOutliers {
+ public:
+  // Starts the loads, so that they are in flight beside the codes'.
+  FP4_DEVICE TileOutliers(const Packed& in, const int32_t* starts, Position origin)
+      : in_(in), row_(origin.row + threadIdx.x / kSharers), left_(uint32_t(origin.col)), slots_(in, row_) {
+    if (!starts || row_ >= in.rows) return;
+    starts += row_ * starts_per_row(in) + origin.col / ByteTile::kCols;
+    const int32_t start = starts[0], end = starts[1];
+    fold_ = RowFold::of(in, row_);
+    first_ = larger(start, 0) + threadIdx.x % kSharers;
+    end_ = start == kUnordered ? int32_t(in.outliers.capacity) : end;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const int slot = first_ + i * kSharers;
+      if (slot < end_) columns_[i] = slots_.column(slot), values_[i] = slots_.value_bits(slot);
+    }
+  }
+
+  FP4_DEVICE void place(ByteTile& tile) {
+#pragma unroll 1
+    for (int slot = first_; slot < end_; slot += kSharers) {
+      const uint32_t column = columns_[0], bits = values_[0];
+#pragma unroll
+      for (int i = 1; i < kAhead; ++i) columns_[i - 1] = columns_[i], values_[i - 1] = values_[i];
+      if (const int ahead = slot + kAhead * kSharers; ahead < end_) {
+        columns_[kAhead - 1] = slots_.column(ahead), values_[kAhead - 1] = slots_.value_bits(ahead);
+      }
+      // A buffer that came from a file may hold any index.
+      if (column - left_ >= ByteTile::kCols || column >= in_.cols) continue;
+      uint8_t& byte = tile.byte(threadIdx.x / kSharers, int(column - left_));
+      // The tile holds the code exactly, unless the row's scale was widened.
+      const float code_value = fold_.folded > fold_.scale
+                                   ? decode_at(in_, row_, column)
+                                   : decode(minifloat(Format::e4m3), byte) * kFoldFactor;
+      byte = fold_(code_value, slots_.value_from(bits));
+    }
+  }
+
+ private:
+  // With 1% clamped at each end, most threads have no more outliers than they load ahead.
+  static constexpr int kSharers = ByteTile::kThreads / ByteTile::kRows, kAhead = 4;
+
+  const Packed& in_;
+  const int64_t row_;
+  const uint32_t left_;
+  const Slots slots_;
+  RowFold fold_{};
+  int first_ = 0, end_ = 0;
+  uint32_t columns_[kAhead] = {}, values_[kAhead] = {};
+};
+
+// What decides the table of a run of 4-bit codes: two block scales, or a row's two scales as bits.
+struct RunScales {
+  uint32_t own, wider;
+
+  static FP4_DEVICE RunScales load(const ExpandArgs& args, const Lines& lines, int64_t row, int64_t col) {
+    const Packed& in = args.in;
+    if (row >= in.rows || col >= in.cols) return {};
+    if (lines.largest) {
+      return {block_scales_of(in, row)[col >> 5], lines.largest[args.transpose ? col >> 5 : row]};
+    }
+    if (!in.outliers.folded_scales) return {};
+    return {to_bits(scale_of(in, row)), to_bits(folded_scale_of(in, row))};
+  }
+
+  FP4_DEVICE OperandTable table(Format format, OperandTable usual) const {
+    return format == Format::mxfp4 ? OperandTable::for_mxfp4(own, wider)
+                                   : usual.for_row(format, from_bits(own), from_bits(wider));
+  }
+};
+
+template <bool kFourBit>
+__global__ void __launch_bounds__(ByteTile::kThreads, 4)
+    expand_bytes(const __grid_constant__ ExpandArgs args, const Lines lines, const OperandTable usual_table,
+                 const Tiling tiling) {
+  constexpr int kTurns = ByteTile::kRows / ByteTile::kDown, kRun = ByteTile::kRunChunks;
+  ByteTile& tile = shared<ByteTile>();
+  const Position origin = tiling.origin(blockIdx.x);
+  const int first_row = threadIdx.x / ByteTile::kAcross, chunk = threadIdx.x % ByteTile::kAcross * kRun;
+  const int64_t col = origin.col + chunk * kChunk;
+
+  Words<kFourBit ? kRun : 2 * kRun> codes[kTurns];
+  RunScales scales[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int64_t row = origin.row + first_row + turn * ByteTile::kDown;
+    codes[turn] = load_codes<kRun, kFourBit>(args.in, row, col);
+    scales[turn] = kFourBit ? RunScales::load(args, lines, row, col) : RunScales{};
+  }
+  TileOutliers outliers(args.in, kFourBit ? lines.starts : nullptr, origin);
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const uint32_t* words = codes[turn].words;
+    const OperandTable table = kFourBit ? scales[turn].table(args.in.format, usual_table) : usual_table;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      Codes& to = tile.at(first_row + turn * ByteTile::kDown, chunk + i);
+      if constexpr (kFourBit) {
+        to = table(words[i]);
+      } else {
+        to = {{words[2 * i], words[2 * i + 1]}};
+      }
+    }
+  }
+  __syncthreads();
+  if (kFourBit && lines.starts) {
+    outliers.place(tile);
+    __syncthreads();
+  }
+  tile.store(args, origin);
+}
+
+// For a whole warp.
+FP4_DEVICE void find_starts(const Packed& in, int64_t row, int32_t* starts) {
+  const Slots slots(in, row);
+  const int capacity = int(in.outliers.capacity);
+  bool falls = false;
+  for (int slot = lane_index() + 1; slot < capacity; slot += kWarp) {
+    falls |= slots.column(slot) < slots.column(slot - 1);
+  }
+  const bool is_ordered = !__ballot_sync(kAllLanes, falls);
+  for (int tile = lane_index(); tile < starts_per_row(in); tile += kWarp) {
+    int low = 0, high = capacity;
+    while (low < high) {
+      const int middle = low + (high - low) / 2;
+      slots.column(middle) < int64_t(tile)* ByteTile::kCols ? low = middle + 1 : high = middle;
+    }
+    starts[tile] = is_ordered ? low : kUnordered;
+  }
+}
+
+// A warp for each row.
+__global__ void survey_rows(const __grid_constant__ ExpandArgs args, const Lines lines) {
+  const Packed& in = args.in;
+  const int64_t row = item_index() / kWarp;
+  if (row >= in.rows) return;
+  if (lines.starts) find_starts(in, row, lines.starts + row * starts_per_row(in));
+  uint32_t largest = 0;
+  if (lines.largest) {
+    for (int64_t block = lane_index(); block < ceil_div(in.cols, 32); block += kWarp) {
+      largest = larger<uint32_t>(largest, block_scales_of(in, row)[block]);
+    }
+    largest = __reduce_max_sync(kAllLanes, largest);
+  }
+  if (lane_index() != 0) return;
+  if (lines.largest) lines.largest[row] = uint8_t(largest);
+  if (!args.scales) return;
+  args.scales[row] = lines.largest               ? mxfp4_operand_scale(largest)
+                     : in.tensor_scale           ? in.tensor_scale[row * in.tensor_scale_stride]
+                     : in.outliers.folded_scales ? folded_scale_of(in, row)
+                                                 : scale_of(in, row);
+}
+
+constexpr int kColumnThreads = 512, kBlocksAcross = 4;
+using WarpLargest = uint32_t[kBlocksAcross][kColumnThreads / kWarp];
+
+// For a transposed mxfp4 operand. A CUDA block takes a few columns of block scales, from top to bottom.
+__global__ void __launch_bounds__(kColumnThreads)
+    survey_block_columns(const __grid_constant__ ExpandArgs args, const Lines lines) {
+  const Packed& in = args.in;
+  WarpLargest& warp_largest = shared<WarpLargest>();
+  const int64_t first = int64_t(blockIdx.x) * kBlocksAcross, block = first + threadIdx.x % kBlocksAcross;
+  uint32_t largest = 0;
+  if (block * 32 < in.cols) {
+#pragma unroll 8
+    for (int64_t row = threadIdx.x / kBlocksAcross; row < in.rows; row += kColumnThreads / kBlocksAcross) {
+      largest = larger<uint32_t>(largest, block_scales_of(in, row)[block]);
+    }
+  }
+  largest = max_across<kBlocksAcross, kWarp>(largest);
+  if (lane_index() < kBlocksAcross) warp_largest[lane_index()][warp_index()] = largest;
+  __syncthreads();
+  const int64_t col = first * 32 + threadIdx.x;
+  if (warp_index() >= kBlocksAcross || col >= in.cols) return;
+  largest = 0;
+  for (const uint32_t part : warp_largest[warp_index()]) largest = larger(largest, part);
+  if (lane_index() == 0) lines.largest[col / 32] = uint8_t(largest);
+  if (args.scales) args.scales[col] = mxfp4_operand_scale(largest);
+}
+
+}  // namespace
+
+void expand_operand(const Context& context, const ExpandArgs& args) {
+  const Packed& in = args.in;
+  const bool is_mx = in.format == Format::mxfp4, has_values = args.out.data && in.rows > 0 && in.cols > 0;
+  if (!has_values && !args.scales) return;
+  Lines lines{};
+  if (has_values && in.outliers.capacity)
+    lines.starts = context.scratch<int32_t>(in.rows * starts_per_row(in));
+  if (is_mx) lines.largest = context.scratch<uint8_t>(1 + (args.transpose ? in.cols / 32 : in.rows));
+  if (is_mx && args.transpose) {
+    launch(context, {ceil_div(in.cols, 32 * kBlocksAcross), kColumnThreads, sizeof(WarpLargest)},
+           survey_block_columns, args, lines);
+  } else if (is_mx || lines.starts || args.scales) {
+    launch(context, grid_over(in.rows * kWarp), survey_rows, args, lines);
+  }
+  if (!has_values) return;
+  if (size_of(args.out.dtype) > 1) return expand_to_floats(context, args);
+  const Tiling tiling(args.transpose ? args.stride : in.rows, args.transpose ? in.cols : args.stride,
+                      ByteTile::kRows, ByteTile::kCols);
+  launch(context, {tiling.count(), ByteTile::kThreads, sizeof(ByteTile)},
+         is_four_bit(in.format) ? expand_bytes<true> : expand_bytes<false>, args, lines,
+         OperandTable::usual(in), tiling);
+}
+
+}  // namespace fp4::gpu

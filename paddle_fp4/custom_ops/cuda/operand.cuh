@@ -1,0 +1,88 @@
+// Eight 4-bit codes as a GEMM operand, by tables in registers, and the store of a transposed FP8 operand.
+#pragma once
+
+#include "encoder.cuh"
+#include "tile.cuh"
+
+namespace fp4::gpu {
+
+// A byte for each of a 4-bit format's 8 magnitudes. One instruction looks up four codes.
+class OperandTable {
+ public:
+  FP4_INLINE constexpr OperandTable(uint32_t low, uint32_t high) : low_(low), high_(high) {}
+
+  // The e4m3 table of every row whose scale was not widened.
+  static OperandTable usual(const Packed& packed) {
+    const float factor = packed.outliers.folded_scales ? fold_multiplier(1.f, 1.f) : 1.f;
+    uint64_t bytes = 0;
+    for (int code = 0; code < 8; ++code) {
+      bytes |= uint64_t(encode(minifloat(Format::e4m3), decode(minifloat(packed.format), code) * factor))
+               << 8 * code;
+    }
+    return {uint32_t(bytes), uint32_t(bytes >> 32)};
+  }
+
+  FP4_DEVICE OperandTable for_row(Format format, float scale, float folded) const {
+    if (!(folded > scale)) return *this;
+    const Values sizes = format == Format::e1m2 ? Values{{0, 1, 2, 3, 4, 5, 6, 7}} : e2m1_sizes();
+    return of(nearest_fp8(Format::e4m3, times(sizes, fold_multiplier(scale, folded))));
+  }
+
+  // The e5m2 table of a block, given its scale and the largest in its row of the operand.
+  static FP4_DEVICE OperandTable for_mxfp4(uint32_t byte, uint32_t largest) {
+    return of(nearest_fp8(Format::e5m2, times(e2m1_sizes(), mxfp4_operand_multiplier(byte, largest))));
+  }
+
+  FP4_DEVICE Codes without_signs(uint32_t nibbles) const {
+    const uint32_t sizes = nibbles & 0x77777777u;
+    return {{__byte_perm(low_, high_, sizes), __byte_perm(low_, high_, sizes >> 16)}};
+  }
+
+  FP4_DEVICE Codes operator()(uint32_t nibbles) const {
+    constexpr uint32_t kSigns = 0x80808080u;
+    const Codes sizes = without_signs(nibbles);
+    return {{sizes.words[0] | (__byte_perm(nibbles << 4, nibbles, 0x5140) & kSigns),
+             sizes.words[1] | (__byte_perm(nibbles << 4, nibbles, 0x7362) & kSigns)}};
+  }
+
+ private:
+  static FP4_DEVICE Values e2m1_sizes() { return {{0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}}; }
+  static FP4_DEVICE OperandTable of(Codes bytes) { return {bytes.words[0], bytes.words[1]}; }
+
+  uint32_t low_, high_;
+};
+
+// e2m1 codes as bf16, from a table of the values' high bytes and one of their low bytes.
+FP4_DEVICE Chunk<bf16> widen_e2m1(uint32_t nibbles) {
+  const Codes high = OperandTable(0x3F3F3F00u, 0x40404040u)(nibbles);
+  const Codes low = OperandTable(0xC0800000u, 0xC0804000u).without_signs(nibbles);
+  Chunk<bf16> out;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    out.words[i] = __byte_perm(low.words[i / 2], high.words[i / 2], i % 2 ? 0x7362 : 0x5140);
+  return out;
+}
+
+// Writes 8 by 8 bytes, which lie at `at`, to their place in the transposed operand, whose rows number `cols`.
+FP4_DEVICE void store_transposed_bytes(const Codes (&rows)[kChunk], Position at, void* out, int64_t cols,
+                                       int64_t stride) {
+  Codes columns[kChunk];
+  // Four blocks of 4 by 4 bytes.
+#pragma unroll
+  for (int block = 0; block < 4; ++block) {
+    const int down = block / 2, across = block % 2;
+    const auto word = [&](int i) { return rows[4 * down + i].words[across]; };
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      const uint32_t interleave = pair ? 0x7362 : 0x5140;
+      const uint32_t upper = __byte_perm(word(0), word(1), interleave);
+      const uint32_t lower = __byte_perm(word(2), word(3), interleave);
+      columns[4 * across + 2 * pair].words[down] = __byte_perm(upper, lower, 0x5410);
+      columns[4 * across + 2 * pair + 1].words[down] = __byte_perm(upper, lower, 0x7632);
+    }
+  }
+  store_lines(static_cast<uint8_t*>(out) + at.col * stride + at.row, stride, columns,
+              count_before(cols, at.col), count_before(stride, at.row));
+}
+
+}  // namespace fp4::gpu
