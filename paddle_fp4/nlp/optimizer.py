@@ -119,7 +119,7 @@ def _adopt(trainer: Any, fp8: bool) -> None:
             )
         except ValueError as error:
             raise ConfigError(f"fp4_weight_gradient=fp8: {error}") from None
-        trainer.add_callback(_UnmarkWeights(optimizer._fp8.weights))
+        trainer.add_callback(_AfterWrapping(optimizer._fp8))
     logger().info(f"The optimizer is paddle_fp4's AdamW{', with FP8 weight gradients' if fp8 else ''}.")
 
 
@@ -151,12 +151,11 @@ def _state_for_unified_checkpoint(optimizer: AdamW) -> dict[str, Any]:
     return stock
 
 
-class _UnmarkWeights(Callback):
-    """DataParallel has read `no_sync` by now, and the Trainer would take it for an expert's mark."""
+class _AfterWrapping(Callback):
+    """By now the first rank has loaded any checkpoint, and the Trainer would take `no_sync` for an expert."""
 
-    def __init__(self, weights: list[paddle.Tensor]) -> None:
-        self._weights = weights
+    def __init__(self, gradients: Any) -> None:
+        self._gradients = gradients
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        for weight in self._weights:
-            weight.no_sync = False
+        self._gradients.hide_from_data_parallel(False)

@@ -150,11 +150,14 @@ class Fp8Gradients:
         for weight, kept in zip(self.weights, self._kept, strict=True):
             weight._fp8_gradient, kept.group = kept, self._group
             kept.take()
-            if self._group and not self._tensor_group:
-                # DataParallel would all-reduce zeros for it. Told not to, it does not broadcast it either.
-                weight.no_sync = True
-                with paddle.no_grad():
-                    dist.broadcast(weight, self._group.ranks[0], self._group)
+        self.hide_from_data_parallel(True)
+
+    def hide_from_data_parallel(self, hidden: bool) -> None:
+        """It would all-reduce zeros for these weights. It won't broadcast hidden ones either, so this does."""
+        for weight in self.weights if self._group and not self._tensor_group else ():
+            weight.no_sync = hidden
+            with paddle.no_grad():
+                dist.broadcast(weight, self._group.ranks[0], self._group)
 
     def take(self) -> list[tuple[Tensor, Blocks]]:
         """Return each weight that has a gradient on some rank, with the ranks' mean, and start afresh."""
