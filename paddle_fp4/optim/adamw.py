@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,12 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import blocks, state
-from paddle_fp4.optim.blocks import Blocks
+from paddle_fp4.optim.clipping import Clipping, Update, clips_by_norm
 from paddle_fp4.optim.gradients import Fp8Gradients, kept_gradient
 from paddle_fp4.optim.state import State
 
 _log = logging.getLogger("paddle_fp4")
 _Group = Mapping[str, Any]
-
-
-@dataclass
-class _Update:
-    parameter: Tensor
-    gradient: Tensor | Blocks
-    group: _Group
-    factor: Tensor | None = None  # undoes the loss scale, and clips
-    norm: Tensor | None = None  # of the gradient times the factor
 
 
 class AdamW(paddle.optimizer.AdamW):
@@ -56,7 +46,7 @@ class AdamW(paddle.optimizer.AdamW):
         Call it before DataParallel or fleet wraps the model. `scaler` is the GradScaler, if there is one.
         """
         for settings, _ in self._groups():
-            if (clip := self._clip_of(settings)) is not None and not _clips_by_norm(clip):
+            if (clip := self._clip_of(settings)) is not None and not clips_by_norm(clip):
                 raise ValueError(
                     f"FP8 gradients do not go with {type(clip).__name__}. "
                     "Use ClipGradByGlobalNorm or ClipGradByNorm."
@@ -122,14 +112,21 @@ class AdamW(paddle.optimizer.AdamW):
     ) -> None:
         """`minimize` and fleet's wrappers come here with the gradients, and do not call `step`."""
         with exact_ops():
-            updates = self._collect(params_grads)
-            if not self._should_skip(updates):
-                for group, _ in self._groups():
-                    members = [update for update in updates if update.group is group]
-                    _clip(self._clip_of(group), members)
-                    for update in members:
-                        self._apply(update)
-                self._share_steps()
+            updates, groups = self._collect(params_grads), self._groups()
+            clippings = [
+                Clipping(self._clip_of(group), [updates.pop(id(p)) for p in parameters if id(p) in updates])
+                for group, parameters in groups
+            ]
+            if updates:
+                raise ValueError(
+                    f"{updates.popitem()[1].parameter.name} is not among the optimizer's parameters."
+                )
+            if self._should_skip(clippings):
+                return
+            for (group, _), clipping in zip(groups, clippings, strict=True):
+                clipping.apply()
+                self._apply(group, clipping.updates)
+            self._share_steps()
 
     def _parameters(self) -> list[Tensor]:
         return list(obtain_optimizer_parameters_list(self))
@@ -137,7 +134,7 @@ class AdamW(paddle.optimizer.AdamW):
     def _groups(self) -> list[tuple[_Group, list[Tensor]]]:
         if self._param_groups and isinstance(self._param_groups[0], dict):
             return [(group, group["params"]) for group in self._param_groups]
-        return [(_NO_SETTINGS, self._parameter_list)]
+        return [({}, self._parameter_list)]
 
     def _setting(self, group: _Group, name: str) -> float:
         return float(group.get(name, getattr(self, f"_{name}")))
@@ -154,10 +151,8 @@ class AdamW(paddle.optimizer.AdamW):
         for weight in self._fp8.weights if self._fp8 else ():
             weight._fp8_gradient.step = self._states[weight.name].step if weight.name in self._states else 0
 
-    def _collect(self, params_grads: Iterable[tuple[Tensor, Tensor | None]]) -> list[_Update]:
-        group_of = {id(parameter): group for group, parameters in self._groups() for parameter in parameters}
-        first_group = self._groups()[0][0]
-        updates = []
+    def _collect(self, params_grads: Iterable[tuple[Tensor, Tensor | None]]) -> dict[int, Update]:
+        updates = {}
         for parameter, gradient in params_grads:
             if kept_gradient(parameter) and not self._fp8:
                 raise RuntimeError(
@@ -165,12 +160,10 @@ class AdamW(paddle.optimizer.AdamW):
                 )
             if gradient is not None and gradient._is_initialized() and 0 not in parameter.shape:
                 _check_gradient(parameter, gradient)
-                updates.append(_Update(parameter, gradient, group_of.get(id(parameter), first_group)))
+                updates[id(parameter)] = Update(parameter, gradient)
         if self._fp8:
             unscale = self._unscale(self._fp8.scaler)
-            updates += [
-                _Update(weight, total, group_of[id(weight)], unscale) for weight, total in self._fp8.take()
-            ]
+            updates |= {id(weight): Update(weight, total, unscale) for weight, total in self._fp8.take()}
         return updates
 
     def _unscale(self, scaler: Any) -> Tensor | None:
@@ -179,14 +172,12 @@ class AdamW(paddle.optimizer.AdamW):
             raise RuntimeError("A GradScaler took this step. Pass it to use_fp8_gradients as `scaler`.")
         return 1 / scaler._scale.astype("float32").reshape([1]) if scaler and scaler.is_enable() else None
 
-    def _should_skip(self, updates: list[_Update]) -> bool:
+    def _should_skip(self, clippings: list[Clipping]) -> bool:
         found_inf = self._get_auxiliary_var("found_inf")
         skip = bool(found_inf)
         if self._fp8:
-            norms = paddle.concat(
-                [paddle.full([1], math.nan if skip else 0, "float32"), *map(_norm, updates)]
-            )
-            skip = not self._fp8.all_finite(norms)
+            witnesses = [vector for clipping in clippings for vector in clipping.witnesses()]
+            skip = self._fp8.overflowed_anywhere(witnesses, skip)
         if found_inf is not None:
             # The scaler reads it back, to lower its scale.
             self._set_auxiliary_var("found_inf", skip)
@@ -194,38 +185,41 @@ class AdamW(paddle.optimizer.AdamW):
             _log.warning("fp4.AdamW skips a step: a gradient holds NaN or Inf, here or on another rank.")
         return skip
 
-    def _apply(self, update: _Update) -> None:
-        parameter, name, betas = update.parameter, update.parameter.name, self._betas(update.group)
-        moments = self._states.get(name) or self._states.setdefault(name, State.start(parameter, betas))
-        moments.betas, moments.half_weight = betas, parameter.dtype != paddle.float32
-        inputs = {"weight": parameter, "factor": update.factor, **moments.moments()}
-        if state.needs_master(parameter):
-            if name not in self._master_weights:
-                self._master_weights[name] = state.master_copy(name, parameter)
-            inputs["master"] = self._master_weights[name]
+    def _apply(self, group: _Group, updates: list[Update]) -> None:
+        betas, base_rate = self._betas(group), float(self.get_lr())
+        epsilon, decay = self._setting(group, "epsilon"), self._setting(group, "weight_decay")
+        for update in updates:
+            parameter, name = update.parameter, update.parameter.name
+            moments = self._states.get(name) or self._states.setdefault(name, State.start(parameter, betas))
+            moments.betas, moments.half_weight = betas, parameter.dtype != paddle.float32
+            inputs = {"weight": parameter, "master": self._master_of(parameter), "factor": update.factor}
+            rate = base_rate * self._rate_ratio(parameter)
+            decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(name)
+            step = moments.step + 1
+            correction = math.sqrt(1 - betas[1] ** step)
+            blocks.run(
+                "adamw",
+                inputs | moments.moments() | blocks.as_inputs("gradient", update.gradient),
+                beta1=betas[0],
+                beta2=betas[1],
+                step_size=rate * correction / (1 - betas[0] ** step),
+                epsilon=epsilon * correction,
+                decay=rate * decay if decays else 0.0,
+                # Not the name nor the rank, which differ between the replicas of a tied or shared weight.
+                seed=step,
+            )
+            moments.step = step
 
-        rate = self.get_lr() * float(
-            (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
-        )
-        rate *= self._lr_ratio(parameter) if self._lr_ratio else 1
-        decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(name)
-        step = moments.step + 1
-        correction = math.sqrt(1 - betas[1] ** step)
-        blocks.run(
-            "adamw",
-            inputs | blocks.as_inputs("gradient", update.gradient),
-            beta1=betas[0],
-            beta2=betas[1],
-            step_size=float(rate * correction / (1 - betas[0] ** step)),
-            epsilon=self._setting(update.group, "epsilon") * correction,
-            decay=float(rate * self._setting(update.group, "weight_decay")) if decays else 0.0,
-            # Not the name nor the rank, which differ between the replicas of a tied or shared weight.
-            seed=step,
-        )
-        moments.step = step
+    def _master_of(self, parameter: Tensor) -> Tensor | None:
+        if not state.needs_master(parameter):
+            return None
+        if parameter.name not in self._master_weights:
+            self._master_weights[parameter.name] = state.master_copy(parameter.name, parameter)
+        return self._master_weights[parameter.name]
 
-
-_NO_SETTINGS: _Group = {}
+    def _rate_ratio(self, parameter: Tensor) -> float:
+        own = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
+        return float(own) * (float(self._lr_ratio(parameter)) if self._lr_ratio else 1)
 
 
 def _gradient_of(parameter: Tensor) -> Tensor | None:
@@ -250,37 +244,3 @@ def _check_gradient(parameter: Tensor, gradient: Tensor) -> None:
             f"{parameter.name} has a full gradient beside its FP8 one. Call use_fp8_gradients before "
             "DataParallel wraps the model, and leave mp_fused_linear_param_grad_add off."
         )
-
-
-def _norm(update: _Update) -> Tensor:
-    if update.norm is None:
-        norm = blocks.sum_of_squares(update.gradient).sqrt().reshape([1])
-        update.norm = norm if update.factor is None else norm * update.factor
-    return update.norm
-
-
-def _clips_by_norm(clip: Any) -> bool:
-    while hasattr(clip, "_clip"):  # fleet's wrappers, which sum the norm over ranks
-        clip = clip._clip
-    return type(clip) in (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
-
-
-def _clip(clip: Any, updates: list[_Update]) -> None:
-    """A clip by norm is shown each gradient's norm in its place, and the kernel applies what it did to that.
-
-    So it serves FP8 gradients, and no gradient is rewritten. It is called even with none, as other ranks are.
-    """
-    if clip is None:
-        return
-    if not _clips_by_norm(clip):
-        clipped = {id(p): gradient for p, gradient in clip([(u.parameter, u.gradient) for u in updates])}
-        for update in updates:
-            update.gradient = clipped[id(update.parameter)]
-        return
-    norms = [_norm(update) for update in updates]
-    before = paddle.concat(norms) if norms else None
-    after = [norm for _, norm in clip([(u.parameter, norm) for u, norm in zip(updates, norms, strict=True)])]
-    if before is not None:
-        factors = paddle.where(before <= 0, paddle.ones_like(before), paddle.concat(after) / before)
-        for update, factor in zip(updates, factors.split(len(updates)), strict=True):
-            update.factor = factor if update.factor is None else factor * update.factor

@@ -58,5 +58,6 @@ def as_inputs(name: str, value: Tensor | Blocks) -> dict[str, Tensor]:
     return {name: value}
 
 
-def sum_of_squares(gradient: Tensor | Blocks) -> Tensor:
-    return run("block_squares", as_inputs("gradient", gradient))["out"].sum()
+def squares(gradient: Tensor | Blocks) -> Tensor:
+    """Return the sum of squares of each 128 values."""
+    return run("block_squares", as_inputs("gradient", gradient))["out"]

@@ -153,7 +153,7 @@ class Fp8Gradients:
         self.hide_from_data_parallel(True)
 
     def hide_from_data_parallel(self, hidden: bool) -> None:
-        """It would all-reduce zeros for these weights. It won't broadcast hidden ones either, so this does."""
+        """It would all-reduce zeros for the weights. It won't broadcast hidden ones either, so this does."""
         for weight in self.weights if self._group and not self._tensor_group else ():
             weight.no_sync = hidden
             with paddle.no_grad():
@@ -170,6 +170,7 @@ class Fp8Gradients:
             if has_one and (total := kept.take_mean() if self._group else kept.take())
         ]
 
-    def all_finite(self, norms: Tensor) -> bool:
+    def overflowed_anywhere(self, witnesses: list[Tensor], known: bool) -> bool:
         """Data-parallel ranks hold the same means, so only tensor-parallel ones need asking."""
-        return not _on_any_rank(~norms.isfinite().all().reshape([1]), self._tensor_group)[0]
+        values = paddle.concat([paddle.full([1], math.nan if known else 0, "float32"), *witnesses])
+        return _on_any_rank(~values.isfinite().all(keepdim=True), self._tensor_group)[0]

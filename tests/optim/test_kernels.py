@@ -30,7 +30,7 @@ def test_the_portable_step_would_stay_on_an_npu(kernels_of):  # noqa: F811
         gradient = blocks.pack(
             placed["weight"], blocks.Blocks(placed["moment1"], placed["moment1_scales"]), 3
         )
-        blocks.sum_of_squares(gradient)
+        blocks.squares(gradient)
         blocks.run("adamw", placed, seed=1, **RULE)
 
     assert not on_the_host(kernels_of(step))

@@ -75,9 +75,7 @@ class CpuOptimizerKernels final : public OptimizerKernels {
       read_floats(readable(args.moment2), start, count, second);
       read_floats(readable(args.weight), start, count, weight);
       draw_noise(args.key, start, noise);
-      const AdamwRule rule = args.rule;
-      for (int i = 0; i < kBlockSize; ++i)
-        advance(rule, gradient[i] * factor, weight[i], first[i], second[i]);
+      advance<kBlockSize>(args.rule, factor, gradient, weight, first, second);
       if (old_moment1.scales) {
         uint8_t* codes = static_cast<uint8_t*>(args.moment1.values.data) + start;
         args.moment1.scales[block] = write_block<true>(first, noise, codes);

@@ -133,8 +133,7 @@ __global__ void apply_adamw(const __grid_constant__ AdamwArgs args) {
 
   const Values gradients = gradient.values();
   Values weights = weight.values(), first = moment1.values(), second = moment2.values();
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) advance(args.rule, gradients[i] * factor, weights[i], first[i], second[i]);
+  advance<kChunk>(args.rule, factor, gradients.values, weights.values, first.values, second.values);
 
   write_floats<Weight, weight_noise>(weights, noise, args.weight.data, at);
   write_floats<Moment2, moment2_noise>(second, noise, args.moment2.data, at);

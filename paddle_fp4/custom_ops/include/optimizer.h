@@ -105,22 +105,34 @@ FP4_INLINE float code_value(uint32_t code) {
   return from_bits(to_bits(small < moved ? small : moved) | code >> 7 << 31);
 }
 
-// 1 / (sqrt(x) + epsilon) to 2e-5, by Newton's method from guesses made of the exponents. A GPU's exact
-// root and quotient would take more time than the step's memory traffic leaves, and its quick ones give
-// bits that no other device does.
-FP4_INLINE float inverse_root(float x, float epsilon) {
-  float guess = from_bits(0x5F375A86u - (to_bits(x) >> 1));
-  for (int i = 0; i < 2; ++i) guess *= 1.5f - 0.5f * x * guess * guess;
-  const float root = x * guess + epsilon;
-  guess = from_bits(0x7EF311C7u - to_bits(root));
-  for (int i = 0; i < 2; ++i) guess *= 2.f - root * guess;
-  return guess;
+// Both are right to 1e-5, by Newton's method from a guess made of the exponent. A GPU's exact root and
+// quotient would take more time than the step's memory traffic leaves, and its quick ones give bits that no
+// other device does.
+FP4_INLINE float square_root(float x) {
+  float inverse = from_bits(0x5F375A86u - (to_bits(x) >> 1));
+  for (int i = 0; i < 2; ++i) inverse *= 1.5f - 0.5f * x * inverse * inverse;
+  return x * inverse;
+}
+FP4_INLINE float reciprocal(float x) {
+  float inverse = from_bits(0x7EF311C7u - to_bits(x));
+  for (int i = 0; i < 2; ++i) inverse *= 2.f - x * inverse;
+  return inverse;
 }
 
-FP4_INLINE void advance(const AdamwRule& rule, float gradient, float& weight, float& first, float& second) {
-  first = rule.beta1 * first + (1.f - rule.beta1) * gradient;
-  second = rule.beta2 * second + (1.f - rule.beta2) * gradient * gradient;
-  weight -= rule.decay * weight + rule.step_size * (first * inverse_root(second, rule.epsilon));
+// A stage at a time: in one loop, a CPU would wait on each element's long chain of operations.
+template <int kCount>
+FP4_INLINE void advance(AdamwRule rule, float factor, const float* __restrict gradients,
+                        float* __restrict weights, float* __restrict first, float* __restrict second) {
+  float divisors[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    const float gradient = gradients[i] * factor;
+    first[i] = rule.beta1 * first[i] + (1.f - rule.beta1) * gradient;
+    second[i] = rule.beta2 * second[i] + (1.f - rule.beta2) * gradient * gradient;
+  }
+  for (int i = 0; i < kCount; ++i) divisors[i] = square_root(second[i]) + rule.epsilon;
+  for (int i = 0; i < kCount; ++i) {
+    weights[i] -= rule.decay * weights[i] + rule.step_size * (first[i] * reciprocal(divisors[i]));
+  }
 }
 
 }  // namespace fp4

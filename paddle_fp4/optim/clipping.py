@@ -1,0 +1,88 @@
+"""Gradient clipping that reads FP8 gradients, and rewrites none.
+
+Paddle's clip is shown norms in the gradients' place. What it does to a norm becomes a factor, which the
+step's kernel applies. So fleet's clips, which sum the norm over ranks, serve as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.optim import blocks
+from paddle_fp4.optim.blocks import Blocks
+
+# All that a clip by global norm asks of a parameter.
+_MARKS = ("need_clip", "is_distributed", "is_firstly_shared", "no_sync")
+
+
+@dataclass
+class Update:
+    parameter: Tensor
+    gradient: Tensor | Blocks
+    factor: Tensor | None = None  # undoes the loss scale, and clips
+
+
+def _kind(clip: Any) -> type:
+    while hasattr(clip, "_clip"):  # fleet's wrappers
+        clip = clip._clip
+    return type(clip)
+
+
+def clips_by_norm(clip: Any) -> bool:
+    return _kind(clip) in (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
+
+
+class Clipping:
+    """One step of one parameter group."""
+
+    def __init__(self, clip: Any, updates: list[Update]) -> None:
+        self._clip, self.updates = clip, updates
+
+    @cached_property
+    def _pools(self) -> list[list[Update]]:
+        """The updates that the clip would treat alike, which can share a norm."""
+        apart = _kind(self._clip) is paddle.nn.ClipGradByNorm
+        pools: dict[Hashable, list[Update]] = {}
+        for update in self.updates:
+            marks = id(update.factor), *(getattr(update.parameter, mark, None) for mark in _MARKS)
+            pools.setdefault(id(update) if apart else marks, []).append(update)
+        return list(pools.values())
+
+    @cached_property
+    def _norms(self) -> list[Tensor]:
+        norms = []
+        for pool in self._pools:
+            norm = (
+                paddle.concat([blocks.squares(update.gradient) for update in pool]).sum(keepdim=True).sqrt()
+            )
+            norms.append(norm if pool[0].factor is None else norm * pool[0].factor)
+        return norms
+
+    def witnesses(self) -> list[Tensor]:
+        """Return vectors that are finite only if the gradients are, with no more reading than need be."""
+        if clips_by_norm(self._clip):
+            return self._norms
+        gradients = (update.gradient for update in self.updates)
+        return [each.scales if isinstance(each, Blocks) else blocks.squares(each) for each in gradients]
+
+    def apply(self) -> None:
+        """The clip is called even with no gradients, since other ranks may wait for this one's norm."""
+        if clips_by_norm(self._clip):
+            shown = [
+                (pool[0].parameter, norm.clone()) for pool, norm in zip(self._pools, self._norms, strict=True)
+            ]
+            for pool, norm, (_, clipped) in zip(self._pools, self._norms, self._clip(shown), strict=True):
+                factor = paddle.where(norm <= 0, paddle.ones_like(norm), clipped / norm)
+                factor = factor if pool[0].factor is None else factor * pool[0].factor
+                for update in pool:
+                    update.factor = factor
+        elif self._clip is not None:
+            pairs = self._clip([(update.parameter, update.gradient) for update in self.updates])
+            for update, (_, gradient) in zip(self.updates, pairs, strict=True):
+                update.gradient = gradient
