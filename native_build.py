@@ -13,9 +13,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+import pybind11
 
 SOURCES = Path(__file__).resolve().parent / "paddle_fp4" / "custom_ops"
 COMMON = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES / 'include'}", f"-I{SOURCES / 'ops'}"]
@@ -37,6 +40,8 @@ class Library:
 
     @property
     def file_name(self) -> str:
+        if self.name == "ops":  # a Python extension, which the Paddle binding links to by its soname
+            return f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
         return f"libpaddle_fp4_{self.name}.so"
 
 
@@ -108,7 +113,8 @@ def cuda_library(nvcc: str) -> Library:
 
 
 def libraries() -> list[Library]:
-    found = [host_library("ops", find("ops/*.cc", "peer/*.cc"), [])]
+    python = ["-O2", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    found = [host_library("ops", find("ops/*.cc", "peer/*.cc", "python/*.cc"), python)]
     sets = {"baseline": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
     for name, flags in sets.items():
         named = f'-DFP4_INSTRUCTION_SET="{name}"'

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
@@ -24,13 +23,7 @@ class BuildNative(build_ext):
         return {}
 
 
-class AnyPythonWheel(bdist_wheel):
-    def get_tag(self) -> tuple[str, str, str]:
-        # The libraries have a C interface and use no Python API.
-        return "py3", "none", super().get_tag()[2]
-
-
 setup(
-    ext_modules=[Extension("paddle_fp4.custom_ops.native", sources=[])],
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
+    ext_modules=[Extension("paddle_fp4.custom_ops._native", sources=[])],
+    cmdclass={"build_ext": BuildNative},
 )

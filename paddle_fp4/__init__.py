@@ -27,6 +27,9 @@ _MODULES = {
         "MLP",
         "freeze",
     ),
+    "nn.reuse": ("reuse_weights",),
+    "optim": ("AdamW",),
+    "exporting": ("export",),
     "compat.paddlenlp_layers": ("convert",),
     "compat.cpu_fleet": ("enable_cpu_fleet",),
 }

@@ -25,8 +25,5 @@ class NumpyOps(BufferOps):
         array.reshape(-1).view(np.uint8).fill(0xA5)
         return array
 
-    def contiguous(self, array):
-        return np.ascontiguousarray(array)
-
     def address(self, array):
         return array.ctypes.data

@@ -13,8 +13,8 @@ from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.fallback import report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.comm.wire import Wire, open_wire
-from paddle_fp4.core import flags
-from paddle_fp4.core.agreement import check_same, timeout
+from paddle_fp4.core import flags, settings
+from paddle_fp4.core.agreement import Description, Terms, check_same
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.protocols import Comm
 from paddle_fp4.ops.amp import exact_ops
@@ -22,11 +22,10 @@ from paddle_fp4.ops.amp import exact_ops
 
 def resolve_backend(backend: str | None) -> str:
     """Check a backend's name. None stands for FLAGS_FP4_COMM, or else "auto"."""
-    # Read here too, so that a bad value is refused before any collective starts.
-    timeout()
-    flags.read("FLAGS_NPU_MC2")
+    # Read in any case, so that a bad value is refused before any collective starts.
+    chosen = settings.current().backend
     if backend is None:
-        return flags.read("FLAGS_FP4_COMM") or "auto"
+        return chosen or "auto"
     check_choice("backend", backend, flags.BACKENDS)
     return backend
 
@@ -54,14 +53,14 @@ def resolve_group(group: Any) -> Any:
     return group if len(group.ranks) > 1 else None
 
 
-def connect(group: Any, backend: str | None, signature: str) -> Comm:
+def connect(group: Any, backend: str, signature: str, prefer_mc2: bool | None = None) -> Comm:
     """Return the communicator of a group of two or more ranks.
 
     The first call with each backend and signature (a recipe's repr) is a collective, in which the ranks
     check that they agree on both.
     """
-    backend = resolve_backend(backend)
-    return _connect(group, backend, backend == "auto" and bool(flags.read("FLAGS_NPU_MC2")), signature)
+    prefer_mc2 = settings.current().prefer_mc2 if prefer_mc2 is None else prefer_mc2
+    return _connect(group, backend, backend == "auto" and prefer_mc2, signature)
 
 
 @cache
@@ -115,7 +114,7 @@ def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
     group = resolve_group(group)
     if group is None:
         return x
-    call = f"a gather along the last axis of {x.dtype}{list(x.shape)}"
+    call = Description(f"a gather of {x.dtype}", list(x.shape), Terms("along the last axis"))
     with exact_ops():
         stacked = wire_of(group).all_gather(x.unsqueeze(0), call)()
-        return paddle.concat([stacked[rank] for rank in range(group.nranks)], axis=-1)
+        return paddle.concat(stacked.unbind(0), axis=-1)

@@ -2,79 +2,132 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from paddle.base.core import ReduceOp
 
-from paddle_fp4.comm.rows import gather_rows, ops_of
 from paddle_fp4.comm.wire import Wait, Wire
-from paddle_fp4.core.agreement import describe_gather, describe_rows, describe_sum
+from paddle_fp4.core.agreement import Description, Terms, describe_gather, describe_sum
+from paddle_fp4.core.linear import partial_dtype
+from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.operand import Operand, gemm, left_operand
-from paddle_fp4.core.protocols import Array
-from paddle_fp4.core.tensor import Matrix, dtype_name
-from paddle_fp4.ops import ops_for
+from paddle_fp4.core.protocols import Array, Bound
+from paddle_fp4.core.recorder import at_replay
+from paddle_fp4.core.tensor import Matrix, dtype_name, message_of, with_message
+from paddle_fp4.ops import ops_for, ops_on
 
 MAX_PARTS = 16  # of the op "sum"
-
-
-def partial_dtype(dtype: str) -> str:
-    """Return the dtype in which a product travels. In float16 it can overflow where the sum does not."""
-    return "float32" if dtype == "float16" else dtype
+# NCCL's kernels need multiprocessors, and a persistent GEMM would take them all.
+SPARE_PROCESSORS = 16
 
 
 def add_parts(parts: Array, dtype: str, bias: Array | None, addend: Array | None) -> Array:
     """Return `parts.sum(0) + bias + addend`, taken in float32."""
     if parts.shape[0] == 1 and bias is None and addend is None and dtype_name(parts.dtype) == dtype:
-        return parts.reshape(parts.shape[1:])
+        return parts.squeeze(0)
     if parts.shape[0] > MAX_PARTS:
         parts, addend = parts[:MAX_PARTS], add_parts(parts[MAX_PARTS:], "float32", None, addend)
     return ops_for(parts).run("sum", {"parts": parts, "bias": bias, "addend": addend}, dtype=dtype)["out"]
 
 
-class Collective:
+class Collective(Bound):
     """Implements `core.protocols.Comm`. The other backends extend it, and leave it what they can't do."""
 
     def __init__(self, wire: Wire, terms: str) -> None:
-        self.wire = wire
-        self.terms = terms  # the backend and recipe, on which the ranks have agreed
-        self.size = wire.size
-        self.rank = wire.rank
+        self.wire, self.terms, self.ops = wire, Terms(terms), ops_on(wire.device)
+        self.size, self.rank = wire.size, wire.rank
+        self._in_flight = 0
+
+    @property
+    def spare_processors(self) -> int:
+        return SPARE_PROCESSORS if self._in_flight else 0
 
     def all_gather_matmul(
         self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
     ) -> tuple[Array, Matrix | None]:
-        ops = ops_of(x)
-        whole = gather_rows(self.wire, x, describe_gather(x, self.terms))()
-        return gemm(ops, left_operand(ops, whole, w), w, dtype, bias), whole if keep else None
+        whole = self._gather(x, describe_gather(x, self.terms))()
+        return self._multiply_rows(whole, w, dtype, bias), whole if keep else None
 
     def matmul_reduce_scatter(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        addend: Array | None = None,
+        partial: Array | None = None,
     ) -> Wait[Array]:
-        return self._reduce_scatter(
-            a, b, dtype, bias, addend, describe_sum("matmul_reduce_scatter", a, b, dtype, self.terms)
-        )
+        call = describe_sum("matmul_reduce_scatter", a, b, dtype, self.terms)
+        return self._sum(True, a, b, dtype, bias, addend, partial, call)
 
     def matmul_all_reduce(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        addend: Array | None = None,
+        partial: Array | None = None,
     ) -> Wait[Array]:
-        return self._all_reduce(
-            a, b, dtype, bias, addend, describe_sum("matmul_all_reduce", a, b, dtype, self.terms)
-        )
+        call = describe_sum("matmul_all_reduce", a, b, dtype, self.terms)
+        return self._sum(False, a, b, dtype, bias, addend, partial, call)
 
     def all_gather(self, x: Matrix) -> Wait[Matrix]:
-        return gather_rows(self.wire, x, describe_gather(x, self.terms))
+        return self._gather(x, describe_gather(x, self.terms))
 
     def all_reduce_max(self, bits: Array) -> Array:
-        return self.wire.all_reduce(
-            bits.clone(), f"a maximum of {describe_rows(bits)}; {self.terms}", ReduceOp.MAX
-        )()
+        def reduce(bits: Array, call: Description) -> Array:
+            return self.wire.all_reduce(bits.clone(), call, ReduceOp.MAX)()
 
-    def _reduce_scatter(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None, addend: Array | None, call: str | None
-    ) -> Wait[Array]:
-        parts = self.wire.reduce_scatter(gemm(ops_for(a.values), a, b, partial_dtype(dtype)), call)
-        return lambda: add_parts(parts(), dtype, bias, addend)
+        call = Description("a maximum of int32", list(bits.shape), self.terms)
+        return at_replay(self.ops, reduce, bits, call, like=Hole(bits.shape, "int32"))
 
-    def _all_reduce(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None, addend: Array | None, call: str | None
+    def _multiply_rows(self, x: Matrix, w: Operand, dtype: str, bias: Array | None) -> Array:
+        return gemm(
+            self.ops, left_operand(self.ops, x, w), w, dtype, bias, spare_processors=self.spare_processors
+        )
+
+    def _gather(self, x: Matrix, call: Description | None) -> Wait[Matrix]:
+        wait = self._start(self.wire.all_gather, message_of(x), call, like=self._gathered(x))
+        return lambda: with_message(x, wait())
+
+    def _gathered(self, x: Matrix) -> Hole:
+        message = message_of(x)
+        return Hole([message.shape[0] * self.size, message.shape[1]], self.ops.dtype(message))
+
+    def _sum(
+        self,
+        scatters: bool,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None,
+        addend: Array | None,
+        partial: Array | None,
+        call: Description | None,
     ) -> Wait[Array]:
-        total = self.wire.all_reduce(gemm(ops_for(a.values), a, b, partial_dtype(dtype)), call)
-        return lambda: add_parts(total().unsqueeze(0), dtype, bias, addend)
+        def start(
+            product: Array, bias: Array | None, addend: Array | None, call: Description | None
+        ) -> Wait[Array]:
+            wait = (self.wire.reduce_scatter if scatters else self.wire.all_reduce)(product, call)
+            return lambda: add_parts(wait() if scatters else wait().unsqueeze(0), dtype, bias, addend)
+
+        product = gemm(
+            self.ops, a, b, partial_dtype(dtype), None, partial, spare_processors=self.spare_processors
+        )
+        return self._start(start, product, bias, addend, call, like=self._summed(scatters, a, b, dtype))
+
+    def _summed(self, scatters: bool, a: Operand, b: Operand, dtype: str) -> Hole:
+        return Hole([a.rows // self.size if scatters else a.rows, b.rows], dtype)
+
+    def _start(self, start: Callable[..., Wait[Any]], *arguments: Any, like: Any) -> Wait[Any]:
+        """Call `start` with real arrays. The function that it returns gives a result `like` this."""
+        started = at_replay(self.ops, start, *arguments)
+        self._in_flight += 1
+
+        def wait() -> Any:
+            self._in_flight -= 1
+            return at_replay(self.ops, lambda finish: finish(), started, like=like)
+
+        return wait

@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group
-from paddle_fp4.comm.rows import ops_of
+from paddle_fp4.comm.rows import apart, check_gatherable, joined, ops_of
 from paddle_fp4.core import linear
 from paddle_fp4.core.formats import check_switch
 from paddle_fp4.core.operand import as_operand
@@ -16,7 +16,8 @@ from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, parameter_gradients
+from paddle_fp4.core.weight import Weight
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.ops.checks import check_matrices
 from paddle_fp4.ops.matmul import matmul
 
@@ -68,8 +69,8 @@ def _apply(
         gathered = x if isinstance(x, QuantizedTensor) else x.detach()
         return matmul(x, w, bias), gathered if keep else None
     if layout == linear.COLUMN_SEQUENCE and isinstance(x, QuantizedTensor):
-        x.row_buffers()  # raises for a tensor that can't be gathered
-    plan = linear.Plan(ops_of(x), Scheme(), dtype, layout, connect(group, backend, "no recipe"))
+        check_gatherable(x)
+    plan = linear.Plan(ops_of(x), Scheme(), dtype, layout, connect(group, backend, "no recipe")).on(ops_of(x))
     step = _FusedStep(plan, rows, keep, linear.Needs(*map(needs_gradient, (x, w, bias))))
     (y,) = apply_step(step, x, w, bias)
     return y, step.gathered.pop() if keep else None
@@ -86,12 +87,13 @@ class _FusedStep(Step):
         plan, needs = self.plan, self.needs
         self.input_shape, self.weight_dtype = list(x.shape), dtype_name(w.dtype)
         self.bias_dtype = None if bias is None else bias.dtype
+        plan.ranks.terms.tokens = self.input_shape[:-1]
         left, right = as_matrix(x), as_operand(w, transpose=True)
         if plan.layout == linear.COLUMN_SEQUENCE:
             keep = self.keep or needs.weight
-            y, left = plan.ranks.all_gather_matmul(_with_row_scales(left), right, plan.dtype, bias, keep)
+            y, left = plan.ranks.all_gather_matmul(joined(left), right, plan.dtype, bias, keep)
             if self.keep:
-                self.gathered.append(_reshaped(left, [*self.rows, x.shape[-1]]))
+                self.gathered.append(_reshaped(apart(left), [*self.rows, x.shape[-1]]))
         else:
             y = getattr(plan.ranks, plan.layout.forward)(as_operand(left), right, plan.dtype, bias)()
         saved = (left if needs.weight else None, w if needs.input else None)
@@ -99,25 +101,15 @@ class _FusedStep(Step):
 
     def backward(self, saved: Any, grad: Tensor) -> list[Tensor | None]:
         x, w = (m.dequantize() if isinstance(m, QuantizedTensor) else m for m in saved)
-        kept = linear.Saved(x, False, None, w, None, self.plan.dtype, self.weight_dtype)
+        kept = linear.Saved(x, False, None, [Weight(self.weight_dtype, w)], self.plan.dtype)
+        self.plan.ranks.terms.tokens = self.input_shape[:-1]
         grads = linear.backward(self.plan, kept, Source(as_matrix(grad)), self.needs)
         return [
             None if grads.input is None else grads.input.reshape(self.input_shape),
-            *parameter_gradients(grads, self.bias_dtype),
+            grads.weight,
+            None if grads.bias is None else grads.bias.astype(self.bias_dtype),
         ]
 
 
 def _reshaped(x: Array, shape: list[int]) -> Matrix:
     return replace(x, shape=shape) if isinstance(x, QuantizedTensor) else x.reshape(shape)
-
-
-def _with_row_scales(x: Matrix) -> Matrix:
-    """Give each row its own copy of a tensor-wide scale, which may differ from rank to rank."""
-    if not isinstance(x, QuantizedTensor):
-        return x
-    rows = x.shape[0]
-    if x.granularity == "tensor":
-        return replace(x, granularity="token", buffers={**x.buffers, "scales": x.scales.tile([rows])})
-    if x.tensor_scale is not None and len(x.tensor_scale.shape) == 1:
-        return replace(x, buffers={**x.buffers, "tensor_scale": x.tensor_scale.tile([rows, 1])})
-    return x

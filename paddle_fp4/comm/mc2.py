@@ -7,9 +7,11 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.comm.collective import Collective, add_parts
+from paddle_fp4.comm.collective import add_parts
 from paddle_fp4.comm.fallback import report_fallback
+from paddle_fp4.comm.unrecorded import Unrecorded
 from paddle_fp4.comm.wire import Wait, Wire
+from paddle_fp4.core.agreement import Description
 from paddle_fp4.core.operand import Operand, as_operand
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
@@ -58,7 +60,7 @@ def _right(b: Operand, dtype: str, with_summed_scales: bool = False) -> Array:
     return decode_operand(b, dtype).t().contiguous()
 
 
-class Mc2(Collective):
+class Mc2(Unrecorded):
     """Chooses call by call. Outside MC2's limits it raises if `required`, else runs standard collectives."""
 
     def __init__(self, wire: Wire, terms: str, required: bool) -> None:
@@ -102,28 +104,26 @@ class Mc2(Collective):
             whole = self.all_gather(x)()
         return add_parts(y.unsqueeze(0), dtype, bias, None), whole if keep else None
 
-    def matmul_reduce_scatter(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+    def _sum(
+        self,
+        scatters: bool,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None,
+        addend: Array | None,
+        partial: Array | None,
+        call: Description | None,
     ) -> Wait[Array]:
-        if not self._takes("matmul_reduce_scatter", a.rows, b, dtype):
-            return super().matmul_reduce_scatter(a, b, dtype, bias, addend)
-        total = self._sum(_npu().fused_mm_reduce_scatter, a, b, world_size=self.size)
-        return lambda: add_parts(total, dtype, bias, addend)
-
-    def matmul_all_reduce(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
-    ) -> Wait[Array]:
-        if not self._takes("matmul_all_reduce", a.rows, b, dtype):
-            return super().matmul_all_reduce(a, b, dtype, bias, addend)
-        total = self._sum(_npu().fused_mm_allreduce, a, b)
-        return lambda: add_parts(total, dtype, bias, addend)
-
-    def _sum(self, fused_op: Any, a: Operand, b: Operand, **options: int) -> Array:
-        working = _working_dtype(a, b)
+        operation = "matmul_reduce_scatter" if scatters else "matmul_all_reduce"
+        # Linears that share an input, which would give a partial sum, are not fused under this backend.
+        if partial is not None or not self._takes(operation, a.rows, b, dtype):
+            return super()._sum(scatters, a, b, dtype, bias, addend, partial, call)
+        fused_op = _npu().fused_mm_reduce_scatter if scatters else _npu().fused_mm_allreduce
+        options, working = {"world_size": self.size} if scatters else {}, _working_dtype(a, b)
         x1, x2 = decode_operand(a, working), _right(b, working)
-        return fused_op(
-            x1, x2, bias=None, hcom=self._hcom, reduce_op="sum", comm_turn=0, **options
-        ).unsqueeze(0)
+        total = fused_op(x1, x2, bias=None, hcom=self._hcom, reduce_op="sum", comm_turn=0, **options)
+        return lambda: add_parts(total.unsqueeze(0), dtype, bias, addend)
 
     def _takes(self, operation: str, rows: int, w: Operand, dtype: str) -> bool:
         reason = self.why_not(operation, rows, w, dtype)

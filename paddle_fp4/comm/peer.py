@@ -11,19 +11,18 @@ from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.wire import Wire
 from paddle_fp4.core import devices
 from paddle_fp4.core.agreement import CommError
+from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.peer import MAX_RANKS, SPLIT_ROWS, PeerComm, PeerGroup, find_transport
-from paddle_fp4.core.protocols import Array, Comm, Ops
-from paddle_fp4.ops import ops_for
+from paddle_fp4.core.protocols import Array, Comm
+from paddle_fp4.core.recorder import at_replay
+from paddle_fp4.ops import ops_on
 
 
 class Peer(PeerComm):
     def all_reduce_max(self, bits: Array) -> Array:
-        return paddle.max(self.all_gather(bits.unsqueeze(0))(), axis=0)
-
-
-def _ops_on(device: str) -> Ops:
-    return ops_for(paddle.to_tensor([0], place=device))
+        row = at_replay(self.ops, lambda bits: bits.unsqueeze(0), bits, like=Hole([1, 1], "int32"))
+        return at_replay(self.ops, lambda rows: rows.max(0), self.all_gather(row)(), like=Hole([1], "int32"))
 
 
 def why_unavailable(device: str, size: int) -> str | None:
@@ -32,7 +31,7 @@ def why_unavailable(device: str, size: int) -> str | None:
         return f"peer memory serves CPUs and NVIDIA GPUs, not {device}"
     if size > MAX_RANKS:
         return f"peer memory serves up to {MAX_RANKS} ranks, not {size}"
-    if not getattr(_ops_on(device), "native", False):
+    if not ops_on(device).native:
         return "the native kernels are not in use"
     if device == "cpu" and not devices.find_onednn():
         return "this build of Paddle has no oneDNN for the fused ops' GEMMs"
@@ -46,7 +45,7 @@ def open_group(wire: Wire) -> PeerGroup | str:
         return reason
     kind = "cpu" if wire.device == "cpu" else "cuda"
     try:
-        group = PeerGroup(_ops_on(wire.device), find_transport(kind), wire.rank, wire.size, SPLIT_ROWS[kind])
+        group = PeerGroup(ops_on(wire.device), find_transport(kind), wire.rank, wire.size, SPLIT_ROWS[kind])
     except CommError as error:
         reason = str(error)
     if reason := wire.first_reason(reason):

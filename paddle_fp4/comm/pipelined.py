@@ -7,13 +7,13 @@ from itertools import pairwise
 
 import paddle
 
-from paddle_fp4.comm.collective import Collective, partial_dtype
-from paddle_fp4.comm.rows import concat_rows, gather_rows, ops_of, slice_rows
+from paddle_fp4.comm.unrecorded import Unrecorded
 from paddle_fp4.comm.wire import Wait
-from paddle_fp4.core.agreement import describe_gather, describe_sum
-from paddle_fp4.core.operand import Operand, gemm, left_operand
+from paddle_fp4.core.agreement import Description, describe_gather
+from paddle_fp4.core.linear import partial_dtype
+from paddle_fp4.core.operand import Operand
 from paddle_fp4.core.protocols import ITEM_BYTES, Array
-from paddle_fp4.core.tensor import Matrix, nbytes
+from paddle_fp4.core.tensor import Matrix, message_of, nbytes, with_message
 
 MAX_CHUNKS = 8
 # Below these, a collective is all latency and a GEMM spends its time reading the weight.
@@ -27,64 +27,60 @@ def split(rows: int, copies: int, total_bytes: int) -> list[tuple[int, int]]:
     return list(pairwise(rows * i // count for i in range(count + 1)))
 
 
-def _concat_operands(pieces: list[Operand], like: Operand) -> Operand:
-    values = paddle.concat([piece.values for piece in pieces], axis=int(like.transposed))
-    if like.scales is None or like.scales.shape[0] == 1:
-        return replace(like, values=values)
-    return replace(like, values=values, scales=paddle.concat([piece.scales for piece in pieces]))
+def _of_each(x: Array | None, copies: int, start: int, stop: int) -> Array:
+    """Return these rows of each of the equal parts of `x`, in a few ops whatever their number."""
+    if x is None or copies == 1:
+        return None if x is None else x[start:stop]
+    return x.reshape([copies, -1, *x.shape[1:]])[:, start:stop].reshape([-1, *x.shape[1:]])
 
 
-class Pipelined(Collective):
+class Pipelined(Unrecorded):
     """Only an operation's first chunk carries its description: that fixes the sizes of the rest."""
 
     def all_gather_matmul(
         self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
     ) -> tuple[Array, Matrix | None]:
-        ops = ops_of(x)
-        chunks = split(x.shape[0], self.size, self.size * nbytes(ops, x))
-        if len(chunks) == 1:
+        message, call = message_of(x), describe_gather(x, self.terms)
+        chunks = split(x.shape[0], self.size, self.size * nbytes(self.ops, message))
+        if len(chunks) == 1 or w.rows == 0:
             return super().all_gather_matmul(x, w, dtype, bias, keep)
         waits = [
-            gather_rows(
-                self.wire, slice_rows(x, start, stop), None if start else describe_gather(x, self.terms)
-            )
+            self._gather(with_message(x, message[start:stop]), None if start else call)
             for start, stop in chunks
         ]
-        gathered, products = [], []
+        messages, products = [], []
         for wait in waits:
-            gathered.append(wait())
-            products.append(gemm(ops, left_operand(ops, gathered[-1], w), w, dtype, bias))
-        return self._in_rank_order(products), self._in_rank_order(gathered) if keep else None
+            rows = wait()
+            messages.append(message_of(rows))
+            products.append(self._multiply_rows(rows, w, dtype, bias))
+        return self._in_rank_order(products), with_message(x, self._in_rank_order(messages)) if keep else None
 
-    def matmul_reduce_scatter(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
+    def _sum(
+        self,
+        scatters: bool,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None,
+        addend: Array | None,
+        partial: Array | None,
+        call: Description | None,
     ) -> Wait[Array]:
-        share = a.rows // self.size
-        chunks = split(share, self.size, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
-        if len(chunks) == 1:
-            return super().matmul_reduce_scatter(a, b, dtype, bias, addend)
-        call, waits = describe_sum("matmul_reduce_scatter", a, b, dtype, self.terms), []
-        for start, stop in chunks:
-            rows = _concat_operands([a.slice_rows(s + start, s + stop) for s in range(0, a.rows, share)], a)
-            extra = None if addend is None else addend[start:stop]
-            waits.append(self._reduce_scatter(rows, b, dtype, bias, extra, None if start else call))
+        copies = self.size if scatters else 1
+        chunks = split(a.rows // copies, copies, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
+        if len(chunks) == 1 or a.transposed or a.depth == 0:
+            return super()._sum(scatters, a, b, dtype, bias, addend, partial, call)
+        waits, by_row = [], a.scales is not None and a.scales.shape[0] > 1
+        for chunk in chunks:
+            scales = _of_each(a.scales, copies, *chunk) if by_row else a.scales
+            rows = replace(a, values=_of_each(a.values, copies, *chunk), scales=scales)
+            terms = _of_each(addend, 1, *chunk), _of_each(partial, copies, *chunk)
+            waits.append(super()._sum(scatters, rows, b, dtype, bias, *terms, None if waits else call))
         return lambda: paddle.concat([wait() for wait in waits])
 
-    def matmul_all_reduce(
-        self, a: Operand, b: Operand, dtype: str, bias: Array | None = None, addend: Array | None = None
-    ) -> Wait[Array]:
-        chunks = split(a.rows, 1, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
-        if len(chunks) == 1:
-            return super().matmul_all_reduce(a, b, dtype, bias, addend)
-        call, waits = describe_sum("matmul_all_reduce", a, b, dtype, self.terms), []
-        for start, stop in chunks:
-            extra = None if addend is None else addend[start:stop]
-            waits.append(
-                self._all_reduce(a.slice_rows(start, stop), b, dtype, bias, extra, None if start else call)
-            )
-        return lambda: paddle.concat([wait() for wait in waits])
-
-    def _in_rank_order(self, chunks: list[Matrix]) -> Matrix:
+    def _in_rank_order(self, chunks: list[Array]) -> Array:
         """Each chunk holds some rows of every rank. Put each rank's rows together."""
-        shares = [(chunk, chunk.shape[0] // self.size) for chunk in chunks]
-        return concat_rows([slice_rows(c, r * n, (r + 1) * n) for r in range(self.size) for c, n in shares])
+        width = chunks[0].shape[1]
+        return paddle.concat([chunk.reshape([self.size, -1, width]) for chunk in chunks], 1).reshape(
+            [-1, width]
+        )

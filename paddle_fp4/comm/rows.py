@@ -1,66 +1,52 @@
-"""Moves the rows of a matrix, plain or packed, as one message."""
+"""A user's QuantizedTensor, whose buffers are apart, to and from the one buffer that is gathered."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from dataclasses import replace
 
-import paddle
-
-from paddle_fp4.comm.wire import Wait, Wire
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.portable import join_records, split_records
 
 
 def ops_of(x: Matrix) -> Ops:
     return x.ops if isinstance(x, QuantizedTensor) else ops_for(x)
 
 
-def slice_rows(x: Matrix, start: int, stop: int) -> Matrix:
-    if isinstance(x, QuantizedTensor):
-        return x.with_row_buffers({name: buffer[start:stop] for name, buffer in x.row_buffers().items()})
-    return x[start:stop]
+def check_gatherable(x: QuantizedTensor) -> None:
+    if x.transposed or x.granularity in ("channel", "tile"):
+        raise ValueError(
+            f"A tensor quantized by {x.granularity} has scales that span its rows, so it can't be "
+            "gathered packed. Quantize it by token, by tensor or in blocks."
+        )
+    if x.granularity == "tensor" and x.capacity:
+        raise ValueError(
+            "A tensor whose outliers were chosen over all its rows can't be gathered packed. "
+            "Quantize it by token, or pass compensate=False."
+        )
 
 
-def concat_rows(pieces: Sequence[Matrix]) -> Matrix:
-    if not isinstance(pieces[0], QuantizedTensor):
-        return paddle.concat(list(pieces))
-    names = pieces[0].row_buffers()
-    return pieces[0].with_row_buffers(
-        {name: paddle.concat([p.buffers[name] for p in pieces]) for name in names}
+def joined(x: Matrix) -> Matrix:
+    """Each row gets its own copy of a tensor-wide scale, which may differ from rank to rank."""
+    if not isinstance(x, QuantizedTensor):
+        return x
+    buffers, granularity, (rows, cols) = dict(x.buffers), x.granularity, x.shape
+    if granularity == "tensor":
+        buffers["scales"], granularity = x.scales.tile([rows]), "token"
+    if x.tensor_scale is not None and len(x.tensor_scale.shape) == 1:
+        buffers["tensor_scale"] = x.tensor_scale.tile([rows, 1])
+    return replace(
+        x, granularity=granularity, buffers={"records": join_records(x.format, granularity, cols, buffers)}
     )
 
 
-def _as_bytes(buffer: paddle.Tensor) -> paddle.Tensor:
-    flat = buffer.contiguous().reshape([-1])
-    # Paddle's `view` of a slice as another dtype starts at the wrong address, so it is given a copy.
-    return flat if flat.dtype == paddle.uint8 else flat.clone().view("uint8")
-
-
-def gather_rows(wire: Wire, x: Matrix, call: str | None) -> Wait[Matrix]:
-    """Start one collective that gives every rank's rows, in rank order."""
+def apart(x: Matrix) -> Matrix:
     if not isinstance(x, QuantizedTensor):
-        return wire.all_gather(x, call)
-    # A buffer with no bytes (no rows, or no outlier slots) has nothing to send.
-    buffers = dict(sorted(x.row_buffers().items()))
-    sent = {name: buffer for name, buffer in buffers.items() if 0 not in buffer.shape}
-    pieces = [_as_bytes(buffer) for buffer in sent.values()]
-    message = paddle.concat(pieces) if len(pieces) > 1 else pieces[0] if pieces else buffers["codes"]
-    wait = wire.all_gather(message, call)
-
-    def unpack() -> Matrix:
-        messages, whole, start = wait(), {}, 0
-        for name, buffer in buffers.items():
-            shape = [wire.size * buffer.shape[0], *buffer.shape[1:]]
-            if name not in sent:
-                whole[name] = buffer.reshape(shape)
-                continue
-            size = math.prod(buffer.shape) * buffer.element_size()
-            starts = range(start, messages.shape[0], message.shape[0])
-            joined = paddle.concat([messages[s : s + size] for s in starts]) if len(sent) > 1 else messages
-            whole[name] = joined.view(buffer.dtype).reshape(shape)
-            start += size
-        return x.with_row_buffers(whole)
-
-    return unpack
+        return x
+    return replace(
+        x,
+        buffers=split_records(
+            **x.layout, records=x.buffers["records"], own_tensor_scales=x.format == "nvfp4"
+        ),
+    )

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle.base.core import ReduceOp
 
-from paddle_fp4.core.agreement import CommError, check_same, timeout
+from paddle_fp4.core.agreement import CommError, Description, check_same, timeout
 
 T = TypeVar("T")
 Wait = Callable[[], T]
@@ -66,14 +66,14 @@ class Wire:
         """Return the lowest rank's reason against something, so that all ranks decide alike."""
         return next(filter(None, self.exchange(reason or "")), None)
 
-    def all_gather(self, shard: paddle.Tensor, call: str | None) -> Wait[paddle.Tensor]:
+    def all_gather(self, shard: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         shard = shard.contiguous()
         whole = _empty([self.size * shard.shape[0], *shard.shape[1:]], shard)
         return self._start(
             lambda: self._process_group.all_gather_into_tensor(whole, shard, False), whole, call
         )
 
-    def reduce_scatter(self, partial: paddle.Tensor, call: str | None) -> Wait[paddle.Tensor]:
+    def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         """Start [parts, rows / size, cols], whose sum over parts is this rank's rows of the total."""
         rows, cols = partial.shape
         own = _empty([rows // self.size, cols], partial)
@@ -83,13 +83,13 @@ class Wire:
         return lambda: wait().unsqueeze(0)
 
     def all_reduce(
-        self, tensor: paddle.Tensor, call: str | None, op: Any = ReduceOp.SUM
+        self, tensor: paddle.Tensor, call: Description | None, op: Any = ReduceOp.SUM
     ) -> Wait[paddle.Tensor]:
         """Start a reduction in place."""
         return self._start(lambda: self._process_group.all_reduce(tensor, op, False), tensor, call)
 
     def _start(
-        self, collective: Callable[[], Any], result: paddle.Tensor, call: str | None
+        self, collective: Callable[[], Any], result: paddle.Tensor, call: Description | None
     ) -> Wait[paddle.Tensor]:
         finish = self._launch(None if 0 in result.shape else collective, call)
         self.in_flight += 1
@@ -101,7 +101,7 @@ class Wire:
 
         return wait
 
-    def _launch(self, collective: Callable[[], Any] | None, call: str | None) -> Wait[object]:
+    def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:
         if collective is None:
             return lambda: None
         # `collective` holds the input, which must stay alive while the other stream reads it.
@@ -124,7 +124,7 @@ class GlooWire(Wire):
     def device(self) -> str:
         return "cpu"
 
-    def reduce_scatter(self, partial: paddle.Tensor, call: str | None) -> Wait[paddle.Tensor]:
+    def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         # gloo has no reduce_scatter. A scatter from each rank moves as few bytes as one would.
         rows, cols = partial.shape
         parts = _empty([self.size, rows // self.size, cols], partial)
@@ -136,10 +136,10 @@ class GlooWire(Wire):
 
         return self._start(scatter, parts, call)
 
-    def _launch(self, collective: Callable[[], Any] | None, call: str | None) -> Wait[object]:
+    def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:
         if self._failure:
             raise CommError(f"This group can't be used after an earlier error. {self._failure}")
-        note = _note(call, "cpu") if call else None
+        note = _note(str(call), "cpu") if call else None
         notes = None if note is None else _empty([self.size * NOTE_BYTES], note)
 
         def job() -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from paddle_fp4.core import flags
 from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
-
-DEFAULT_TIMEOUT = 300.0
 
 
 class CommError(RuntimeError):
@@ -17,7 +17,7 @@ class CommError(RuntimeError):
 
 def timeout() -> float:
     """Return the seconds to wait for another rank."""
-    return flags.read("FLAGS_FP4_COMM_TIMEOUT") or DEFAULT_TIMEOUT
+    return flags.read("FLAGS_FP4_COMM_TIMEOUT") or Settings.timeout
 
 
 def check_same(calls: Sequence[str]) -> None:
@@ -30,17 +30,35 @@ def check_same(calls: Sequence[str]) -> None:
         )
 
 
-def describe_rows(x: Matrix) -> str:
-    """Say all that decides the size and meaning of the message for `x`."""
+class Terms:
+    """What a communicator's calls have in common."""
+
+    def __init__(self, agreed: str) -> None:
+        self.agreed = agreed  # the backend and recipe
+        self.tokens: Sequence[int] = ()  # the leading sizes of the current input, which a matrix has lost
+
+    def __str__(self) -> str:
+        return f"tokens {list(self.tokens)}; {self.agreed}" if len(self.tokens) > 1 else self.agreed
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that decides the size and meaning of an operation's messages."""
+
+    operation: str
+    shape: list[int]
+    terms: Terms
+
+    def __str__(self) -> str:
+        return f"{self.operation}{self.shape}; {self.terms}"
+
+
+def describe_gather(x: Matrix, terms: Terms) -> Description:
     if not isinstance(x, QuantizedTensor):
-        return f"{dtype_name(x.dtype)}{list(x.shape)}"
-    buffers = ", ".join(f"{name} {describe_rows(buffer)}" for name, buffer in sorted(x.row_buffers().items()))
-    return f"{x.format}{list(x.shape)} by {x.granularity} ({buffers})"
+        return Description(f"all_gather of {dtype_name(x.dtype)}", list(x.shape), terms)
+    outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
+    return Description(f"all_gather by {x.granularity}{outliers} of {x.format}", list(x.shape), terms)
 
 
-def describe_gather(x: Matrix, terms: str) -> str:
-    return f"all_gather of {describe_rows(x)}; {terms}"
-
-
-def describe_sum(operation: str, a: Operand, b: Operand, dtype: str, terms: str) -> str:
-    return f"{operation} to {dtype}{[a.rows, b.rows]}; {terms}"
+def describe_sum(operation: str, a: Operand, b: Operand, dtype: str, terms: Terms) -> Description:
+    return Description(f"{operation} to {dtype}", [a.rows, b.rows], terms)

@@ -8,13 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from paddle_fp4.core.formats import check_choice
-from paddle_fp4.core.library import NativeUnavailableError, library, library_path, load_device
+from paddle_fp4.core.library import NativeUnavailableError, library_path, load_device, native
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 
 def supported_instruction_sets() -> tuple[str, ...]:
-    return INSTRUCTION_SETS[: library().fp4_cpu_level() + 1]
+    return INSTRUCTION_SETS[: native().cpu_level() + 1]
 
 
 def find_onednn() -> str:

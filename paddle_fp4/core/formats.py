@@ -43,6 +43,7 @@ class Spec:
     clip: float | None = None
     compensate: bool = True
     delayed: bool = False
+    saturates: bool = False  # a delayed scale stands even where it no longer fits, as in MS-AMP
 
     @classmethod
     def checked(
@@ -78,12 +79,11 @@ class Spec:
     def has_tensor_scale(self) -> bool:
         return self.granularity == "tensor" or self.format == "nvfp4"
 
-    def group_size(self, rows: int, cols: int) -> int:
-        return {"token": cols, "channel": rows}.get(self.granularity, rows * cols)
-
     def clamp_counts(self, rows: int, cols: int) -> tuple[int, int]:
         """Return how many of a group's sorted values lie below its low bound, and above its high one."""
-        size = self.group_size(rows, cols)
-        if self.clip is None or size == 0:
+        if self.clip is None:
+            return 0, 0
+        size = cols if self.granularity == "token" else rows if self.granularity == "channel" else rows * cols
+        if size == 0:
             return 0, 0
         return int((1 - self.clip) * size), size - 1 - min(int(self.clip * size), size - 1)

@@ -35,7 +35,7 @@ class GradientCaster:
             return for_input, for_weight, out.get("column_sums")
         values, column_sums = grad.evaluate(self.ops, sums=sums)
         return (
-            as_operand(self._quantize(values)) if straight else None,
+            self._straight(values) if straight else None,
             self._transposed(values) if transposed else None,
             column_sums,
         )
@@ -48,7 +48,11 @@ class GradientCaster:
             return grad.evaluate(self.ops, dtype=narrow, sums=sums)
         if self.spec is None or self.spec.format not in FP8_FORMATS:
             values, column_sums = grad.evaluate(self.ops, sums=sums)
-            return self._quantize(values, comm), column_sums
+            if self.spec is not None:
+                values, _ = quantize(
+                    self.ops, Source(values), self.spec, noise=self.noise, agree=comm, joined=True
+                )
+            return values, column_sums
         out = self._cast_transpose(grad, self.spec, comm, straight=True, sums=sums, pad=False)
         buffers = {"codes": out["straight"], "scales": out["straight_scale"]}
         dtype = self.ops.dtype(grad.data)
@@ -62,10 +66,12 @@ class GradientCaster:
             return self._transposed(gathered)
         return self.split(Source(gathered), straight=False, transposed=True, sums=False)[1]
 
-    def _quantize(self, values: Array, agree: Comm | None = None) -> Matrix:
-        if self.spec is None:
-            return values
-        return quantize(self.ops, Source(values), self.spec, noise=self.noise, agree=agree)[0]
+    def _straight(self, values: Array) -> Operand:
+        return (
+            as_operand(values)
+            if self.spec is None
+            else _operand_of(self.ops, Source(values), self.spec, self.noise)
+        )
 
     def _transposed(self, grad: Matrix) -> Operand:
         if not self.hadamard or self.spec is None:
@@ -90,4 +96,9 @@ def rotated_operand(ops: Ops, x: Matrix, spec: Spec, noise: Noise | None = None)
         transposed = x.expand("values", transpose=True, dtype=x.dtype)
     else:
         transposed, _ = Source(x).evaluate(ops, transpose=True)
-    return as_operand(quantize(ops, Source(transposed, "hadamard"), spec, noise=noise)[0])
+    return _operand_of(ops, Source(transposed, "hadamard"), spec, noise)
+
+
+def _operand_of(ops: Ops, source: Source, spec: Spec, noise: Noise | None) -> Operand:
+    packed, made = quantize(ops, source, spec, noise=noise, operands=[False], codes=False)
+    return as_operand(packed, made=made)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from paddle_fp4.core.formats import FP8_FORMATS
 from paddle_fp4.core.gradient import GradientCaster, rotated_operand
 from paddle_fp4.core.meter import meter
-from paddle_fp4.core.operand import Dge, Operand, as_operand, gemm, summed_scales
-from paddle_fp4.core.protocols import Array, Comm, Ops
+from paddle_fp4.core.operand import Operand, as_operand, codes_are_operand, gemm, token_scales
+from paddle_fp4.core.protocols import ITEM_BYTES, Array, Comm, Ops
 from paddle_fp4.core.quantize import History, Noise, quantize, simulate
 from paddle_fp4.core.recipe import Scheme
+from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.tensor import Expansions, Matrix, message_of
+from paddle_fp4.core.weight import Weight, form_to_save, prepare_weight, quantize_weight  # noqa: F401
 
 
 class Layout(NamedTuple):
@@ -55,15 +58,36 @@ class Needs(NamedTuple):
     bias: bool = False
 
 
+NOTHING = Needs(False, False, False)
+
+
+class Projection(NamedTuple):
+    """One linear's part in a forward."""
+
+    weight: Matrix | Weight
+    bias: Array | None
+    needs: Needs
+
+
+class Gradient(NamedTuple):
+    """One linear's part in a backward."""
+
+    source: Source
+    needs: Needs
+    history: History | None = None
+    noise: Noise | None = None
+    target: Array | None = None  # the weight's gradient is added into it, and not returned
+
+
 class Grads(NamedTuple):
     input: Array | None
     weight: Array | None
     bias: Array | None  # float32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """All that is fixed for one call of one layer."""
+    """All that is fixed for one kind of layer."""
 
     ops: Ops
     scheme: Scheme
@@ -71,12 +95,20 @@ class Plan:
     layout: Layout = PLAIN
     comm: Comm | None = None
     regather: bool = False  # keep this rank's rows of the input, and gather them again in backward
+    salt: int = 0  # of stochastic rounding
 
     @property
     def ranks(self) -> Comm:
         if self.comm is None:
             raise ValueError(f"The layout {self.layout} needs a communicator.")
         return self.comm
+
+    @property
+    def spare_processors(self) -> int:
+        return 0 if self.comm is None else self.comm.spare_processors
+
+    def on(self, ops: Ops) -> Plan:
+        return replace(self, ops=ops, comm=self.comm and self.comm.using(ops))
 
 
 @dataclass(frozen=True)
@@ -86,71 +118,121 @@ class Saved:
     input: Matrix | None
     is_shard: bool  # `input` still has to be gathered
     token_scales: Array | None  # of all rows, so that the gradient's cast need not wait for a gather
-    weight: Matrix | None
-    dge: Dge | None
+    weights: list[Weight]
     input_dtype: str
-    weight_dtype: str
+
+
+def partial_dtype(dtype: str) -> str:
+    """Return the dtype of a part of a sum. In float16 a part can overflow where the sum does not."""
+    return "float32" if dtype == "float16" else dtype
 
 
 def quantize_input(
     plan: Plan, x: Source, history: History | None, *, agree: Comm | None = None, with_operand: bool = False
-) -> tuple[Matrix, Array | None]:
+) -> tuple[Matrix, Expansions]:
     specs = plan.scheme.input
     if not specs:
-        return x.evaluate(plan.ops, dtype=plan.dtype)[0], None
+        return x.evaluate(plan.ops, dtype=plan.dtype)[0], {}
     x, _ = simulate(plan.ops, x, specs[:-1])
-    return quantize(plan.ops, x, specs[-1], history=history, agree=agree, with_operand=with_operand)
+    spec = specs[-1]
+    # Joining costs the portable ops time, and keeps FP8 codes from being their own operand.
+    joined = agree is not None or (plan.ops.native and spec.format not in FP8_FORMATS)
+    operands = [False] if with_operand and not codes_are_operand(spec.format, x.shape[1]) else []
+    return quantize(plan.ops, x, spec, history=history, agree=agree, operands=operands, joined=joined)
 
 
-def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tuple[Matrix, Dge | None]:
-    """Return the weight as the GEMMs take it, and what DGE needs.
+def forward_shared(
+    plan: Plan,
+    x: Source,
+    projections: Sequence[Projection],
+    history: History | None = None,
+    *,
+    lean: bool = False,
+    again: bool = False,
+) -> tuple[list[Array], Saved]:
+    """Return `x @ weight + bias` for each projection, with `x` quantized, gathered and saved once.
 
-    A frozen weight comes packed, by the first spec of its chain.
+    If `lean`, the weights are saved in their smallest form. `again` saves enough to repeat the products.
     """
-    if isinstance(weight, QuantizedTensor):
-        for spec in scheme.weight[1:]:
-            weight, _ = quantize(ops, Source(weight.dequantize()), spec)
-        return weight, None
-    if not scheme.weight:
-        return Source(weight).evaluate(ops, dtype=dtype)[0], None
-    source = Source(Source(weight).evaluate(ops, transpose=scheme.transpose_weight)[0])
-    source, steps = simulate(ops, source, scheme.weight[:-1])
-    steps.append(quantize(ops, source, scheme.weight[-1])[0])
-    dge = Dge(weight, steps[0].scales, by_row=steps[0].granularity == "token") if scheme.dge else None
-    return replace(steps[-1], shape=list(weight.shape), transposed=scheme.transpose_weight), dge
+    ops, outputs, kept = plan.ops, [], []
+    keeps_input = again or any(projection.needs.weight for projection in projections)
+    gathers = plan.layout.forward == "all_gather_matmul"
+    packed, made = quantize_input(
+        plan, x, history, agree=plan.ranks if gathers else None, with_operand=not gathers
+    )
+    whole, left = packed, None if gathers else as_operand(packed, made=made)
+    for given, bias, needs in projections:
+        form = "smallest" if lean else form_to_save(plan.scheme)
+        weight = prepare_weight(ops, plan.scheme, given, plan.dtype, form if needs.input or again else None)
+        kept.append(weight.kept(input=needs.input, weight=needs.weight, output=again))
+        if gathers and not outputs:
+            _count_gathered(plan, packed)
+            keep = keeps_input or len(projections) > 1
+            y, whole = plan.ranks.all_gather_matmul(packed, weight.for_output(), plan.dtype, bias, keep)
+        else:
+            left = left or as_operand(whole)
+            operation = "matmul" if gathers else plan.layout.forward
+            y = _start(plan, operation, left, weight.for_output(), plan.dtype, bias=bias)()
+        outputs.append(y)
+    is_shard = gathers and plan.regather
+    if not keeps_input:
+        return outputs, Saved(None, is_shard, None, kept, ops.dtype(x.data))
+    return outputs, Saved(
+        packed if is_shard else whole, is_shard, token_scales(whole, left), kept, ops.dtype(x.data)
+    )
+
+
+def backward_shared(
+    plan: Plan, saved: Saved, gradients: Sequence[Gradient], addend: Array | None = None
+) -> list[Grads]:
+    """Return each projection's gradients. The first has the input's: the sum of all theirs, and `addend`."""
+    wants_weights = any(gradient.needs.weight for gradient in gradients)
+    whole_input = start_input_gather(plan, saved) if wants_weights else None
+    wait: Callable[[], Array | None] = lambda: None  # noqa: E731
+    # The products are summed in the GEMMs' epilogues. A collective's addend comes after its sum.
+    local = plan.layout.backward == "matmul"
+    operands, sums, partial = [], [], addend if local else None
+    for index, (gradient, weight) in enumerate(zip(gradients, saved.weights, strict=True)):
+        needs, scheme = gradient.needs, plan.scheme
+        right = weight.for_input_gradient() if needs.input else None
+        scales = right and right.summed_scales, saved.token_scales if needs.weight else None
+        caster = GradientCaster(
+            plan.ops, scheme.gradient, scheme.hadamard, gradient.history, gradient.noise, *scales
+        )
+        if plan.layout.backward == "all_gather_matmul" and (needs.input or needs.weight):
+            wait, transposed, column_sums = _gather_gradient(plan, caster, gradient, right, saved.input_dtype)
+        else:
+            left, transposed, column_sums = caster.split(
+                gradient.source, straight=needs.input, transposed=needs.weight, sums=needs.bias
+            )
+            if left and right and index + 1 < len(gradients):
+                partial = _start(
+                    plan, "matmul", left, right, partial_dtype(saved.input_dtype), addend=partial
+                )()
+            elif left and right and local:
+                wait = _start(plan, "matmul", left, right, saved.input_dtype, addend=partial)
+            elif left and right:
+                wait = _start(
+                    plan, plan.layout.backward, left, right, saved.input_dtype, addend=addend, partial=partial
+                )
+        operands.append(transposed)
+        sums.append(column_sums)
+
+    # These GEMMs run while the input gradient's collective is in flight.
+    x = whole_input and _transposed_input(plan, whole_input())
+    weights = [
+        _weight_gradient(plan, x, transposed, weight, gradient.target) if x and transposed else None
+        for transposed, weight, gradient in zip(operands, saved.weights, gradients, strict=True)
+    ]
+    return list(map(Grads, [wait(), *[None] * len(gradients)], weights, sums))
 
 
 def forward(
-    plan: Plan,
-    x: Source,
-    weight: Matrix,
-    bias: Array | None,
-    needs: Needs,
-    history: History | None = None,
+    plan: Plan, x: Source, weight: Matrix, bias: Array | None, needs: Needs, history: History | None = None
 ) -> tuple[Array, Saved]:
-    """Return `x @ weight + bias` under the plan, and what backward needs."""
-    ops = plan.ops
-    packed_weight, dge = quantize_weight(ops, plan.scheme, weight, plan.dtype)
-    right = as_operand(packed_weight, transpose=True)
-    gathers = plan.layout.forward == "all_gather_matmul"
-    if gathers:
-        packed, _ = quantize_input(plan, x, history, agree=plan.ranks)
-        meter.count_gathered(ops, packed, plan.ranks.size)
-        y, whole = plan.ranks.all_gather_matmul(packed, right, plan.dtype, bias, keep=needs.weight)
-    else:
-        packed, values = quantize_input(plan, x, history, with_operand=True)
-        whole = packed
-        y = _start(plan, plan.layout.forward, as_operand(packed, values=values), right, plan.dtype, bias)()
-    is_shard = gathers and plan.regather
-    return y, Saved(
-        input=(packed if is_shard else whole) if needs.weight else None,
-        is_shard=is_shard,
-        token_scales=summed_scales(whole, transpose=True) if needs.weight else None,
-        weight=packed_weight if needs.input else None,
-        dge=dge if needs.weight else None,
-        input_dtype=ops.dtype(x.data),
-        weight_dtype=weight.dtype if isinstance(weight, QuantizedTensor) else ops.dtype(weight),
-    )
+    """`forward_shared` for one linear."""
+    (y,), saved = forward_shared(plan, x, [Projection(weight, bias, needs)], history)
+    return y, saved
 
 
 def backward(
@@ -162,66 +244,53 @@ def backward(
     noise: Noise | None = None,
     addend: Array | None = None,
 ) -> Grads:
-    """Return the wanted gradients. `addend` is added to the input's."""
-    ops, scheme = plan.ops, plan.scheme
-    whole_input = start_input_gather(plan, saved) if needs.weight else None
-    right = as_operand(saved.weight, keep_summed=True) if needs.input else None
-    caster = GradientCaster(
-        ops,
-        scheme.gradient,
-        scheme.hadamard,
-        history,
-        noise,
-        right and right.summed_scales,
-        saved.token_scales,
-    )
-    wait = None
-    if plan.layout.backward == "all_gather_matmul" and (needs.input or needs.weight):
-        shard, sums = caster.pack(grad, plan.ranks, sums=needs.bias)
-        if right is None:
-            grad_input, whole = None, plan.ranks.all_gather(shard)()
-        else:
-            grad_input, whole = plan.ranks.all_gather_matmul(
-                shard, right, saved.input_dtype, keep=needs.weight
-            )
-        transposed = caster.unpack_transposed(whole) if needs.weight else None
-    else:
-        left, transposed, sums = caster.split(
-            grad, straight=needs.input, transposed=needs.weight, sums=needs.bias
-        )
-        grad_input = None
-        if left and right:
-            wait = _start(plan, plan.layout.backward, left, right, saved.input_dtype, addend=addend)
-
-    # This GEMM runs while the input gradient's collective is in flight.
-    grad_weight = None
-    if whole_input and transposed:
-        if scheme.hadamard:
-            x = rotated_operand(ops, whole_input(), scheme.input[-1])
-        else:
-            x = as_operand(whole_input(), transpose=True, keep_summed=True)
-        grad_weight = gemm(ops, x, transposed, saved.weight_dtype, dge=saved.dge)
-    return Grads(wait() if wait else grad_input, grad_weight, sums)
+    """`backward_shared` for one linear."""
+    return backward_shared(plan, saved, [Gradient(grad, needs, history, noise)], addend)[0]
 
 
 def start_input_gather(plan: Plan, saved: Saved) -> Callable[[], Matrix]:
     """Return a function that gives all rows of the saved input."""
     if not saved.is_shard:
         return lambda: saved.input
-    meter.count_gathered(plan.ops, saved.input, plan.ranks.size)
+    _count_gathered(plan, saved.input)
     return plan.ranks.all_gather(saved.input)
 
 
+def _count_gathered(plan: Plan, shard: Matrix) -> None:
+    message, ranks = message_of(shard), plan.ranks.size
+    row_bytes = message.shape[1] * ITEM_BYTES[plan.ops.dtype(message)]
+    at_replay(plan.ops, meter.count_gathered, message.shape[0], ranks * row_bytes, ranks * 2 * shard.shape[1])
+
+
+def _gather_gradient(
+    plan: Plan, caster: GradientCaster, gradient: Gradient, right: Operand | None, dtype: str
+) -> tuple[Callable[[], Array | None], Operand | None, Array | None]:
+    """Return what gives the input's gradient, the operand for the weight's, and the bias's."""
+    shard, sums = caster.pack(gradient.source, plan.ranks, sums=gradient.needs.bias)
+    if right is None:
+        grad_input, whole = None, plan.ranks.all_gather(shard)()
+    else:
+        grad_input, whole = plan.ranks.all_gather_matmul(shard, right, dtype, keep=gradient.needs.weight)
+    return lambda: grad_input, caster.unpack_transposed(whole) if gradient.needs.weight else None, sums
+
+
+def _transposed_input(plan: Plan, whole: Matrix) -> Operand:
+    if plan.scheme.hadamard:
+        return rotated_operand(plan.ops, whole, plan.scheme.input[-1])
+    return as_operand(whole, transpose=True, keep_summed=True)
+
+
+def _weight_gradient(
+    plan: Plan, x: Operand, grad: Operand, weight: Weight, target: Array | None
+) -> Array | None:
+    how = {"promote": True, "in_place": target is not None, "spare_processors": plan.spare_processors}
+    return gemm(plan.ops, x, grad, weight.dtype, None, target, weight.dge, **how)
+
+
 def _start(
-    plan: Plan,
-    operation: str,
-    a: Operand,
-    b: Operand,
-    dtype: str,
-    bias: Array | None = None,
-    addend: Array | None = None,
+    plan: Plan, operation: str, a: Operand, b: Operand, dtype: str, **terms: Array | None
 ) -> Callable[[], Array]:
-    if operation == "matmul":
-        product = gemm(plan.ops, a, b, dtype, bias, addend)
-        return lambda: product
-    return getattr(plan.ranks, operation)(a, b, dtype, bias, addend)
+    if operation != "matmul":
+        return getattr(plan.ranks, operation)(a, b, dtype, **terms)
+    product = gemm(plan.ops, a, b, dtype, **terms, spare_processors=plan.spare_processors)
+    return lambda: product

@@ -1,18 +1,28 @@
-"""Two linears with an activation between them, which the neighbouring kernels compute as they read."""
+"""Two linears with an activation between them, which the neighbouring kernels compute as they read.
+
+Sequences have an item for each linear. Under SwiGLU the first may be two: the gate, then the up projection.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 from paddle_fp4.core import linear
-from paddle_fp4.core.linear import Grads, Needs, Plan
+from paddle_fp4.core.linear import NOTHING, Gradient, Grads, Needs, Plan, Projection
 from paddle_fp4.core.operand import as_operand, gemm
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.quantize import History, Noise
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix
+from paddle_fp4.core.weight import Weight
 
 ACTIVATIONS = ("gelu", "swiglu")
+# The level of eval mode: only the caller's own tensors are held, and a backward starts again from them.
+KEEP_NOTHING = 3
+
+Histories = Sequence[History | None]
 
 
 @dataclass(frozen=True)
@@ -27,61 +37,100 @@ class MlpPlan:
 class Saved:
     first: linear.Saved
     second: linear.Saved
-    hidden: Array | None  # before the activation
-    first_bias: Array | None  # to recompute `hidden`
+    hidden: list[Array] | None  # before the activation
+    first_biases: list[Array | None]  # to recompute `hidden`
     history: History | None  # as the second linear found it, to quantize its input the same way again
+
+
+@dataclass(frozen=True)
+class Arguments:
+    x: Array
+    weights: Sequence[Matrix | Weight]
+    biases: Sequence[Array | None]
+    histories: Histories
+
+
+def check_level(level: object, name: str) -> None:
+    if level not in (0, 1, 2):
+        raise ValueError(f"{name}={level!r} is not known. It may be: 0, 1, 2.")
+
+
+def activated(activation: str, hidden: Sequence[Array]) -> Source:
+    return Source(hidden[0], activation, up=hidden[1] if len(hidden) == 2 else None)
+
+
+def through_activation(activation: str, hidden: Sequence[Array], grad: Array) -> list[Source]:
+    """Return the gradient of each of `hidden`."""
+    if len(hidden) == 1:
+        return [Source(grad, f"{activation}_backward", hidden[0])]
+    return [Source(grad, "gate_backward", *hidden), Source(grad, "up_backward", hidden[0])]
 
 
 def forward(
     plan: MlpPlan,
     x: Array,
-    weights: tuple[Matrix, Matrix],
-    biases: tuple[Array | None, Array | None],
-    needs: tuple[Needs, Needs],
-    histories: tuple[History | None, History | None] = (None, None),
-) -> tuple[Array, Saved]:
-    """`needs[1].input` must be set if anything in `needs[0]` is."""
-    requantize = plan.checkpoint_lvl >= 1 and needs[1].weight
-    uses_hidden = needs[1].input or requantize
-    recompute = plan.checkpoint_lvl == 2 and uses_hidden
-    first_needs = Needs() if recompute else needs[0]
-    hidden, first = linear.forward(plan.first, Source(x), weights[0], biases[0], first_needs, histories[0])
-    history = replace(histories[1]) if requantize and histories[1] else None
-    activated = Source(hidden, plan.activation)
-    y, second = linear.forward(plan.second, activated, weights[1], biases[1], needs[1], histories[1])
+    weights: Sequence[Matrix | Weight],
+    biases: Sequence[Array | None],
+    needs: Sequence[Needs],
+    histories: Histories = (None, None),
+) -> tuple[Array, Saved | Arguments]:
+    """`histories` are the two inputs'. The last linear needs its input's gradient if any other needs one."""
+    before = [history and replace(history) for history in histories]
+    if plan.checkpoint_lvl == KEEP_NOTHING:
+        y, _ = forward(replace(plan, checkpoint_lvl=0), x, weights, biases, [NOTHING] * len(needs), histories)
+        return y, Arguments(x, weights, biases, before)
+    requantize = plan.checkpoint_lvl >= 1 and needs[-1].weight
+    uses_hidden = needs[-1].input or requantize
+    recompute, lean = plan.checkpoint_lvl == 2 and uses_hidden, plan.checkpoint_lvl == 2
+    *firsts, last = map(Projection, weights, biases, needs)
+    hidden, first = linear.forward_shared(
+        plan.first, Source(x), firsts, histories[0], lean=lean, again=recompute
+    )
+    (y,), second = linear.forward_shared(
+        plan.second, activated(plan.activation, hidden), [last], histories[1], lean=lean
+    )
     return y, Saved(
         first=first,
         second=replace(second, input=None) if requantize else second,
         hidden=hidden if uses_hidden and not recompute else None,
-        first_bias=biases[0] if recompute else None,
-        history=history,
+        first_biases=list(biases[:-1]) if recompute else [],
+        history=before[1] if requantize else None,
     )
 
 
 def backward(
     plan: MlpPlan,
-    saved: Saved,
+    saved: Saved | Arguments,
     grad: Array,
-    needs: tuple[Needs, Needs],
-    histories: tuple[History | None, History | None] = (None, None),
-    noises: tuple[Noise | None, Noise | None] = (None, None),
+    needs: Sequence[Needs],
+    histories: Histories = (),
+    noises: Sequence[Noise | None] = (),
     addend: Array | None = None,
-) -> tuple[Grads, Grads]:
+    targets: Sequence[Array | None] = (),
+) -> list[Grads]:
+    if isinstance(saved, Arguments):
+        again = replace(plan, checkpoint_lvl=0)
+        _, saved = forward(again, saved.x, saved.weights, saved.biases, needs, saved.histories)
+        assert isinstance(saved, Saved)
     first, second, hidden = saved.first, saved.second, saved.hidden
-    requantize = needs[1].weight and second.input is None
-    if hidden is None and (needs[1].input or requantize):
+    requantize = needs[-1].weight and second.input is None
+    if hidden is None and (needs[-1].input or requantize):
         whole = linear.start_input_gather(plan.first, first)()
-        weight = as_operand(first.weight, transpose=True)
-        hidden = gemm(plan.first.ops, as_operand(whole), weight, plan.first.dtype, saved.first_bias)
+        x, pairs = as_operand(whole), zip(first.weights, saved.first_biases, strict=True)
+        hidden = [
+            gemm(plan.first.ops, x, weight.for_output(), plan.first.dtype, bias) for weight, bias in pairs
+        ]
         first = replace(first, input=whole, is_shard=False)
-    if requantize:
-        history = saved.history and replace(saved.history)
-        packed, _ = linear.quantize_input(plan.second, Source(hidden, plan.activation), history)
+    if requantize and hidden:
+        packed, _ = linear.quantize_input(plan.second, activated(plan.activation, hidden), saved.history)
         second = replace(second, input=packed)
 
-    second_grads = linear.backward(plan.second, second, Source(grad), needs[1], histories[1], noises[1])
-    if second_grads.input is None:
-        return Grads(None, None, None), second_grads
-    through = Source(second_grads.input, f"{plan.activation}_backward", hidden)
-    first_grads = linear.backward(plan.first, first, through, needs[0], histories[0], noises[0], addend)
-    return first_grads, second_grads._replace(input=None)
+    *states, last = zip(
+        needs, histories or repeat(None), noises or repeat(None), targets or repeat(None), strict=False
+    )
+    (second_grads,) = linear.backward_shared(plan.second, second, [Gradient(Source(grad), *last)])
+    if second_grads.input is None or hidden is None:
+        return [*[Grads(None, None, None)] * len(states), second_grads]
+    sources = through_activation(plan.activation, hidden, second_grads.input)
+    gradients = [Gradient(source, *state) for source, state in zip(sources, states, strict=True)]
+    return [*linear.backward_shared(plan.first, first, gradients, addend), second_grads._replace(input=None)]

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
+from paddle_fp4.core.formats import FP8_FORMATS
 from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor
 
 ALIGNMENT = 16
 FOLD_FACTOR = 256.0
 DGE_K, DGE_LIMIT = 5.0, 3.0
+# What a format's operand holds, if not e4m3. nvfp4's is bf16.
+_ENCODINGS = {"e5m2": "e5m2", "mxfp4": "e5m2", "nvfp4": None}
+# How a gathered gradient is cast, once the weight's scales are in it.
+_GRADIENT_CAST = {"format": "e5m2", "scaling": "sampled"}
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,7 @@ class Operand:
 
     @property
     def rows(self) -> int:
-        return int(self.values.shape[int(self.transposed)])
-
-    def slice_rows(self, start: int, stop: int) -> Operand:
-        values = self.values[:, start:stop] if self.transposed else self.values[start:stop]
-        if self.scales is None or self.scales.shape[0] == 1:
-            return replace(self, values=values)
-        return replace(self, values=values, scales=self.scales[start:stop])
+        return self.values.shape[int(self.transposed)]
 
 
 @dataclass(frozen=True)
@@ -49,48 +47,70 @@ class Dge:
     by_row: bool = False
 
 
+class _Rule(NamedTuple):
+    """How a packed matrix becomes an operand."""
+
+    expansion: str  # "values", "operand", or "none" where the codes are the operand
+    encoding: str | None = None
+    alpha: float = 1.0
+    scales: Array | None = None  # unless the expansion gives them
+    summed: bool = False  # the scales lie along the summed axis
+
+
+def codes_are_operand(format: str, cols: int) -> bool:
+    """Whether the dense codes of a matrix multiply as they are."""
+    return format in FP8_FORMATS and cols % ALIGNMENT == 0
+
+
+def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, made: bool = False) -> _Rule:
+    """`flipped` says that the operand is the transpose of the buffers."""
+    if x.format == "nvfp4":
+        shared = x.tensor_scale is not None and len(x.tensor_scale.shape) == 1
+        scales = x.tensor_scale if shared or x.tensor_scale is None else x.tensor_scale.reshape([-1])
+        summed = flipped and not shared
+    else:
+        scales = None if x.format == "mxfp4" else x.buffers.get("folded_scales", x.buffers.get("scales"))
+        summed = x.granularity == ("token" if flipped else "channel")
+    folds = x.format not in FP8_FORMATS and x.granularity == "token"
+    if (summed and not keep_summed) or (x.capacity and not folds):
+        return _Rule("values")
+    ready = not (made or flipped) and "codes" in x.buffers and codes_are_operand(x.format, x.layout["cols"])
+    encoding, alpha = _ENCODINGS.get(x.format, "e4m3"), FOLD_FACTOR if x.capacity else 1.0
+    return _Rule("none" if ready else "operand", encoding, alpha, scales, summed)
+
+
 def as_operand(
-    x: Matrix, *, transpose: bool = False, keep_summed: bool = False, values: Array | None = None
+    x: Matrix, *, transpose: bool = False, keep_summed: bool = False, made: Expansions | None = None
 ) -> Operand:
-    """Return `x`, or its transpose, as an operand. `values` is the expansion, if quantize has made it.
+    """Return `x`, or its transpose, as an operand. `made` are the expansions that its quantizer gave.
 
     Scales along the summed axis are multiplied out, unless the caller will deal with them.
     """
     depth = x.shape[0 if transpose else 1]
     if not isinstance(x, QuantizedTensor):
         return Operand(x, depth, transposed=transpose)
-
-    flipped = transpose != x.transposed
-    scales, summed = _outer_scales(x, flipped)
-    folded = "folded_scales" in x.buffers
-    if (summed and not keep_summed) or ("bounds" in x.buffers and not folded):
+    flipped, made = transpose != x.transposed, made or {}
+    rule = _rule(x, flipped, keep_summed, flipped in made)
+    if rule.expansion == "values":
         return Operand(x.expand("values", transpose, x.dtype), depth)
+    if rule.expansion == "none":
+        values, scales = x.buffers["codes"], None
+    elif flipped in made:
+        values, scales = made[flipped]
+    else:
+        out = x.run_expand(expansion="operand", transpose=flipped)
+        values, scales = out["out"], out.get("out_scales")
+    side = {"summed_scales" if rule.summed else "scales": rule.scales if scales is None else scales}
+    return Operand(values, depth, rule.encoding, alpha=rule.alpha, **side)
 
-    if values is None:
-        ready = x.format in FP8_FORMATS and not flipped and depth % ALIGNMENT == 0
-        values = x.buffers["codes"] if ready else x.expand("operand", transpose)
-    encoding = None if x.format in BLOCK_WIDTHS else "e5m2" if x.format == "e5m2" else "e4m3"
-    operand = Operand(values, depth, encoding, alpha=FOLD_FACTOR if folded else 1.0)
-    return replace(operand, summed_scales=scales) if summed else replace(operand, scales=scales)
 
-
-def summed_scales(x: Matrix, *, transpose: bool = False) -> Array | None:
-    """Return what `as_operand(x, keep_summed=True)` would leave to the other side."""
-    if not isinstance(x, QuantizedTensor):
+def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:
+    """Return the scales that the transpose of `x` leaves to the other side. `straight` is its operand."""
+    if not isinstance(x, QuantizedTensor) or not (rule := _rule(x, flipped=True, keep_summed=True)).summed:
         return None
-    scales, summed = _outer_scales(x, transpose != x.transposed)
-    return scales if summed else None
-
-
-def _outer_scales(x: QuantizedTensor, flipped: bool) -> tuple[Array | None, bool]:
-    """Return the scales that an operand's values leave out, and whether they lie along the summed axis."""
-    if x.format in BLOCK_WIDTHS:
-        scale = x.tensor_scale
-        if scale is None or len(scale.shape) == 1:
-            return scale, False
-        return scale.reshape([scale.shape[0]]), flipped
-    summed = x.granularity == ("token" if flipped else "channel")
-    return x.buffers.get("folded_scales", x.scales), summed
+    if rule.scales is not None:
+        return rule.scales
+    return straight.scales if straight else x.run_expand(expansion="operand", values=False)["out_scales"]
 
 
 def cast_operands(out: dict[str, Array], format: str, shape: list[int]) -> list[Operand | None]:
@@ -106,14 +126,20 @@ def left_operand(ops: Ops, x: Matrix, w: Operand) -> Operand:
     if w.summed_scales is None:
         return as_operand(x)
     out = Source(x).run(
-        ops,
-        "cast_transpose",
-        {"column_factors": w.summed_scales},
-        format="e5m2",
-        scaling="pow2",
-        straight=True,
+        ops, "cast_transpose", {"column_factors": w.summed_scales}, straight=True, **_GRADIENT_CAST
     )
     return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], rough=True)
+
+
+def left_operand_arguments(x: Matrix, w: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the inputs and options that make the gathering op multiply `left_operand(x, w)` by `w`."""
+    inputs = {"b": w.values, "b_scales": w.scales, "column_factors": w.summed_scales}
+    options = {"depth": w.depth, "alpha": w.alpha, "b_encoding": w.encoding, "b_transposed": w.transposed}
+    if not isinstance(x, QuantizedTensor):
+        return inputs, options if w.summed_scales is None else options | {"prepare": "cast"} | _GRADIENT_CAST
+    rule = _rule(x, flipped=False, keep_summed=False)
+    options |= x.layout | {"prepare": rule.expansion, "alpha": rule.alpha * w.alpha}
+    return inputs | {"a_scales": rule.scales}, options
 
 
 def gemm_arguments(a: Operand, b: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -140,11 +166,15 @@ def gemm(
     bias: Array | None = None,
     addend: Array | None = None,
     dge: Dge | None = None,
+    **how: int,
 ) -> Array:
-    """Return `a @ b.T * dge + bias + addend`."""
+    """Return `a @ b.T * dge + bias + addend`, or with `in_place` write that into the addend.
+
+    `how` may also hold `promote` and `spare_processors`; see GemmArgs in include/kernels.h.
+    """
     inputs, options = gemm_arguments(a, b)
     inputs |= {"bias": bias, "addend": addend}
     if dge is not None:
         inputs |= {"dge_weight": dge.weight, "dge_scales": dge.scales}
         options |= {"dge_by_row": dge.by_row, "dge_k": DGE_K, "dge_limit": DGE_LIMIT}
-    return ops.run("gemm", inputs, dtype=dtype, **options)["out"]
+    return ops.run("gemm", inputs, dtype=dtype, **options, **how).get("out")

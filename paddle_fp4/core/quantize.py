@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.protocols import Array, Comm, Ops
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import BUFFERS, QuantizedTensor
+from paddle_fp4.core.tensor import BUFFERS, Expansions, QuantizedTensor
 
 
 @dataclass
@@ -35,14 +35,19 @@ def quantize(
     history: History | None = None,
     noise: Noise | None = None,
     agree: Comm | None = None,
-    with_operand: bool = False,
-) -> tuple[QuantizedTensor, Array | None]:
-    """Return the packed matrix and, where asked and the kernel can, its GEMM operand from the same read.
+    operands: Collection[bool] = (),
+    codes: bool = True,
+    joined: bool = False,
+) -> tuple[QuantizedTensor, Expansions]:
+    """Return the packed matrix, and from the same pass its `operands`: False is the straight one, True the
+    transposed. Without `codes`, those are all that can be had from it.
 
-    The ranks of `agree` end with the same tensor-wide scale, so that their rows can be gathered.
+    If `joined`, all that belongs to its rows lies in one buffer. The ranks of `agree` end with the same
+    tensor-wide scale. Both are needed for the rows to be gathered.
     """
     history = history if spec.delayed else None
     below, above = spec.clamp_counts(*source.shape)
+    joined = joined and spec.granularity in ("token", "block")
     out = source.run(
         ops,
         "quantize",
@@ -58,18 +63,23 @@ def quantize(
         below=below,
         above=above,
         compensate=spec.compensate,
-        group_size=spec.group_size(*source.shape),
         margin=history and history.margin,
+        corrects=not spec.saturates,
         salt=noise and noise.salt,
-        operand=with_operand and spec.granularity == "token" and spec.format in ("e2m1", "e1m2"),
+        joined=joined,
+        with_codes=codes,
+        operand=False in operands,
+        transposed_operand=True in operands,
     )
     if history:
         history.value = out["next_history"]
     buffers = {name: out[name] for name in BUFFERS if name in out}
+    capacity = below + above if spec.compensate else 0
     packed = QuantizedTensor(
-        spec.format, spec.granularity, source.shape, ops.dtype(source.data), buffers, ops
+        spec.format, spec.granularity, source.shape, ops.dtype(source.data), buffers, ops, capacity=capacity
     )
-    return packed, out.get("operand")
+    names = {False: "operand", True: "transposed_operand"}
+    return packed, {flip: (out[names[flip]], out.get(f"{names[flip]}_scales")) for flip in operands}
 
 
 def cast_transpose(
@@ -82,8 +92,10 @@ def cast_transpose(
 ) -> dict[str, Array]:
     """Run the op of this name, and advance the history."""
     inputs = {**(inputs or {}), "history": history and history.value}
-    options = {"format": spec.format, "scaling": spec.scaling, "margin": history and history.margin}
-    out = source.run(ops, "cast_transpose", inputs, **options, **wanted)
+    # A sample only stands in for an amax that is not known.
+    scaling = "pow2" if spec.scaling == "sampled" and inputs.get("amax") is not None else spec.scaling
+    delayed = {"margin": history.margin, "corrects": not spec.saturates} if history else {}
+    out = source.run(ops, "cast_transpose", inputs, format=spec.format, scaling=scaling, **delayed, **wanted)
     if history:
         history.value = out["next_history"]
     return out

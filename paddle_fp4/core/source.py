@@ -16,15 +16,18 @@ class Source:
     data: Array
     transform: str = "none"  # see Transform in include/kernels.h
     saved: Array | None = None
+    up: Array | None = None  # SwiGLU's second half, where it is a matrix of its own
 
     @property
     def shape(self) -> list[int]:
         rows, cols = self.data.shape if self.saved is None else self.saved.shape
-        return [rows, {"swiglu": cols // 2, "hadamard": -(-cols // 16) * 16}.get(self.transform, cols)]
+        if self.transform == "hadamard":
+            return [rows, -(-cols // 16) * 16]
+        return [rows, cols // 2 if self.transform == "swiglu" and self.up is None else cols]
 
     def run(self, ops: Ops, op: str, inputs: dict[str, Any], **options: object) -> dict[str, Array]:
         signs = HADAMARD_SIGNS if self.transform == "hadamard" else None
-        inputs = {"x": self.data, "saved": self.saved, **inputs}
+        inputs = {"x": self.data, "saved": self.saved, "up": self.up, **inputs}
         return ops.run(op, inputs, transform=self.transform, signs=signs, **options)
 
     def evaluate(

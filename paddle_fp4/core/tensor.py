@@ -5,13 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Union
 
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.protocols import FLOAT_DTYPES, ITEM_BYTES, Array, Ops
 
-# The `expand` op's inputs, in its order. include/kernels.h gives their layout.
-BUFFERS = ("codes", "scales", "tensor_scale", "outlier_index", "outlier_value", "bounds", "folded_scales")
+# The `expand` op's inputs, in its order. include/kernels.h gives their layout. "records" holds, row by
+# row, all those that have an entry for each row.
+BUFFERS = (
+    "codes",
+    "scales",
+    "tensor_scale",
+    "outlier_index",
+    "outlier_value",
+    "bounds",
+    "folded_scales",
+    "records",
+)
+# The operands that a quantizer made, by whether they are transposed: their values and their scales.
+Expansions = Mapping[bool, tuple[Array, Array]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +38,7 @@ class QuantizedTensor:
     buffers: Mapping[str, Array] = field(repr=False)
     ops: Ops = field(repr=False)
     transposed: bool = False  # the buffers hold the transpose of `shape`
+    capacity: int = 0  # outlier slots in each group
 
     @property
     def codes(self) -> Array:
@@ -48,51 +62,38 @@ class QuantizedTensor:
         """Return the values, in `dtype` or else the dtype that they came from."""
         name = self.dtype if dtype is None else dtype_name(dtype)
         check_choice("dtype", name, FLOAT_DTYPES)
-        return self.expand("values", dtype=name).reshape(self.shape)
+        values = self.expand("values", dtype=name)
+        return values if len(self.shape) == 2 else values.reshape(self.shape)
 
     @property
-    def stored_shape(self) -> tuple[int, int]:
-        rows, cols = math.prod(self.shape[:-1]), self.shape[-1]
-        return (cols, rows) if self.transposed else (rows, cols)
+    def layout(self) -> dict[str, Any]:
+        """The options by which an op reads the buffers."""
+        cols = self.shape[0 if self.transposed else -1]
+        outliers = (
+            {"capacity": self.capacity, "outlier_dtype": self.dtype} if "records" in self.buffers else {}
+        )
+        return {"format": self.format, "granularity": self.granularity, "cols": cols, **outliers}
 
     def expand(self, expansion: str, transpose: bool = False, dtype: str | None = None) -> Array:
-        return self.ops.run(
-            "expand",
-            self.buffers,
-            format=self.format,
-            granularity=self.granularity,
-            cols=self.stored_shape[1],
-            expansion=expansion,
-            transpose=transpose != self.transposed,
-            dtype=dtype,
-        )["out"]
+        return self.run_expand(expansion=expansion, transpose=transpose != self.transposed, dtype=dtype)[
+            "out"
+        ]
 
-    def row_buffers(self) -> dict[str, Array]:
-        """Return the buffers that have one entry for each row: what a gather moves."""
-        if self.transposed or self.granularity in ("channel", "tile"):
-            raise ValueError(
-                f"A tensor quantized by {self.granularity} has scales that span its rows, so it can't be "
-                "gathered packed. Quantize it by token, by tensor or in blocks."
-            )
-        if self.granularity == "tensor":
-            if "bounds" in self.buffers:
-                raise ValueError(
-                    "A tensor whose outliers were chosen over all its rows can't be gathered packed. "
-                    "Quantize it by token, or pass compensate=False."
-                )
-            return {"codes": self.buffers["codes"]}
-        # A tensor scale is [1], or [rows, 1] where each row has its own.
-        return {name: b for name, b in self.buffers.items() if name != "tensor_scale" or len(b.shape) == 2}
+    def run_expand(self, **options: object) -> dict[str, Array]:
+        return self.ops.run("expand", self.buffers, **self.layout, **options)
 
-    def with_row_buffers(self, buffers: Mapping[str, Array]) -> QuantizedTensor:
-        """Return the matrix made of other rows of the same kind."""
-        shape = [buffers["codes"].shape[0], self.shape[-1]]
-        return replace(self, shape=shape, buffers={**self.buffers, **buffers})
+    @property
+    def message_name(self) -> str:
+        """Name the one buffer that a gather moves."""
+        if "records" not in self.buffers and self.granularity != "tensor":
+            raise ValueError("A matrix whose rows have scales of their own must be joined to be gathered.")
+        return "records" if "records" in self.buffers else "codes"
 
 
 Matrix = Union[Array, QuantizedTensor]  # noqa: UP007  (`Any | X` fails on Python 3.10)
 
 
+@cache
 def dtype_name(dtype: Any) -> str:
     """Name a dtype given as a string, or as Paddle's, NumPy's or another framework's object."""
     return str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()
@@ -100,6 +101,18 @@ def dtype_name(dtype: Any) -> str:
 
 def nbytes(ops: Ops, x: Matrix) -> int:
     return x.nbytes if isinstance(x, QuantizedTensor) else math.prod(x.shape) * ITEM_BYTES[ops.dtype(x)]
+
+
+def message_of(x: Matrix) -> Array:
+    """Return the array whose rows are those of `x`."""
+    return x.buffers[x.message_name] if isinstance(x, QuantizedTensor) else x
+
+
+def with_message(x: Matrix, message: Array) -> Matrix:
+    """Return the matrix made of other rows of the same kind."""
+    if not isinstance(x, QuantizedTensor):
+        return message
+    return replace(x, shape=[message.shape[0], x.shape[-1]], buffers={**x.buffers, x.message_name: message})
 
 
 def as_matrix(x: Matrix) -> Matrix:

@@ -2,60 +2,104 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_fp4 import comm
-from paddle_fp4.core import flags
+from paddle_fp4.core import settings
 from paddle_fp4.core.linear import PLAIN, Layout
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix
-from paddle_fp4.nn.function import apply_linear
-from paddle_fp4.nn.site import ScalingState, Site
+from paddle_fp4.nn.function import Part, apply_block
+from paddle_fp4.nn.site import ScalingState, Site, fleet_asks_for, fleet_group
+
+if TYPE_CHECKING:
+    from paddle_fp4.nn.frozen import PackedWeight
 
 
 class QuantizedLinear(paddle.nn.Layer):
-    """The base of this package's linear layers, and of every layer that `convert` has changed."""
+    """The base of this package's linear layers, and of every layer that `convert` has changed.
+
+    Its two holders of state are not sublayers, since fleet's sharding waits for a parameter only in a layer
+    that has none.
+    """
 
     layout: Layout = PLAIN
     recipe: Recipe
+    fp4_state: ScalingState | None = None
+    packed_weight: PackedWeight | None = None
+    # While a fused parent runs: what answers this layer's call.
+    _answer: Callable[..., Any] | None = None
 
     def configure(self, recipe: Recipe | str | None, backend: str | None = None) -> None:
         """Read the flags and start the recipe's state. A layer that keeps its recipe keeps its state."""
         recipe = resolve(recipe)
         self.backend = comm.resolve_backend(backend)
-        self.regather = bool(flags.read("FLAGS_NPU_MC2_Recompute"))
+        group = getattr(self, "model_parallel_group", None)
+        self.site = Site.of(recipe, self.layout, group, self.backend, settings.current())
+        self._fused_add = fleet_asks_for("mp_fused_linear_param_grad_add")
         if getattr(self, "recipe", None) == recipe:
             return
-        self.recipe = recipe
-        self._sub_layers.pop("fp4_state", None)
-        state = ScalingState(recipe)
-        if state.sublayers():
-            state.train() if self.training else state.eval()
-            self.add_sublayer("fp4_state", state)
+        self.recipe, replicas = recipe, fleet_group()
+        is_replica = self.site.group is None and replicas is not None and replicas.nranks > 1
+        state = ScalingState(recipe, self.full_name() if is_replica else None)
+        self.hold("fp4_state", state if state.sublayers() else None)
 
-    @property
-    def site(self) -> Site:
-        group = getattr(self, "model_parallel_group", None) if self.layout != PLAIN else None
-        layout = self.layout if group is not None and group.nranks > 1 else PLAIN
-        return Site(
-            self.recipe, layout, group, self.backend, self.regather, self._sub_layers.get("fp4_state")
-        )
+    def hold(self, name: str, holder: paddle.nn.Layer | None) -> None:
+        """Keep a holder of state, and list its buffers as this layer's own, under dotted names."""
+        vars(self)[name] = holder
+        for key in [key for key in self._buffers if key.startswith(f"{name}.")]:
+            del self._buffers[key]
+        if holder is not None:
+            self._buffers.update(holder.named_buffers(prefix=name))
 
     @property
     def matrix(self) -> Matrix:
         """The weight, or its packed form once the layer is frozen."""
-        packed = self._sub_layers.get("packed_weight")
-        return self.weight if packed is None else packed.tensor()
+        return self.weight if self.packed_weight is None else self.packed_weight.tensor()
+
+    def part(self) -> Part:
+        packed = self.packed_weight
+        weight = self.weight if packed is None else packed.bundle()
+        shape = weight.shape if packed is None else packed.shape
+        return Part(self.site, weight, shape, self.bias, self.fp4_state, self.training, self._fused_add)
 
     def project(self, x: Tensor) -> Tensor:
         """The layer's product, bias and communication."""
-        return apply_linear(self.site, x, self.matrix, self.bias)
+        return apply_block([self.part()], x)[0]
 
     def forward(self, x: Tensor) -> Any:
         return self.project(x)
 
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if self._answer is None:
+            return super().__call__(*inputs, **named)
+        return self._answer(self, *inputs, **named)
+
     def extra_repr(self) -> str:
         return f"weight={list(self.matrix.shape)}, recipe={self.recipe.name}"
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
+        if self.packed_weight is not None and self.site.group is not None:
+            raise ValueError(
+                "A frozen tensor-parallel layer has no sharded state dict: each rank packs its own shard. "
+                "Save each rank's state_dict(), or save before freeze."
+            )
+        return super().sharded_state_dict(structured_name_prefix)
+
+    def _apply(self, *args: Any, **named: Any) -> None:
+        # The holders move their own buffers, whose dtypes must stay.
+        holders = {name: getattr(self, name) for name in ("fp4_state", "packed_weight")}
+        for name in holders:
+            self.hold(name, None)
+        try:
+            super()._apply(*args, **named)
+            for holder in holders.values():
+                if holder is not None:
+                    holder._apply(*args, **named)
+        finally:
+            for name, holder in holders.items():
+                self.hold(name, holder)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import paddle
 
-from paddle_fp4.core.linear import quantize_weight
+from paddle_fp4.core.nests import Bundle, Form, bundle
 from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.ops.portable import reinterpret
 from paddle_fp4.ops.state import ExactBuffers
 
 FORMAT_VERSION = 1
 # A header stores positions in these. Only ever append to them.
 _FORMATS = ("e2m1", "e1m2", "e4m3", "e5m2", "mxfp4", "nvfp4")
 _GRANULARITIES = ("tensor", "token", "channel", "block", "tile")
+# Weights of one kind and shape share a form, and so their recorded passes.
+_forms: dict[tuple[object, ...], Form] = {}
 
 
 class PackedWeight(ExactBuffers):
@@ -34,21 +39,36 @@ class PackedWeight(ExactBuffers):
         )
         self._expected = [FORMAT_VERSION, *kind, *packed.shape]
         self._description = (packed.format, packed.granularity, list(packed.shape), packed.dtype)
+        self.shape = list(packed.shape)
         self._transposed, self._names = packed.transposed, tuple(packed.buffers)
-        self.keep("header", paddle.to_tensor(self._expected, "int64"))
+        self.keep("header", paddle.to_tensor(self._expected, "int64", paddle.CPUPlace()))
         for name, buffer in packed.buffers.items():
-            self.keep(name, buffer.view("int32") if buffer.dtype == paddle.float32 else buffer)
+            self.keep(name, reinterpret(buffer, "int32") if buffer.dtype == paddle.float32 else buffer)
 
     def tensor(self) -> QuantizedTensor:
+        return QuantizedTensor(*self._description, self._arrays(), ops_for(self.codes), self._transposed)
+
+    def _arrays(self) -> dict[str, paddle.Tensor]:
         self._check_header()
         buffers = {name: self._buffers[name] for name in self._names}
-        buffers = {name: b.view("float32") if b.dtype == paddle.int32 else b for name, b in buffers.items()}
-        return QuantizedTensor(*self._description, buffers, ops_for(self.codes), self._transposed)
+        return {
+            name: reinterpret(b, "float32") if b.dtype == paddle.int32 else b for name, b in buffers.items()
+        }
+
+    def bundle(self) -> Bundle:
+        """Return `tensor()` as a pass takes it."""
+        kind = (*self._expected, self._description[-1])
+        if kind not in _forms:
+            packed = self.tensor()
+            _forms[kind] = bundle(packed, packed.ops)[0]
+        return _forms[kind], tuple(self._arrays().values())
+
+    def _apply(self, *args: Any, **named: Any) -> None:
+        super()._apply(*args, **named)
+        self.keep("header", self.header.cpu())
 
     def _check_header(self) -> None:
         # Paddle tells a layer nothing of a load, so the header is read at each use. On the host that is free.
-        if not self.header.place.is_cpu_place():
-            self.keep("header", self.header.cpu())
         found = self.header.tolist()
         if found[0] != FORMAT_VERSION:
             raise ValueError(
@@ -68,14 +88,14 @@ def freeze(model: paddle.nn.Layer) -> list[str]:
     for name, layer in model.named_sublayers(include_self=True):
         if not isinstance(layer, QuantizedLinear):
             continue
-        if "packed_weight" not in layer._sub_layers:
+        if layer.packed_weight is None:
             scheme = layer.recipe.scheme
             if not (layer.weight.stop_gradient and scheme.weight):
                 continue
             with exact_ops():
                 first = replace(scheme, weight=scheme.weight[:1])
                 packed, _ = quantize_weight(ops_for(layer.weight), first, layer.weight, "float32")
-            layer.add_sublayer("packed_weight", PackedWeight(packed))
+            layer.hold("packed_weight", PackedWeight(packed))
             layer.weight = None
         names.append(name)
     if not names:

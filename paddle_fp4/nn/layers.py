@@ -15,7 +15,7 @@ from paddle_fp4.core import linear
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.features import gather_features, split_features
-from paddle_fp4.nn.function import apply_linear
+from paddle_fp4.nn.function import apply_block
 from paddle_fp4.nn.site import fleet_group
 
 
@@ -47,7 +47,8 @@ class Linear(QuantizedLinear, paddle.nn.Linear):
         self.configure(recipe)
 
     def forward(self, input: Tensor) -> Any:
-        return apply_linear(self.site, input, self.matrix, self.bias, self.return_residual)
+        outputs = apply_block([self.part()], input, return_residual=self.return_residual)
+        return tuple(outputs) if self.return_residual else outputs[0]
 
 
 def _shard_generator(group: Any) -> AbstractContextManager[Any]:

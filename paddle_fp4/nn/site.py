@@ -1,22 +1,21 @@
-"""A Site is one linear's place in a model: its recipe, its ranks and its state."""
+"""A Site is one linear's place in a model: its recipe and its ranks. Layers that are alike share one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import zlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
 
 from paddle_fp4 import comm
 from paddle_fp4.core.linear import PLAIN, Layout, Plan
-from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.amp import autocast_dtype
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.ops.state import DelayedScaler, RoundingSeed
 
 
@@ -26,52 +25,73 @@ def fleet_group() -> Any:
     return None if hybrid is None else hybrid.get_model_parallel_group()
 
 
+def fleet_asks_for(option: str) -> bool:
+    """Return one of the switches in the `mp_configs` of fleet's strategy."""
+    strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
+    return strategy is not None and bool(getattr(strategy.hybrid_configs["mp_configs"], option, False))
+
+
 class ScalingState(paddle.nn.Layer):
     """The parts that a recipe keeps from step to step. Those that it has no use for are None."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, replica_name: str | None = None) -> None:
+        """Tensor-parallel copies of a layer, whose generators may differ, take their seed from its name."""
         super().__init__()
         last, gradient = (None, *recipe.scheme.input)[-1], recipe.scheme.gradient
         self.input = DelayedScaler(last.format) if last and last.delayed else None
         self.gradient = DelayedScaler(gradient.format) if gradient and gradient.delayed else None
-        self.seed = RoundingSeed() if gradient and gradient.rounding == "stochastic" else None
+        start = None if replica_name is None else zlib.crc32(replica_name.encode()) // 2
+        self.seed = RoundingSeed(start) if gradient and gradient.rounding == "stochastic" else None
+
+    def for_gradient(self) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
+        """Return the gradient's history and a fresh seed."""
+        scaler, seed = self.gradient, self.seed
+        return None if scaler is None else scaler.amax_bits, None if seed is None else seed.take()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     recipe: Recipe
-    layout: Layout = PLAIN
-    group: Any = None  # of two or more ranks, unless the layout is PLAIN
-    backend: str | None = None
-    regather: bool = False
-    state: ScalingState | None = None
+    layout: Layout
+    group: Any  # of two or more ranks; None if the layout is PLAIN
+    backend: str
+    prefer_mc2: bool
+    regather: bool
 
-    def output_shape(self, shape: list[int], features: int) -> list[int]:
-        ranks = 1 if self.layout == PLAIN else self.group.nranks
-        return [*self.layout.output_rows(list(shape), ranks), features]
+    @staticmethod
+    def of(recipe: Recipe, layout: Layout, group: Any, backend: str, settings: Settings) -> Site:
+        if layout == PLAIN or group is None or group.nranks == 1:
+            return _site(recipe, PLAIN, None, "auto", False, False)
+        regather = settings.regather or fleet_asks_for("recompute_allgather")
+        return _site(recipe, layout, group, backend, settings.prefer_mc2, regather)
 
-    def plan(self, x: Tensor) -> Plan:
-        ops = ops_for(x)
-        ranks = None
-        if self.layout != PLAIN:
-            ranks = comm.connect(self.group, self.backend, f"{self.recipe!r}, regather={self.regather}")
-        return Plan(
-            ops, self.recipe.scheme, autocast_dtype() or ops.dtype(x), self.layout, ranks, self.regather
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _site, tuple(vars(self).values())
 
-    def input_history(self) -> AbstractContextManager[History | None]:
-        scaler = self.state.input if self.state is not None else None
-        return nullcontext() if scaler is None else scaler._advancing()
+    @property
+    def ranks(self) -> int:
+        return 1 if self.group is None else int(self.group.nranks)
 
-    @contextmanager
-    def gradient_state(self) -> Iterator[tuple[History | None, Noise | None]]:
-        scaler, seed = (None, None) if self.state is None else (self.state.gradient, self.state.seed)
-        noise = None if seed is None else seed.take(self._noise_rank())
-        with nullcontext() if scaler is None else scaler._advancing(in_forward=False) as history:
-            yield history, noise
+    def plan(self, ops: Ops, dtype: str) -> Plan:
+        return _plan(self, ops, dtype, self._salt() if self.recipe.scheme.hadamard else 0)
 
-    def _noise_rank(self) -> int:
+    def _salt(self) -> int:
         # Tensor-parallel ranks each update their own copy of a plain layer. They must round alike, or the
-        # copies drift apart.
+        # copies drift apart. The low bit tells the gradient's two casts apart.
         replicas = fleet_group() if self.layout == PLAIN else None
-        return int(paddle.distributed.get_rank() if replicas is None else replicas.ranks[0])
+        return 2 * int(paddle.distributed.get_rank() if replicas is None else replicas.ranks[0])
+
+
+@lru_cache(maxsize=256)
+def _site(*fields: Any) -> Site:
+    return Site(*fields)
+
+
+@lru_cache(maxsize=1024)
+def _plan(site: Site, ops: Ops, dtype: str, salt: int) -> Plan:
+    ranks = None
+    if site.group is not None:
+        ranks = comm.connect(
+            site.group, site.backend, f"{site.recipe!r}, regather={site.regather}", site.prefer_mc2
+        )
+    return Plan(ops, site.recipe.scheme, dtype, site.layout, ranks, site.regather, salt)

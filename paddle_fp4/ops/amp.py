@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import paddle
 from paddle.base import core
+
+_OFF = core.AmpLevel.O0
 
 
 def autocast_dtype() -> str | None:
     """Return the dtype that auto_cast gives a matmul, or None outside auto_cast."""
     state = core._get_amp_attrs()
-    return None if state._amp_level == core.AmpLevel.O0 else str(state._amp_dtype)
+    return None if state._amp_level == _OFF else str(state._amp_dtype)
 
 
-@contextmanager
-def exact_ops() -> Iterator[None]:
-    """Run Paddle's ops in the dtypes that they are given, and record no gradient."""
-    state = core._get_amp_attrs()
-    level, state._amp_level = state._amp_level, core.AmpLevel.O0
-    try:
-        with paddle.no_grad():
-            yield
-    finally:
-        state._amp_level = level
+class exact_ops:
+    """Within it Paddle's ops run in the dtypes that they are given, and record no gradient."""
+
+    def __enter__(self) -> None:
+        self._state = core._get_amp_attrs()
+        self._level, self._has_grad = self._state._amp_level, core._has_grad()
+        self._state._amp_level = _OFF
+        core._set_has_grad(False)
+
+    def __exit__(self, *_: object) -> None:
+        self._state._amp_level = self._level
+        core._set_has_grad(self._has_grad)

@@ -7,8 +7,9 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.base import core
 
-from paddle_fp4.core.linear import Grads
+from paddle_fp4.core.nests import Bundle, bundle
 from paddle_fp4.ops.amp import exact_ops
 
 
@@ -16,12 +17,13 @@ class Step:
     """One call's forward and backward. It must hold no activation itself: it outlives backward."""
 
     # Subclasses name their own arguments.
-    forward: Callable[..., tuple[tuple[Tensor, ...], Any]]
+    forward: Callable[..., tuple[Sequence[Tensor], Any]]
     """Return the outputs and what to save, which is any nest of tuples, dicts and dataclasses."""
 
     backward: Callable[..., Sequence[Tensor | None]]
     """Take what was saved and the outputs' gradients. Return a gradient or None for each argument."""
 
+    saves_bundle = False  # what it saves is taken apart already
     _backward_began = False
 
     def refuse_second_backward(self, _: Tensor) -> None:
@@ -35,11 +37,7 @@ class Step:
 
 
 def needs_gradient(x: object) -> bool:
-    return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
-
-
-def parameter_gradients(grads: Grads, bias_dtype: Any) -> list[Tensor | None]:
-    return [grads.weight, None if grads.bias is None else grads.bias.astype(bias_dtype)]
+    return isinstance(x, Tensor) and not x.stop_gradient and core._has_grad()
 
 
 def passed_through(x: Tensor) -> Tensor:
@@ -47,47 +45,56 @@ def passed_through(x: Tensor) -> Tensor:
     return x.unsqueeze(0).squeeze(0)
 
 
-class _Slot:
-    """Stands for a tensor that Paddle keeps, so that it is freed after backward and seen by recompute."""
-
-
-def _swap(nest: Any, kind: type, swap_one: Callable[[Any], Any]) -> Any:
-    """Copy a nest with each `kind` in it swapped."""
-    if isinstance(nest, kind):
-        return swap_one(nest)
-    cls = type(nest)
-    if cls is dict:
-        return {name: None if x is None else _swap(x, kind, swap_one) for name, x in nest.items()}
-    if cls is tuple:
-        return tuple([_swap(x, kind, swap_one) for x in nest])
-    if "__dataclass_fields__" in cls.__dict__:
-        return cls(**_swap(nest.__dict__, kind, swap_one))
-    return nest
-
-
 class _Function(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, step: Step, *arguments: Any) -> tuple[Tensor, ...]:
-        # Paddle wants a gradient for each argument that is a tensor, and for no other.
-        ctx.step, ctx.positions = step, [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
         with exact_ops():
             outputs, saved = step.forward(*arguments)
-        tensors = []
-
-        def stash(tensor: Tensor) -> _Slot:
-            tensors.append(tensor)
-            return _Slot()
-
-        ctx.skeleton = _swap(saved, Tensor, stash)
+        form, tensors = saved if step.saves_bundle else bundle(saved)
+        # Paddle wants a gradient for each argument that is a tensor, and for no other.
+        positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
+        ctx.notes = step, form, positions, [tensor.inplace_version for tensor in tensors]
+        # Only what Paddle keeps is freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
-        return outputs
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = iter(ctx.saved_tensor())
+        step, form, positions, versions = ctx.notes
+        saved: Bundle = form, tuple(ctx.saved_tensor())
+        for tensor, version in zip(saved[1], versions, strict=True):
+            if tensor.inplace_version > version:
+                raise RuntimeError(
+                    f"A tensor of shape {list(tensor.shape)} that a paddle_fp4 layer needs for backward "
+                    "(an input, a weight or a returned residual) was changed by an in-place operation after "
+                    "the forward. Use the out-of-place form, such as `x = x + y` for `x.add_(y)`."
+                )
         with exact_ops():
-            results = ctx.step.backward(_swap(ctx.skeleton, _Slot, lambda _: next(tensors)), *grads)
-        return tuple(results[position] for position in ctx.positions)
+            results = step.backward(saved if step.saves_bundle else form.fill(saved[1]), *grads)
+        if core._has_grad():  # create_graph=True
+            results = [None if result is None else _Final.of(result) for result in results]
+        return tuple([results[position] for position in positions])
+
+
+class _Final(paddle.autograd.PyLayer):
+    """A gradient that refuses to be differentiated, where it would otherwise pass for a constant."""
+
+    @classmethod
+    def of(cls, gradient: Tensor) -> Tensor:
+        leaf = gradient.detach()
+        leaf.stop_gradient = False
+        return cls.apply(leaf)
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor) -> Tensor:
+        return passed_through(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        raise RuntimeError(
+            "paddle_fp4 has no second derivatives, so a gradient taken with create_graph=True can't be "
+            "differentiated again. Keep the layers that it passes through unconverted, with `skip`."
+        )
 
 
 def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
@@ -96,5 +103,5 @@ def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
             return step.forward(*arguments)[0]
     outputs = _Function.apply(step, *arguments)
     outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-    outputs[0].register_hook(step.refuse_second_backward)
+    outputs[0]._register_grad_hook(step.refuse_second_backward)
     return outputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import logging
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 import paddle
 from filelock import FileLock
 
-from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, library, library_path
+from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, native
 
 _log = logging.getLogger("paddle_fp4")
 _SOURCE = DIRECTORY / "bindings" / "paddle_ops.cc"
@@ -50,7 +51,7 @@ def _compile(target: Path) -> None:
         *(f"-I{path}" for path in includes),
         *(str(_SOURCE), "-o", str(unfinished)),
         # Both are loaded before the binding is, so it needs no search path and serves any installation.
-        *(f"-L{root / 'base'}", "-l:libpaddle.so", str(library_path("ops"))),
+        *(f"-L{root / 'base'}", "-l:libpaddle.so", native().__file__),
     ]
     _log.warning(
         "Building the paddle_fp4 binding for Paddle %s, once, in %s.", paddle.__version__, target.parent
@@ -65,19 +66,33 @@ def _compile(target: Path) -> None:
         raise NativeUnavailableError(
             f"The binding did not compile against Paddle {paddle.__version__}:\n{result.stderr[-2000:]}"
         )
+    target.with_suffix(".sha256").write_text(_digest(unfinished))
     unfinished.replace(target)
 
 
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _is_whole(target: Path) -> bool:
+    """Loading a file that a full disk or a crash has cut short would end the process."""
+    try:
+        return target.with_suffix(".sha256").read_bytes() == _digest(target).encode()
+    except FileNotFoundError:
+        return False
+
+
 @cache
-def load_binding() -> Path:
-    library()
+def load_binding() -> int:
+    """Register the custom ops, and return the address by which programs reach Paddle's tensors."""
+    native()
     target = binding_path()
     try:
-        if not target.exists():
+        if not _is_whole(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             # Ranks start together: one builds while the others wait.
             with FileLock(target.with_suffix(".lock")):
-                if not target.exists():
+                if not _is_whole(target):
                     _compile(target)
     except OSError as error:
         raise NativeUnavailableError(
@@ -89,4 +104,6 @@ def load_binding() -> Path:
         raise NativeUnavailableError(
             f"{target} did not load. Delete it to have it built again. {error}"
         ) from error
-    return target
+    arrays = ctypes.CDLL(str(target)).fp4_paddle_arrays
+    arrays.restype = ctypes.c_void_p
+    return int(arrays())

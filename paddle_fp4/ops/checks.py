@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 
 from paddle_fp4.core.protocols import FLOAT_DTYPES
@@ -12,6 +14,11 @@ def check_float(name: str, x: object, *, quantized: bool = False) -> str:
     """Return the dtype of a floating-point tensor with at least one axis."""
     if quantized and isinstance(x, QuantizedTensor):
         return x.dtype
+    if not paddle.in_dynamic_mode():
+        raise NotImplementedError(
+            "paddle_fp4 runs in dynamic mode only, not under to_static or jit.save. For a static graph, "
+            "load the weights into the unconverted model. To serve them in FP4, see `paddle-fp4 export`."
+        )
     if not isinstance(x, paddle.Tensor):
         allowed = "a paddle.Tensor or a QuantizedTensor" if quantized else "a paddle.Tensor"
         raise TypeError(f"{name} is a {type(x).__name__}. It must be {allowed}.")
@@ -25,6 +32,14 @@ def check_float(name: str, x: object, *, quantized: bool = False) -> str:
     return dtype
 
 
+def check_sizes(x: Sequence[int], w: Sequence[int], names: tuple[str, str]) -> None:
+    if x[-1] != w[0]:
+        raise ValueError(
+            f"{names[0]} has shape {list(x)} and {names[1]} {list(w)}. "
+            f"The last size of {names[0]} must equal the first of {names[1]}."
+        )
+
+
 def check_matrices(
     x: Matrix, w: Matrix, bias: paddle.Tensor | None, names: tuple[str, str] = ("x", "w")
 ) -> str:
@@ -33,11 +48,7 @@ def check_matrices(
     check_float(names[1], w, quantized=True)
     if len(w.shape) != 2:
         raise ValueError(f"{names[1]} has shape {list(w.shape)}. It must be a matrix, [in, out].")
-    if x.shape[-1] != w.shape[0]:
-        raise ValueError(
-            f"{names[0]} has shape {list(x.shape)} and {names[1]} {list(w.shape)}. "
-            f"The last size of {names[0]} must equal the first of {names[1]}."
-        )
+    check_sizes(x.shape, w.shape, names)
     if bias is not None:
         check_float("bias", bias)
         if list(bias.shape) != [w.shape[1]]:

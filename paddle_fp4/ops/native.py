@@ -1,40 +1,66 @@
-"""`Ops` on Paddle tensors, through the custom ops."""
+"""`Ops` on Paddle tensors: a single op through its custom op, and a pass through its recorded program."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 
 import paddle
 
-from paddle_fp4.core.library import format_options, signature
+from paddle_fp4.core import devices
+from paddle_fp4.core.library import NativeRunner, native
+from paddle_fp4.ops.binding import load_binding
 from paddle_fp4.ops.portable import PortableOps
 
 
-class NativeOps(PortableOps):
-    """`own_plain_gemm` is off where Paddle's matmul is the faster one for unquantized operands."""
+class NativeOps(NativeRunner, PortableOps):
+    """Paddle multiplies on a CPU with no oneDNN, and on a GPU for unquantized operands, as it is faster."""
 
-    native = True
+    def __init__(self, device: str) -> None:
+        self.description = devices.load_cpu() if device == "cpu" else devices.load_cuda()
+        super().__init__(device, load_binding())
+        self.own_gemm = device == "cuda" or bool(devices.find_onednn())
 
-    def __init__(self, own_plain_gemm: bool = True, own_gemm: bool = True) -> None:
-        self._own_plain_gemm, self._own_gemm = own_plain_gemm, own_gemm
+    def delegates(self, op: str, inputs: Mapping[str, object], options: Mapping[str, object]) -> bool:
+        if op != "gemm" or not self.own_gemm:
+            return op == "gemm"
+        marks = (
+            inputs.get("a_scales"),
+            inputs.get("b_scales"),
+            options.get("a_encoding"),
+            options.get("b_encoding"),
+        )
+        return self.device == "cuda" and all(mark is None for mark in marks) and not options.get("in_place")
 
     def run(
         self, op: str, inputs: Mapping[str, paddle.Tensor | None], **options: object
     ) -> dict[str, paddle.Tensor]:
-        if op == "gemm" and not (self._own_gemm and (self._own_plain_gemm or _is_quantized(inputs, options))):
+        if self.delegates(op, inputs, options):
+            return PortableOps.run(self, op, inputs, **options)
+        if (
+            "group" in options
+        ):  # Paddle would turn a CommError, or Ctrl-C during a wait, into an error of its own
             return super().run(op, inputs, **options)
-        input_names, output_names = signature(op)
-        outputs = paddle._C_ops._run_custom_op(
-            f"fp4_{op}", *map(inputs.get, input_names), format_options(options)
-        )
-        return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}
+        return run_custom_op(op, inputs, options)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return native_ops, (self.device,)
 
 
-def _is_quantized(inputs: Mapping[str, object], options: Mapping[str, object]) -> bool:
-    marks = (
-        inputs.get("a_scales"),
-        inputs.get("b_scales"),
-        options.get("a_encoding"),
-        options.get("b_encoding"),
-    )
-    return any(mark is not None for mark in marks)
+@cache
+def native_ops(device: str) -> NativeOps:
+    """For "cpu" or "cuda"."""
+    return NativeOps(device)
+
+
+def run_custom_op(
+    op: str, inputs: Mapping[str, paddle.Tensor | None], options: Mapping[str, object]
+) -> dict[str, paddle.Tensor]:
+    """Run `fp4_<op>`, or add it to the static graph. It gives an empty bool for an output not produced."""
+    input_names, output_names = native().signature(op)
+    if unknown := [name for name, tensor in inputs.items() if tensor is not None and name not in input_names]:
+        raise ValueError(f"fp4_{op}: there is no input named {unknown[0]}. It has: {' '.join(input_names)}.")
+    given = ((name, int(value) if isinstance(value, bool) else value) for name, value in options.items())
+    text = " ".join(f"{name}={value}" for name, value in given if value is not None)
+    outputs = paddle._C_ops._run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), text)
+    return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}

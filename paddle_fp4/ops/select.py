@@ -8,11 +8,9 @@ from functools import cache
 
 import paddle
 
-from paddle_fp4.core import devices
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.library import NativeUnavailableError
-from paddle_fp4.ops.binding import load_binding
-from paddle_fp4.ops.native import NativeOps
+from paddle_fp4.ops.native import NativeOps, native_ops
 from paddle_fp4.ops.portable import PortableOps
 
 _log = logging.getLogger("paddle_fp4")
@@ -25,16 +23,20 @@ def ops_for(tensor: paddle.Tensor) -> PortableOps:
     return _choose(device, _requested_path())
 
 
+def ops_on(device: str) -> PortableOps:
+    """Take a name such as "gpu:0"."""
+    kind = device.partition(":")[0]
+    return _choose(kind if kind in ("cpu", "gpu") else "other", _requested_path())
+
+
 def _requested_path() -> str:
     return os.environ.get("PADDLE_FP4_KERNELS") or "auto"
 
 
-def _load(device: str) -> str:
+def _load(device: str) -> NativeOps:
     if device == "other":
         raise NativeUnavailableError("There are native kernels for CPUs and NVIDIA GPUs only.")
-    description = devices.load_cpu() if device == "cpu" else devices.load_cuda()
-    load_binding()
-    return description
+    return native_ops("cpu" if device == "cpu" else "cuda")
 
 
 @cache
@@ -43,17 +45,15 @@ def _choose(device: str, path: str) -> PortableOps:
     if path == "portable":
         return PortableOps()
     try:
-        _load(device)
+        ops = _load(device)
     except NativeUnavailableError as reason:
         if path == "native":
             raise
         _log.warning("paddle_fp4 uses its portable path, which is much slower. %s", reason)
         return PortableOps()
-    if device == "gpu":
-        return NativeOps(own_plain_gemm=False)
-    if not devices.find_onednn():
+    if not ops.own_gemm:
         _log.warning("This build of Paddle has no oneDNN, so paddle_fp4 multiplies with paddle.matmul.")
-    return NativeOps(own_gemm=bool(devices.find_onednn()))
+    return ops
 
 
 def describe() -> list[tuple[str, str]]:
@@ -68,7 +68,7 @@ def describe() -> list[tuple[str, str]]:
             rows.append((label, "portable: PADDLE_FP4_KERNELS=portable"))
         else:
             try:
-                rows.append((label, f"native: {_load(device)}"))
+                rows.append((label, f"native: {_load(device).description}"))
             except NativeUnavailableError as reason:
                 rows.append((label, f"portable: {reason}"))
     return rows

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_fp4.core.formats import FP8_FORMATS, check_choice
-from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.core.quantize import History
 from paddle_fp4.ops.replay import remembered
 
 
@@ -52,33 +52,41 @@ class DelayedScaler(ExactBuffers):
         bits = self.amax_bits.numpy()
         return bits[bits >= 0].view("float32").tolist()
 
+    def for_forward(self) -> tuple[paddle.Tensor, bool]:
+        """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
+        return remembered(self, lambda: paddle._C_ops.assign(self._buffers["amax_bits"]))
+
+    def advance(self, history: paddle.Tensor) -> None:
+        # In place, since a state dict or a captured graph may hold the buffer.
+        paddle._C_ops.assign_out_(history, self._buffers["amax_bits"])
+
     @contextmanager
-    def _advancing(self, *, in_forward: bool = True) -> Iterator[History]:
+    def _advancing(self) -> Iterator[History]:
         """Lend the history to one cast, and keep what the cast makes of it."""
-        value, replayed = remembered(self, self.amax_bits.clone) if in_forward else (self.amax_bits, False)
+        value, replayed = self.for_forward()
         history = History(value, self.margin)
         yield history
-        if self.training and not replayed and history.value is not value:
-            paddle.assign(history.value, self.amax_bits)
+        if self.training and not replayed:
+            self.advance(history.value)
 
     def extra_repr(self) -> str:
         return f"format={self.format}, history={self.amax_bits.shape[0]}, margin={self.margin}"
 
 
-def draw_seed() -> paddle.Tensor:
+def draw_seed(start: int | None = None) -> paddle.Tensor:
     # Paddle draws 31 bits at most. The low half is left for counting steps.
-    return paddle.randint(0, 2**31 - 1, [1], "int64") * paddle.full([1], 2**32, "int64")
+    high = paddle.randint(0, 2**31 - 1, [1], "int64") if start is None else paddle.full([1], start, "int64")
+    return high * paddle.full([1], 2**32, "int64")
 
 
 class RoundingSeed(ExactBuffers):
     """Counts backward calls from a random start, so that each gets other random bits."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int | None = None) -> None:
         super().__init__()
-        self.keep("counter", draw_seed())
+        self.keep("counter", draw_seed(start))
 
-    def take(self, rank: int) -> Noise:
+    def take(self) -> paddle.Tensor:
         seed = self.counter.clone()
         paddle.assign(seed + paddle.ones_like(seed), self.counter)
-        # The salt's low bit tells the gradient's two casts apart.
-        return Noise(seed, 2 * rank)
+        return seed

@@ -4,14 +4,14 @@ import paddle
 import pytest
 
 from paddle_fp4.core.agreement import CommError
-from paddle_fp4.core.library import format_options, signature
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.peer import SLOTS, PeerComm, PeerGroup, find_transport
 from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.native import run_custom_op
 
 WEIGHT = {"b": ([5, 32], "bfloat16")}
-PACKED = {"codes": ([-1, 16], "uint8"), "scales": ([-1], "float32")}
-BY_TOKEN = {"granularity": "token", "cols": 32}
+PACKED = {"records": ([-1, 8], "int32")}
+BY_TOKEN = {"granularity": "token", "cols": 32, "prepare": "operand"}
 
 
 @pytest.fixture
@@ -38,14 +38,14 @@ def alone(ops):
             "all_gather_matmul",
             {"x": ([-1, 32], "bfloat16")} | WEIGHT,
             {"keep": True},
-            {"out": ([48, 5], "float16"), "all_x": ([48, 32], "bfloat16")},
+            {"out": ([48, 5], "float16"), "gathered": ([48, 32], "bfloat16")},
         ),
         ("all_gather_matmul", PACKED | WEIGHT, BY_TOKEN, {"out": ([48, 5], "float16")}),
         (
             "all_gather_matmul",
             PACKED,
             BY_TOKEN | {"keep": True},
-            {"all_codes": ([48, 16], "uint8"), "all_scales": ([48], "float32")},
+            {"gathered": ([48, 8], "int32")},
         ),
         ("matmul_reduce_scatter", {"a": ([-1, 32], "float32")} | WEIGHT, {}, {"out": ([3, 5], "float16")}),
         ("matmul_all_reduce", {"a": ([-1, 32], "float32")} | WEIGHT, {}, {"out": ([12, 5], "float16")}),
@@ -60,13 +60,8 @@ def test_shapes_and_dtypes_are_inferred_for_four_ranks(ops, op, inputs, options,
                 name: paddle.static.data(name, [rows if n < 0 else n for n in shape], dtype)
                 for name, (shape, dtype) in inputs.items()
             }
-            text = format_options({"ranks": 4, "depth": 32, "dtype": "float16", **options})
-            values = paddle._C_ops._run_custom_op(f"fp4_{op}", *map(given.get, signature(op)[0]), text)
-            got = {
-                name: (list(value.shape), value.dtype.name.lower())
-                for name, value in zip(signature(op)[1], values, strict=True)
-                if value.dtype != paddle.bool
-            }
+            values = run_custom_op(op, given, {"ranks": 4, "depth": 32, "dtype": "float16", **options})
+            got = {name: (list(value.shape), value.dtype.name.lower()) for name, value in values.items()}
     finally:
         paddle.disable_static()
     assert got == {
@@ -82,6 +77,13 @@ def test_slots_are_limited_and_used_again(alone):
         assert [wait().tolist() for wait in waits] == [[[slot, slot]] for slot in range(SLOTS)]
 
 
+def test_the_custom_ops_run_in_a_group(alone):
+    x, w = paddle.arange(8.0).reshape([2, 4]), paddle.eye(4) * 2
+    options = {"group": alone.group.native.number, "ranks": 1, "depth": 4}
+    for op, name in (("all_gather_matmul", "x"), ("matmul_reduce_scatter", "a"), ("matmul_all_reduce", "a")):
+        assert run_custom_op(op, {name: x, "b": w}, options)["out"].tolist() == (2 * x).tolist()
+
+
 def test_a_refused_call_leaves_the_group_usable(alone):
     a = as_operand(paddle.ones([2, 4]))
     with pytest.raises(ValueError, match="bias has shape"):
@@ -90,16 +92,16 @@ def test_a_refused_call_leaves_the_group_usable(alone):
 
 
 def test_finishing_what_was_not_started_is_an_error(alone):
-    with pytest.raises(CommError, match="was not started"):
-        alone.group.run("all_gather_matmul", "a call", {"x": paddle.ones([1, 2])}, {"phase": "finish"})
+    with pytest.raises(RuntimeError, match="was not started"):
+        alone._run("all_gather_matmul", {"x": paddle.ones([1, 2])}, {"phase": "finish"})
 
 
 def test_an_op_needs_a_connected_group(ops):
     x = {"x": paddle.ones([1, 2])}
-    with pytest.raises(RuntimeError, match="no peer group 1000000"):
+    with pytest.raises(ValueError, match="no peer group 1000000"):
         ops.run("all_gather_matmul", x, group=10**6, ranks=1)
-    with pytest.raises(RuntimeError, match="not connected"):
-        new_group(ops).run("all_gather_matmul", "a call", x, {})
+    with pytest.raises(ValueError, match="not connected"):
+        PeerComm(new_group(ops), "a test").all_gather(x["x"])
 
 
 def test_a_group_has_at_most_16_ranks(ops):

@@ -6,8 +6,8 @@ from pathlib import Path
 import paddle
 
 from paddle_fp4.core.devices import load_cuda
-from paddle_fp4.core.library import NativeUnavailableError, format_options, library_path, signature
-from paddle_fp4.ops.binding import load_binding
+from paddle_fp4.core.library import NativeUnavailableError, library_path, native
+from paddle_fp4.ops.binding import binding_path, load_binding
 from tests.gpu.mirror import assert_close, assert_same_bits
 from tests.gpu.samples import bits_of, normal
 from tests.numpy_ops import NumpyOps
@@ -18,8 +18,9 @@ STREAM_SYMBOL = "_ZNK6paddle6Tensor6streamEv"
 def check_ops(device):
     """Paddle 2.6 refuses an empty output, so these are calls that produce all of theirs."""
     reference, x = NumpyOps(), normal([50, 256])
-    layout = {"format": "e2m1", "granularity": "token", "cols": 256}
-    packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, **layout)
+    layout = {"format": "e2m1", "granularity": "token"}
+    packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, joined=True, **layout)
+    layout |= {"cols": 256, "capacity": 4, "expansion": "operand"}
     copies = {"format": "e5m2", "straight": True, "transposed": True, "sums": True}
     calls = [
         ("amax", {"x": x}, {}),
@@ -30,21 +31,26 @@ def check_ops(device):
     ]
     paddle.set_device(device)
     for op, inputs, options in calls:
-        input_names, output_names = signature(op)
+        input_names, output_names = native().signature(op)
+        text = " ".join(f"{name}={1 if value is True else value}" for name, value in options.items())
         tensors = [paddle.to_tensor(inputs[name]) if name in inputs else None for name in input_names]
-        outputs = paddle.base.core.eager._run_custom_op(f"fp4_{op}", *tensors, format_options(options))
+        outputs = paddle.base.core.eager._run_custom_op(f"fp4_{op}", *tensors, text)
         wanted = reference.run(op, inputs, **options)
-        for name, got in zip(output_names, outputs, strict=True):
+        # Recorded programs reach Paddle's tensors by another way than the custom ops.
+        given = dict(zip(input_names, tensors, strict=True))
+        direct = native().Device("cpu" if device == "cpu" else "cuda", load_binding()).run(op, given, options)
+        for name, got in [*zip(output_names, outputs, strict=True), *direct.items()]:
             if op == "gemm" or name == "column_sums":
                 assert_close(got.numpy(), wanted[name], 1e-5, name)
             else:
                 assert_same_bits(got.numpy(), wanted[name], name)
-    print(f"{len(calls)} ops through the binding on the {device} match the C interface's.")
+    print(f"{len(calls)} ops through the binding on the {device} match those on NumPy's arrays.")
 
 
 def main():
     assert paddle.is_compiled_with_cuda(), "this is not a GPU build of Paddle"
-    binding = load_binding()
+    load_binding()
+    binding = binding_path()
     print(f"The binding builds and loads with paddlepaddle-gpu {paddle.__version__}.")
     # The reference is weak, so a wrong name would load without complaint.
     assert STREAM_SYMBOL.encode() in binding.read_bytes(), "the binding finds its stream some other way"

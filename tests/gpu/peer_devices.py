@@ -39,7 +39,7 @@ class StandIn(Cpu):
     def __init__(self):
         self.library, self.held = ctypes.CDLL(str(STAND_IN)), []
         load_device("stand_in", STAND_IN, str(library_path("cpu_baseline")))
-        self.ops, self.transport = NumpyOps("stand_in"), self.library.fp4_peer_cuda_transport
+        self.ops, self.transport = NumpyOps("stand_in"), str(STAND_IN)
         # NumPy frees at once, where a GPU framework frees in stream order.
         self.ops.address = lambda array: (self.held.append(array), array.ctypes.data)[1]
 

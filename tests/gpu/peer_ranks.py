@@ -37,7 +37,7 @@ class Rank:
 
     def matrix(self, values, dtype, spec=None):
         x = self.device.upload(values, dtype)
-        return x if spec is None else quantize(self.ops, Source(x), spec)[0]
+        return x if spec is None else quantize(self.ops, Source(x), spec, joined=True)[0]
 
     def values(self, x):
         return self.device.download(x.dequantize("float32") if isinstance(x, QuantizedTensor) else x)

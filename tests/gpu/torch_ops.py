@@ -17,9 +17,6 @@ class TorchOps(BufferOps):
     def empty(self, shape, dtype):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
-    def contiguous(self, array):
-        return array.contiguous()
-
     def address(self, array):
         return array.data_ptr()
 

@@ -11,7 +11,7 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import recompute, sequence_parallel_utils
 
 import paddle_fp4 as fp4
-from paddle_fp4.core.meter import meter
+from paddle_fp4.core.recorder import Recorder
 from paddle_fp4.ops import ops_for
 from tests import reference
 from tests.tensors import RECIPES, array, auto_cast, normal, rounded, run_backward, tensor
@@ -121,7 +121,7 @@ def test_a_non_finite_value_reaches_the_gradients(kernels, recipe, bad, where):
         y, dx, dw, _ = step(layer, given["x"], given["grad"])
         for result in {"x": (y, dw), "w": (y, dx), "grad": (dx, dw)}[where]:
             assert not np.isfinite(result).all()
-        for scaler in layer.sublayers():
+        for scaler in layer.fp4_state.sublayers() if layer.fp4_state else ():
             assert np.isfinite(getattr(scaler, "amax_history", [])).all()
 
 
@@ -158,8 +158,9 @@ def test_every_stop_gradient_pattern(recipe, wrapper):
 def test_nothing_unneeded_is_computed_or_kept(monkeypatch, recipe, wants_input, wants_weight):
     layer, x, calls, kept = make(recipe, normal(120, 15)), tensor(normal(50, 120), grad=wants_input), [], []
     layer.weight.stop_gradient = not wants_weight
-    ops = ops_for(x)
-    monkeypatch.setattr(ops, "run", lambda op, *a, run=ops.run, **k: calls.append(op) or run(op, *a, **k))
+    ops_for(x).programs.clear()
+    run = Recorder.run
+    monkeypatch.setattr(Recorder, "run", lambda ops, op, *a, **k: calls.append(op) or run(ops, op, *a, **k))
     with paddle.autograd.saved_tensors_hooks(lambda t: kept.append(t.shape[0]) or t, lambda t: t):
         y = layer(x)
     y.sum().backward()
@@ -239,7 +240,6 @@ def test_losses_kept_alive_hold_no_activations(recipe):
 
 def test_a_saved_bf16_activation_takes_at_most_0_6_bytes_a_value():
     layer, sizes = fp4.Linear(4096, 8).to(dtype="bfloat16"), []
-    meter.reset()
 
     def measure(t):
         sizes.append(0 if t.name == layer.weight.name else t.numpy().nbytes)
@@ -247,7 +247,7 @@ def test_a_saved_bf16_activation_takes_at_most_0_6_bytes_a_value():
 
     with paddle.autograd.saved_tensors_hooks(measure, lambda t: t):
         layer(tensor(normal(64, 4096), "bfloat16"))
-    assert 0.5 < meter.saved_bytes / (64 * 4096) <= sum(sizes) / (64 * 4096) <= 0.6
+    assert 0.5 < sum(sizes) / (64 * 4096) <= 0.6
 
 
 @every_recipe

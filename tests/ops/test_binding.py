@@ -1,6 +1,7 @@
 """The custom ops as Paddle sees them, and how their binding is built."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,9 @@ import paddle
 import pytest
 
 import paddle_fp4
-from paddle_fp4.core.library import format_options, signature
+from paddle_fp4.core.recorder import Recorder
 from paddle_fp4.ops import binding, ops_for
+from paddle_fp4.ops.native import run_custom_op
 
 ROWS = None  # the size that is unknown to the static graph
 MATRIX = ([ROWS, 301], "bfloat16")
@@ -76,13 +78,8 @@ def test_inferred_shapes_and_dtypes_are_what_the_op_gives(op, inputs, options, k
                 name: paddle.static.data(name, [rows if n is ROWS else n for n in shape], dtype)
                 for name, (shape, dtype) in inputs.items()
             }
-            values = paddle._C_ops._run_custom_op(
-                f"fp4_{op}", *map(given.get, signature(op)[0]), format_options(options)
-            )
             inferred = {
-                name: (list(v.shape), v.dtype)
-                for name, v in zip(signature(op)[1], values, strict=True)
-                if v.dtype != paddle.bool
+                name: (list(v.shape), v.dtype) for name, v in run_custom_op(op, given, options).items()
             }
     finally:
         paddle.disable_static()
@@ -99,6 +96,26 @@ def test_a_refused_call_is_an_exception():
     x = paddle.ones([2, 4])
     with pytest.raises(ValueError, match="fp4_quantize: format=int4 is not one of"):
         ops_for(x).run("quantize", {"x": x}, format="int4")
+
+
+@pytest.mark.parametrize("route", ["custom op", "program"])
+@pytest.mark.parametrize(
+    "inputs, options, words",
+    [
+        ({}, {"compensat": True}, "no option named compensat. It has: .* compensate "),
+        ({}, {"below": 0.5}, "below is not a whole number"),
+        ({}, {"format": 3}, "format is not one of"),
+        ({"histroy": 1}, {}, "no input named histroy"),
+    ],
+)
+def test_unknown_or_mistyped_arguments_are_errors(route, inputs, options, words):
+    x = paddle.ones([2, 4])
+    ops = ops_for(x)
+    if route == "program":
+        ops = Recorder(ops)
+        x = ops.argument(x)
+    with pytest.raises(ValueError, match=words):
+        ops.run("quantize", {"x": x} | dict.fromkeys(inputs, x), **options)
 
 
 def test_another_paddle_build_gets_another_binding(monkeypatch):
@@ -118,7 +135,11 @@ def start(cache, **variables):
     )
 
 
-def test_ranks_that_start_together_build_once(tmp_path):
+def test_ranks_that_start_together_rebuild_a_truncated_binding_once(tmp_path):
+    binding.load_binding()
+    whole = binding.binding_path()
+    folder = shutil.copytree(whole.parent, tmp_path / "ca ché" / whole.parent.name)
+    os.truncate(folder / whole.name, whole.stat().st_size // 2)
     results = [process.communicate() for process in [start(tmp_path / "ca ché"), start(tmp_path / "ca ché")]]
     assert [out.strip() for out, _ in results] == [str(0x27)] * 2, results
     assert sum("Building the paddle_fp4 binding" in err for _, err in results) == 1

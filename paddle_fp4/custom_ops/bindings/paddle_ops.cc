@@ -1,5 +1,5 @@
-// Registers the op library's ops with Paddle. It converts tensors and allocates, and holds no other logic:
-// the CPU and the GPU go through the same lines.
+// Registers the op library's ops with Paddle, and lends Paddle's tensors to recorded programs. It converts
+// tensors and allocates, and holds no other logic: the CPU and the GPU go through the same lines.
 #include <sstream>
 
 #include "api.h"
@@ -12,6 +12,13 @@
 // headers on every user's machine.
 extern "C" void* tensor_stream(const paddle::Tensor*) __asm__("_ZNK6paddle6Tensor6streamEv")
     __attribute__((weak));
+
+// Their header needs Python's and, in a GPU build, CUDA's.
+namespace paddle::pybind {
+bool PyCheckTensor(_object* object);
+paddle::Tensor& CastPyArg2Tensor(_object* object, ssize_t position);
+_object* ToPyObject(const paddle::Tensor& tensor, bool none_if_empty);
+}  // namespace paddle::pybind
 
 namespace {
 
@@ -59,11 +66,11 @@ std::vector<int64_t> shape_of(const Fp4Tensor& t) {
 }
 DataType dtype_of(const Fp4Tensor& t) { return t.rank < 0 ? DataType::BOOL : kDataTypes[int(t.dtype)]; }
 
-std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& inputs,
-                             const std::string& options) {
+std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& inputs, const std::string& options,
+                             bool unchecked = false) {
   const std::string_view names = fp4_op_outputs(op);
   std::vector<Fp4Tensor> outputs(std::count(names.begin(), names.end(), ' ') + 1);
-  if (const char* error = fp4_infer(op, inputs.data(), options.c_str(), outputs.data())) {
+  if (const char* error = fp4_infer(op, inputs.data(), options.c_str(), unchecked, outputs.data())) {
     refuse(error);
   }
   return outputs;
@@ -78,6 +85,39 @@ paddle::Tensor allocate_output(const Fp4Tensor& tensor, const paddle::Place& pla
   static_cast<phi::DenseTensor*>(made.impl().get())->Resize(phi::make_ddim(shape));
   return made;
 }
+
+void* stream_of(const paddle::Tensor& tensor) {
+  if (!tensor.is_gpu()) return nullptr;
+  if (!tensor_stream) refuse("This build of Paddle does not give a tensor's stream.");
+  return tensor_stream(&tensor);
+}
+
+class PaddleArrays final : public Fp4Arrays {
+  static const paddle::Tensor& tensor_of(_object* array) {
+    if (!paddle::pybind::PyCheckTensor(array))
+      throw std::invalid_argument("An fp4 op got what is not a paddle.Tensor.");
+    return paddle::pybind::CastPyArg2Tensor(array, 0);
+  }
+
+  bool describe(_object* array, Fp4Tensor& described) const override {
+    const paddle::Tensor& tensor = tensor_of(array);
+    if (!tensor.is_dense_tensor())
+      throw std::invalid_argument("An fp4 op got a sparse or a distributed tensor.");
+    described = ::describe(tensor.numel() ? const_cast<void*>(tensor.data()) : nullptr, tensor.dtype(),
+                           tensor.shape());
+    return !described.data ||
+           static_cast<const phi::DenseTensor*>(tensor.impl().get())->meta().is_contiguous();
+  }
+  bool on_one_device(_object* array, _object* other) const override {
+    return tensor_of(array).place() == tensor_of(other).place();
+  }
+  _object* allocate(_object* like, Fp4Tensor& tensor) const override {
+    paddle::Tensor made = allocate_output(tensor, tensor_of(like).place());
+    tensor.data = made.numel() ? made.data() : nullptr;
+    return paddle::pybind::ToPyObject(made, false);
+  }
+  void* stream(_object* like) const override { return stream_of(tensor_of(like)); }
+};
 
 struct Scratch {
   paddle::Place place;
@@ -118,16 +158,12 @@ void run(paddle::CustomOpKernelContext* call) {
     outputs[i].data = made.numel() ? made.data() : nullptr;
     paddle::AssignTensorImpl(made, call->MutableOutputAt(i));
   }
-  const bool gpu = first->is_gpu();
-  if (gpu && !tensor_stream) refuse("This build of Paddle does not give a tensor's stream.");
-  const fp4::Context context{gpu ? tensor_stream(first) : nullptr, Scratch::allocate, &scratch};
-  const char* device = gpu ? "cuda" : first->is_cpu() ? "cpu" : "custom";
+  const fp4::Context context{stream_of(*first), Scratch::allocate, &scratch};
+  const char* device = first->is_gpu() ? "cuda" : first->is_cpu() ? "cpu" : "custom";
   check(fp4_run(kOp, inputs.data(), options.c_str(), outputs.data(), device, &context));
 }
 
-std::string unchecked(const Attributes& attributes) {
-  return "unchecked=1 " + paddle::any_cast<std::string>(attributes[0]);
-}
+std::string options_of(const Attributes& attributes) { return paddle::any_cast<std::string>(attributes[0]); }
 
 // Infers with two sizes for each unknown one. An output size that changes between them is unknown too.
 template <const char* kOp>
@@ -139,7 +175,7 @@ Shapes infer_shapes(const Shapes& shapes, const std::vector<Shapes>&, const Attr
       std::replace(shape.begin(), shape.end(), int64_t(-1), int64_t(1024) << trial);
       inputs.push_back(shape.empty() ? kAbsent : describe(nullptr, DataType::FLOAT32, shape));
     }
-    for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes)))
+    for (const Fp4Tensor& output : infer(kOp, inputs, options_of(attributes), true))
       results[trial].push_back(shape_of(output));
   }
   for (size_t i = 0; i < results[0].size(); ++i) {
@@ -157,12 +193,17 @@ std::vector<DataType> infer_dtypes(const std::vector<DataType>& dtypes,
   for (DataType dtype : dtypes)
     inputs.push_back(dtype == DataType::UNDEFINED ? kAbsent : describe(nullptr, dtype, {1, 1, 1}));
   std::vector<DataType> results;
-  for (const Fp4Tensor& output : infer(kOp, inputs, unchecked(attributes)))
+  for (const Fp4Tensor& output : infer(kOp, inputs, options_of(attributes), true))
     results.push_back(dtype_of(output));
   return results;
 }
 
 }  // namespace
+
+FP4_EXPORT const Fp4Arrays* fp4_paddle_arrays() {
+  static const PaddleArrays arrays;
+  return &arrays;
+}
 
 #define FP4_BIND(op)                         \
   constexpr char k_##op[] = #op;             \

@@ -1,8 +1,9 @@
-// The C interface of the op library. Bindings, Paddle's or any other, need nothing else.
+// The C interface of the op library, which is all that a framework's binding needs.
 //
 // A call has two steps: fp4_infer gives the outputs' shapes and dtypes, the caller allocates them, and
-// fp4_run fills them. Options are one string, "name=value name=value". A caller of fp4_infer that knows
-// only shapes, or only dtypes, passes any value for the rest and adds the option "unchecked=1".
+// fp4_run fills them. Options are one string here, "name=value name=value", since a graph stores them as an
+// attribute. A caller of fp4_infer that knows only shapes, or only dtypes, passes any value for the rest and
+// sets `unchecked`.
 #pragma once
 
 #include "kernels.h"
@@ -16,8 +17,7 @@ struct Fp4Tensor {
 };
 
 // These return null, or a message that stays valid until the thread's next call.
-FP4_EXPORT const char* fp4_load_device(const char* name, const char* path, const char* setting);
-FP4_EXPORT const char* fp4_infer(const char* op, const Fp4Tensor* inputs, const char* options,
+FP4_EXPORT const char* fp4_infer(const char* op, const Fp4Tensor* inputs, const char* options, bool unchecked,
                                  Fp4Tensor* outputs);
 FP4_EXPORT const char* fp4_run(const char* op, const Fp4Tensor* inputs, const char* options,
                                Fp4Tensor* outputs, const char* device, const fp4::Context* context);
@@ -25,7 +25,17 @@ FP4_EXPORT const char* fp4_run(const char* op, const Fp4Tensor* inputs, const ch
 // Names separated by spaces, or null for an unknown op.
 FP4_EXPORT const char* fp4_op_inputs(const char* op);
 FP4_EXPORT const char* fp4_op_outputs(const char* op);
-// Null for a device that is not loaded.
-FP4_EXPORT const char* fp4_describe_device(const char* name);
-// The widest CPU device that this machine runs: 0 baseline, 1 AVX2, 2 AVX-512.
-FP4_EXPORT int fp4_cpu_level();
+
+struct _object;  // Python's
+
+// How recorded programs reach a framework's tensors, which are Python objects. The caller holds the GIL.
+class Fp4Arrays {
+ public:
+  virtual ~Fp4Arrays() = default;
+  // False if the array is not dense; `tensor` then has all but its data.
+  virtual bool describe(_object* array, Fp4Tensor& tensor) const = 0;
+  virtual bool on_one_device(_object* array, _object* other) const = 0;
+  // Returns a new reference to an array on the device of `like`, and sets the tensor's data.
+  virtual _object* allocate(_object* like, Fp4Tensor& tensor) const = 0;
+  virtual void* stream(_object* like) const = 0;
+};

@@ -17,6 +17,13 @@ Granularity read_granularity(const Call& call, Format format) {
   return granularity;
 }
 
+Scaling read_scaling(const Call& call, Format format) {
+  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil sampled");
+  call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil),
+               "this scaling does not go with this format");
+  return scaling;
+}
+
 int64_t group_size(const Packed& p) {
   if (p.granularity == Granularity::tensor) return p.rows * p.cols;
   return p.granularity == Granularity::channel ? p.rows : p.cols;
@@ -150,6 +157,13 @@ Operand read_operand(const Call& call, const std::string& side) {
           transposed,
           call.factors(side + "_scales", rows),
           call.integer(side + "_rough") != 0};
+}
+
+GemmArgs read_product(const Call& call) {
+  GemmArgs args{read_operand(call, "a"), read_operand(call, "b"), call.integer("depth"),
+                call.real("alpha", 1.f)};
+  args.spare_processors = int32_t(call.integer("spare_processors"));
+  return args;
 }
 
 }  // namespace fp4

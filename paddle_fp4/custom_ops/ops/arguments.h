@@ -9,9 +9,13 @@ namespace fp4 {
 // [rows, words], stands for all those that have an entry for each row.
 #define FP4_PACKED_BUFFERS \
   "codes scales tensor_scale outlier_index outlier_value bounds folded_scales records"
+#define FP4_PACKED_OPTIONS "format granularity cols capacity outlier_dtype"
+#define FP4_GEMM_OPTIONS \
+  "depth alpha dtype spare_processors a_encoding a_transposed a_rough b_encoding b_transposed b_rough"
 
 Format read_format(const Call& call);
 Granularity read_granularity(const Call& call, Format format);
+Scaling read_scaling(const Call& call, Format format);
 int64_t group_size(const Packed& packed);
 Shape scales_shape(const Packed& packed);
 
@@ -34,5 +38,7 @@ OperandOutput operand_layout(const Call& call, const Packed& packed, bool transp
 int64_t operand_scale_count(const Packed& packed, bool transpose);
 // For `side` "a": inputs a and a_scales; options a_encoding, a_transposed, a_rough and depth.
 Operand read_operand(const Call& call, const std::string& side);
+// Both operands, and the options depth, alpha and spare_processors.
+GemmArgs read_product(const Call& call);
 
 }  // namespace fp4

@@ -12,17 +12,12 @@ Dge read_dge(const Call& call, int64_t rows, int64_t cols) {
 }
 
 void gemm(Call& call) {
-  GemmArgs args{};
-  args.a = read_operand(call, "a");
-  args.b = read_operand(call, "b");
+  GemmArgs args = read_product(call);
   const int64_t rows = args.a.rows, cols = args.b.rows;
-  args.depth = call.integer("depth");
-  args.alpha = call.real("alpha", 1.f);
   args.dge = read_dge(call, rows, cols);
   args.bias = call.optional("bias", kFloats, {cols});
   args.addend = call.optional("addend", kFloats, {rows, cols});
   args.promote = call.integer("promote");
-  args.spare_processors = int32_t(call.integer("spare_processors"));
   if (call.integer("in_place")) {
     const Fp4Tensor& addend = call.input("addend", kFloats, {rows, cols});
     args.out = {addend.data, addend.dtype};
@@ -59,9 +54,10 @@ void sum(Call& call) {
 }
 
 const Op kOps[] = {
-    {"gemm", "a b a_scales b_scales bias addend dge_weight dge_scales", "out", gemm},
-    {"dge", "dge_weight dge_scales values", "out", dge},
-    {"sum", "parts bias addend", "out", sum},
+    {"gemm", "a b a_scales b_scales bias addend dge_weight dge_scales", "out",
+     FP4_GEMM_OPTIONS " promote in_place dge_by_row dge_k dge_limit", gemm},
+    {"dge", "dge_weight dge_scales values", "out", "dge_by_row dge_k dge_limit", dge},
+    {"sum", "parts bias addend", "out", "dtype", sum},
 };
 
 }  // namespace

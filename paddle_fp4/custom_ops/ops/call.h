@@ -4,38 +4,32 @@
 
 #include <initializer_list>
 #include <stdexcept>
-#include <string>
-#include <string_view>
-#include <vector>
 
-#include "api.h"
+#include "op.h"
 
 namespace fp4 {
 
-class Call;
 using Shape = std::vector<int64_t>;
-
-// A static Op registers itself. `inputs` and `outputs` are names separated by spaces.
-struct Op {
-  Op(const char* name, const char* inputs, const char* outputs, void (*body)(Call&));
-  static const Op* find(std::string_view name);
-
-  const char *name, *inputs, *outputs;
-  void (*body)(Call&);
-};
 
 class Call {
  public:
   // With no `kernels`, the call only infers.
-  Call(const Op& op, const Fp4Tensor* inputs, const char* options, Fp4Tensor* outputs, const Kernels* kernels,
-       const Context* context);
+  Call(const Op& op, const Fp4Tensor* inputs, const Options& options, Fp4Tensor* outputs,
+       const Kernels* kernels, const Context* context, bool checking)
+      : op_(op),
+        inputs_(inputs),
+        options_(options),
+        outputs_(outputs),
+        kernels_(kernels),
+        context_(context),
+        checking_(checking) {}
 
   bool inferring() const { return kernels_ == nullptr; }
   const Kernels& kernels() const { return *kernels_; }
   const Context& context() const { return *context_; }
 
   bool has(std::string_view input) const { return this->input(input).rank >= 0; }
-  const Fp4Tensor& input(std::string_view name) const;
+  const Fp4Tensor& input(std::string_view name) const { return inputs_[op_.position(op_.inputs, name)]; }
   // Checks the dtype and the shape, in which -1 is any size.
   const Fp4Tensor& input(std::string_view name, std::initializer_list<DType> dtypes,
                          const Shape& shape) const;
@@ -51,8 +45,6 @@ class Call {
     return static_cast<T*>(output(name, dtype, shape).data);
   }
 
-  // Empty for an option that is not given.
-  std::string_view text(std::string_view option) const;
   int64_t integer(std::string_view option, int64_t fallback = 0) const;
   float real(std::string_view option, float fallback) const;
   // The option's position among `names`, as an enum. The first name is the default.
@@ -65,32 +57,20 @@ class Call {
   void require(bool condition, std::string_view rule) const {
     if (!condition && checking_) fail(std::string(rule));
   }
-  [[noreturn]] void fail(const std::string& message) const;
+  [[noreturn]] void fail(const std::string& message) const { op_.fail(message); }
 
  private:
+  const Value& value(std::string_view option) const { return options_[op_.position(op_.options, option)]; }
   int position_of(std::string_view option, const char* names) const;
 
   const Op& op_;
   const Fp4Tensor* inputs_;
-  std::string_view options_;
+  const Options& options_;
   Fp4Tensor* outputs_;
   const Kernels* kernels_;
   const Context* context_;
-  bool checking_ = true;
+  const bool checking_;
 };
-
-// Turns an exception into the C interface's error message.
-template <typename Body>
-const char* error_of(Body&& body) {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
 
 inline constexpr std::initializer_list<DType> kFloats = {DType::f32, DType::bf16, DType::f16};
 

@@ -7,13 +7,6 @@
 namespace fp4 {
 namespace {
 
-Scaling read_scaling(const Call& call, Format format) {
-  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil sampled");
-  call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil),
-               "this scaling does not go with this format");
-  return scaling;
-}
-
 TensorRange read_range(Call& call) {
   TensorRange range{};
   range.amax = static_cast<const float*>(call.optional("amax", {DType::i32}, {1}).data);
@@ -172,14 +165,18 @@ void evaluate(Call& call) {
 }
 
 const Op kOps[] = {
-    {"amax", "x saved up", "amax", amax},
+    {"amax", "x saved up", "amax", "transform signs finite_only", amax},
     {"quantize", "x saved up amax history seed",
      FP4_PACKED_BUFFERS " operand operand_scales transposed_operand transposed_operand_scales next_history",
+     "transform signs format granularity scaling rounding salt margin corrects below above compensate "
+     "group_size joined with_codes operand transposed_operand",
      quantize},
-    {"expand", FP4_PACKED_BUFFERS, "out out_scales", expand},
+    {"expand", FP4_PACKED_BUFFERS, "out out_scales", FP4_PACKED_OPTIONS " expansion transpose values dtype",
+     expand},
     {"cast_transpose", "x saved up column_factors row_factors amax history",
-     "straight straight_scale transposed transposed_scale column_sums next_history", cast_transpose},
-    {"evaluate", "x saved up", "out column_sums", evaluate},
+     "straight straight_scale transposed transposed_scale column_sums next_history",
+     "transform signs format scaling margin corrects straight transposed pad sums", cast_transpose},
+    {"evaluate", "x saved up", "out column_sums", "transform signs transpose values dtype sums", evaluate},
 };
 
 }  // namespace

@@ -107,9 +107,11 @@ void block_squares(Call& call) {
 
 // Paddle wants an output of every op, so `adamw` names one that it never produces.
 const Op kOps[] = {
-    {"adamw", "weight master gradient gradient_scales factor moment1 moment1_scales moment2", "out", adamw},
-    {"pack_blocks", "values addends addend_scales", "codes scales", pack_blocks},
-    {"block_squares", "gradient gradient_scales", "out", block_squares},
+    {"adamw", "weight master gradient gradient_scales factor moment1 moment1_scales moment2", "out",
+     "beta1 beta2 step_size epsilon decay seed salt", adamw},
+    {"pack_blocks", "values addends addend_scales", "codes scales", "blocks alpha flush seed salt",
+     pack_blocks},
+    {"block_squares", "gradient gradient_scales", "out", "", block_squares},
 };
 
 }  // namespace

@@ -26,6 +26,8 @@ class CpuTransport final : public Transport {
 
   bool queues_work() const override { return false; }
   void* fork(void* stream) override { return stream; }
+  void mark(int) override {}
+  void join(void*, int) override {}
   void copy(void*, void* to, const void* from, int64_t bytes) override {
     prefer_huge_pages(to, bytes);
     memcpy(to, from, bytes);
@@ -47,6 +49,7 @@ class CpuTransport final : public Transport {
 };
 
 }  // namespace
-}  // namespace fp4::peer
 
-fp4::peer::Transport* fp4_peer_cpu_transport() { return new fp4::peer::CpuTransport; }
+Transport* cpu_transport() { return new CpuTransport; }
+
+}  // namespace fp4::peer

@@ -38,6 +38,8 @@ class CudaTransport final : public Transport {
     gpu::check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "query stream priorities");
     gpu::check(cudaStreamCreateWithPriority(&copies_, cudaStreamNonBlocking, greatest), "create a stream");
     gpu::check(cudaEventCreateWithFlags(&forked_, cudaEventDisableTiming), "create an event");
+    for (cudaEvent_t& mark : marks_)
+      gpu::check(cudaEventCreateWithFlags(&mark, cudaEventDisableTiming), "create an event");
   }
 
   void* allocate(int64_t bytes, MemoryHandle& handle) override {
@@ -72,6 +74,10 @@ class CudaTransport final : public Transport {
     gpu::check(cudaStreamWaitEvent(copies_, forked_, 0), "wait for an event");
     return copies_;
   }
+  void mark(int slot) override { gpu::check(cudaEventRecord(marks_[slot], copies_), "record an event"); }
+  void join(void* stream, int slot) override {
+    gpu::check(cudaStreamWaitEvent(cudaStream_t(stream), marks_[slot], 0), "wait for an event");
+  }
   void copy(void* stream, void* to, const void* from, int64_t bytes) override {
     gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, cudaStream_t(stream)), "copy");
   }
@@ -105,7 +111,7 @@ class CudaTransport final : public Transport {
   const ValueOperation wait_value_ = find_in_driver("cuStreamWaitValue32");
   int gpu_;
   cudaStream_t copies_;
-  cudaEvent_t forked_;
+  cudaEvent_t forked_, marks_[kSlots];
   std::map<uintptr_t, uintptr_t> regions_;  // from the host's address to the device's
 };
 

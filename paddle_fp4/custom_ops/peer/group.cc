@@ -1,10 +1,11 @@
 #include "group.h"
 
+#include <dlfcn.h>
+
 namespace fp4::peer {
 namespace {
 
 std::mutex groups_mutex;
-// Never freed: a group's watching thread runs until the process ends.
 std::vector<Group*> groups;
 
 Group& find_group(int64_t number) {
@@ -15,19 +16,65 @@ Group& find_group(int64_t number) {
   return *groups[number];
 }
 
+Transport* open_transport(const std::string& library) {
+  if (library.empty()) return cpu_transport();
+  void* opened = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = opened ? dlsym(opened, "fp4_peer_cuda_transport") : nullptr;
+  if (!entry) throw std::runtime_error(dlerror());
+  return reinterpret_cast<decltype(&fp4_peer_cuda_transport)>(entry)();
+}
+
 }  // namespace
+
+Group& Group::create(const std::string& library, int rank, int size) {
+  auto* group = new Group(rank, size, std::unique_ptr<Transport>(open_transport(library)));
+  const std::lock_guard<std::mutex> lock(groups_mutex);
+  group->number = int(groups.size());
+  return *groups.emplace_back(group);
+}
 
 Group::Group(int rank, int size, std::unique_ptr<Transport> transport)
     : ranks(rank, size, std::move(transport)) {
   for (int slot = 0; slot < kSlots; ++slot) windows.emplace_back(ranks, slot);
 }
 
+int64_t Group::bytes_sent() const {
+  int64_t bytes = 0;
+  for (const Window& window : windows) bytes += window.bytes_put();
+  return bytes;
+}
+
+int ranks_per_gemm(int ranks, double bytes, double flops) {
+  // An H100's FP8 rate and what each further GEMM cost there, and an assumed rate of copies over NVLink.
+  constexpr double kFlopRate = 1.3e15, kSecondsPerGemm = 15e-6, kByteRate = 350e9;
+  const double copy = bytes / kByteRate, product = flops / kFlopRate;
+  int best = ranks;
+  double least = 1e30;
+  for (int team = ranks; team >= 1; --team) {
+    const double gemm = team * product + kSecondsPerGemm;
+    const double seconds = std::max((team - 1) * copy + ranks / team * gemm, (ranks - 1) * copy + gemm);
+    if (ranks % team == 0 && seconds < least) best = team, least = seconds;
+  }
+  return best;
+}
+
 Operation::Operation(const Call& call)
     : size(int(call.integer("ranks"))),
-      splits(call.integer("split", 1)),
       call_(call),
       phase_(call.choice<Phase>("phase", "whole start finish")) {
   if (size < 1 || size > kMaxRanks) call.fail("ranks must be in 1..16");
+}
+
+int Operation::team_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const {
+  const int64_t split_rows = call_.integer("split_rows");
+  if (!split_rows) {
+    // 16-bit operands take twice as long.
+    const double flops = 2. * rows * gemm.b.rows * gemm.depth * size_of(gemm.b.values.dtype);
+    return ranks_per_gemm(size, double(rows * row_bytes), flops);
+  }
+  int team = 1;
+  while (team < size && (size % team || team * rows < split_rows)) ++team;
+  return team;
 }
 
 void Operation::run(int64_t window_bytes, const std::function<void()>& start,
@@ -39,7 +86,7 @@ void Operation::run(int64_t window_bytes, const std::function<void()>& start,
   call_.require(0 <= slot && slot < kSlots, "slot must be in 0..7");
   call_.require(size == ranks.size, "ranks is not the size of the group");
   call_.require(ranks.is_connected(), "the group is not connected");
-  if (ranks.failure()) throw std::runtime_error(ranks.failure());
+  if (ranks.failure()) throw Failure(ranks.failure());
   window_ = &group_->windows[slot];
   try {
     if (starts()) {
@@ -51,52 +98,12 @@ void Operation::run(int64_t window_bytes, const std::function<void()>& start,
       finish();
       window_->release(stream());
     }
-  } catch (const std::exception& error) {
+  } catch (const std::runtime_error& error) {
+    ranks.fail("Rank " + std::to_string(ranks.rank) + " of the group failed: " + error.what());
+  } catch (const std::exception& error) {  // Ctrl-C, say, which keeps its type
     ranks.record_failure("Rank " + std::to_string(ranks.rank) + " of the group failed: " + error.what());
     throw;
   }
 }
 
 }  // namespace fp4::peer
-
-using namespace fp4::peer;
-
-const char* fp4_peer_create(TransportFactory transport, int rank, int size, int* group, char* address,
-                            int address_bytes) {
-  return fp4::error_of([&] {
-    auto created = std::make_unique<Group>(rank, size, std::unique_ptr<Transport>(transport()));
-    snprintf(address, address_bytes, "%s", created->ranks.address().c_str());
-    const std::lock_guard<std::mutex> lock(groups_mutex);
-    *group = int(groups.size());
-    groups.push_back(created.release());
-  });
-}
-
-const char* fp4_peer_connect(int group, const char* addresses) {
-  return fp4::error_of([&] { find_group(group).ranks.connect(addresses); });
-}
-
-const char* fp4_peer_announce(int group, const char* call, double timeout) {
-  return fp4::error_of([&] {
-    Group& found = find_group(group);
-    found.next_call = call;
-    found.ranks.set_timeout(timeout);
-  });
-}
-
-const char* fp4_peer_drain(int group) {
-  return fp4::error_of([&] { find_group(group).ranks.transport().drain(); });
-}
-
-const char* fp4_peer_failure(int group) {
-  return fp4::error_of([&] {
-    if (const char* failure = find_group(group).ranks.failure()) throw std::runtime_error(failure);
-  });
-}
-
-const char* fp4_peer_bytes_sent(int group, int64_t* bytes) {
-  return fp4::error_of([&] {
-    *bytes = 0;
-    for (const Window& window : find_group(group).windows) *bytes += window.bytes_put();
-  });
-}

@@ -7,14 +7,26 @@
 namespace fp4::peer {
 
 struct Group {
+  // `library` holds the transport, unless it is empty. A group is never destroyed: its watching thread runs
+  // until the process ends.
+  static Group& create(const std::string& library, int rank, int size);
   Group(int rank, int size, std::unique_ptr<Transport> transport);
+  int64_t bytes_sent() const;
 
+  int number = -1;  // by which an op names it
   Ranks ranks;
   std::vector<Window> windows;
   std::string next_call;  // in the caller's words, for the ranks to compare
 };
 
-// What the three ops share: the options group, ranks, slot, split and phase.
+// On a GPU: how many ranks' rows one GEMM should take. A small GEMM leaves multiprocessors idle, and a large
+// one waits for more copies that nothing hides. `bytes` and `flops` are those of one rank's rows.
+int ranks_per_gemm(int ranks, double bytes, double flops);
+
+#define FP4_PEER_OPTIONS "group ranks slot phase split_rows"
+
+// What the three ops share. Ranks form teams of neighbours, and one GEMM takes a team's rows: at least
+// `split_rows` of them where there are so many, or with 0 as `ranks_per_gemm` says.
 //
 // phase=start queues the sends and gives no output. phase=finish, with the same inputs, gives the outputs.
 // Between the two, the copies run beside whatever else is computed. The default does both.
@@ -23,8 +35,6 @@ class Operation {
   explicit Operation(const Call& call);
 
   const int size;
-  // Whether each rank's rows get a GEMM of their own. One GEMM of few rows is faster, overlap or not.
-  const bool splits;
   bool starts() const { return phase_ != Phase::finish; }
   bool finishes() const { return phase_ != Phase::start; }
 
@@ -32,8 +42,12 @@ class Operation {
   void run(int64_t window_bytes, const std::function<void()>& start, const std::function<void()>& finish);
 
   int rank() const { return group_->ranks.rank; }
-  // The rank `steps` places after this one on the ring. Each step is a permutation, so no link is shared.
-  int after(int steps) const { return (rank() + size + steps) % size; }
+  int team_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const;
+  // Steps go through this rank's own team, then through each later one on the ring; negative steps through
+  // the earlier ones. Each step is a permutation of the ranks, so no link is shared.
+  int partner(int step, int team) const {
+    return (rank() / team * team + step / team * team + size) % size + (rank() + size + step) % team;
+  }
   Window& window() const { return *window_; }
   void* stream() const { return call_.context().stream; }
   void* fork() const { return group_->ranks.transport().fork(stream()); }
@@ -48,14 +62,3 @@ class Operation {
 };
 
 }  // namespace fp4::peer
-
-// Those that return text give null, or an error's message. A group is never destroyed.
-FP4_EXPORT const char* fp4_peer_create(fp4::peer::TransportFactory transport, int rank, int size, int* group,
-                                       char* address, int address_bytes);
-FP4_EXPORT const char* fp4_peer_connect(int group, const char* addresses);
-// Describes the operation that is about to start, and sets how long to wait for a rank.
-FP4_EXPORT const char* fp4_peer_announce(int group, const char* call, double timeout);
-FP4_EXPORT const char* fp4_peer_drain(int group);
-// What made the group unusable, if anything has.
-FP4_EXPORT const char* fp4_peer_failure(int group);
-FP4_EXPORT const char* fp4_peer_bytes_sent(int group, int64_t* bytes);

@@ -64,7 +64,8 @@ std::vector<MemoryHandle> Ranks::meet(const std::string& text, const MemoryHandl
   std::vector<MemoryHandle> handles;
   for (int other = 0; other < size; ++other) {
     const Awaited awaited{other, &board(other).meetings, meetings_};
-    wait_for_flag(*awaited.flag, awaited.value, [&] { check_on(awaited, since, "make this call"); });
+    wait_for_flag(*awaited.flag, awaited.value,
+                  [&] { check_interrupt(), check_on(awaited, since, "make this call"); });
     const Note &first = board(0).notes[turn], &note = board(other).notes[turn];
     if (note.digest != first.digest) {
       fail(
@@ -80,7 +81,8 @@ std::vector<MemoryHandle> Ranks::meet(const std::string& text, const MemoryHandl
 void Ranks::wait(void* stream, int owner, const Flag& flag, uint32_t value) {
   const Awaited awaited{owner, &flag, value};
   const auto since = Clock::now();
-  transport_->wait(stream, flag, value, [&] { check_on(awaited, since, "do its part of this call"); });
+  transport_->wait(stream, flag, value,
+                   [&] { check_interrupt(), check_on(awaited, since, "do its part of this call"); });
   if (!transport_->queues_work()) return;
   const std::lock_guard<std::mutex> lock(mutex_);
   queued_.push_back(awaited);
@@ -138,7 +140,7 @@ const char* Ranks::failure() const { return board(rank).has_failed ? board(rank)
 
 void Ranks::fail(const std::string& message) {
   record_failure(message);
-  throw std::runtime_error(message);
+  throw Failure(failure());
 }
 
 }  // namespace fp4::peer

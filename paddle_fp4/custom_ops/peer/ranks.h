@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -13,8 +14,14 @@
 namespace fp4::peer {
 
 constexpr int kMaxRanks = SumArgs::kMaxParts;
-// How many operations may be started and not yet finished.
-constexpr int kSlots = 8;
+
+// The group can't go on.
+struct Failure : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+// Called now and then while the caller's thread waits for a rank. It throws to stop the wait.
+inline void (*check_interrupt)() = [] {};
 
 struct Note {
   char text[1024];
@@ -54,6 +61,8 @@ class Ranks {
   // After a failure the group is unusable, and the other ranks stop waiting and report it too.
   void record_failure(const std::string& message);
   const char* failure() const;
+  // Records the failure, and throws the first that was recorded.
+  [[noreturn]] void fail(const std::string& message);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -63,7 +72,6 @@ class Ranks {
     uint32_t value;
   };
 
-  [[noreturn]] void fail(const std::string& message);
   void check_on(const Awaited& awaited, Clock::time_point since, const char* task);
   void watch_queued_waits();
 

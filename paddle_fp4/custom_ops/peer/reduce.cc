@@ -1,5 +1,6 @@
-// matmul_reduce_scatter: multiplies each other rank's rows and sends them during the next GEMM, this rank's
-// own last, then adds the parts in rank order. matmul_all_reduce goes on to gather those sums.
+// matmul_reduce_scatter: multiplies each other team's rows and sends them during the next GEMM, this rank's
+// own team last, then adds the parts in rank order. matmul_all_reduce goes on to gather those sums.
+// `partial` is added to this rank's product before the sum, and `bias` and `addend` after it.
 #include "arguments.h"
 #include "group.h"
 
@@ -9,16 +10,14 @@ namespace {
 class Reduction {
  public:
   Reduction(Call& call, bool gathers) : call_(call), operation_(call), gathers_(gathers) {
-    gemm_.a = read_operand(call, "a");
-    gemm_.b = read_operand(call, "b");
-    gemm_.depth = call.integer("depth");
-    gemm_.alpha = call.real("alpha", 1.f);
+    gemm_ = read_product(call);
     const DType dtype = call.float_dtype("dtype", DType::f32);
     // In float16 a part can overflow where the sum does not.
     part_dtype_ = dtype == DType::f16 ? DType::f32 : dtype;
     const int64_t rows = gemm_.a.rows, cols = gemm_.b.rows, size = operation_.size;
     call.require(gathers || rows % size == 0, "the rows of a must divide among the ranks");
     const int64_t out_rows = gathers ? rows : rows / size;
+    gemm_.addend = call.optional("partial", kFloats, {rows, cols});
     bias_ = call.optional("bias", kFloats, {cols});
     addend_ = call.optional("addend", kFloats, {out_rows, cols});
     if (operation_.finishes()) out_ = call.output("out", dtype, {out_rows, cols});
@@ -37,20 +36,27 @@ class Reduction {
   int64_t first_row(int rank) const { return gemm_.a.rows * rank / operation_.size; }
   int64_t row_count(int rank) const { return first_row(rank + 1) - first_row(rank); }
 
+  // For a matrix as wide as the product.
+  template <typename Pointer>
+  Typed<Pointer> from_row(Typed<Pointer> matrix, int64_t row) const {
+    if (matrix.data) matrix.data = (char*)matrix.data + row * gemm_.b.rows * size_of(matrix.dtype);
+    return matrix;
+  }
+
   void start() {
     Window& window = operation_.window();
     const int rank = operation_.rank();
-    const bool splits = operation_.splits && !gemm_.a.transposed;
-    if (!splits) multiply(0, gemm_.a.rows);
-    for (int step = 1; step < operation_.size; ++step) {
-      const int to = operation_.after(step);
-      if (splits) multiply(first_row(to), row_count(to));
+    const int size = operation_.size;
+    const int team = gemm_.a.transposed ? size : operation_.team_size(gemm_.a.rows / size, row_bytes_, gemm_);
+    for (int step = team; step < size + team; ++step) {
+      const int to = operation_.partner(step, team), leader = to / team * team;
+      if (step % team == 0) multiply(first_row(leader), first_row(leader + team) - first_row(leader));
+      if (to == rank) continue;
       void* copies = operation_.fork();
       window.offer(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_,
                    row_count(to) * row_bytes_);
       window.mark_sent(copies, to, 0);
     }
-    if (splits) multiply(first_row(rank), row_count(rank));
     if (gathers_) share_sum();
   }
 
@@ -66,9 +72,10 @@ class Reduction {
     SumArgs args = await_parts(copies.stream);
     args.out = {window.at(own), part_dtype_};
     call_.kernels().sum(copies, args);
-    for (int step = 0; step < operation_.size; ++step) {
-      const int to = operation_.after(step);
-      if (to != rank) window.offer(copies.stream, to, own, own, row_count(rank) * row_bytes_);
+    window.mark_own();
+    for (int step = 1; step < operation_.size; ++step) {
+      const int to = operation_.partner(step, 1);
+      window.offer(copies.stream, to, own, own, row_count(rank) * row_bytes_);
       window.mark_sent(copies.stream, to, 1);
     }
   }
@@ -77,9 +84,9 @@ class Reduction {
     if (!gathers_) return write(await_parts(operation_.stream()), 0);
     Window& window = operation_.window();
     for (int step = 0; step < operation_.size; ++step) {
-      const int from = operation_.after(-step);
+      const int from = operation_.partner(-step, 1);
       const int64_t offset = total_ + first_row(from) * row_bytes_;
-      window.await(operation_.stream(), from, 1);
+      step ? window.await(operation_.stream(), from, 1) : window.await_own(operation_.stream());
       write({row_count(from), gemm_.b.rows, {window.offered(from, offset, offset)}, 1, part_dtype_},
             first_row(from));
     }
@@ -87,12 +94,9 @@ class Reduction {
 
   // Adds the bias and the addend, into the output's rows from `first` on.
   void write(SumArgs args, int64_t first) const {
-    const int64_t skipped = first * args.cols;
     args.bias = bias_;
-    if (addend_.data)
-      args.addend = {static_cast<const char*>(addend_.data) + skipped * size_of(addend_.dtype),
-                     addend_.dtype};
-    args.out = {static_cast<char*>(out_.data) + skipped * size_of(out_.dtype), out_.dtype};
+    args.addend = from_row(addend_, first);
+    args.out = from_row(out_, first);
     call_.kernels().sum(call_.context(), args);
   }
 
@@ -113,6 +117,7 @@ class Reduction {
     a.rows = rows;
     a.values.data = static_cast<const char*>(a.values.data) + first * a.stride * size_of(a.values.dtype);
     if (a.scales.data) a.scales.data += first * a.scales.stride;
+    args.addend = from_row(args.addend, first);
     args.out = {operation_.window().at(product_ + first * row_bytes_), part_dtype_};
     call_.kernels().gemm(call_.context(), args);
   }
@@ -129,10 +134,11 @@ class Reduction {
   int64_t row_bytes_, product_, parts_[kMaxRanks], total_ = 0;
 };
 
-constexpr const char* kInputs = "a b a_scales b_scales bias addend";
+constexpr const char* kInputs = "a b a_scales b_scales partial bias addend";
+constexpr const char* kOptions = FP4_PEER_OPTIONS " " FP4_GEMM_OPTIONS;
 const Op kOps[] = {
-    {"matmul_reduce_scatter", kInputs, "out", [](Call& call) { Reduction(call, false).run(); }},
-    {"matmul_all_reduce", kInputs, "out", [](Call& call) { Reduction(call, true).run(); }},
+    {"matmul_reduce_scatter", kInputs, "out", kOptions, [](Call& call) { Reduction(call, false).run(); }},
+    {"matmul_all_reduce", kInputs, "out", kOptions, [](Call& call) { Reduction(call, true).run(); }},
 };
 
 }  // namespace

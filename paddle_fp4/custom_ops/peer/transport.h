@@ -17,6 +17,9 @@ static_assert(sizeof(Flag) == 4 && Flag::is_always_lock_free);
 
 inline bool has_reached(const Flag& flag, uint32_t value) { return int32_t(flag.load() - value) >= 0; }
 
+// How many operations may be started and not yet finished.
+constexpr int kSlots = 8;
+
 // Lets another process map an allocation.
 struct MemoryHandle {
   char bytes[64];
@@ -36,6 +39,10 @@ class Transport {
   virtual bool queues_work() const = 0;
   // Returns the stream for copies, ordered after what `stream` holds so far.
   virtual void* fork(void* stream) = 0;
+  // Orders `stream` after what the copy stream held at the last `mark` of this slot. Flags alone may deadlock
+  // two streams of one process, since CUDA does not see that one waits for the other.
+  virtual void mark(int slot) = 0;
+  virtual void join(void* stream, int slot) = 0;
   virtual void copy(void* stream, void* to, const void* from, int64_t bytes) = 0;
   virtual void signal(void* stream, Flag& flag, uint32_t value) = 0;
   // A transport that blocks calls `check` now and then, which throws if the flag will never get there.
@@ -44,10 +51,9 @@ class Transport {
   virtual void drain() = 0;
 };
 
-using TransportFactory = Transport* (*)();
+Transport* cpu_transport();
 
 }  // namespace fp4::peer
 
-FP4_EXPORT fp4::peer::Transport* fp4_peer_cpu_transport();
 // In the CUDA library. It serves the calling thread's current GPU.
 FP4_EXPORT fp4::peer::Transport* fp4_peer_cuda_transport();

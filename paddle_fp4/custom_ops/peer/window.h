@@ -38,6 +38,9 @@ class Window {
   const char* offered(int sender, int64_t to, int64_t from) const;
   void mark_sent(void* stream, int to_rank, int round);
   void await(void* stream, int from_rank, int round);
+  // As the two above, from this rank's copy stream to its own `stream`.
+  void mark_own() const { ranks_.transport().mark(slot_); }
+  void await_own(void* stream) const { ranks_.transport().join(stream, slot_); }
 
   int64_t bytes_put() const { return bytes_put_; }
 

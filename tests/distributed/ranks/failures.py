@@ -133,7 +133,7 @@ def check_peer_falls_back_on_all_ranks_and_says_why():
                 peer.PeerGroup, "connect", lambda own, all: connect(own, [f"far-{a}" for a in all])
             ),
         ),
-        ("another result", mock.patch.object(collective, "gemm", lambda *args: gemm(*args) + 1)),
+        ("another result", mock.patch.object(collective, "gemm", lambda *a, **k: gemm(*a, **k) + 1)),
     ):
         group = new_group()
         with one_fallback(words):

@@ -17,6 +17,7 @@ from paddle_fp4 import comm
 from paddle_fp4.compat import mc2
 from paddle_fp4.core import linear
 from paddle_fp4.core.meter import meter
+from paddle_fp4.ops import ops_for
 from tests.comm import mc2_stand_in
 from tests.distributed.ranks.common import (
     array,
@@ -173,17 +174,36 @@ def check_every_stop_gradient_pattern(world):
             leaves = {"dx": tensor(problem.own_x, world.dtype), "dw": layer.weight, "db": layer.bias}
             for leaf, is_wanted in zip(leaves.values(), wanted, strict=True):
                 leaf.stop_gradient = not is_wanted
-            meter.reset()
             again = mode == "recompute" and any(wanted)
-            y = recompute(layer, leaves["dx"], use_reentrant=wanted[0]) if again else layer(leaves["dx"])
+            if again:
+                y = recompute(layer, leaves["dx"], use_reentrant=wanted[0])
+            else:
+                y, kept = saved_activations(layer, leaves["dx"])
             what = f"{kind}, {name}, {mode}, gradients for x, weight and bias: {wanted}"
             assert y.stop_gradient != any(wanted), what
             if any(wanted):
                 y.backward(tensor(problem.own_grad, world.dtype))
-            assert (meter.saved_bytes > 0) == wanted[1], what
+            assert again or (kept > 0) == wanted[1], what
             assert [leaf.grad is not None for leaf in leaves.values()] == list(wanted), what
             got = {part: array(leaf.grad) for part, leaf in leaves.items() if leaf.grad is not None}
             assert_close(expected, got, 0, what)
+
+
+def saved_activations(layer, x):
+    """Return the output, and the bytes of saved matrices beyond those that are saved for no tokens."""
+
+    def run(x):
+        sizes = []
+
+        def measure(t):
+            sizes.append(t.size * t.element_size() * (t.ndim == 2))
+            return t
+
+        with paddle.autograd.saved_tensors_hooks(measure, lambda t: t):
+            return layer(x), sum(sizes)
+
+    (_, fixed), (y, total) = run(x[:0]), run(x)
+    return y, total - fixed
 
 
 def check_regathering_saves_one_shard_and_changes_nothing(world):
@@ -195,10 +215,10 @@ def check_regathering_saves_one_shard_and_changes_nothing(world):
                 layer = problem.layer(recipe)
             meter.reset()
             results.append(problem.run(layer))
-            counts.append((meter.saved_bytes, meter.gathered_bytes))
+            gathered = meter.gathered_bytes
+            counts.append((saved_activations(layer, tensor(problem.own_x, world.dtype))[1], gathered))
         assert_close(*results, 0, name)
-        # A tensor-wide scale is 4 bytes, however many rows there are.
-        assert 0 <= counts[1][0] * world.size - counts[0][0] <= 4 * world.size, name
+        assert counts[1][0] * world.size == counts[0][0] > 0, name
         assert counts[1][1] == 2 * counts[0][1], name
 
 
@@ -212,9 +232,9 @@ def check_backward_computes_while_collectives_are_in_flight(world):
     events = []
 
     def logged(name, method):
-        def start(*args):
+        def start(*args, **named):
             events.append(f"start {name}")
-            wait = method(*args)
+            wait = method(*args, **named)
             return lambda: (events.append(f"wait {name}"), wait())[1]
 
         return start
@@ -223,21 +243,32 @@ def check_backward_computes_while_collectives_are_in_flight(world):
     with regathering():
         layer = problem.layer("fp4")
     x = tensor(problem.own_x, world.dtype, grad=True)
-    y, ranks, gemm = layer(x), layer.site.plan(x).ranks, linear.gemm
-    with (
-        mock.patch.object(ranks, "all_gather", logged("gather", ranks.all_gather)),
-        mock.patch.object(ranks, "matmul_reduce_scatter", logged("dx", ranks.matmul_reduce_scatter)),
-        mock.patch.object(linear, "gemm", lambda *args, **kw: (events.append("dw"), gemm(*args, **kw))[1]),
-    ):
+    y, gemm, using = layer(x), linear.gemm, linear.Plan.on
+
+    def logging_plan(plan, ops):
+        plan = using(plan, ops)
+        plan.ranks.all_gather = logged("gather", plan.ranks.all_gather)
+        plan.ranks.matmul_reduce_scatter = logged("dx", plan.ranks.matmul_reduce_scatter)
+        return plan
+
+    def logged_gemm(*args, **named):
+        events.append(f"dw with {named['spare_processors']} spare")
+        return gemm(*args, **named)
+
+    # A replay keeps the order of its recording.
+    ops_for(x).programs.clear()
+    with mock.patch.object(linear.Plan, "on", logging_plan), mock.patch.object(linear, "gemm", logged_gemm):
         y.backward(tensor(problem.grad, world.dtype))
-    assert events == ["start gather", "start dx", "wait gather", "dw", "wait dx"]
+    spare = 0 if world.name == "peer" else 16
+    assert events == ["start gather", "start dx", "wait gather", f"dw with {spare} spare", "wait dx"]
 
 
 def check_a_gathered_value_takes_at_most_0_6_bytes(world):
     x = tensor(normal(0, 8, 4096), "bfloat16", grad=True)
     for name, limit in (("fp4", 0.6), ("mxfp4", 0.6), ("nvfp4", 0.6), ("fp8", 1.0)):
         layer = parallel_layer(world, "column_sequence", np.ones([4096, 8]), np.zeros(8), name)
-        ranks = layer.site.plan(x).ranks
+        ranks = layer.site.plan(ops_for(x), "bfloat16").ranks
+        ops_for(x).programs.clear()
         # Under MC2 this is the copy kept for backward. Its own op moves dequantized values as well.
         if world.name == "peer":
             before = ranks.group.bytes_sent

@@ -10,7 +10,7 @@ import paddle
 
 import paddle_fp4 as fp4
 from paddle_fp4 import comm
-from paddle_fp4.core.meter import meter
+from paddle_fp4.nn.memory import measure_kept
 from tests.distributed.ranks.common import array, run_checks, split_small_problems, tensor, using
 from tests.distributed.ranks.layer_parts import RECIPES, World, assert_close, assign, normal, rounding_limit
 
@@ -86,6 +86,11 @@ def check_off_equals_two_plain_linears(world):
             assert_close(run_mlp(world, mlp, sequence), expected, rounding_limit(world.dtype), what)
 
 
+def kept_beside_input(mlp):
+    x = tensor(np.ones([64, mlp.fc1.weight.shape[0]]), grad=True)
+    return measure_kept(mlp, lambda: mlp(x))[1] - (not mlp.training) * 4 * x.size
+
+
 def check_each_recipe_equals_its_unfused_layers_at_each_level(world):
     for (name, recipe), sequence in itertools.product(RECIPES.items(), (False, True)):
         activation = "swiglu" if sequence else "gelu"
@@ -94,10 +99,9 @@ def check_each_recipe_equals_its_unfused_layers_at_each_level(world):
         expected = run(world, unfused, mlp.parameters(), sequence, "float32")
         saved, results = [], []
         for level in range(3):
-            meter.reset()
             mlp = build(world, activation, sequence, recipe, regather=level == 2, checkpoint_lvl=level)
             results.append(run_mlp(world, mlp, sequence, "float32"))
-            saved.append(meter.saved_bytes)
+            saved.append(kept_beside_input(mlp))
             assert_close(results[level], results[0], 1e-6, f"{name}, level {level}, sequence={sequence}")
         # The two activations differ in the last bit, which now and then moves a value to the next code.
         # Quantization itself changes these results by 4% or more.
@@ -126,9 +130,8 @@ def check_eval_mode_keeps_nothing(world):
         expected = run_mlp(world, mlp, sequence)
         mlp.clear_gradients()
         mlp.eval()
-        meter.reset()
         assert_close(run_mlp(world, mlp, sequence), expected, 0)
-        assert meter.saved_bytes == 0
+        assert kept_beside_input(mlp) == 0
 
 
 def main():
