@@ -82,9 +82,9 @@ def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, 
         raise ConfigError(f"nproc: {error}") from None
     inputs.recipe_of(values)
     text, model = settings.get("data") or None, settings.get("model_name_or_path")
-    job = {"flags": values, "settings": settings, "nproc": nproc, "text_checksum": inputs.check_text(text)}
+    checksum = inputs.check_text(text)
     if checkpoint is not None:
-        resume.check_same_text(checkpoint, job["text_checksum"], text or "the built-in text")
+        resume.check_same_text(checkpoint, checksum, text or "the built-in text")
     if checkpoint is None or checkpoint.parent != folder.resolve():
         # A model may be given as the folder of the run that made it.
         sources = [
@@ -96,7 +96,8 @@ def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, 
         raise ConfigError(
             f"{model} is a LoRA adapter. Give its base model, or --resume the run that made it."
         )
-    return job | {"model_folder": model_folder}
+    job = {"flags": values, "settings": settings, "nproc": nproc}
+    return job | {"text_checksum": checksum, "model_folder": model_folder}
 
 
 def run(jobs: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:

@@ -30,7 +30,7 @@ def find_checkpoint(place: Path, max_steps: Any = None) -> Path:
                 f"{place} is not whole: {fault}. Pass its run's folder for the newest whole one."
             )
         return place.resolve()
-    passed_over = []
+    passed_over: list[str] = []
     for path in filter(Path.is_dir, candidates):
         fault = checkpoints.fault(path)
         if not fault and path != candidates[-1] and _died_at_the_end(path, max_steps):

@@ -33,7 +33,7 @@ def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
 
 def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]:
     model_args, data_args, args, keys = settings.parse(job["settings"])
-    options = {resume.flag_key(name): text for name in flags.FLAGS if (text := flags.text_of(name))}
+    options = {resume.flag_key(name): flags.text_of(name) for name in flags.FLAGS if flags.text_of(name)}
     keys = options | keys | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")
     label = job.get("label") or recipe
