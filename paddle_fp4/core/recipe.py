@@ -27,10 +27,12 @@ class Scheme:
 
 _FP8 = Spec("e4m3", "tensor")
 _FP8_DELAYED = replace(_FP8, delayed=True)
-# A power of two gives the same values whether a gradient is cast whole or shard by shard.
-_GRADIENT = Spec("e5m2", "tensor", "pow2")
+# A power of two, found from a sample of the rows so that the cast reads the gradient once.
+_GRADIENT = Spec("e5m2", "tensor", "sampled")
 _GRADIENT_DELAYED = Spec("e5m2", "tensor", delayed=True)
 _MSAMP = Spec("e2m1", "token", "pow2", "nearest_up")
+_MSAMP_INPUT = replace(_FP8_DELAYED, saturates=True)
+_MSAMP_GRADIENT = replace(_GRADIENT_DELAYED, saturates=True)
 _MXFP4 = Spec("mxfp4", "block", "floor")
 _NVFP4 = Spec("nvfp4", "block")
 
@@ -42,7 +44,7 @@ _SCHEMES: dict[str, tuple[Scheme, tuple[Spec, ...], tuple[Spec, ...]]] = {
         (Spec("e4m3", "channel"),),
     ),
     "fp8": (Scheme(gradient=_GRADIENT_DELAYED), (_FP8_DELAYED,), (_FP8,)),
-    "msamp": (Scheme((_MSAMP, _FP8_DELAYED), (_MSAMP, _FP8), _GRADIENT_DELAYED), (_FP8_DELAYED,), (_FP8,)),
+    "msamp": (Scheme((_MSAMP, _MSAMP_INPUT), (_MSAMP, _FP8), _MSAMP_GRADIENT), (_MSAMP_INPUT,), (_FP8,)),
     "mxfp4": (Scheme((_MXFP4,), (_MXFP4,), _GRADIENT, transpose_weight=True), (_FP8,), (_FP8,)),
     "nvfp4": (
         Scheme(

@@ -20,16 +20,15 @@ from paddle_fp4.ops.state import ExactBuffers
 
 def detach_state(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     """Take this package's buffers out of the model's state, and return those that change, by their keys."""
-    parts = dict(model.named_sublayers())
-    for name, layer in list(parts.items()):
-        if isinstance(layer, QuantizedLinear) and (state := getattr(layer, "fp4_state", None)) is not None:
-            parts |= dict(state.named_sublayers(prefix=f"{name}.fp4_state"))
     buffers: dict[str, paddle.Tensor] = {}
-    for name, part in parts.items():
-        if isinstance(part, ExactBuffers):
-            part._non_persistable_buffer_names_set.update(part._buffers)
-            if "fp4_state" in name.split("."):
-                buffers |= dict(part.named_buffers(prefix=name))
+    for name, layer in model.named_sublayers():
+        if isinstance(layer, ExactBuffers):
+            layer._non_persistable_buffer_names_set.update(layer._buffers)
+        elif isinstance(layer, QuantizedLinear):
+            ours = [key for key in layer._buffers if key.startswith(("fp4_state.", "packed_weight."))]
+            layer._non_persistable_buffer_names_set.update(ours)
+            if layer.fp4_state is not None:
+                buffers |= dict(layer.fp4_state.named_buffers(prefix=f"{name}.fp4_state"))
     return buffers
 
 

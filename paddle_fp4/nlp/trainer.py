@@ -15,6 +15,7 @@ from paddle_fp4.nlp import checkpoint, config, optimizer, record
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.library import Callback, logger
 from paddle_fp4.nlp.monitor import FP4Monitor
+from paddle_fp4.nlp.reuse import reuse_within_steps
 from paddle_fp4.nlp.schedule import RecipeSwitch
 from paddle_fp4.nn.names import from_every_stage
 from paddle_fp4.nn.report import Report
@@ -52,6 +53,8 @@ def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
         trainer.add_callback(RecipeSwitch(trainer.model, report, settings))
     if settings.freeze:
         _freeze(trainer.model)
+    if settings.reuse_weights:
+        reuse_within_steps(trainer)
     checkpoint.separate_state(trainer)
     record.write_on_save(trainer)
     trainer.add_callback(_ReferenceNote(trainer))

@@ -14,10 +14,13 @@ from paddle.nn import Layer
 
 from paddle_fp4 import comm
 from paddle_fp4.core import settings
+from paddle_fp4.core.formats import check_switch
+from paddle_fp4.core.mlp import check_level
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.selection import HEAD, Choice, Selection
 from paddle_fp4.core.tensor import dtype_name
+from paddle_fp4.nn import fuse as fusion
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import from_every_stage, usual_names
@@ -48,17 +51,24 @@ def convert(
     keep_first: int = 0,
     keep_last: int = 0,
     overrides: Mapping[str, Recipe | str] | None = None,
+    fuse: bool = True,
+    mlp_checkpoint: int = 0,
 ) -> Report:
     """Change each linear's class. Its parameters, hooks and state keys stay.
 
     A pattern in `skip` or `overrides` is a glob that matches whole parts of a layer's dotted name, such as
-    "lm_head", "layers.0" or "*_proj". `keep_first` and `keep_last` leave that many blocks unquantized. The
-    flags add their patterns, and set what is left at its default here.
+    "lm_head", "layers.0" or "*_proj". `keep_first` and `keep_last` leave that many blocks unquantized. `fuse`
+    runs the linears of known attention and MLP layers together. The flags add their patterns, and set what is
+    left at its default here.
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model is a {type(model).__name__}. It must be a paddle.nn.Layer.")
+    check_switch("fuse", fuse)
+    check_level(mlp_checkpoint, "mlp_checkpoint")
+    flags = settings.current()
+    fuse, mlp_checkpoint = fuse and flags.fuse, mlp_checkpoint or flags.mlp_checkpoint
     selection = Selection(resolve(recipe), _patterns(skip), keep_first, keep_last, _overrides(overrides))
-    selection, backend = selection.with_settings(settings.current()), comm.resolve_backend(backend)
+    selection, backend = selection.with_settings(flags), comm.resolve_backend(backend)
 
     names = usual_names(model)
     linears = [
@@ -67,10 +77,16 @@ def convert(
         if (target := _target(layer)) is not None
     ]
     choices, warnings = _choose(model, selection, [name for name, _, _ in linears], list(names.values()))
+    entries = [_apply(name, layer, target, choices[name], backend) for name, layer, target in linears]
+    fusion.unfuse(model)
+    fusions = fusion.fuse(model, mlp_checkpoint) if fuse else []
+    # A pipeline stage that converts nothing has no MLP to speak of.
+    converts = any(entry.converted for entry in entries)
+    if mlp_checkpoint and converts and not any(part.kind == "MLP" and not part.reason for part in fusions):
+        warnings.append(f"mlp_checkpoint={mlp_checkpoint} has no effect: no MLP is fused.")
     for warning in warnings:
         _log.warning("%s", warning)
-    entries = [_apply(name, layer, target, choices[name], backend) for name, layer, target in linears]
-    return Report(selection.recipe, tuple(entries), tuple(warnings))
+    return Report(selection.recipe, tuple(entries), tuple(warnings), tuple(fusions))
 
 
 def _patterns(skip: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -105,7 +121,7 @@ def _choose(
 
 def _apply(name: str, layer: Any, target: type[QuantizedLinear] | str, choice: Choice, backend: str) -> Entry:
     kind, reason, ours = type(layer).__name__, choice.reason, isinstance(layer, QuantizedLinear)
-    if "packed_weight" in layer._sub_layers and layer.recipe != choice.recipe:
+    if ours and layer.packed_weight is not None and layer.recipe != choice.recipe:
         reason = f"is frozen under {layer.recipe.name}"
     elif choice.kept and ours:
         layer.configure("off", backend)

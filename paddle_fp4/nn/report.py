@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from paddle_fp4.core.recipe import Recipe, describe
+from paddle_fp4.nn.fuse import Fusion
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Report:
     recipe: Recipe
     entries: tuple[Entry, ...]
     warnings: tuple[str, ...] = ()
+    fusions: tuple[Fusion, ...] = ()
 
     @property
     def converted(self) -> list[str]:
@@ -33,7 +35,17 @@ class Report:
     def __str__(self) -> str:
         entries = sorted(self.entries, key=lambda entry: (entry.converted, entry.override is None))
         title = f"Converted {len(self.converted)} of {len(entries)} linear layers to {describe(self.recipe)}:"
-        return "\n".join([title, *_table((entry.name, entry.kind, _fate(entry)) for entry in entries)])
+        lines = [title, *_table((entry.name, entry.kind, _fate(entry)) for entry in entries)]
+        if self.fusions:
+            fusions = sorted(self.fusions, key=lambda part: not part.reason)
+            lines.append(
+                f"Fused {sum(not part.reason for part in fusions)} of {len(fusions)} groups of linears:"
+            )
+            lines += _table(
+                (part.name, part.kind, f"not fused: {part.reason}" if part.reason else "fused")
+                for part in fusions
+            )
+        return "\n".join(lines)
 
 
 def _fate(entry: Entry) -> str:

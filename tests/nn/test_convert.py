@@ -82,6 +82,8 @@ def test_bad_arguments_change_nothing():
         ({"overrides": ["first"]}, "overrides="),
         ({"overrides": {"first": None}}, "overrides="),
         ({"overrides": {"named": "fp5"}}, "recipe='fp5'"),
+        ({"fuse": "no"}, "fuse='no'"),
+        ({"mlp_checkpoint": 3}, "mlp_checkpoint=3"),
         ({"backend": "x"}, "backend='x'"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

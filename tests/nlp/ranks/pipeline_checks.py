@@ -2,19 +2,23 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import paddle
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 from paddlenlp.peft import LoRAConfig, LoRAModel
 
 import paddle_fp4 as fp4
+from paddle_fp4.core import passes
 from paddle_fp4.nlp import config
 from paddle_fp4.nn import QuantizedLinear
 from tests.nlp.ranks import runs
 
 folder = Path(sys.argv[1])
 fp4.enable_cpu_fleet()
-args = runs.arguments(folder, pipeline_parallel_degree=2, gradient_accumulation_steps=2, max_steps=20)
+args = runs.arguments(
+    folder, pipeline_parallel_degree=2, gradient_accumulation_steps=2, max_steps=20, recompute=True
+)
 
 
 def from_both(value):
@@ -42,6 +46,7 @@ def check_each_key_selects_the_same_layers():
         ({"fp4_keep_first": 3}, {}, 7),
         ({"fp4_overrides": {"layers.3.*.down_proj": "mxfp4", "layers.1": "off"}}, {}, 28),
         ({"fp4_skip": "layer.3", "fp4_overrides": {"down_prj": "off"}}, {}, 28),
+        ({"fp4_fuse": 0}, {}, 28),
         (everything, {"virtual_pp_degree": 2}, 18),
         (everything, {"tie_word_embeddings": True}, 18),
         (everything, {"lora": True}, 18),
@@ -56,6 +61,7 @@ def check_each_key_selects_the_same_layers():
         assert first[0] | second[0] == recipes_by_key(whole), (keys, options)
         assert len(expected.converted) == count, keys
         assert set(first[1] + second[1]) == set(expected.entries), keys
+        assert set(sum(from_both(report.fusions), ())) == set(expected.fusions), keys
         assert report.warnings == expected.warnings and len(report.warnings) == 2 * ("down_prj" in str(keys))
 
 
@@ -71,6 +77,18 @@ def check_one_stage_can_convert_by_itself():
     stage = runs.llama(2, stages=True)
     if paddle.distributed.get_rank() == 1:
         assert fp4.convert(stage).converted[0] == "llama.layers.1.self_attn.q_proj"
+
+
+def check_reusing_weights_changes_no_loss():
+    def train(**keys):
+        with mock.patch.object(passes, "prepare", wraps=passes.prepare) as prepare:
+            switch = {"fp4_recipe": "fp4", "fp4_switch_step": 10, "fp4_switch_recipe": "fp8"}
+            return runs.Run(lambda: runs.llama(2, stages=True, recompute=True), args, switch | keys), prepare
+
+    (reused, prepared), (plain, unprepared) = train(), train(fp4_reuse_weights=0)
+    assert (prepared.call_count, unprepared.call_count) == (20 * 7, 0)
+    assert len(plain.losses) == 20 and reused.losses == plain.losses and reused.same_weights(plain)
+    assert plain.losses[20] != plain.losses[1]
 
 
 runs.run_checks(globals(), sys.argv[2:])

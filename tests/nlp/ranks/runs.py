@@ -41,12 +41,12 @@ def recipes(model):
 class Run(TrainerCallback):
     """Trains at once, and keeps each step's loss and the recipes that it ran under."""
 
-    def __init__(self, build, args, keys, resume=None):
+    def __init__(self, build, args, keys, resume=None, trainer=Trainer):
         self.losses, self.recipes = {}, {}
         # Checkpoints hold the optimizer's state by parameter name, so every run names them from zero.
         with config.exported(keys), paddle.utils.unique_name.guard():
             paddle.seed(0)
-            self.trainer = Trainer(build(), args=args, train_dataset=SAMPLES, callbacks=[self])
+            self.trainer = trainer(build(), args=args, train_dataset=SAMPLES, callbacks=[self])
             self.report = prepare(self.trainer)
             self.trainer.train(resume and str(resume))
 

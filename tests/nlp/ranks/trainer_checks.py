@@ -14,6 +14,7 @@ import pytest
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.peft.lora import lora_layers
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments
+from paddlenlp.trainer.trainer_utils import ShardingOption
 from paddlenlp.transformers import (
     LlamaConfig,
     LlamaForCausalLM,
@@ -26,6 +27,8 @@ from paddlenlp.utils.log import logger
 import paddle_fp4 as fp4
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
+from paddle_fp4.nn import reuse
+from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.optim import AdamW
 from tests.nlp.ranks import runs
 
@@ -253,6 +256,66 @@ def check_a_switch_of_recipe_is_exact_across_a_resume():
     assert ending.recipes == {1: before, 2: before, 3: before, 4: ["off"] * 6}
     with config.exported(keys | {"fp4_freeze": 1}), pytest.raises(ValueError, match="not go with fp4_freeze"):
         prepare(new_trainer(r=2))
+
+
+def check_no_weight_is_reused_after_it_may_have_changed():
+    class SteppingInside(Trainer):
+        def training_step(self, model, inputs):
+            loss = super().training_step(model, inputs)
+            self.optimizer.step()
+            return loss
+
+    class Failing(Trainer):
+        def training_step(self, model, inputs):
+            super().training_step(model, inputs)
+            raise KeyboardInterrupt
+
+    args = runs.arguments(folder, tensor_parallel_degree=2, max_steps=2, gradient_accumulation_steps=2)
+    for trainer in (Trainer, SteppingInside):
+        reused, plain = (
+            runs.Run(sharded_llama, args, {"fp4_recipe": "fp4", "fp4_reuse_weights": on}, trainer=trainer)
+            for on in (1, 0)
+        )
+        assert reused.losses == plain.losses and reused.same_weights(plain), trainer
+    with pytest.raises(KeyboardInterrupt):
+        runs.Run(sharded_llama, args, {"fp4_recipe": "fp4"}, trainer=Failing)
+    assert not reuse._scopes
+
+
+def check_stage_3_reuses_no_weight():
+    for sharding, scopes in (([], 1), ([ShardingOption.FULL_SHARD], 0)):
+        trainer = new_trainer()
+        with config.exported({"fp4_recipe": "fp4"}), mock.patch.object(trainer.args, "sharding", sharding):
+            prepare(trainer)
+        trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
+        assert len(reuse._scopes) == scopes
+        trainer.callback_handler.on_step_end(trainer.args, trainer.state, trainer.control)
+
+
+def check_the_keys_for_fusion():
+    def kept(keys, **options):
+        model = sharded_llama(2)
+        with config.exported(keys):
+            report = fp4.convert(model, **options)
+        return report, measure_kept(model, lambda: model(paddle.to_tensor(runs.TOKENS[:2, :-1])))[1]
+
+    (fused, level_0), (plain, unfused) = kept({}), kept({"fp4_fuse": 0, "fp4_mlp_checkpoint": 1})
+    assert kept({"fp4_mlp_checkpoint": 2})[1] == kept({}, mlp_checkpoint=2)[1] < level_0 < unfused
+    assert kept({}, fuse=False)[1] == unfused and "Fused 4 of 4 groups" in str(fused)
+    assert not plain.fusions and plain.warnings == ("mlp_checkpoint=1 has no effect: no MLP is fused.",)
+    lines = str(kept({"fp4_overrides": "down_proj=fp8"})[0]).splitlines()
+    assert lines[-2].split() == "2 x llama.layers.{0-1}.mlp MLP not fused: their recipes differ".split()
+
+
+def check_the_monitor_changes_no_weight():
+    args = runs.arguments(folder, tensor_parallel_degree=2, max_steps=3)
+    for recipe in ("fp4", "fp8", "nvfp4"):
+        watched, plain = (
+            runs.Run(sharded_llama, args, {"fp4_recipe": recipe, "fp4_monitor": n}) for n in (2, 0)
+        )
+        assert watched.same_weights(plain), recipe
+    paddle.distributed.barrier()
+    assert len((folder / "fp4_monitor.jsonl").read_text().splitlines()) == 3 * 7
 
 
 runs.run_checks(globals(), only)
