@@ -1,9 +1,6 @@
-"""What the portable path would ask of an Ascend NPU, read from Paddle's log of the kernels that it picks."""
+"""The portable path as an Ascend NPU would run it: no stride kernels, and nothing through the host."""
 
-import re
-from collections import Counter
-from contextlib import ExitStack
-from unittest import mock
+from pathlib import Path
 
 import paddle
 import pytest
@@ -11,89 +8,16 @@ from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
 from paddle_fp4.ops.portable import PortableOps
+from tests.launcher import launch
+from tests.npu import count_kernels, on_the_host, step_of
 from tests.tensors import RECIPES, array, normal, stride_kernels, tensor
-
-HALVES, INTEGERS = {"float16", "bfloat16"}, {"int32", "int64"}
-WIDE = {"float32", *HALVES, *INTEGERS}
-ALL = {*WIDE, "bool", "uint8", "int16"}
-# Registered in PaddleCustomDevice's backends/npu/kernels, or by Paddle for every device. This is a part of
-# them. Any other kernel runs on the host, in silence.
-NPU_KERNELS = {
-    name: dtypes
-    for names, dtypes in {
-        "cast reshape unsqueeze view_dtype": ALL,
-        "flatten": ALL - {"bool", "bfloat16"},
-        "squeeze": ALL - {"int16"},
-        "transpose": {*WIDE, "uint8"},
-        "slice greater_equal greater_than less_equal less_than": ALL - {"uint8"},
-        "assign concat expand full full_like max": {*WIDE, "bool"},
-        "add multiply scale where": WIDE,
-        "arange divide floor_divide index_select maximum minimum subtract topk": WIDE - {"bfloat16"},
-        "sum": {"bool", "float16", "float32", *INTEGERS},
-        "bitwise_and bitwise_or bitwise_xor": {"bool", "uint8", "int16", *INTEGERS},
-        "matmul pow sigmoid": {"float32", *HALVES},
-        "abs floor": {"float32", "float16"},
-        "scatter_nd_add": {"float32", "float16", "int32"},
-    }.items()
-    for name in names.split()
-}
-TRANSFERS = [
-    "numpy",
-    "item",
-    "tolist",
-    "cpu",
-    "_copy_to",
-    "__array__",
-    "__bool__",
-    "__float__",
-    "__index__",
-    "__int__",
-]
 
 
 @pytest.fixture
-def kernels_of(capfd, monkeypatch):
-    """Counts the (kernel, dtype) pairs of a function's second call. An upload or a read fails."""
+def kernels_of(monkeypatch):
     monkeypatch.setenv("PADDLE_FP4_KERNELS", "portable")
-
-    def count(call):
-        call()
-        capfd.readouterr()
-        with ExitStack() as stack:
-            stack.enter_context(
-                mock.patch.object(paddle, "to_tensor", side_effect=AssertionError("an upload"))
-            )
-            for name in TRANSFERS:
-                stack.enter_context(mock.patch.object(paddle.Tensor, name, side_effect=AssertionError(name)))
-            stack.callback(paddle.base.core.set_vlog_level, 0)
-            paddle.base.core.set_vlog_level(6)
-            call()
-        log = capfd.readouterr().err
-        return Counter(re.findall(r"\] (\w+?)(?:_out)?_? API kernel key: \[\w+, [\w()]+, (\w+)\]", log))
-
     with stride_kernels(False):
-        yield count
-
-
-def on_the_host(kernels):
-    assert kernels, "Paddle's log named no kernel"
-    return {(name, dtype) for name, dtype in kernels if dtype not in NPU_KERNELS.get(name, ())}
-
-
-def step_of(layer, rows, cols, dtype):
-    """Return a function that runs forward and backward, and gives the output and the gradients."""
-    layer.to(dtype=dtype)
-    x = tensor(normal(rows, cols), dtype, grad=True)
-    grad = tensor(normal(*layer(x).shape, seed=1), dtype)
-
-    def step():
-        for leaf in (x, *layer.parameters()):
-            leaf.clear_gradient(False)
-        y = layer(x)
-        paddle.autograd.backward([y], [grad])
-        return y, x.grad, *(parameter.grad for parameter in layer.parameters())
-
-    return step
+        yield count_kernels
 
 
 def test_the_log_shows_what_would_run_on_the_host(kernels_of):
@@ -152,3 +76,20 @@ def test_a_step_without_stride_kernels_gives_the_same_results(kernels, recipe):
         found = results()
     for x, expected in zip(found, results(), strict=True):
         assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "off"])
+def test_a_frozen_layer_works_without_stride_kernels(kernels, recipe):
+    layer, x = fp4.Linear(201, 19, recipe=recipe).eval(), tensor(normal(21, 201))
+    expected = array(layer(x))
+    layer.weight.stop_gradient = True
+    with stride_kernels(False):
+        fp4.freeze(layer)
+        assert_array_equal(array(layer(x)), expected)
+
+
+@pytest.mark.parametrize("recipes", [["fp4"]], ids=" ".join)
+def test_two_ranks_gather(recipes):
+    script = Path(__file__).parent / "ranks" / "npu_gather.py"
+    result = launch(script, *recipes, nproc=2, env={"FLAGS_use_stride_kernel": "0"})
+    assert all("all checks passed" in log for log in result.rank_logs), result.describe()
