@@ -1,6 +1,6 @@
 """Time forward and backward on the CPU, beside Paddle's own layers in float32, and print Markdown tables.
 
-Usage: python scripts/bench_cpu.py [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
+Usage: python scripts/bench_cpu.py [SECTION ...] [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import paddle
 from paddle.nn import functional
 
 import paddle_fp4 as fp4
-from paddle_fp4.core.meter import meter
+from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.ops import describe
 
 TOKENS, WIDTH, HIDDEN = 1024, 1024, 2816
@@ -23,11 +24,14 @@ RECIPES = ("off", "fp8", "fp4", "msamp", "mxfp4", "nvfp4")
 Forward = Callable[[paddle.Tensor], paddle.Tensor]
 
 
-def median_milliseconds(forwards: dict[str, Forward], x: paddle.Tensor, repeats: int) -> dict[str, float]:
+def median_milliseconds(
+    forwards: dict[str, Forward], inputs: list[paddle.Tensor], repeats: int
+) -> dict[str, float]:
     """Take turns, so that a change in the machine's speed falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in forwards}
-    grad = paddle.randn(next(iter(forwards.values()))(x).shape)
-    for _ in range(repeats + 1):
+    grads = [paddle.randn(next(iter(forwards.values()))(x).shape) for x in inputs]
+    for turn in range(repeats + 1):
+        x, grad = inputs[turn % len(inputs)], grads[turn % len(inputs)]
         for name, forward in forwards.items():
             start = time.perf_counter()
             paddle.autograd.backward([forward(x)], [grad])
@@ -50,7 +54,7 @@ def linears(x: paddle.Tensor, repeats: int) -> None:
     errors = {
         name: error(layer(x), stock(x), 1e-5 if name == "off" else 0.3) for name, layer in layers.items()
     }
-    times = median_milliseconds({"stock": stock, **layers}, x, repeats)
+    times = median_milliseconds({"stock": stock, **layers}, [x], repeats)
     print("| linear | ms | speed over `nn.Linear` | speed over `off` | output error |")
     print("| --- | --- | --- | --- | --- |")
     print(f"| `nn.Linear` | {times['stock']:.0f} | 1 | | |")
@@ -69,41 +73,49 @@ def mlps(x: paddle.Tensor, repeats: int) -> None:
             mlp = fp4.MLP(WIDTH, HIDDEN, activation=name, recipe=recipe)
             unfused = lambda x, mlp=mlp, activation=activation: mlp.fc2(activation(mlp.fc1(x)))  # noqa: E731
             error(mlp(x), unfused(x), 0.01)
-            times = median_milliseconds({"fused": mlp, "unfused": unfused}, x, repeats)
+            times = median_milliseconds({"fused": mlp, "unfused": unfused}, [x], repeats)
             saved = []
             for mlp.checkpoint_lvl in range(3):
-                meter.reset()
-                mlp(x)
-                saved.append(f"{meter.saved_bytes / 1e6:.1f}")
+                saved.append(f"{measure_kept(mlp, partial(mlp, x))[1] / 1e6:.1f}")
             cells = f"{times['fused']:.0f} | {times['unfused']:.0f} | {times['unfused'] / times['fused']:.2f}"
             print(f"| {name}, `{recipe}` | {cells} | {', '.join(saved)} |")
 
 
-def call_cost() -> None:
+def host(_: paddle.Tensor, repeats: int) -> None:
     """At two tokens only the host's work is left, which a GPU would wait for too."""
-    x = paddle.randn([2, 128])
-    x.stop_gradient = False
-    times = median_milliseconds(
-        {"stock": paddle.nn.Linear(128, 16), "fp4": fp4.Linear(128, 16, recipe="fp4")}, x, 999
+    makers = {"`nn.Linear`": paddle.nn.Linear}
+    makers |= {f"`{name}`": partial(fp4.Linear, recipe=name) for name in ("off", "fp8", "fp4")}
+    chains = {name: paddle.nn.Sequential(*(make(16, 16) for _ in range(16))) for name, make in makers.items()}
+    print("| 16 linears of 16 x 16 | us each, 2 tokens | over `nn.Linear` | with 1 to 64 tokens in turn |")
+    print("| --- | --- | --- | --- |")
+    x = paddle.randn([64, 16])
+    same = median_milliseconds(chains, [x[:2].detach().requires_grad_()], 30 * repeats)
+    varied = median_milliseconds(
+        chains, [x[:n].detach().requires_grad_() for n in range(1, 65)], 30 * repeats
     )
-    print(f"At 2 x 128 x 16: `fp4` {times['fp4']:.2f} ms, `nn.Linear` {times['stock']:.2f} ms.")
+    for name in chains:
+        ratios = (f"{times[name] / times['`nn.Linear`']:.1f}" for times in (same, varied))
+        print(f"| {name} | {1e3 * same[name] / 16:.0f} | {' | '.join(ratios)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
-    repeats = parser.parse_args().repeats
+    sections = {section.__name__: section for section in (linears, mlps, host)}
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(sections)}")
+    repeats = arguments.repeats
     paddle.set_device("cpu")
     paddle.seed(0)
     x = paddle.randn([TOKENS, WIDTH])
     x.stop_gradient = False
     threads = os.environ["OMP_NUM_THREADS"]  # Paddle sets it if it is unset
-    print(f"{TOKENS} x {WIDTH} x {HIDDEN}; {describe()[0][1]}; threads: {threads}; median of {repeats}\n")
-    linears(x, repeats)
-    print()
-    mlps(x, repeats)
-    print()
-    call_cost()
+    print(f"{TOKENS} x {WIDTH} x {HIDDEN}; {describe()[0][1]}; threads: {threads}; median of {repeats}")
+    for name in arguments.sections or sections:
+        print()
+        sections[name](x, repeats)
 
 
 if __name__ == "__main__":

@@ -81,13 +81,14 @@ def forward(
         return y, Arguments(x, weights, biases, before)
     requantize = plan.checkpoint_lvl >= 1 and needs[-1].weight
     uses_hidden = needs[-1].input or requantize
-    recompute, lean = plan.checkpoint_lvl == 2 and uses_hidden, plan.checkpoint_lvl == 2
+    recompute = plan.checkpoint_lvl == 2 and uses_hidden
+    # An MLP has most of a model's weights, so they are saved packed, at the price of a short pass each.
     *firsts, last = map(Projection, weights, biases, needs)
     hidden, first = linear.forward_shared(
-        plan.first, Source(x), firsts, histories[0], lean=lean, again=recompute
+        plan.first, Source(x), firsts, histories[0], lean=True, again=recompute
     )
     (y,), second = linear.forward_shared(
-        plan.second, activated(plan.activation, hidden), [last], histories[1], lean=lean
+        plan.second, activated(plan.activation, hidden), [last], histories[1], lean=True
     )
     return y, Saved(
         first=first,

@@ -1,55 +1,62 @@
 """Keeps a SwiGLU `fc1` right when a sharded checkpoint is loaded under another tensor-parallel degree.
 
-Each rank's shard is its gate and then its up projection, so the saved whole depends on the degree that saved
-it. That degree is saved beside it. Paddle tells a layer nothing of a load, so the columns are put in order at
-the next use.
+Each rank's shard is its gate and then its up projection, so the order of the saved columns depends on the
+degree that saved them. Only the checkpoint's metadata tells that degree, and Paddle tells a layer nothing of a
+load. So the weight's entry notes it as the loader reads the entry, and the columns are put in order at the
+layer's next use.
 """
 
 from __future__ import annotations
 
+import inspect
 import logging
 from typing import Any
 
 import numpy as np
-import paddle
+from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 
 from paddle_fp4 import comm
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.ops.amp import exact_ops
 
-KEY = "gate_degree"
+
+class NotingEntry(ShardedWeight):
+    """Sets `mlp._loaded_degree` when Paddle's loader is about to fill it."""
+
+    def __init__(self, entry: ShardedWeight, mlp: Any) -> None:
+        vars(self).update(vars(entry), mlp=mlp)
+
+    @property
+    def local_tensor(self) -> Any:
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code.co_name != "load_state_dict_impl":
+            frame = frame.f_back
+        if frame is not None and (metadata := frame.f_locals.get("metadata")) is not None:
+            for key, entry in frame.f_locals["flat_state_dict"].items():
+                if entry is self and key in metadata.state_dict_metadata:
+                    shards = metadata.state_dict_metadata[key]
+                    self.mlp._loaded_degree = self.global_shape[1] // shards[0].local_shape[1]
+        return vars(self)["local_tensor"]
+
+    @local_tensor.setter
+    def local_tensor(self, tensor: Any) -> None:
+        vars(self)["local_tensor"] = tensor
 
 
-class GateLayout:
-    def __init__(self, layer: QuantizedLinear) -> None:
-        self.layer = layer
-        self.degree = paddle.to_tensor([layer.site.ranks], "int64", paddle.CPUPlace())
-
-    def sharded_entry(self, prefix: str) -> dict[str, Any]:
-        from paddle.distributed.flex_checkpoint.dcp.sharded_weight import build_sharded_state_dict
-
-        return build_sharded_state_dict({KEY: self.degree}, prefix=prefix)
-
-    def settle(self) -> None:
-        """After a load from another degree this is a collective."""
-        site, saved = self.layer.site, int(self.degree.item())
-        if saved == site.ranks:
-            return
-        if self.layer.packed_weight is not None:
-            raise ValueError(
-                f"This frozen MLP was saved under {saved} tensor-parallel ranks. Load it under as many."
-            )
-        width = self.layer.weight.shape[1] * site.ranks
-        gate_then_up = np.arange(width).reshape(saved, 2, -1).swapaxes(0, 1)
-        own = gate_then_up.reshape(2, site.ranks, -1)[:, 0 if site.group is None else site.group.rank]
-        with exact_ops():
-            for parameter in self.layer.parameters():
-                whole = parameter if site.group is None else comm.gather_last_axis(parameter, site.group)
-                parameter.set_value(whole.numpy()[..., own.ravel()])
-        self.degree.set_value(np.array([site.ranks]))
-        logging.getLogger("paddle_fp4").warning(
-            "paddle_fp4: a SwiGLU MLP saved under %d tensor-parallel ranks was reordered for %d. "
-            "Optimizer state for its fc1 is not reordered: start that afresh.",
-            saved,
-            site.ranks,
-        )
+def reorder(layer: QuantizedLinear, saved: int) -> None:
+    """Take columns in the order of `saved` ranks. On several ranks this is a collective."""
+    site = layer.site
+    if saved == site.ranks:
+        return
+    gate_then_up = np.arange(layer.weight.shape[1] * site.ranks).reshape(saved, 2, -1).swapaxes(0, 1)
+    own = gate_then_up.reshape(2, site.ranks, -1)[:, 0 if site.group is None else site.group.rank].ravel()
+    with exact_ops():
+        for parameter in layer.parameters():
+            whole = parameter if site.group is None else comm.gather_last_axis(parameter, site.group)
+            parameter.set_value(whole.numpy()[..., own])
+    logging.getLogger("paddle_fp4").warning(
+        "paddle_fp4: a SwiGLU MLP saved under %d tensor-parallel ranks was reordered for %d. "
+        "Optimizer state for its fc1 is not reordered: start that afresh.",
+        saved,
+        site.ranks,
+    )

@@ -12,7 +12,6 @@ from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.blocks import run_mlp
-from paddle_fp4.nn.gate_layout import GateLayout
 
 
 class MLP(paddle.nn.Layer):
@@ -23,7 +22,7 @@ class MLP(paddle.nn.Layer):
     activation in backward, and 2 the first GEMM too.
     """
 
-    _gate_layout: GateLayout | None = None  # once a sharded state dict has been made
+    _loaded_degree: int | None = None  # of a sharded checkpoint whose columns are not in order yet
 
     def __init__(
         self,
@@ -72,19 +71,25 @@ class MLP(paddle.nn.Layer):
         return tuple(outputs) if self.return_residual else outputs[0]
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
-        state = super().sharded_state_dict(structured_name_prefix)
-        if self.activation != "swiglu":
-            return state
-        self._gate_layout = self._gate_layout or GateLayout(self.fc1)
-        return state | self._gate_layout.sharded_entry(structured_name_prefix)
+        # Paddle's first 3.x releases have no sharded state dicts.
+        from paddle_fp4.nn.gate_layout import NotingEntry
+
+        self._settle()
+        state, key = super().sharded_state_dict(structured_name_prefix), f"{structured_name_prefix}fc1.weight"
+        if self.activation == "swiglu" and key in state:
+            state[key] = NotingEntry(state[key], self)
+        return state
 
     def _state_dict_impl(self, *args: Any, **named: Any) -> Any:
         self._settle()
         return super()._state_dict_impl(*args, **named)
 
     def _settle(self) -> None:
-        if self._gate_layout is not None:
-            self._gate_layout.settle()
+        if (degree := self._loaded_degree) is not None:
+            from paddle_fp4.nn.gate_layout import reorder
+
+            self._loaded_degree = None
+            reorder(self.fc1, degree)
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}, checkpoint_lvl={self.checkpoint_lvl}"

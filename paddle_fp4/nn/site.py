@@ -42,11 +42,13 @@ class ScalingState(paddle.nn.Layer):
         self.gradient = DelayedScaler(gradient.format) if gradient and gradient.delayed else None
         start = None if replica_name is None else zlib.crc32(replica_name.encode()) // 2
         self.seed = RoundingSeed(start) if gradient and gradient.rounding == "stochastic" else None
+        # Paddle finds a sublayer only after the usual lookup has failed, which is slow at every call.
+        vars(self).update(self._sub_layers)
 
     def for_gradient(self) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
         """Return the gradient's history and a fresh seed."""
         scaler, seed = self.gradient, self.seed
-        return None if scaler is None else scaler.amax_bits, None if seed is None else seed.take()
+        return None if scaler is None else scaler._buffers["amax_bits"], None if seed is None else seed.take()
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ class _Function(paddle.autograd.PyLayer):
         form, tensors = saved if step.saves_bundle else bundle(saved)
         # Paddle wants a gradient for each argument that is a tensor, and for no other.
         positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
-        ctx.notes = step, form, positions, [tensor.inplace_version for tensor in tensors]
+        ctx.notes = step, form, positions, [tensor._inplace_version() for tensor in tensors]
         # Only what Paddle keeps is freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
@@ -63,7 +63,7 @@ class _Function(paddle.autograd.PyLayer):
         step, form, positions, versions = ctx.notes
         saved: Bundle = form, tuple(ctx.saved_tensor())
         for tensor, version in zip(saved[1], versions, strict=True):
-            if tensor.inplace_version > version:
+            if tensor._inplace_version() > version:
                 raise RuntimeError(
                     f"A tensor of shape {list(tensor.shape)} that a paddle_fp4 layer needs for backward "
                     "(an input, a weight or a returned residual) was changed by an in-place operation after "

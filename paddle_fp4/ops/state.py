@@ -58,7 +58,7 @@ class DelayedScaler(ExactBuffers):
 
     def advance(self, history: paddle.Tensor) -> None:
         # In place, since a state dict or a captured graph may hold the buffer.
-        paddle._C_ops.assign_out_(history, self._buffers["amax_bits"])
+        self._buffers["amax_bits"].copy_(history, False)
 
     @contextmanager
     def _advancing(self) -> Iterator[History]:

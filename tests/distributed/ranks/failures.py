@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -90,6 +91,28 @@ def check_ranks_that_differ_in_shape_format_or_operation():
                 operation(own_x, w, group, backend=backend)
             with pytest.raises(fp4.CommError, match=f"(?s){words}"):
                 assert_reduces(group, backend)
+
+
+def check_ranks_that_fold_other_shapes_into_as_many_rows():
+    x, words = ones(*((6, 4), (4, 6))[RANK], 16), r"(?s)tokens \[6, 4\].*tokens \[4, 6\]"
+    for backend in BACKENDS:
+        with pytest.raises(fp4.CommError, match=words):
+            fp4.all_gather_matmul(x, ones(16, 4), new_group(), backend=backend)
+        with pytest.raises(fp4.CommError, match=words):
+            fp4.RowSequenceParallelLinear(32, 4, mp_group=new_group(), backend=backend)(x)
+
+
+def check_ctrl_c_ends_a_wait_within_a_second():
+    for backend in BACKENDS:
+        layer = fp4.RowSequenceParallelLinear(8, 4, mp_group=new_group(), backend=backend)
+        layer(ones(2, 4))
+        if RANK == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a launcher may have it ignored
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            # Any wait that outlasts the second ends in a CommError instead.
+            with mock.patch.dict(os.environ, FLAGS_FP4_COMM_TIMEOUT="1.2"), pytest.raises(KeyboardInterrupt):
+                layer(ones(2, 4))
+        paddle.distributed.barrier()
 
 
 def check_a_rank_that_never_calls():

@@ -39,7 +39,7 @@ from tests.distributed.ranks.layer_parts import (
     rounding_limit,
     step,
 )
-from tests.tensors import auto_cast
+from tests.tensors import auto_cast, stride_kernels
 
 # From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
 # Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
@@ -281,6 +281,22 @@ def check_a_gathered_value_takes_at_most_0_6_bytes(world):
             sent = sum(call.args[0].size * call.args[0].element_size() for call in gathers.call_args_list)
             assert world.name == "pipelined" or gathers.call_count == 1
         assert 0.5 <= sent / x.size <= limit, (name, sent / x.size)
+
+
+def check_a_packed_gather_needs_no_stride_kernels(world):
+    problem = Problem.draw(world, "column_sequence", (4,), cols=16)
+    for kernels in ("native", "portable") if world.name == "collective" else ("native",):
+        with mock.patch.dict(os.environ, PADDLE_FP4_KERNELS=kernels):
+            packed, w = (
+                fp4.quantize(tensor(problem.own_x, world.dtype), clip=0.97),
+                tensor(problem.weight, world.dtype),
+            )
+            expected = problem.run(problem.layer("fp4"))
+            whole = fp4.all_gather_matmul(packed, w, world.group, backend=world.backend)[1]
+            with stride_kernels(False):
+                assert_close(expected, problem.run(problem.layer("fp4")), 0, kernels)
+                again = fp4.all_gather_matmul(packed, w, world.group, backend=world.backend)[1]
+                assert_equal(again.dequantize(), array(whole.dequantize()))
 
 
 def check_whole_inputs_and_outputs(world):

@@ -1,6 +1,7 @@
 """The layers on fleet's tensor-parallel groups: ranks 0 and 1, and ranks 2 and 3."""
 
 import sys
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -9,6 +10,8 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
 import paddle_fp4 as fp4
+from paddle_fp4 import comm
+from paddle_fp4.core.meter import meter
 from tests.distributed.ranks.common import (
     array,
     assert_equal,
@@ -17,7 +20,17 @@ from tests.distributed.ranks.common import (
     tensor,
     using,
 )
-from tests.distributed.ranks.layer_parts import KINDS, RECIPES, Problem, World, assert_close, assign, step
+from tests.distributed.ranks.layer_parts import (
+    KINDS,
+    RECIPES,
+    Problem,
+    World,
+    assert_close,
+    assign,
+    normal,
+    relative_error,
+    step,
+)
 from tests.distributed.ranks.layers import compare_with_plain_layers
 
 
@@ -87,6 +100,62 @@ def check_main_grad_counts_each_step_once(world):
             layer(tensor(problem.own_x)).backward(tensor(problem.own_grad))
         got = {"dw": array(layer.weight.main_grad) / 2, "db": array(layer.bias.main_grad) / 2}
         assert_close(expected, got, 1e-6, kind)
+
+
+def check_replicas_round_alike_whatever_their_generators(world):
+    paddle.seed(paddle.distributed.get_rank())
+    layer = assign(fp4.Linear(32, 16, recipe="nvfp4"), normal(0, 32, 16), np.zeros(16))
+    gradient = step(layer, normal(1, 8, 32), normal(2, 8, 16))["dw"]
+    first, second = np.split(array(comm.gather_last_axis(tensor(gradient), world.group)), 2, axis=1)
+    assert_equal(first, second)
+
+
+def check_fleets_switches_are_honoured(world):
+    problem, configs = (
+        draw(world, "column_sequence"),
+        fleet.fleet._user_defined_strategy.hybrid_configs["mp_configs"],
+    )
+    expected = problem.run(problem.layer("fp4"))
+    configs.recompute_allgather = configs.mp_fused_linear_param_grad_add = True
+    layer, returned = problem.layer("fp4"), []
+    configs.recompute_allgather = configs.mp_fused_linear_param_grad_add = False
+    layer.weight._register_grad_hook(
+        lambda grad: returned.append(grad is not None and grad._is_initialized())
+    )
+    for _ in range(2):
+        meter.reset()
+        y = layer(tensor(problem.own_x))
+        in_forward = meter.gathered_bytes
+        y.backward(tensor(problem.own_grad))
+        assert meter.gathered_bytes == 2 * in_forward > 0
+    assert sum(returned) == 1, "the second gradient was not added inside its GEMM"
+    assert_close(expected, {"dw": array(layer.weight.grad) / 2}, 1e-6)
+
+
+def check_a_swiglu_checkpoint_loads_under_another_degree(world):
+    x = tensor(normal(0, 4, 16))
+
+    def build(seed, degree):
+        paddle.seed(seed)
+        mlp = fp4.MLP(
+            16, 24, activation="swiglu", recipe="off", mp_group=world.group if degree == 2 else None
+        )
+        for parameter in mlp.fc1.parameters():
+            parameter.set_value(normal(seed + world.rank % degree, *parameter.shape).astype("float32"))
+        mlp.fc2.weight.set_value(normal(seed + world.rank % degree, *mlp.fc2.weight.shape).astype("float32"))
+        return mlp
+
+    for saved, loaded in ((2, 1), (1, 2), (2, 2)):
+        folder, source, target = f"{world.name}{saved}{loaded}", build(10, saved), build(20, loaded)
+        # Paddle's own entries, as the first release saved them, and this release's.
+        state = (paddle.nn.Layer if saved == 2 else fp4.MLP).sharded_state_dict(source)
+        paddle.distributed.save_state_dict(state, folder)
+        paddle.distributed.barrier()
+        # Paddle's load on several ranks moves each CPU tensor to a GPU and back.
+        with mock.patch.object(paddle.Tensor, "cuda", lambda tensor: tensor.clone()):
+            paddle.distributed.load_state_dict(target.sharded_state_dict(), folder)
+        for _ in range(2):
+            assert relative_error(array(target(x)), array(source(x))) < 1e-6, (saved, loaded)
 
 
 def main():

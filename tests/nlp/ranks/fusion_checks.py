@@ -1,0 +1,168 @@
+"""Llama and Qwen2, fused and unfused, on one rank and on two."""
+
+import copy
+import functools
+import itertools
+from unittest import mock
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import recompute
+from paddlenlp import transformers
+
+import paddle_fp4 as fp4
+from paddle_fp4.comm import backends
+from paddle_fp4.nn.fuse import fuse, unfuse
+from paddle_fp4.nn.memory import measure_kept
+from tests.distributed.ranks.common import array, run_checks
+from tests.hooks import shard_like_stage_3
+from tests.reference import relative_error
+
+FAMILIES = ("Llama", "Qwen2")
+# The tensor-parallel degree, and whether the sequence is split too.
+LAYOUTS = ((1, False), (2, False), (2, True))
+TOKENS = 16
+
+
+def configure(family, layout, **options):
+    sizes = {"hidden_size": 112, "intermediate_size": 208, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=32, num_hidden_layers=1)
+    parallel = {"tensor_parallel_degree": layout[0], "sequence_parallel": layout[1], "seq_length": TOKENS}
+    rank = paddle.distributed.get_rank() % layout[0]
+    for name, value in (sizes | parallel | {"tensor_parallel_rank": rank} | options).items():
+        setattr(config, name, value)
+    return config
+
+
+def build(family, layout, recipe="off", backend=None, **options):
+    paddle.seed(0)
+    model = getattr(transformers, f"{family}Model")(configure(family, layout, **options))
+    fp4.convert(model, recipe, backend=backend)
+    return model
+
+
+def step(model):
+    random = np.random.default_rng(0)
+    y = model(paddle.to_tensor(random.integers(32, size=[2, TOKENS])), use_cache=False, return_dict=True)[0]
+    (y * paddle.to_tensor(random.standard_normal(y.shape, "float32"))).sum().backward()
+    results = [array(y), *(array(parameter.grad) for parameter in model.parameters())]
+    model.clear_gradients(set_to_zero=False)
+    return results
+
+
+def assert_same(model, limit, what, levels=(0,)):
+    start = copy.deepcopy(dict(model.named_buffers()))
+    unfuse(model)
+    expected, keys = step(model), list(model.state_dict())
+    state = {name: buffer.numpy() for name, buffer in model.named_buffers()}
+    for level in levels:
+        for name, buffer in model.named_buffers():
+            paddle.assign(start[name], buffer)
+        assert not any(fusion.reason for fusion in fuse(model, level)), what
+        worst = max(map(relative_error, step(model), expected))
+        assert worst <= limit, (what, level, worst)
+        assert list(model.state_dict()) == keys
+        for name, buffer in model.named_buffers():
+            if "amax" in name or "seed" in name:
+                np.testing.assert_array_equal(buffer.numpy() < 0, state[name] < 0, name)
+
+
+def check_off_gives_the_unfused_gradients():
+    for family, layout, joined in itertools.product(FAMILIES, LAYOUTS, (False, True)):
+        options = {"fuse_attention_qkv": joined, "fuse_attention_ffn": joined}
+        assert_same(build(family, layout, **options), 1e-5, (family, layout, joined), range(3))
+    for backend, layout in itertools.product(("peer", "pipelined"), LAYOUTS[1:]):
+        assert_same(build("Qwen2", layout, backend=backend), 1e-5, (backend, layout))
+
+
+def check_with_recompute_and_with_stage_3s_hooks():
+    for layout in LAYOUTS:
+        for granularity, reentrant in (("full", True), ("full", False), ("full_attn", True)):
+            options = {"recompute_granularity": granularity, "recompute_use_reentrant": reentrant}
+            model = build("Llama", layout, recompute=True, **options)
+            for layer in model.sublayers(include_self=True):
+                layer.enable_recompute = True
+            assert_same(model, 1e-5, (layout, options))
+        model = build("Qwen2", layout)
+        unfuse(model)
+        expected = step(model)
+        fuse(model)
+        shard_like_stage_3(model)
+        assert max(map(relative_error, step(model), expected)) <= 1e-5, layout
+
+
+def check_each_recipe_gives_the_unfused_gradients():
+    # The two activations differ in the last bit, which now and then moves a value to the next code.
+    for recipe, layout in itertools.product(("fp4", "fp8", "msamp", "mxfp4", "nvfp4"), LAYOUTS[::2]):
+        assert_same(build("Llama", layout, recipe), 1e-2, (recipe, layout), (0, 2))
+
+
+def check_a_sequence_parallel_block_makes_two_gathers():
+    model, counts = build("Llama", (2, True), "fp4"), []
+    wire = backends.wire_of(fleet.get_hybrid_communicate_group().get_model_parallel_group())
+    step(model)
+    for change in (fuse, unfuse):
+        change(model)
+        with mock.patch.object(wire, "_start", wraps=wire._start) as started:
+            y = model.layers[0](
+                paddle.randn([TOKENS, 112]).requires_grad_(), paddle.arange(TOKENS).tile([2, 1])
+            )
+            gathers = sum(call.args[1].dtype == paddle.int32 for call in started.call_args_list)
+            started.reset_mock()
+            y.sum().backward()
+        counts.append((gathers, started.call_count))
+    assert counts == [(2, 4), (5, 7)], counts
+
+
+def check_what_cannot_be_fused_runs_unfused_and_says_why():
+    model = build("Llama", (1, False), "fp4")
+    fp4.convert(model, "fp4", overrides={"k_proj": "fp8"})
+    model.layers[0].mlp.up_proj = paddle.nn.Linear(112, 208)
+    assert [fusion.reason for fusion in fuse(model)] == ["their recipes differ", "up_proj is not converted"]
+    found = step(model)
+    unfuse(model)
+    assert max(map(relative_error, found, step(model))) == 0
+
+
+def check_an_input_is_shared_only_within_its_parents_call():
+    model = build("Llama", (1, False))
+    fuse(model)
+    step(model)
+    attention, x = copy.deepcopy(model).layers[0].self_attn, paddle.ones([2, 112])
+    assert attention.forward.parent is attention
+    attention.q_proj(x)
+    attention.k_proj.weight.set_value(paddle.ones([112, 56]))
+    np.testing.assert_array_equal(array(attention.k_proj(x)), np.full([2, 56], 112))
+
+
+def check_a_block_of_llama_3s_proportions_keeps_less():
+    """At an eighth of each of its sizes, and of 8192 tokens."""
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    }
+    block = transformers.llama.modeling.LlamaDecoderLayer(configure("Llama", (1, False), **sizes))
+    x, positions = paddle.randn([64, TOKENS, 512]).requires_grad_(), paddle.arange(TOKENS).tile([64, 1])
+    # As with a GPU's fused kernels, the norms and attention keep only their inputs.
+    for norm in (block.input_layernorm, block.post_attention_layernorm):
+        norm.forward = functools.partial(recompute, norm.forward)
+    block.self_attn.enable_recompute, block.self_attn.recompute_granularity = True, "core_attn"
+    stock, shares = measure_kept(block, lambda: block(x, positions))[1], []
+    for level in (0, 2):
+        fp4.convert(block, "fp4", mlp_checkpoint=level)
+        shares.append(measure_kept(block, lambda: block(x, positions))[1] / stock)
+    print("kept, as shares of the unconverted block's:", shares)
+    assert shares[0] <= 0.8 and shares[1] <= 0.4, shares
+
+
+if __name__ == "__main__":
+    fp4.enable_cpu_fleet()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"mp_degree": 2}
+    fleet.init(is_collective=True, strategy=strategy)
+    fleet.meta_parallel.model_parallel_random_seed(0)
+    run_checks(globals(), "2 ranks")
+    paddle.distributed.barrier()
