@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import PRESETS, Recipe, describe
 from paddle_fp4.core.selection import Selection
@@ -17,12 +15,10 @@ OFF = PRESETS["off"]
 def recipe_flags(recipe: Recipe | str | None) -> dict[str, str]:
     if not isinstance(recipe, Recipe | str | None):
         raise TypeError(f"recipe={recipe!r} is not a recipe. It may be a Recipe or: {', '.join(PRESETS)}.")
+    if recipe is None:
+        return {}
     try:
-        return (
-            {}
-            if recipe is None
-            else flags.recipe_flags(describe(recipe) if isinstance(recipe, Recipe) else recipe)
-        )
+        return flags.recipe_flags(describe(recipe) if isinstance(recipe, Recipe) else recipe)
     except ValueError as error:
         raise ConfigError(str(error)) from None
 
@@ -38,21 +34,10 @@ def choose_recipes(model: Trained, asked: dict[str, str]) -> tuple[dict[str, Rec
         raise ConfigError("the model does not record a recipe. Choose one, as in --recipe nvfp4.")
     selection = Selection(settings.recipe).with_settings(settings)
     choices = selection.choose(model.linears)
-    spared = _spared(model, settings.recipe)
-    recipes = {
-        name: (choice.recipe or OFF)
-        if choice.override or not choice.recipe
-        else spared.get(name, choice.recipe)
-        for name, choice in choices.items()
-    }
+    recipes = {name: choice.recipe or OFF for name, choice in choices.items()}
+    if trained is not None and settings.recipe != OFF:
+        # The recipe that is asked for replaces only training's main one.
+        for name in model.overridden | (trained.keys() - (model.recipes or {})):
+            if choices[name].recipe and not choices[name].override:
+                recipes[name] = trained[name]
     return recipes, selection.warnings(choices)
-
-
-def _spared(model: Trained, asked: Recipe) -> dict[str, Recipe]:
-    """The layers that training left alone or gave another recipe. `asked` replaces only its main one."""
-    if not model.recipes or asked == OFF:
-        return {}
-    names = Counter(recipe.name for recipe in model.recipes.values())
-    main = asked.name if asked.name in names else names.most_common(1)[0][0]
-    found = {name: model.recipes.get(name) for name in model.linears}
-    return {name: recipe or OFF for name, recipe in found.items() if recipe is None or recipe.name != main}

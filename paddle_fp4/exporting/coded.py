@@ -11,8 +11,8 @@ import paddle
 from ml_dtypes import float8_e4m3fn
 
 from paddle_fp4.core.formats import BLOCK_WIDTHS
-from paddle_fp4.core.linear import quantize_weight
 from paddle_fp4.core.recipe import Scheme
+from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.exporting.architecture import Linear
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.amp import exact_ops

@@ -26,9 +26,9 @@ _CAUSES = {
     "vllm": "vLLM needs one FP8 scale a row, and one nvfp4 scale for q, k and v and one for gate and up",
 }
 _UNFIT_FOR_VLLM = {
-    "scales": "it would apply one nvfp4 scale to q, k and v, and one to gate and up, and give wrong results",
-    "groups": "it has no kernel for FP8 with a scale for each tensor-parallel shard of a row",
-    "mixed": "it needs q, k and v in one format, and gate and up in one",
+    "scales": "vLLM would give wrong results, since it takes one nvfp4 scale for all of q, k and v",
+    "groups": "vLLM has no kernel for FP8 with a scale for each tensor-parallel shard of a row",
+    "mixed": "vLLM needs q, k and v in one format, and gate and up in one",
 }
 
 
@@ -126,9 +126,11 @@ class Exporter:
                 f"{changed} layers were trained in another format, and come from the master weights."
             )
         if self._vllm and "mixed" in self._unfit:
-            notes.append(f"Some layers are stored unpacked for vLLM: {_UNFIT_FOR_VLLM['mixed']}.")
+            notes.append(f"Some layers are stored unpacked, because {_UNFIT_FOR_VLLM['mixed']}.")
         elif not self._vllm:
-            notes += [f"For vLLM, export with --vllm: {_UNFIT_FOR_VLLM[key]}." for key in sorted(self._unfit)]
+            notes += [
+                f"{_UNFIT_FOR_VLLM[key]}. To serve it there, add --vllm." for key in sorted(self._unfit)
+            ]
         return notes
 
     def quantization_config(self) -> dict[str, Any] | None:

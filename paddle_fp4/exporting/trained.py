@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class Trained:
     degree: int = 1  # of tensor parallelism
     recipes: dict[str, Recipe] | None = None  # of the converted layers; None if that is not known
     folders: list[Path] = field(default_factory=list)  # the inputs, where a tokenizer may be
+    overridden: set[str] = field(default_factory=set)  # converted, but not to the main recipe
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -110,7 +112,7 @@ def _started_from(run: Path) -> list[Path]:
 
 def _add_record(trained: Trained, folder: Path) -> None:
     if found := record.read(folder):
-        trained.recipes, trained.degree = found
+        trained.recipes, trained.overridden, trained.degree = found
         if strangers := trained.recipes.keys() - trained.linears.keys():
             raise ConfigError(
                 f"{folder} records a recipe for {min(strangers)}, which is not among its layers"
@@ -141,13 +143,16 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
             state.pop(f"{name}.lora_A", None)
     tensors = reading.from_paddle(state)
     source = Path(config.get("_name_or_path") or "")
+    recipes = record.recipes_of(model)
+    main = statistics.mode(recipes.values() or [None])
     return Trained(
         architecture,
         architecture.exported_config(),
         reading.unfused(tensors, architecture),
         _fused_kinds(tensors),
         lora and lora.to_dict(),
-        recipes=record.recipes_of(model) or None,
+        recipes=recipes or None,
+        overridden={name for name, recipe in recipes.items() if recipe != main},
         folders=[source] if source.name else [],
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -13,9 +13,16 @@ from paddle_fp4.core.recipe import Recipe, describe, parse
 from paddle_fp4.nlp import files
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.convert import Report
 from paddle_fp4.nn.names import usual_names
 
 VERSION = 1
+
+
+class Record(NamedTuple):
+    recipes: dict[str, Recipe]  # of the converted layers
+    overridden: set[str]  # the layers whose recipe was not the run's main one
+    degree: int  # of tensor parallelism
 
 
 def recipes_of(model: Any) -> dict[str, Recipe]:
@@ -25,9 +32,11 @@ def recipes_of(model: Any) -> dict[str, Recipe]:
     return {names[name]: layer.recipe for name, layer in layers if isinstance(layer, QuantizedLinear)}
 
 
-def write_on_save(trainer: Any) -> None:
+def write_on_save(trainer: Any, report: Report) -> None:
     """Checkpoints go through `save_model` too. Each pipeline stage has a file, so no rank waits."""
     save_model, args = trainer.save_model, trainer.args
+    wrapper = "model." if hasattr(trainer.model, "lora_config") else ""
+    overridden = [entry.name.removeprefix(wrapper) for entry in report.entries if entry.override]
 
     @functools.wraps(save_model)
     def save_and_record(output_dir: str | None = None, *options: Any, **named: Any) -> None:
@@ -39,7 +48,8 @@ def write_on_save(trainer: Any) -> None:
             getattr(args, f"tensor_{name}", 1) for name in ("parallel_degree", "model_parallel_size")
         )
         layers = {name: describe(recipe) for name, recipe in recipes_of(trainer.model).items()}
-        record = {"version": VERSION, "tensor_parallel_degree": max(degree, 1), "layers": layers}
+        record = {"version": VERSION, "tensor_parallel_degree": max(degree, 1)}
+        record |= {"layers": layers, "overridden": overridden}
         folder = Path(output_dir or args.output_dir)
         partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
         partial.write_text(json.dumps(record, indent=2) + "\n")
@@ -48,9 +58,8 @@ def write_on_save(trainer: Any) -> None:
     trainer.save_model = save_and_record
 
 
-def read(folder: Path) -> tuple[dict[str, Recipe], int] | None:
-    """Each converted layer's recipe and the tensor-parallel degree, if the folder records them."""
-    recipes, degree = {}, 0
+def read(folder: Path) -> Record | None:
+    recipes, overridden, degree = {}, set(), 0
     for path in folder.glob("fp4_layers.stage*.json"):
         record = files.read_config(path)
         if record.get("version") != VERSION:
@@ -59,12 +68,13 @@ def read(folder: Path) -> tuple[dict[str, Recipe], int] | None:
                 "Upgrade paddle_fp4."
             )
         recipes |= {name: parse(text) for name, text in record["layers"].items()}
+        overridden |= set(record["overridden"])
         degree = record["tensor_parallel_degree"]
-    return (recipes, degree) if degree else None
+    return Record(recipes, overridden, degree) if degree else None
 
 
 def read_summary(folder: Path) -> tuple[Recipe, int] | None:
-    """The same from the summary of an earlier release's `train`, which has one recipe for the model."""
+    """The recipe and the degree in `train`'s summary, which is all that earlier releases recorded."""
     path = folder.parent / "summary.json"
     if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
         return None

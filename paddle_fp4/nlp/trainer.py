@@ -56,7 +56,7 @@ def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
     if settings.reuse_weights:
         reuse_within_steps(trainer)
     checkpoint.separate_state(trainer)
-    record.write_on_save(trainer)
+    record.write_on_save(trainer, report)
     trainer.add_callback(_ReferenceNote(trainer))
     if settings.monitor:
         trainer.add_callback(FP4Monitor(settings.monitor))

@@ -8,9 +8,9 @@ from pathlib import Path
 import paddle
 
 from paddle_fp4.cli.tasks import models
-from paddle_fp4.core.linear import quantize_weight
 from paddle_fp4.core.recipe import parse
 from paddle_fp4.core.selection import matches
+from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.ops import ops_for
 
 job, loaded = json.loads(Path(sys.argv[1]).read_text()), {}

@@ -41,6 +41,7 @@ def record_training(folder, tensors, recipe, ranks, other=lambda layer: False):
     names = [name.replace("model.", "qwen2.").removesuffix(".weight") for name in tensors if is_linear(name)]
     layers = {name: other(name) or recipe for name in names if other(name) is not None}
     record = {"version": 1, "tensor_parallel_degree": ranks, "layers": layers}
+    record["overridden"] = [name for name in names if other(name)]
     (folder / "fp4_layers.stage0.json").write_text(json.dumps(record))
 
 
@@ -118,7 +119,7 @@ def test_the_recipes_options_choose_the_layers(source, out):
     assert "'o_prog' matches no layer" in summary["notes"][0]
 
 
-@pytest.mark.parametrize(("asked", "ranks"), [(None, 2), ("fp4", 2), ("nvfp4", 1)])
+@pytest.mark.parametrize(("asked", "ranks"), [(None, 2), ("fp4", 2), ("nvfp4", 1), ("fp8", 1)])
 def test_layers_that_training_spared_stay_so_under_any_recipe(source, out, asked, ranks):
     tensors = make_model(source)
     record_training(source, tensors, "fp4", 2, lambda n: None if "layers.0" in n else "down" in n and "fp8")

@@ -19,7 +19,8 @@ STILL = {"learning_rate": 1e-30, "max_steps": 1, "save_steps": 1}
 
 def train(root, runs, **model):
     tensors = make_model(root / "start", **model)
-    train_all(root, runs, nproc=2, model_name_or_path=str(root / "start"), **STILL)
+    start = {"model_name_or_path": str(root / "start")}
+    train_all(root, {name: start | keys for name, keys in runs.items()}, nproc=2, **STILL)
     return root, tensors
 
 
@@ -42,6 +43,11 @@ def test_merged_and_sharded_weights_come_back_as_trained(trained, tmp_path, save
         return as_trained(name, weight, recipe, ranks=2)
 
     assert_holds(tmp_path, tensors, expected)
+
+
+def test_another_recipe_replaces_only_the_main_one(trained, tmp_path):
+    summary = export(trained[0] / "fused", tmp_path, "mxfp4")
+    assert summary["layers"] == {"unquantized": 7, "mxfp4": 6, "fp8": 1}
 
 
 def test_an_adapter_on_fused_layers_is_merged(trained, tmp_path):
@@ -91,6 +97,7 @@ export(adapted, root / "merged", "off")
 """
 
 
+@pytest.mark.slow
 def test_a_model_in_memory(tmp_path):
     tensors = make_model(tmp_path / "start", "llama", tie_word_embeddings=True)
     subprocess.run([sys.executable, "-c", IN_MEMORY, tmp_path], env=rank_environment(), check=True)

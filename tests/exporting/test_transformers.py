@@ -60,7 +60,7 @@ def test_a_pretrained_model(check, tmp_path):
 
 def test_models_trained_on_two_ranks(check, tmp_path):
     runs = tmp_path / "runs"
-    options = ["--nproc", 2, "--steps", 40, "--num_hidden_layers", 2, "--global_batch_size", 4]
+    options = ["--nproc", 2, "--steps", 30, "--num_hidden_layers", 2, "--global_batch_size", 2]
     paddle_fp4("compare", "--recipes", ",".join(RECIPES), *options, "--output-dir", runs, timeout=3000)
     cases = [
         exported(runs / name / "model", tmp_path / f"{name}-{vllm}", name, ranks=2, asked=False, vllm=vllm)

@@ -52,14 +52,11 @@ class Ledger:
         """The flags that spare the best kinds and blocks, until `budget` of the FLOPs are unquantized."""
         chosen = self._choose(spared, budget)
         blocks = list(self.blocks)
-        first = list(
-            takewhile(lambda block: block in chosen or block in blocks[: settings.keep_first], blocks)
-        )
-        last = list(
-            takewhile(
-                lambda block: block in chosen or block in blocks[::-1][: settings.keep_last], blocks[::-1]
-            )
-        )
+
+        def kept(order: list[str], already: int) -> list[str]:
+            return order[:already] + list(takewhile(chosen.__contains__, order[already:]))
+
+        first, last = kept(blocks, settings.keep_first), kept(blocks[::-1], settings.keep_last)
         skip = [*settings.skip, *(key for key in (*self.kinds, *blocks) if key in chosen - {*first, *last})]
         values = {"SKIP": ",".join(skip), "KEEP_FIRST": len(first), "KEEP_LAST": len(last)}
         return {f"FLAGS_FP4_{name}": str(value) for name, value in values.items() if value}
