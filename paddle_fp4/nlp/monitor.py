@@ -5,13 +5,29 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from paddle_fp4.nlp import quality
 from paddle_fp4.nlp.library import Callback, logger
-from paddle_fp4.nn import QuantizedLinear
+from paddle_fp4.nn import MLP, QuantizedLinear
+from paddle_fp4.nn.hooks import reads_input
 from paddle_fp4.nn.names import usual_names
+
+
+def _fused_mlps(model: Any) -> Iterator[tuple[int, tuple[list[Any], str]]]:
+    """For each MLP that runs as one step: its last linear's id, the linears before it and its activation."""
+    for parent in model.sublayers(include_self=True):
+        forward = parent.forward
+        if isinstance(parent, MLP):
+            first, last, activation = [parent.fc1], parent.fc2, parent.activation
+        elif getattr(forward, "kind", None) == "MLP" and not forward.reason(forward.linears()):
+            (*first, last), activation = forward.linears().values(), "swiglu"
+        else:
+            continue
+        if not reads_input(last):
+            yield id(last), (first, activation)
 
 
 class FP4Monitor(Callback):
@@ -29,13 +45,31 @@ class FP4Monitor(Callback):
         self._rows: dict[str, dict[str, Any]] = {}
 
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
-        if (state.global_step + 1) % self.interval == 0:
-            names = usual_names(model)
-            self._hooks += [
-                layer.register_forward_pre_hook(functools.partial(self._measure, names[name]))
-                for name, layer in model.named_sublayers()
-                if isinstance(layer, QuantizedLinear)
-            ]
+        if (state.global_step + 1) % self.interval:
+            return
+        names, mlps = usual_names(model), dict(_fused_mlps(model))
+        for name, layer in model.named_sublayers():
+            if id(layer) in mlps:
+                # A hook on this layer would take the MLP apart, and change its rounding and its memory.
+                first, activation = mlps[id(layer)]
+                hook = functools.partial(self._measure_in_mlp, names[name], layer, first, activation)
+                self._hooks.append(first[-1].register_forward_pre_hook(hook))
+            elif isinstance(layer, QuantizedLinear):
+                self._hooks.append(
+                    layer.register_forward_pre_hook(functools.partial(self._measure, names[name]))
+                )
+
+    def _measure_in_mlp(
+        self,
+        name: str,
+        layer: QuantizedLinear,
+        first: list[Any],
+        activation: str,
+        _: Any,
+        inputs: tuple[Any, ...],
+    ) -> None:
+        if name not in self._rows and inputs:
+            self._measure(name, layer, (quality.mlp_hidden(inputs[0], first, activation),))
 
     def _measure(self, name: str, layer: QuantizedLinear, inputs: tuple[Any, ...]) -> None:
         if name in self._rows or not inputs:

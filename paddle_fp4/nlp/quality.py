@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.core import linear
+from paddle_fp4.core import linear, mlp
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
+from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.amp import exact_ops
 
@@ -32,11 +33,20 @@ def output_snrs(x: Tensor, weight: Matrix, recipes: Sequence[Recipe]) -> list[fl
         x = as_matrix(x.detach())
         values = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         exact = x.astype("float32") @ values.astype("float32")
-        plans = (linear.Plan(ops_for(x), recipe.scheme, "float32") for recipe in recipes)
-        no_gradients = linear.Needs(input=False, weight=False)
-        return [
-            snr_db(exact, linear.forward(plan, Source(x), weight, None, no_gradients)[0]) for plan in plans
-        ]
+        return [snr_db(exact, _product(x, weight, None, recipe)) for recipe in recipes]
+
+
+def mlp_hidden(x: Tensor, first: Sequence[QuantizedLinear], activation: str) -> Tensor:
+    """The input of an MLP's last linear for this rank's tokens, which a fused MLP never writes out."""
+    with exact_ops():
+        x = as_matrix(x.detach())
+        hidden = [_product(x, layer.matrix, layer.bias, layer.recipe) for layer in first]
+        return mlp.activated(activation, hidden).evaluate(ops_for(x))[0]
+
+
+def _product(x: Tensor, weight: Matrix, bias: Tensor | None, recipe: Recipe) -> Tensor:
+    plan, no_gradients = linear.Plan(ops_for(x), recipe.scheme, "float32"), linear.Needs(False, False)
+    return linear.forward(plan, Source(x), weight, bias, no_gradients)[0]
 
 
 def outliers(x: Tensor, recipe: Recipe) -> tuple[float, float]:

@@ -148,7 +148,7 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
     if getattr(layer, "weight", None) is None or dtype_name(layer.weight.dtype) not in FLOAT_DTYPES:
         return f"has no weight in {', '.join(FLOAT_DTYPES)}"
     target = COUNTERPARTS[known]
-    return target if issubclass(target, cls) else _joined(target, cls)
+    return target if issubclass(target, cls) else _joined(target, cls)  # type: ignore[arg-type]
 
 
 @functools.cache

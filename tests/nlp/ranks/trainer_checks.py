@@ -60,8 +60,10 @@ def check_the_dataclass_and_one_call():
     with config.exported({"fp4_recipe": "fp8", "fp4_compensate": 0}):
         trainer = new_trainer()
         report = prepare(trainer, fp4_args)
+        regather = fp4.ColumnSequenceParallelLinear(4, 4).site.regather
     layer = trainer.model.llama.layers[0].self_attn.v_proj
-    assert layer.recipe == fp4.Recipe.preset("fp4", clip=0.95, compensate=False) and layer.regather
+    assert layer.recipe == fp4.Recipe.preset("fp4", clip=0.95, compensate=False)
+    assert regather
     assert len(report.converted) == 5
     assert not any(isinstance(callback, FP4Monitor) for callback in trainer.callback_handler.callbacks)
     with pytest.raises(ValueError, match=r"0\.3"):
@@ -186,6 +188,27 @@ def check_the_monitor():
     assert (bad["step"], bad["non_finite"], bad["snr_db"]) == (4, 3, None)
 
 
+def check_the_monitor_sees_the_hidden_values_of_a_fused_mlp():
+    def rows(model, x):
+        monitor, state = FP4Monitor(1), SimpleNamespace(global_step=0)
+        monitor.on_step_begin(None, state, None, model=model)
+        model(x)
+        return monitor._rows
+
+    for build, x in (
+        (lambda: runs.llama(1), paddle.to_tensor(runs.TOKENS[:2, :-1])),
+        (lambda: fp4.MLP(32, 64, activation="swiglu"), paddle.randn([8, 32])),
+    ):
+        model = build()
+        fp4.convert(model)
+        fused = rows(model, x)
+        for layer in model.sublayers():
+            layer.register_forward_post_hook(lambda *_: None)  # the MLP now calls each linear
+        plain = rows(model, x)
+        assert fused.keys() == plain.keys() and len(plain) > 1
+        assert all(fused[name] == pytest.approx(plain[name], rel=1e-4) for name in plain)
+
+
 def check_a_mixtral_keeps_its_router():
     model = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, num_key_value_heads=2, **runs.SIZES))
     left = [entry.name for entry in fp4.convert(model).entries if not entry.converted]
@@ -212,12 +235,12 @@ def check_refined_recompute():
     every = dict.fromkeys(("attention_column_ln", "attention_row_ln", "mlp_column_ln", "mlp_row_ln"), -1)
     tokens = paddle.to_tensor(runs.TOKENS[:2])
 
-    def step(recipe, sequence_parallel, skipped):
+    def step(recipe, sequence_parallel, skipped, fuse):
         keys = {"recompute": True, "recompute_use_reentrant": False, "refined_recompute": skipped}
         model = sharded_llama(sequence_parallel=sequence_parallel, **keys if skipped else {})
         if skipped:
             model.recompute_enable()
-        report = fp4.convert(model, recipe)
+        report = fp4.convert(model, recipe, fuse=fuse)
         assert len(report.converted) == 7
         assert (
             sum(entry.kind.startswith("RR") for entry in report.entries) == {0: 0, 1: 1, 4: 7}[len(skipped)]
@@ -232,9 +255,10 @@ def check_refined_recompute():
         return state + [parameter.grad.numpy() for parameter in model.parameters()]
 
     for recipe, sequence_parallel in (("fp8", True), ("fp4", False), ("off", True)):
-        expected = step(recipe, sequence_parallel, {})
-        for skipped in (every, {"attention_row_ln": -1}):
-            for ours, theirs in zip(step(recipe, sequence_parallel, skipped), expected, strict=True):
+        # Exempt linears are never fused, and fusion rounds differently.
+        for skipped, fuse in ((every, False), ({"attention_row_ln": -1}, True)):
+            expected = step(recipe, sequence_parallel, {}, fuse)
+            for ours, theirs in zip(step(recipe, sequence_parallel, skipped, fuse), expected, strict=True):
                 np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-6, err_msg=f"{recipe} {skipped}")
 
 
@@ -246,6 +270,9 @@ def check_a_switch_of_recipe_is_exact_across_a_resume():
     before, after = ([recipe] * 5 + ["msamp"] for recipe in ("fp8", "nvfp4"))
     assert whole.recipes == {1: before, 2: before, 3: after, 4: after}
     assert not any("fp4" in key for key in whole.trainer.model.state_dict())
+    for step, key in ((2, "input.amax_bits"), (3, "seed.counter")):
+        stored = np.load(folder / "switch" / f"checkpoint-{step}" / f"fp4_state.rank{rank}of2.npz")
+        assert f"llama.layers.0.mlp.up_proj.fp4_state.{key}" in stored
     args = runs.arguments(folder / "resumed", **saving | {"save_strategy": "no"})
     for step in (1, 2, 3):
         resumed = runs.Run(sharded_llama, args, keys, folder / "switch" / f"checkpoint-{step}")
@@ -289,7 +316,8 @@ def check_stage_3_reuses_no_weight():
             prepare(trainer)
         trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
         assert len(reuse._scopes) == scopes
-        trainer.callback_handler.on_step_end(trainer.args, trainer.state, trainer.control)
+        trainer.callback_handler.on_optimizer_begin(trainer.args, trainer.state, trainer.control, scaler=None)
+        assert not reuse._scopes
 
 
 def check_the_keys_for_fusion():
@@ -304,7 +332,7 @@ def check_the_keys_for_fusion():
     assert kept({}, fuse=False)[1] == unfused and "Fused 4 of 4 groups" in str(fused)
     assert not plain.fusions and plain.warnings == ("mlp_checkpoint=1 has no effect: no MLP is fused.",)
     lines = str(kept({"fp4_overrides": "down_proj=fp8"})[0]).splitlines()
-    assert lines[-2].split() == "2 x llama.layers.{0-1}.mlp MLP not fused: their recipes differ".split()
+    assert " ".join(lines[-2].split()) == "2 x llama.layers.{0-1}.mlp MLP not fused: their recipes differ"
 
 
 def check_the_monitor_changes_no_weight():
