@@ -31,14 +31,14 @@ def _joined(*parts: str) -> str:
 
 def _prefixes(pipeline: Any) -> dict[int, str]:
     """The usual name of each of a stage's layers, by its id. Only PaddleNLP's pipelines record names."""
-    numbered = {}
+    numbered: dict[int, Any] = {}
     for key, child in pipeline._sub_layers.items():
         if isinstance(child, PipelineLayerChunk):  # a virtual stage, named for its first layer
             numbered |= {int(key) + i: layer for i, layer in enumerate(child.run_function)}
         elif key.isdecimal():
             numbered[int(key)] = child
     numbered = {i: layer for i, layer in numbered.items() if isinstance(layer, Layer)}
-    recorded = getattr(pipeline, "get_sequential_name_prefixes", dict)()
+    recorded: dict[str, str] = getattr(pipeline, "get_sequential_name_prefixes", dict)()
     found = {id(layer): recorded.get(str(i), str(i)) for i, layer in numbered.items()}
     for i, description in enumerate(pipeline._layers_desc):
         shared = getattr(description, "layer_name", None)
