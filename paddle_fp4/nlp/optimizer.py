@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -37,30 +37,45 @@ _DEGREES_AGAINST_GRADIENTS = (
 
 
 def install(trainer: Any) -> None:
-    """Call it once the model is converted. It does nothing unless a key asks."""
+    """Call it once the model is converted. With the keys off, stock AdamW learns to load our state."""
     settings = config.current()
     fp8 = settings.weight_gradient == "fp8"
     if fp8 and not settings.optimizer:
         raise ConfigError('fp4_weight_gradient=fp8 needs "fp4_optimizer": true, as no other can read them')
     if not settings.optimizer:
+        _with_optimizer(trainer, lambda: _let_load_ours(trainer.optimizer))
         return
     for conflict in _optimizer_conflicts(trainer.args):
         raise ConfigError(f"fp4_optimizer does not go with {conflict}. Leave out one of them")
     for conflict in _gradient_conflicts(trainer.args) if fp8 else ():
         raise ConfigError(f"fp4_weight_gradient=fp8 does not go with {conflict}. Leave out one of them")
-    if trainer.optimizer is not None:
-        _adopt(trainer, fp8)
-        return
-    create = trainer.create_optimizer
+    _with_optimizer(trainer, lambda: _adopt(trainer, fp8))
 
-    @functools.wraps(create)
-    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
-        if trainer.optimizer is None:
-            create(*args, **kwargs)
-            _adopt(trainer, fp8)
-        return trainer.optimizer
 
-    trainer.create_optimizer = create_optimizer
+def _with_optimizer(trainer: Any, act: Callable[[], None]) -> None:
+    """Act now if the Trainer was given an optimizer, and else once it has made one."""
+    if getattr(trainer, "optimizer", None) is not None:
+        act()
+    elif create := getattr(trainer, "create_optimizer", None):
+
+        @functools.wraps(create)
+        def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+            if trainer.optimizer is None:
+                create(*args, **kwargs)
+                act()
+            return trainer.optimizer
+
+        trainer.create_optimizer = create_optimizer
+
+
+def _let_load_ours(optimizer: Any) -> None:
+    if type(optimizer) is paddle.optimizer.AdamW:
+        optimizer.set_state_dict = functools.partial(_load_as_stock, optimizer)
+
+
+def _load_as_stock(optimizer: Any, state_dict: dict[str, Any]) -> None:
+    ours = any(key.endswith("_fp4_header") for key in state_dict)
+    paddle.optimizer.AdamW.set_state_dict(optimizer, AdamW.to_stock(state_dict) if ours else state_dict)
 
 
 def _parallel_options(args: Any, parts: tuple[str, ...]) -> Iterator[str]:
@@ -111,7 +126,8 @@ def _adopt(trainer: Any, fp8: bool) -> None:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"fp4_optimizer: {error}") from None
     if getattr(trainer.args, "unified_checkpoint", False):
-        optimizer.state_dict = functools.partial(_state_for_unified_checkpoint, optimizer)
+        stock_form = functools.partial(_state_for_unified_checkpoint, optimizer)
+        optimizer.state_dict = stock_form  # type: ignore[method-assign]
     if fp8:
         try:
             optimizer.use_fp8_gradients(

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.core.library import NativeRunner
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import portable
 from paddle_fp4.optim.portable import BLOCK
 
-_MAX_RANK = 4  # of a custom op's tensors
+_MAX_RANK = 4  # of a native op's tensors
 
 
 class Blocks(NamedTuple):
@@ -37,9 +38,11 @@ def run(op: str, inputs: Mapping[str, Tensor | None], **options: Any) -> dict[st
     given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
     first = next(iter(given.values()))
     ops = ops_for(first)
-    # Paddle hands a custom op a copy of a strided tensor, so an update of one would be lost.
-    if ops.native and first.ndim <= _MAX_RANK and (op != "adamw" or first.is_contiguous()):
-        return ops.run(op, given, **options)
+    # A kernel gets a copy of a strided tensor, so an update of one would be lost.
+    fits = len(first.shape) <= _MAX_RANK and (op != "adamw" or first.is_contiguous())
+    if fits and isinstance(ops, NativeRunner):
+        # Not through the custom op, whose call takes longer than a small weight's step.
+        return NativeRunner.run(ops, op, given, **options)
     with exact_ops():
         outputs: dict[str, Tensor] = getattr(portable, op)(**given, **options)
         return outputs

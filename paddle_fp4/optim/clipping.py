@@ -38,6 +38,18 @@ def clips_by_norm(clip: Any) -> bool:
     return _kind(clip) in (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
 
 
+def _squares(gradients: list[Tensor | Blocks]) -> list[Tensor]:
+    """Vectors are joined first, since a call costs more than their arithmetic."""
+    vectors: dict[Any, list[Tensor]] = {}
+    others = []
+    for gradient in gradients:
+        if isinstance(gradient, Blocks) or len(gradient.shape) != 1:
+            others.append(gradient)
+        else:
+            vectors.setdefault(gradient.dtype, []).append(gradient)
+    return [blocks.squares(each) for each in (*others, *map(paddle.concat, vectors.values()))]
+
+
 class Clipping:
     """One step of one parameter group."""
 
@@ -58,9 +70,7 @@ class Clipping:
     def _norms(self) -> list[Tensor]:
         norms = []
         for pool in self._pools:
-            norm = (
-                paddle.concat([blocks.squares(update.gradient) for update in pool]).sum(keepdim=True).sqrt()
-            )
+            norm = paddle.concat(_squares([update.gradient for update in pool])).sum(keepdim=True).sqrt()
             norms.append(norm if pool[0].factor is None else norm * pool[0].factor)
         return norms
 
@@ -68,8 +78,9 @@ class Clipping:
         """Return vectors that are finite only if the gradients are, with no more reading than need be."""
         if clips_by_norm(self._clip):
             return self._norms
-        gradients = (update.gradient for update in self.updates)
-        return [each.scales if isinstance(each, Blocks) else blocks.squares(each) for each in gradients]
+        gradients = [update.gradient for update in self.updates]
+        scales = [each.scales for each in gradients if isinstance(each, Blocks)]
+        return scales + _squares([each for each in gradients if not isinstance(each, Blocks)])
 
     def apply(self) -> None:
         """The clip is called even with no gradients, since other ranks may wait for this one's norm."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import paddle
@@ -26,12 +27,15 @@ class KeptGradient:
         # With the rank, these seed the rounding, so that a resumed run needs nothing but the step.
         self.step = self.additions = 0
 
+        # Python never collects a cycle that runs through a tensor.
+        owner = weakref.ref(weight)
+
         def clear_gradient(set_to_zero: bool = True) -> None:
             self.take()
-            type(weight).clear_gradient(weight, set_to_zero)
+            Tensor.clear_gradient(owner(), set_to_zero)
 
         weight.clear_gradient = clear_gradient
-        weight._register_grad_hook(lambda gradient: self._add(gradient))
+        weight._register_grad_hook(self._add)
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of a weight has no hook."""

@@ -29,7 +29,7 @@ Entries = Mapping[str, Any]
 
 
 def is_small(parameter: Tensor) -> bool:
-    return parameter.ndim < 2 or math.prod(parameter.shape) < SMALL
+    return len(parameter.shape) < 2 or math.prod(parameter.shape) < SMALL
 
 
 def needs_master(parameter: Tensor) -> bool:

@@ -134,14 +134,16 @@ def test_main_grad_and_minimize(way):
     np.testing.assert_allclose(array(layer.weight), reference.weight, atol=1e-5)
 
 
-def test_a_strided_weight_is_updated():
-    weight = parameter(np.zeros((3, 5)))
+def test_strided_and_scalar_weights_and_gradients():
+    strided, plain, scalar = parameter(np.zeros((3, 5))), parameter(np.zeros((5, 3))), parameter([0])
     with paddle.no_grad():
-        weight.t_()
-    assert not weight.is_contiguous()
-    (gradient,) = give_gradients([weight], 0)
-    AdamW(0.1, parameters=[weight]).step()
-    np.testing.assert_allclose(array(weight), -0.1 * np.sign(gradient), atol=1e-5)
+        strided.t_(), scalar.squeeze_()
+    (gradient,) = give_gradients([strided], 0)
+    plain.main_grad, scalar.main_grad = tensor(gradient.T).t(), paddle.ones([])
+    assert not strided.is_contiguous() and not plain.main_grad.is_contiguous() and scalar.ndim == 0
+    AdamW(0.1, parameters=[strided, plain, scalar], grad_clip=CLIPS["global"]()).step()
+    for weight, sign in ((strided, np.sign(gradient)), (plain, np.sign(gradient)), (scalar, 1)):
+        np.testing.assert_allclose(array(weight), -0.1 * sign, atol=1e-5)
 
 
 def test_stock_adamw_holds_16_bytes_a_parameter_and_ours_11_with_float32_weights():

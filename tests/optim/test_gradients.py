@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import numpy as np
 import paddle
@@ -126,6 +128,15 @@ def test_a_copy_of_the_model_has_ordinary_gradients():
     weight, _ = backward(twin, 0)
     np.testing.assert_allclose(array(twin.weight.grad), weight, atol=1e-4)
     AdamW(parameters=twin.parameters()).step()
+
+
+def test_a_dropped_model_is_freed():
+    layer, optimizer = build()
+    backward(layer, 0)
+    held = weakref.ref(layer.weight), weakref.ref(layer.weight._fp8_gradient)
+    del layer, optimizer
+    gc.collect()
+    assert [reference() for reference in held] == [None, None]
 
 
 def test_misuse_is_refused():

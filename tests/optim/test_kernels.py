@@ -2,6 +2,9 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_fp4.core import devices
+from paddle_fp4.core.library import library_path, load_device
+from paddle_fp4.ops import ops_for
 from paddle_fp4.optim import blocks
 from tests.numpy_ops import NumpyOps
 from tests.ops.test_portable_on_npu import kernels_of, on_the_host  # noqa: F401
@@ -44,6 +47,22 @@ def test_paddles_two_paths_give_the_librarys_bits(kernels, strides):
             got = {name: x.numpy() for name, x in (blocks.run(op, placed, **options) | placed).items()}
         got = {name: x.view(BF16) if x.dtype == np.uint16 else x for name, x in got.items()}
         calls.assert_same(got, calls.results(NumpyOps().run, op, inputs, options), f"call {number}, {op}")
+
+
+def test_the_step_is_a_paddle_custom_op_too():
+    inputs = calls.adamw_inputs(301, np.float32, "blocks", False)
+    placed = {name: upload(array) for name, array in inputs.items()}
+    ops_for(placed["weight"]).run("adamw", placed, **RULE)
+    got = {name: x.numpy() for name, x in placed.items()}
+    calls.assert_same(got, calls.results(NumpyOps().run, "adamw", inputs, RULE), "adamw")
+
+
+@pytest.mark.parametrize("instruction_set", devices.supported_instruction_sets())
+def test_every_instruction_set_gives_the_same_bits(instruction_set):
+    load_device(name := f"optimizer-{instruction_set}", library_path(f"cpu_{instruction_set}"), "")
+    for op, inputs, options in calls.every_call():
+        got, wanted = (calls.results(ops.run, op, inputs, options) for ops in (NumpyOps(name), NumpyOps()))
+        calls.assert_same(got, wanted, op)
 
 
 def test_a_code_is_one_of_its_values_two_neighbours_under_the_smallest_scale_that_fits():

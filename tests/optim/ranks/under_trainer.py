@@ -73,6 +73,7 @@ if args.dataset_world_size > 1:
 
 np.testing.assert_equal(train(KEYS, "resumed", resume="ours")[1], ours)
 assert_near(train(KEYS, "switched", resume="stock")[1], stock)
+assert_near(train({"fp4_recipe": "off"}, "switched back", resume="ours")[1], stock)
 
 if split > 1:
     weights = [weight for weight in trainer.model.parameters() if hasattr(weight, "_fp8_gradient")]
