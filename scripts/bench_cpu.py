@@ -1,6 +1,7 @@
 """Time forward and backward on the CPU, beside Paddle's own layers in float32, and print Markdown tables.
 
-Usage: python scripts/bench_cpu.py [SECTION ...] [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
+Usage: python scripts/bench_cpu.py [SECTION ...] [--repeats N]
+OMP_NUM_THREADS sets the threads of both sides.
 """
 
 from __future__ import annotations

@@ -1,12 +1,13 @@
 """The kernels and steps on one GPU, beside bf16 and torchao, as Markdown. It needs torch and no Paddle.
 
-python -m scripts.bench_gpu [SECTION ...] [--plot FILE.png] [--dry-run]
+python -m scripts.bench_gpu [SECTION ...] [--dry-run]
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +17,15 @@ import torch
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import HADAMARD_SIGNS
 from scripts.gpu.harness import Bench, check, print_table, relative_error
-from scripts.gpu.model import Bf16Linear, Block, KernelLinear, initialize, new_history, torchao_linear
+from scripts.gpu.model import (
+    Bf16Linear,
+    Block,
+    KernelLinear,
+    initialize,
+    new_history,
+    normalize,
+    torchao_linear,
+)
 from scripts.gpu.steps import LinearProblem, MlpProblem, record_calls
 
 # Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
@@ -27,6 +36,8 @@ SHAPES = [
     (8192, 14336, 4096),
     (16384, 8192, 7168),
 ]
+MICRO_BATCHES = 8
+REUSED = f"fp4, weight reused {MICRO_BATCHES} times"
 TORCHAO_RECIPES = ("tensorwise", "rowwise") if importlib.util.find_spec("torchao") else ()
 
 
@@ -34,35 +45,27 @@ def name_of(shape: tuple[int, ...]) -> str:
     return ", ".join(map(str, shape))
 
 
-def linear(bench: Bench, plot: str | None = None) -> None:
-    times: dict[str, list[float]] = {}
+def linear(bench: Bench) -> None:
+    timers = {"one step from a rested card": bench.time, "steps back to back, host included": bench.wall_time}
+    tables: dict[str, dict[str, list[float]]] = {title: {} for title in timers}
     for shape in SHAPES:
         problem = LinearProblem(bench, shape)
         makers = {"bf16": problem.bf16, "three FP8 GEMMs alone": problem.bare_gemms}
         makers |= {f"torchao {recipe}": partial(problem.torchao, recipe) for recipe in TORCHAO_RECIPES}
         makers |= {recipe: partial(problem.product, recipe) for recipe in ("fp8", "fp4")}
+        makers[REUSED] = partial(problem.product, "fp4", reused=True)
+        makers["fp4, into main_grad"] = partial(problem.product, "fp4", main_grad=True)
         for name, make in makers.items():
-            times.setdefault(name, []).append(bench.time(make()))
-    speeds = {name: [a / b for a, b in zip(times["bf16"], ms, strict=True)] for name, ms in times.items()}
-    rows = [[name_of(shape), *(ms[i] for ms in times.values())] for i, shape in enumerate(SHAPES)]
-    rows.append(["speed over bf16, geometric mean", *map(statistics.geometric_mean, speeds.values())])
-    rows.append(["speed over bf16, worst shape", *map(min, speeds.values())])
-    print_table("Linear forward and backward, ms", ["tokens, in, out", *times], rows)
-    if plot:
-        plot_speeds(speeds, bench.ops.description, plot)
-
-
-def plot_speeds(speeds: dict[str, list[float]], title: str, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    axes, width = figure.subplots(), 1 / (len(speeds) + 1)
-    for index, (name, values) in enumerate(speeds.items()):
-        axes.bar([i + (index + 1) * width - 0.5 for i in range(len(values))], values, width, label=name)
-    axes.set_xticks(range(len(SHAPES)), map(name_of, SHAPES))
-    axes.set(title=title, xlabel="tokens, in, out", ylabel="speed over bf16")
-    figure.legend(loc="outside right upper")
-    figure.savefig(path)
+            step = make()
+            for title, timer in timers.items():
+                share = timer(problem.preparation("fp4")) / MICRO_BATCHES if name == REUSED else 0
+                tables[title].setdefault(name, []).append(timer(step) + share)
+    for title, times in tables.items():
+        speeds = [[a / b for a, b in zip(times["bf16"], ms, strict=True)] for ms in times.values()]
+        rows = [[name_of(shape), *(ms[i] for ms in times.values())] for i, shape in enumerate(SHAPES)]
+        rows.append(["speed over bf16, geometric mean", *map(statistics.geometric_mean, speeds)])
+        rows.append(["speed over bf16, worst shape", *map(min, speeds)])
+        print_table(f"Linear forward and backward, {title}, ms", ["tokens, in, out", *times], rows)
 
 
 def profile(bench: Bench) -> None:
@@ -92,7 +95,13 @@ def clamping(bench: Bench) -> None:
     def row(width: int) -> Iterator[object]:
         yield width
         x, clamped = bench.random(bench.size(16384), bench.size(width)), max(bench.size(width) // 100, 1)
-        options = {"format": "e2m1", "granularity": "token", "compensate": True, "operand": True}
+        options = {
+            "format": "e2m1",
+            "granularity": "token",
+            "compensate": True,
+            "operand": True,
+            "joined": True,
+        }
         options |= {"below": clamped, "above": clamped}
         for kind in kinds.values():
             values = kind(x)
@@ -110,11 +119,12 @@ def kernels(bench: Bench) -> None:
     nvfp4 = {"format": "nvfp4", "granularity": "block"}
     rotated = nvfp4 | {"transform": "hadamard", "signs": HADAMARD_SIGNS, "rounding": "stochastic"}
     cast = {"format": "e5m2", "straight": True, "transposed": True}
-    full_history = amax.expand_as(new_history(bench.device).value).contiguous()
+    full_history = amax.expand_as(new_history(bench.device)).contiguous()
     cases = {
         "amax": ("amax", {}, {}),
         "transpose": ("evaluate", {}, {"transpose": True}),
         "cast and transpose, two reads": ("cast_transpose", {}, cast),
+        "cast and transpose, sampled": ("cast_transpose", {}, cast | {"scaling": "sampled"}),
         "cast and transpose, delayed": ("cast_transpose", {"history": full_history}, cast),
         "e2m1 by token, no clamp": ("quantize", {}, {"format": "e2m1", "granularity": "token"}),
         "e2m1 by channel, two reads": ("quantize", {}, {"format": "e2m1", "granularity": "channel"}),
@@ -190,44 +200,84 @@ def mlp(bench: Bench) -> None:
     print_table("A 4096 by 14336 SwiGLU MLP at 8192 tokens", ["recipe", "ms", "speed over bf16"], rows)
 
 
-def memory(bench: Bench) -> None:
+def kept_bytes(block: torch.nn.Module, forward: Callable[[], torch.Tensor]) -> int:
+    """Each storage that is saved for backward counts once. The parameters don't."""
+    sizes = {}
+
+    def note(x: torch.Tensor) -> torch.Tensor:
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        forward()
+    return sum(
+        size for address, size in sizes.items() if address not in {p.data_ptr() for p in block.parameters()}
+    )
+
+
+def block(bench: Bench) -> None:
     width, hidden = bench.size(4096), bench.size(14336)
-    x = bench.random(2, width, width).requires_grad_()
-    makers = {"bf16": Bf16Linear, "fp4": partial(KernelLinear, bench.ops, "fp4")}
-    makers |= {f"torchao {recipe}, compiled": partial(torchao_linear, recipe) for recipe in TORCHAO_RECIPES}
+    x, times = bench.random(2, width, width).requires_grad_(), {}
+    contenders = {"bf16": (Bf16Linear, 0), "bf16, compiled": (Bf16Linear, 0)}
+    contenders |= {
+        f"torchao {name}, compiled": (partial(torchao_linear, name), 0) for name in TORCHAO_RECIPES
+    }
+    for recipe, level in (("fp8", 0), ("fp4", 0), ("fp4", 2)):
+        contenders[f"{recipe}, MLP level {level}"] = partial(KernelLinear, bench.ops, recipe), level
 
     def row(name: str) -> tuple[object, ...]:
-        block = initialize(Block(makers[name], width, hidden, 32, 8)).to(bench.device, torch.bfloat16)
-        run = bench.compile(block) if name.endswith("compiled") else block
-        return name, peak_megabytes(bench, lambda: torch.autograd.grad(run(x), [x, *block.parameters()], x))
+        make, level = contenders[name]
+        model = initialize(Block(make, width, hidden, 32, 8, level)).to(bench.device, torch.bfloat16)
+        # All have the same attention kernel and compiled norms. torch can't compile our passes.
+        if not name.endswith("compiled"):
+            model.normalize = bench.compile(normalize)
+        run = bench.compile(model) if name.endswith("compiled") else model
 
-    title = "A Llama-3-8B block's forward and backward at 8192 tokens"
-    print_table(title, ["linears", "peak above weights and input, MB"], map(row, makers))
+        def step() -> object:
+            return torch.autograd.grad(run(x), [x, *model.parameters()], x)
+
+        times[name] = bench.time(step)
+        return (
+            name,
+            times[name],
+            times["bf16"] / times[name],
+            kept_bytes(model, partial(run, x)) / 1e6,
+            peak_megabytes(bench, step),
+        )
+
+    header = ["linears", "ms", "speed over bf16", "MB kept for backward", "peak MB above weights and input"]
+    print_table("A Llama-3-8B block's forward and backward at 8192 tokens", header, map(row, contenders))
 
 
 def accumulation(bench: Bench) -> None:
+    # Both operands' encodings, and whether the sums are promoted.
+    uses = {
+        "output": ("e4m3", "e4m3", False),
+        "input gradient": ("e5m2", "e4m3", False),
+        "weight gradient": ("e4m3", "e5m2", True),
+    }
+    dtypes = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
     def row(depth: int) -> Iterator[object]:
         yield depth
-        for name, dtype in (("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
-            for mean in (0, 1):
-                a, b = (bench.random(256, bench.size(depth)) + mean for _ in range(2))
-                a, b = a.to(dtype), b.to(torch.float8_e4m3fn)
-                inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
-                out = bench.ops.run("gemm", inputs, depth=a.shape[1], a_encoding=name, b_encoding="e4m3")[
-                    "out"
-                ]
-                yield f"{relative_error(out, a.double() @ b.double().T):.1e}"
+        for (left, right, promote), mean in itertools.product(uses.values(), (0, 1)):
+            a, b = ((bench.random(256, bench.size(depth)) + mean).to(dtypes[name]) for name in (left, right))
+            inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
+            options = {"a_encoding": left, "b_encoding": right, "promote": promote, "dtype": "bfloat16"}
+            out = bench.ops.run("gemm", inputs, depth=a.shape[1], **options)["out"]
+            yield f"{relative_error(out, a.double() @ b.double().T):.1e}"
 
-    header = ["depth", "e4m3", "e4m3, mean 1", "e5m2", "e5m2, mean 1"]
-    print_table("Relative error of the FP8 GEMM's sums", header, map(row, (1024, 4096, 8192, 16384, 32768)))
+    header = ["depth", *(f"{use}, mean {mean}" for use in uses for mean in (0, 1))]
+    print_table(
+        "Relative error of the FP8 GEMM's sums, in bf16", header, map(row, (1024, 4096, 8192, 16384, 32768))
+    )
 
 
 def main() -> None:
-    everything = (linear, profile, clamping, kernels, tokens, recipes, mlp, memory, accumulation)
+    everything = (linear, profile, clamping, kernels, tokens, recipes, mlp, block, accumulation)
     sections = {section.__name__: section for section in everything}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
-    parser.add_argument("--plot", metavar="FILE.png", help="plot the linear section")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, at tiny sizes")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
@@ -237,7 +287,6 @@ def main() -> None:
 
     torch.manual_seed(0)
     bench = Bench(arguments.dry_run)
-    sections["linear"] = partial(linear, plot=arguments.plot)
     print(f"# {'DRY RUN, not a measurement: ' * bench.dry_run}{bench.ops.description}\n")
     print(f"torch {torch.__version__}. Copy bandwidth: {bench.copy_rate / 1e9:.2f} TB/s.")
     if not TORCHAO_RECIPES:

@@ -12,16 +12,18 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from paddle_fp4.core.library import native
 from paddle_fp4.core.operand import as_operand, gemm
 from paddle_fp4.core.peer import SPLIT_ROWS, PeerComm
 from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import nbytes
+from paddle_fp4.core.tensor import message_of, nbytes, with_message
 from tests.gpu.peer_devices import Torch, join, run_ranks
 
 # In and out of a Llama-3-8B MLP's two linears, before they are split over the ranks.
@@ -52,19 +54,26 @@ class Problem:
             device.upload(random.standard_normal([depth, cols], "float32"), DTYPE),
         )
         self.whole, self.shard = (
-            quantize(self.ops, Source(x), scheme.input[0])[0] for x in (self.x, self.x[: len(shard)])
+            quantize(self.ops, Source(x), scheme.input[0], joined=True)[0]
+            for x in (self.x, self.x[: len(shard)])
         )
         self.a = as_operand(self.whole)
         self.b = as_operand(quantize(self.ops, Source(self.w), scheme.weight[0])[0], transpose=True)
+        sent = nbytes(self.ops, self.shard) if self.gathers else 2 * len(shard) * cols
+        self.team = native().ranks_per_gemm(ranks, sent, 2 * len(shard) * depth * cols)
 
     def unsplit(self) -> object:
         return gemm(self.ops, as_operand(self.whole) if self.gathers else self.a, self.b, DTYPE)
 
     def split(self) -> None:
         """The GEMMs that the fused op runs, with nothing else."""
-        rows = self.shard.shape[0]
+        rows = self.team * self.shard.shape[0]
         for first in range(0, self.shape[0], rows):
-            a = as_operand(self.shard) if self.gathers else self.a.slice_rows(first, first + rows)
+            part = slice(first, first + rows)
+            if self.gathers:
+                a = as_operand(with_message(self.whole, message_of(self.whole)[part]))
+            else:
+                a = replace(self.a, values=self.a.values[part], scales=self.a.scales[part])
             gemm(self.ops, a, self.b, DTYPE)
 
     def fused(self, comm: PeerComm) -> object:
@@ -155,14 +164,27 @@ def main() -> None:
             unsplit, split = device_ms(device, problem.unsplit), device_ms(device, problem.split)
             shape = ", ".join(map(str, problem.shape))
             measured.append(
-                [operation, ranks, shape, unsplit, split, f"{unsplit / split:.0%}", fused.get(operation, "")]
+                [
+                    operation,
+                    ranks,
+                    shape,
+                    problem.team,
+                    unsplit,
+                    split,
+                    f"{unsplit / split:.0%}",
+                    fused.get(operation, ""),
+                ]
             )
             if ranks == 8:
                 bf16 = device_ms(device, partial(device.torch.matmul, problem.x, problem.w))
                 plain, packed = (problem.bytes_sent(packed) / args.link / 1e6 for packed in (False, True))
-                # One rank's GEMM has no copy beside it, and neither has the second half of an all-reduce.
-                exposed = packed / 2 if operation == "matmul_all_reduce" else 0
-                overlapped = max(split, packed - exposed + split / ranks) + exposed
+                # No GEMM hides the copies within a rank's own team, or the second half of an all-reduce.
+                second_half = packed / 2 if operation == "matmul_all_reduce" else 0
+                copies, team = packed - second_half, problem.team
+                overlapped = (
+                    max(split + copies * (team - 1) / (ranks - 1), copies + split * team / ranks)
+                    + second_half
+                )
                 sent = f"{problem.bytes_sent(False) / 1e6:.1f} / {problem.bytes_sent(True) / 1e6:.1f}"
                 modelled.append(
                     [operation, sent, bf16 + plain, unsplit + packed, overlapped, (bf16 + plain) / overlapped]
@@ -171,6 +193,7 @@ def main() -> None:
         "operation",
         "ranks",
         "tokens, in, out",
+        "ranks a GEMM",
         "one GEMM",
         "split GEMMs",
         "speed kept",

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, on a host with nvcc and torch. It needs no Paddle. See docs/gpu.md.
+# Everything that needs a GPU, on a host with nvcc, torch and pybind11. It needs no Paddle. See docs/gpu.md.
 # Usage: scripts/gpu_check.sh [build] [test] [sanitize] [bench] [train]; all of them by default.
 # Logs go to $OUT, or build/gpu-check. A stage that fails does not stop the later ones, unless it is the build.
 set -uo pipefail
@@ -25,15 +25,16 @@ stage_sanitize() {
     [[ $tool == memcheck ]] && tests=real_gpu
     # Each buffer is an allocation of its own, so that the tools know where it ends.
     SANITIZED=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
-      "${pytest[@]}" --timeout=0 tests/gpu/test_{quantize,casts,arithmetic,steps}.py -k "$tests" || status=1
+      "${pytest[@]}" --timeout=0 tests/gpu/test_{quantize,casts,arithmetic,steps,optimizer}.py -k "$tests" || status=1
   done
   return $status
 }
 
 stage_bench() {
   local status=0
-  "$python" -m scripts.bench_gpu --plot "$out/linear.png" || status=1
-  if [[ -f scripts/bench_gpu_peer.py ]]; then "$python" -m scripts.bench_gpu_peer || status=1; fi
+  "$python" -m scripts.bench_gpu || status=1
+  "$python" -m scripts.bench_gpu_peer || status=1
+  "$python" -m scripts.bench_gpu_optimizer || status=1
   return $status
 }
 

@@ -42,7 +42,7 @@ class Pipelined(Unrecorded):
     ) -> tuple[Array, Matrix | None]:
         message, call = message_of(x), describe_gather(x, self.terms)
         chunks = split(x.shape[0], self.size, self.size * nbytes(self.ops, message))
-        if len(chunks) == 1 or w.rows == 0:
+        if len(chunks) == 1 or w.rows == 0 or not self._can_slice(message):
             return super().all_gather_matmul(x, w, dtype, bias, keep)
         waits = [
             self._gather(with_message(x, message[start:stop]), None if start else call)
@@ -68,15 +68,20 @@ class Pipelined(Unrecorded):
     ) -> Wait[Array]:
         copies = self.size if scatters else 1
         chunks = split(a.rows // copies, copies, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
-        if len(chunks) == 1 or a.transposed or a.depth == 0:
+        if len(chunks) == 1 or a.transposed or a.depth == 0 or not self._can_slice(a.values):
             return super()._sum(scatters, a, b, dtype, bias, addend, partial, call)
-        waits, by_row = [], a.scales is not None and a.scales.shape[0] > 1
+        waits: list[Wait[Array]] = []
+        by_row = a.scales is not None and a.scales.shape[0] > 1
         for chunk in chunks:
             scales = _of_each(a.scales, copies, *chunk) if by_row else a.scales
             rows = replace(a, values=_of_each(a.values, copies, *chunk), scales=scales)
             terms = _of_each(addend, 1, *chunk), _of_each(partial, copies, *chunk)
             waits.append(super()._sum(scatters, rows, b, dtype, bias, *terms, None if waits else call))
         return lambda: paddle.concat([wait() for wait in waits])
+
+    def _can_slice(self, x: Array) -> bool:
+        """An NPU would slice and join uint8 on the host, which costs more than chunks gain."""
+        return self.ops.native or self.ops.dtype(x) != "uint8"
 
     def _in_rank_order(self, chunks: list[Array]) -> Array:
         """Each chunk holds some rows of every rank. Put each rank's rows together."""

@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, message_of
-from paddle_fp4.core.weight import Weight, form_to_save, prepare_weight, quantize_weight  # noqa: F401
+from paddle_fp4.core.weight import Weight, form_to_save, prepare_weight
 
 
 class Layout(NamedTuple):

@@ -1,8 +1,8 @@
 """Keeps a SwiGLU `fc1` right when a sharded checkpoint is loaded under another tensor-parallel degree.
 
 Each rank's shard is its gate and then its up projection, so the order of the saved columns depends on the
-degree that saved them. Only the checkpoint's metadata tells that degree, and Paddle tells a layer nothing of a
-load. So the weight's entry notes it as the loader reads the entry, and the columns are put in order at the
+degree that saved them. Only the checkpoint's metadata tells that degree, and Paddle tells a layer nothing of
+a load. So the weight's entry notes it as the loader reads the entry, and the columns are put in order at the
 layer's next use.
 """
 

@@ -58,6 +58,17 @@ class Bench:
                 raise RuntimeError("The work waits for the GPU, so its GPU time can't be taken.")
         return statistics.median(times)
 
+    def wall_time(self, work: Callable[[], object]) -> float:
+        """Return a step's ms back to back, host included, once the power limit has set the clock."""
+        count = 1 if self.dry_run else max(int(1e3 / self.time(work)), 2)
+        for _ in range(2):
+            began = time.perf_counter()
+            for _ in range(count):
+                work()
+            if not self.dry_run:
+                torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - began) / count
+
     def check_against_cpu(self, op: str, inputs: dict, options: dict) -> None:
         arrays = {name: self.mirror.other.download(x) for name, x in inputs.items() if x is not None}
         self.mirror.run(op, arrays, **options)

@@ -2,49 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from paddle_fp4.core import linear
+from paddle_fp4.core import passes
+from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.protocols import Ops
-from paddle_fp4.core.quantize import History, Noise
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.source import Source
 
 MakeLinear = Callable[[int, int], nn.Module]
 
 
-def new_history(device: str) -> History:
-    return History(torch.full([16], -1, dtype=torch.int32, device=device))
+def new_history(device: str) -> torch.Tensor:
+    return torch.full([16], -1, dtype=torch.int32, device=device)
+
+
+class Passes:
+    """The passes that the product's layers replay: a linear's, or with two weights a SwiGLU MLP's."""
+
+    def __init__(self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0) -> None:
+        self.plan = plan = Plan(ops, Recipe.preset(recipe).scheme, "bfloat16")
+        mlp = (plan, "swiglu", checkpoint_lvl) if weights == 2 else ()
+        self.block = passes.block(plan, (Needs(),) * weights, *mlp)
+        delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
+        self.inputs = [new_history(ops.device) if delayed and i < weights else None for i in range(2)]
+        self.gradients = self.inputs[:weights]
+        self.seed = torch.ones([1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
+
+    def forward(
+        self, x: torch.Tensor, weights: Sequence[torch.Tensor | Bundle]
+    ) -> tuple[torch.Tensor, Bundle]:
+        saved, *self.inputs, y = self.block.forward(
+            x, *self.inputs, *(w for weight in weights for w in (weight, None))
+        )
+        return y, saved
+
+    def backward(
+        self, saved: Bundle, grad: torch.Tensor, main_grad: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        """Return the gradients of the input and of each weight."""
+        states = (state for history in self.gradients for state in (history, self.seed, main_grad))
+        grad_input, *results = self.block.backward(None, grad, saved, *states)
+        self.gradients = results[2::3]
+        return [grad_input, *results[::3]]
 
 
 class KernelLinear(nn.Module):
     def __init__(self, ops: Ops, recipe: str, width: int, out: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(width, out))
-        self.plan = linear.Plan(ops, Recipe.preset(recipe).scheme, "bfloat16")
-        self.histories = new_history(ops.device), new_history(ops.device)
+        self.recipe, self.passes = recipe, Passes(ops, recipe)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _Step.apply(x.flatten(0, -2), self.weight, self).unflatten(0, x.shape[:-1])
+        return _Step.run(self.passes, x, self.weight)
 
 
 class _Step(torch.autograd.Function):
+    @classmethod
+    def run(cls, passes: Passes, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        return cls.apply(passes, x.flatten(0, -2), *weights).unflatten(0, x.shape[:-1])
+
     @staticmethod
-    def forward(ctx, x: torch.Tensor, weight: torch.Tensor, layer: KernelLinear) -> torch.Tensor:
-        y, ctx.kept = linear.forward(layer.plan, Source(x), weight, None, linear.Needs(), layer.histories[0])
-        ctx.layer = layer
+    def forward(ctx, passes: Passes, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        y, (ctx.form, tensors) = passes.forward(x, weights)
+        ctx.passes = passes
+        ctx.save_for_backward(*tensors)
         return y
 
     @staticmethod
-    def backward(ctx, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        layer, kept, ctx.kept = ctx.layer, ctx.kept, None
-        noise = Noise(torch.randint(1 << 62, [1], device=grad.device))
-        grads = linear.backward(layer.plan, kept, Source(grad), linear.Needs(), layer.histories[1], noise)
-        return grads.input, grads.weight, None
+    def backward(ctx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if ctx.passes.seed is not None:
+            ctx.passes.seed.random_()
+        return None, *ctx.passes.backward((ctx.form, ctx.saved_tensors), grad)
 
 
 class Bf16Linear(nn.Module):
@@ -65,19 +98,28 @@ def torchao_linear(recipe: str, width: int, out: int) -> nn.Module:
 
 
 class Block(nn.Module):
-    def __init__(self, make: MakeLinear, width: int, hidden: int, heads: int, kv_heads: int) -> None:
+    """The product's linears are fused as `convert` fuses them."""
+
+    def __init__(
+        self, make: MakeLinear, width: int, hidden: int, heads: int, kv_heads: int, checkpoint_lvl: int = 0
+    ) -> None:
         super().__init__()
         self.heads, self.head_width = [heads, kv_heads, kv_heads], width // heads
         self.qkv, self.out = make(width, sum(self.heads) * self.head_width), make(width, width)
         self.gate_up, self.down = make(width, 2 * hidden), make(hidden, width)
+        self.normalize, self.mlp = normalize, None
+        if isinstance(self.down, KernelLinear):
+            self.mlp = Passes(self.down.passes.plan.ops, self.down.recipe, 2, checkpoint_lvl)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        qkv = self.qkv(normalize(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+        qkv = self.qkv(self.normalize(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
         mixed = functional.scaled_dot_product_attention(
             *qkv.split(self.heads, 1), is_causal=True, enable_gqa=True
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(normalize(x)).chunk(2, -1)
+        if self.mlp:
+            return x + _Step.run(self.mlp, self.normalize(x), self.gate_up.weight, self.down.weight)
+        gate, up = self.gate_up(self.normalize(x)).chunk(2, -1)
         return x + self.down(functional.silu(gate) * up)
 
 

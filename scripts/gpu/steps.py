@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch.nn import functional
 
-from paddle_fp4.core import linear, mlp
-from paddle_fp4.core.protocols import Ops
+from paddle_fp4.core import linear, passes
 from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.weight import quantize_weight
 from scripts.gpu.harness import Bench, check
-from scripts.gpu.model import new_history, torchao_linear
+from scripts.gpu.model import Passes, torchao_linear
 
 Step = Callable[[], object]
-NEEDS = linear.Needs()
+HISTORY = 16  # steps until delayed scaling is in its steady state
 
 
 def values_of(x: Matrix) -> torch.Tensor:
@@ -77,30 +78,35 @@ class LinearProblem:
 
         return self._checked("the bare GEMMs", step, self._exact(x, weight), [0.08] * 3)
 
-    def product(self, recipe: str, ops: Ops | None = None) -> Step:
-        """Checked against exact products of the values that were saved, and those against the originals."""
-        plan = linear.Plan(ops or self.bench.ops, Recipe.preset(recipe).scheme, "bfloat16")
-        histories = new_history(self.bench.device), new_history(self.bench.device)
-        noise = Noise(torch.tensor([1], device=self.bench.device))
-
-        def forward() -> tuple[torch.Tensor, linear.Saved]:
-            return linear.forward(plan, Source(self.x), self.weight, None, NEEDS, histories[0])
+    def product(self, recipe: str, reused: bool = False, main_grad: bool = False) -> Step:
+        """Checked against exact products of the quantized values, and those against the originals."""
+        layer = Passes(self.bench.ops, recipe)
+        plan, total = layer.plan, torch.zeros_like(self.weight, dtype=torch.float32) if main_grad else None
+        given = passes.prepare(plan, self.weight) if reused else self.weight
 
         def step() -> tuple[torch.Tensor, ...]:
-            y, saved = forward()
-            return y, *linear.backward(plan, saved, Source(self.grad), NEEDS, histories[1], noise)[:2]
+            y, saved = layer.forward(self.x, [given])
+            grad_input, grad_weight = layer.backward(saved, self.grad, total)
+            return y, grad_input, total if main_grad else grad_weight
 
-        for _ in histories[0].value:  # until delayed scaling is in its steady state
+        for _ in range(HISTORY):
             step()
-        saved = forward()[1]
-        check(f"the saved input of {recipe}", values_of(saved.input), self.x, 0.25)
-        check(f"the saved weight of {recipe}", values_of(saved.weight), self.weight, 0.25)
-        wanted = self._exact(saved.input, saved.weight)
-        if dge := saved.dge:
+        if main_grad:
+            total.zero_()
+        x, _ = linear.quantize_input(plan, Source(self.x), None)
+        weight, dge = quantize_weight(plan.ops, plan.scheme, self.weight, plan.dtype)
+        check(f"the quantized input of {recipe}", values_of(x), self.x, 0.25)
+        check(f"the quantized weight of {recipe}", values_of(weight), self.weight, 0.25)
+        wanted = self._exact(x, weight)
+        if dge:
             inputs = {"dge_weight": dge.weight.float(), "dge_scales": dge.scales}
             wanted[2] *= plan.ops.run("dge", inputs, dge_by_row=dge.by_row)["out"]
         gradient_limit = 0.25 if plan.scheme.hadamard else 0.08  # a 4-bit gradient
         return self._checked(recipe, step, wanted, [0.02, gradient_limit, gradient_limit])
+
+    def preparation(self, recipe: str) -> Step:
+        """What a reused weight costs once for all its micro-batches."""
+        return partial(passes.prepare, Passes(self.bench.ops, recipe).plan, self.weight)
 
 
 class MlpProblem:
@@ -136,19 +142,16 @@ class MlpProblem:
         )
 
     def product(self, recipe: str) -> Step:
-        layer = linear.Plan(self.bench.ops, Recipe.preset(recipe).scheme, "bfloat16")
-        plan, needs = mlp.MlpPlan(layer, layer, "swiglu"), (NEEDS, NEEDS)
-        inputs, gradients = (tuple(new_history(self.bench.device) for _ in range(2)) for _ in range(2))
+        mlp = Passes(self.bench.ops, recipe, weights=2)
 
         def step() -> tuple[torch.Tensor, ...]:
-            y, saved = mlp.forward(plan, self.x, self.weights, (None, None), needs, inputs)
-            first, second = mlp.backward(plan, saved, self.grad, needs, gradients)
-            return y, first.input, first.weight, second.weight
+            y, saved = mlp.forward(self.x, self.weights)
+            return y, *mlp.backward(saved, self.grad)
 
-        for _ in inputs[0].value:
+        for _ in range(HISTORY):
             step()
         # Against unquantized values, so the limit is the formats' own noise. DGE changes dw on purpose.
-        if layer.scheme.dge:
+        if mlp.plan.scheme.dge:
             return self._checked(recipe, step, 0.35, parts=2)
         return self._checked(recipe, step, 0.15)
 
@@ -173,14 +176,13 @@ def record_calls(problem: LinearProblem, recipe: str) -> list[Call]:
     """Return the kernel calls of one step."""
     calls = []
 
-    class Recorder(type(problem.bench.ops)):
+    class Listing(type(problem.bench.ops)):
         def run(self, op: str, inputs: dict, **options: object) -> dict:
-            if recording:
-                calls.append(Call(op, dict(inputs), options))
+            calls.append(Call(op, dict(inputs), options))
             return super().run(op, inputs, **options)
 
-    recording = False
-    step = problem.product(recipe, Recorder(problem.bench.device))
-    recording = True
-    step()
+    plan = linear.Plan(Listing(problem.bench.device), Recipe.preset(recipe).scheme, "bfloat16")
+    _, saved = linear.forward(plan, Source(problem.x), problem.weight, None, linear.Needs())
+    noise = Noise(torch.tensor([1], device=problem.bench.device))
+    linear.backward(plan, saved, Source(problem.grad), linear.Needs(), noise=noise)
     return calls

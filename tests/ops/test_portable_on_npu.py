@@ -88,7 +88,9 @@ def test_a_frozen_layer_works_without_stride_kernels(kernels, recipe):
         assert_array_equal(array(layer(x)), expected)
 
 
-@pytest.mark.parametrize("recipes", [["fp4"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "recipes", [["fp4"], pytest.param(RECIPES[1:], marks=pytest.mark.slow)], ids=" ".join
+)
 def test_two_ranks_gather(recipes):
     script = Path(__file__).parent / "ranks" / "npu_gather.py"
     result = launch(script, *recipes, nproc=2, env={"FLAGS_use_stride_kernel": "0"})
