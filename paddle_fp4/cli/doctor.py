@@ -79,7 +79,7 @@ def _warnings(report: dict[str, Any]) -> list[str]:
             "No flag selects a recipe, so a script's Trainer quantizes nothing unless its config does. "
             "Set FLAGS_FP4_RECIPE."
         )
-    if _is_on_gpu(report) and report["flags"].get(_CONNECTIONS, "").strip() != "1":
+    if _gpu_backend(report) not in (None, "peer") and report["flags"].get(_CONNECTIONS, "").strip() != "1":
         warnings.append(
             f"{_CONNECTIONS} is not 1, so a GEMM may take every multiprocessor before the collective "
             f"that should overlap with it. For tensor parallelism, set {_CONNECTIONS}=1."
@@ -88,7 +88,7 @@ def _warnings(report: dict[str, Any]) -> list[str]:
 
 
 def _notes(report: dict[str, Any]) -> list[str]:
-    if not _is_on_gpu(report) or (flags.read("FLAGS_FP4_COMM") or "auto") != "auto":
+    if _gpu_backend(report) != "auto":
         return []
     return [
         "On GPUs the backend auto is not fused: it runs one GEMM and one NCCL collective. Choose peer "
@@ -97,8 +97,9 @@ def _notes(report: dict[str, Any]) -> list[str]:
     ]
 
 
-def _is_on_gpu(report: dict[str, Any]) -> bool:
-    return report.get("device", "").startswith("gpu")
+def _gpu_backend(report: dict[str, Any]) -> str | None:
+    """None where the device is not a GPU."""
+    return (config.current().backend or "auto") if report.get("device", "").startswith("gpu") else None
 
 
 def _describe(report: dict[str, Any]) -> str:

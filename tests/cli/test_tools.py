@@ -65,6 +65,7 @@ def test_doctor_still_reports_when_something_is_wrong(fault, monkeypatch, capsys
         ("cpu", "enabled", {"FLAGS_FP4_SKIP": "o_proj"}, ["No flag selects a recipe"]),
         ("gpu:0", "enabled", {}, ["set CUDA_DEVICE_MAX_CONNECTIONS=1", "auto is not fused"]),
         ("gpu:0", "enabled", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, ["Choose peer"]),
+        ("gpu:0", "enabled", {"FLAGS_FP4_RECIPE": "fp4", "FLAGS_FP4_COMM": "peer"}, []),
     ],
 )
 def test_doctor_warns_of_settings_that_will_not_act(device, hook, variables, expected, monkeypatch, capsys):
