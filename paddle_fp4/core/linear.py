@@ -154,7 +154,8 @@ def forward_shared(
 
     If `lean`, the weights are saved in their smallest form. `again` saves enough to repeat the products.
     """
-    ops, outputs, kept = plan.ops, [], []
+    ops, kept = plan.ops, []
+    outputs: list[Array] = []
     keeps_input = again or any(projection.needs.weight for projection in projections)
     gathers = plan.layout.forward == "all_gather_matmul"
     packed, made = quantize_input(
@@ -288,7 +289,7 @@ def _weight_gradient(
 
 
 def _start(
-    plan: Plan, operation: str, a: Operand, b: Operand, dtype: str, **terms: Array | None
+    plan: Plan, operation: str, a: Operand, b: Operand, dtype: str, **terms: Array
 ) -> Callable[[], Array]:
     if operation != "matmul":
         return getattr(plan.ranks, operation)(a, b, dtype, **terms)

@@ -100,8 +100,10 @@ def as_operand(
     else:
         out = x.run_expand(expansion="operand", transpose=flipped)
         values, scales = out["out"], out.get("out_scales")
-    side = {"summed_scales" if rule.summed else "scales": rule.scales if scales is None else scales}
-    return Operand(values, depth, rule.encoding, alpha=rule.alpha, **side)
+    scales = rule.scales if scales is None else scales
+    if rule.summed:
+        return Operand(values, depth, rule.encoding, alpha=rule.alpha, summed_scales=scales)
+    return Operand(values, depth, rule.encoding, scales, rule.alpha)
 
 
 def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:

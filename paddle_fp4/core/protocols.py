@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1, "int16": 2,
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 
 
-class Ops(Protocol):
+class Ops(Hashable, Protocol):
     """Runs the ops that custom_ops/ops defines. An input or option that is None is not given."""
 
     native: bool  # passes are recorded and replayed; see `library.NativeRunner`

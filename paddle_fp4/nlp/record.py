@@ -59,7 +59,8 @@ def write_on_save(trainer: Any, report: Report) -> None:
 
 
 def read(folder: Path) -> Record | None:
-    recipes, overridden, degree = {}, set(), 0
+    recipes: dict[str, Recipe] = {}
+    overridden, degree = set(), 0
     for path in folder.glob("fp4_layers.stage*.json"):
         record = files.read_config(path)
         if record.get("version") != VERSION:

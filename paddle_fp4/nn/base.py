@@ -50,7 +50,7 @@ class QuantizedLinear(paddle.nn.Layer):
 
     def hold(self, name: str, holder: paddle.nn.Layer | None) -> None:
         """Keep a holder of state, and list its buffers as this layer's own, under dotted names."""
-        vars(self)[name] = holder
+        self.__dict__[name] = holder
         for key in [key for key in self._buffers if key.startswith(f"{name}.")]:
             del self._buffers[key]
         if holder is not None:
@@ -63,7 +63,7 @@ class QuantizedLinear(paddle.nn.Layer):
 
     def part(self) -> Part:
         packed = self.packed_weight
-        weight = self.weight if packed is None else packed.bundle()
+        weight: Any = self.weight if packed is None else packed.bundle()
         shape = weight.shape if packed is None else packed.shape
         return Part(self.site, weight, shape, self.bias, self.fp4_state, self.training, self._fused_add)
 

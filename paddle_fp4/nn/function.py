@@ -33,7 +33,7 @@ class Part(NamedTuple):
     weight: Tensor | Bundle  # a bundle if it is frozen
     shape: list[int]  # of the weight
     bias: Tensor | None
-    state: ScalingState | None = None
+    state: Any = None  # a ScalingState
     training: bool = True
     fused_add: bool = False  # fleet asks for the weight's gradient to be added inside its GEMM
 
@@ -130,7 +130,8 @@ def apply_block(
         site.layout.output_rows(shape, site.ranks)
     ops, wants_input = ops_for(x), needs_gradient(x)
     dtype = autocast_dtype() or ops.dtype(x)
-    parameters, needs = [], []
+    parameters: list[Any] = []
+    needs = []
     for part in parts:
         parameters += part.weight, part.bias
         needs.append(Needs(wants_input, needs_gradient(part.weight), needs_gradient(part.bias)))

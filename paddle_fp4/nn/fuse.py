@@ -84,7 +84,9 @@ class _SharedInput(_Forward):
         linears = self.linears()
         if self.reason(linears):
             return self.__wrapped__(*args, **named)
-        layers, outputs, shared = list(linears.values()), {}, []
+        layers = list(linears.values())
+        shared: list[tuple[Tensor, int]] = []  # the input that the first of them was given, and its version
+        outputs: dict[int, Tensor] = {}
 
         def answer(layer: QuantizedLinear, x: Tensor) -> Tensor:
             if not shared:

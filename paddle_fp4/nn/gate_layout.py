@@ -24,7 +24,7 @@ class NotingEntry(ShardedWeight):
     """Sets `mlp._loaded_degree` when Paddle's loader is about to fill it."""
 
     def __init__(self, entry: ShardedWeight, mlp: Any) -> None:
-        vars(self).update(vars(entry), mlp=mlp)
+        self.__dict__.update(vars(entry), mlp=mlp)
 
     @property
     def local_tensor(self) -> Any:
@@ -36,11 +36,11 @@ class NotingEntry(ShardedWeight):
                 if entry is self and key in metadata.state_dict_metadata:
                     shards = metadata.state_dict_metadata[key]
                     self.mlp._loaded_degree = self.global_shape[1] // shards[0].local_shape[1]
-        return vars(self)["local_tensor"]
+        return self.__dict__["local_tensor"]
 
     @local_tensor.setter
     def local_tensor(self, tensor: Any) -> None:
-        vars(self)["local_tensor"] = tensor
+        self.__dict__["local_tensor"] = tensor
 
 
 def reorder(layer: QuantizedLinear, saved: int) -> None:

@@ -26,7 +26,9 @@ def run_pre_hooks(layer: Layer, x: Tensor) -> Tensor:
 def run_post_hooks(layer: Layer, x: Tensor, y: Any) -> Any:
     """Return the output as the hooks leave it."""
     for number, hook in layer._forward_post_hooks.items():
-        named = [{}] if number in getattr(layer, "_forward_post_hooks_with_kwargs_flag", ()) else []
+        named: list[dict[str, Any]] = (
+            [{}] if number in getattr(layer, "_forward_post_hooks_with_kwargs_flag", ()) else []
+        )
         if (result := hook(layer, (x,), *named, y)) is not None:
             y = result
     return y

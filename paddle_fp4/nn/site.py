@@ -43,7 +43,7 @@ class ScalingState(paddle.nn.Layer):
         start = None if replica_name is None else zlib.crc32(replica_name.encode()) // 2
         self.seed = RoundingSeed(start) if gradient and gradient.rounding == "stochastic" else None
         # Paddle finds a sublayer only after the usual lookup has failed, which is slow at every call.
-        vars(self).update(self._sub_layers)
+        self.__dict__.update(self._sub_layers)
 
     def for_gradient(self) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
         """Return the gradient's history and a fresh seed."""

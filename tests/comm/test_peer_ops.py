@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 from paddle_fp4.core.agreement import CommError
+from paddle_fp4.core.library import native
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.peer import SLOTS, PeerComm, PeerGroup, find_transport
 from paddle_fp4.ops import ops_for
@@ -67,6 +68,20 @@ def test_shapes_and_dtypes_are_inferred_for_four_ranks(ops, op, inputs, options,
     assert got == {
         name: ([-1 if rows < 0 else shape[0], *shape[1:]], dtype) for name, (shape, dtype) in outputs.items()
     }
+
+
+@pytest.mark.parametrize(
+    "ranks, megabytes, gigaflops, team",
+    [
+        (8, 2.4, 30, 4),  # a packed gather into a Llama-3-8B MLP: short copies, so few GEMMs
+        (8, 8.4, 15, 2),  # its reduce-scatter
+        (8, 100, 400, 1),  # long copies, which only the most GEMMs hide
+        (8, 0.01, 0.1, 8),  # a few tokens
+        (6, 2.4, 30, 3),
+    ],
+)
+def test_a_gemm_takes_several_ranks_rows_where_their_copies_are_short(ranks, megabytes, gigaflops, team):
+    assert native().ranks_per_gemm(ranks, megabytes * 1e6, gigaflops * 1e9) == team
 
 
 def test_slots_are_limited_and_used_again(alone):

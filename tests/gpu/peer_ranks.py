@@ -132,6 +132,8 @@ def conform(rank):
         rank.compare_with_unfused(*shape, *specs)
     rank.repeat()
     rank.back_to_back(2000)
+    rank.comm.group.split_rows = 0  # the teams that a GPU would get
+    rank.back_to_back(50)
 
 
 def run_ahead(rank):
