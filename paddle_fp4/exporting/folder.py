@@ -68,7 +68,8 @@ def write_weights(folder: Path, batches: Iterable[Mapping[str, np.ndarray]]) -> 
         save_file(shard, folder / str(number), metadata={"format": "pt"})
         names.append(list(shard))
         total += sum(array.nbytes for array in shard.values())
-    count, index = len(names), {}
+    count = len(names)
+    index: dict[str, str] = {}
     for number, held in enumerate(names):
         file = "model.safetensors" if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
         # safetensors makes its files private, and a server is often another user.

@@ -64,7 +64,7 @@ class Exporter:
         self._unfit |= (faults := _faults_for_vllm(list(weights.values())))
         if self._vllm and faults:
             weights = self._fit_for_vllm(weights, faults)
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name, weight in weights.items():
             exported = self._model.architecture.exported_name(name)
             stored = weight.stored() if isinstance(weight, Coded) else {"weight": weight}

@@ -112,7 +112,8 @@ def unfused(tensors: Tensors, architecture: Architecture) -> Tensors:
     for linear in architecture.linears(set(FUSED_KINDS)).values():
         for role in ("weight", "bias"):
             name = f"{linear.name}.{role}"
-            if len(linear.parts) > 1 and result.pop(name, None):
+            if len(linear.parts) > 1 and name in result:
+                del result[name]
                 for part, rows in linear.parts.items():
                     result[f"{part}.{role}"] = partial(load, name, linear.outputs, rows)
     return result

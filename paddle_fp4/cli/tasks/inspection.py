@@ -17,6 +17,7 @@ from paddle_fp4.cli.tasks import advice, corpus, models, sensitivity
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.exporting.architecture import FUSED_KINDS
 from paddle_fp4.nlp import config
 from paddle_fp4.nlp.errors import ConfigError
 
@@ -132,7 +133,7 @@ def _load(folder: str, base: str | None, length: int, scratch: Path) -> Any:
 
     # The adapter's layers are those of the model as it was trained, which may have been fused.
     trained = models.read_model_config(folder if Path(folder, "config.json").is_file() else base)
-    fused = {key: getattr(trained, key, False) for key in ("fuse_attention_qkv", "fuse_attention_ffn")}
+    fused: dict[str, Any] = {key: getattr(trained, key, False) for key in FUSED_KINDS.values()}
     lora = LoRAConfig.from_pretrained(folder)
     lora.dtype = "float32"
     return LoRAModel.from_pretrained(
