@@ -57,7 +57,7 @@ def hard_rows(cols, dtype):
         # Each warp has 20 spikes, so together they are just short of 1% of the row.
         np.where((place < cols // 8) & (place % 8 == 0) & (place % 256 < 160), gauss + 99, gauss),
         # The bounds lie many binades past the cut that the threads' maxima give.
-        np.where(place % 512 < 8, gauss * 1e3, gauss),
+        np.where(place % 512 < 16, gauss * 1e3, gauss),
         gauss * tiny,
         np.tanh(gauss) * huge,
         np.where(place == 0, np.nan, gauss),

@@ -105,7 +105,7 @@ def test_a_nan_scale_spoils_its_own_row_only(any_gemm):
 def test_a_misspelt_switch_is_an_error(both, monkeypatch):
     multiply(both, ("e4m3", "e4m3"), (3, 3, 16))
     monkeypatch.setenv("PADDLE_FP4_NO_FP8", "maybe")
-    with pytest.raises(RuntimeError, match="PADDLE_FP4_NO_FP8=maybe is not a boolean"):
+    with pytest.raises(ValueError, match="PADDLE_FP4_NO_FP8=maybe is not a boolean"):
         multiply(both, ("e4m3", "e4m3"), (3, 3, 16))
 
 

@@ -75,7 +75,7 @@ def test_factors(anywhere, dtype, scaling):
 def test_gradients_that_the_sample_misses(both, transform):
     rows = np.arange(140)[:, None]
     is_sampled, is_last = rows % 32 == rows // 32, rows == 139
-    inputs, options = source(transform, 140, 136, "bfloat16")
+    inputs, options = source(transform, 140, 128, "bfloat16")
     options |= {"format": "e5m2", "scaling": "sampled", **BOTH_COPIES}
     # A factor spoils the guess of one copy, and leaves the other's.
     one_huge_factor = np.where(is_last[:, 0], 1e4, 1).astype(np.float32)
@@ -92,6 +92,16 @@ def test_gradients_that_the_sample_misses(both, transform):
     for size, row_factors in cases:
         x = (inputs["x"].astype(np.float32) * size).astype(inputs["x"].dtype)
         both.run("cast_transpose", inputs | {"x": x, "row_factors": row_factors}, **options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_swiglu_gradients_in_tiles_of_gates_and_their_ups(both, dtype):
+    inputs, options = source("swiglu_backward", 133, 192, dtype)
+    inputs |= {"column_factors": factors(384), "row_factors": factors(133)}
+    for scaling in ("sampled", "pow2"):
+        both.run(
+            "cast_transpose", inputs, format="e5m2", scaling=scaling, sums=True, **BOTH_COPIES, **options
+        )
 
 
 def test_a_sample_wider_than_one_block(both):

@@ -1,8 +1,14 @@
 """What the install does with each nvcc. A script that prints a version stands in for it."""
 
+import ctypes
+
 import pytest
 
 import native_build
+from paddle_fp4.core.library import load_device
+from tests.gpu.devices import EmulatorOps, build_emulator
+from tests.gpu.mirror import Mirror
+from tests.gpu.test_arithmetic import multiply
 
 
 def planned_build(tmp_path, monkeypatch, version_line):
@@ -24,6 +30,18 @@ def test_cuda_11_8_builds_for_sm_80_and_says_so(tmp_path, monkeypatch, capsys):
     assert "code=[sm_80,compute_80]" in plan and "-DFP4_WITHOUT_HOPPER" in plan
     assert "sm_90" not in plan and "_sm90.cu" not in plan
     assert "is CUDA 11.8, so the kernels are built for sm_80 only" in capsys.readouterr().err
+
+
+def test_the_emulator_without_hoppers_kernels_takes_the_16_bit_gemm_and_says_why():
+    ops, library = EmulatorOps(), build_emulator().with_name("without_hopper.so")
+    description = load_device("emulator", library)
+    assert description.endswith(
+        "(sm_90), CUTLASS 16-bit GEMM: the FP8 one needs an install with nvcc 12 or later"
+    )
+    multiply(Mirror(ops), ("e4m3", "e4m3"), (3, 256, 16), dtype="bfloat16")
+    last_gemm = ctypes.CDLL(str(library)).fp4_last_gemm
+    last_gemm.restype = ctypes.c_char_p
+    assert last_gemm() == b"ampere"
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,15 @@ def test_every_16_bit_value_and_the_neighbours_of_every_tie(both, format, roundi
         quantize(both, x, {"amax": bits_of(largest)}, format=format, granularity="tensor", rounding=rounding)
 
 
+def test_rows_of_every_16_bit_value_and_of_the_floats_around_each_step(both):
+    # A 6 in each row makes its multiplier 1.
+    steps = (np.arange(1, 24, dtype=np.float32) / 4).view(np.int32)
+    around = (steps[:, None] + np.arange(-8, 8, dtype=np.int32)).view(np.float32)
+    for x in (finite_patterns("bfloat16"), finite_patterns("float16"), np.concatenate([around, -around])):
+        x = x[np.abs(x).max(axis=1) < 6]
+        quantize(both, np.pad(x, [(0, 0), (0, 16)], constant_values=6))
+
+
 def test_stochastic_rounding_beside_its_thresholds(both):
     # A value's threshold depends on its place alone, so bisection finds the two floats on either side.
     def codes(bits):

@@ -50,7 +50,7 @@ FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass
 
 // One of the two copies. It has `lines` rows, which hold `length` values.
 template <bool kTransposed, typename T>
-FP4_DEVICE void cast_patch(Tile<T>& tile, Position origin, Format format, const Cast& cast, Scale scale,
+FP4_DEVICE void cast_patch(Tile<T>& tile, Origin origin, Format format, const Cast& cast, Scale scale,
                            int64_t lines, int64_t length) {
   const PatchIndex index = kTransposed ? Tile<T>::along_columns() : PatchIndex::along_rows();
   const Position at = index.from(origin);
@@ -90,8 +90,9 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
   }
   // Only the corrective pass has fewer blocks than tiles.
   for (uint32_t tile = blockIdx.x; tile < tiling.count(); tile += gridDim.x) {
-    const Position origin = tiling.origin(tile);
-    storage.staged.tile.start_loading(source, origin);
+    const Origin origin = tiling.origin(tile);
+    origin.gap ? storage.staged.tile.load_paired_halves(source, origin)
+               : storage.staged.tile.start_loading(source, origin);
     if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, storage);
     finish_staging();
     survey_tile(pass.survey, source, storage.staged, origin);
@@ -115,7 +116,8 @@ void run_pass(const Context& context, const CastTransposeArgs& args, const CastP
     blocks = smaller<int64_t>(blocks, 4 * gpu_attribute(cudaDevAttrMultiProcessorCount));
   with_float_type(staged_dtype(args.source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {blocks, Tile<T>::kThreads, sizeof(CastStorage<T>)}, cast_tiles<T>, args, pass, tiling);
+    launch(context, {blocks, Tile<T>::kThreads, sizeof(CastStorage<T>)}, cast_tiles<T>, args, pass,
+           tiling.with_halves_paired(args.source));
   });
 }
 
@@ -139,7 +141,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   };
   const Values factors = load_factors(survey.column_factors, col_of(threadIdx.x), source.cols);
   const float row_factor = survey.row_factors[row];
-  stage_through_registers<T>(source, kSampleThreads,
+  stage_through_registers<T>(source, kSampleThreads, kSampleThreads,
                              [&](int i) { return Destination<T>{row, col_of(i), sample.chunks + i}; });
   __syncthreads();
   const Values values = unpack<T>(sample.chunks[threadIdx.x]);

@@ -205,10 +205,17 @@ FP4_DEVICE void store_values(Output out, int64_t index, const Values& in, int co
 
 // Factors `first` to `first + 7`, with ones from `end` on.
 FP4_DEVICE Values load_factors(Factors factors, int64_t first, int64_t end) {
-  const int count = factors.data ? count_before(end, first) : 0;
-  Values out;
+  Values out{{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}};
+  if (!factors.data) return out;
+  const float* from = factors.data + first * factors.stride;
+  if (factors.stride == 1 && first + kChunk <= end && is_aligned(from, 16)) {
+    return unpack<float>(Chunk<float>(*reinterpret_cast<const Chunk<float>*>(from)));
+  }
+  const int count = count_before(end, first);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) out[i] = i < count ? factors.data[(first + i) * factors.stride] : 1.f;
+  for (int i = 0; i < kChunk; ++i, from += factors.stride) {
+    if (i < count) out[i] = *from;
+  }
   return out;
 }
 

@@ -44,7 +44,7 @@ FP4_DEVICE uint32_t without_carries(uint32_t packed, float zero) {
 
 // As a function of the magnitude x, e2m1's code is min(2x, x + 2, x / 2 + 4, 7), rounded. Adding 2^23
 // inside each term does the rounding, once, and leaves the code in the low bits.
-template <Format kFormat, bool kSaturates = true>
+template <Format kFormat>
 FP4_DEVICE uint32_t nearest_nibbles(const Values& scaled) {
   constexpr float kRound = 0x1p23f;
   uint32_t packed = 0;
@@ -54,7 +54,7 @@ FP4_DEVICE uint32_t nearest_nibbles(const Values& scaled) {
     const float code = kFormat == Format::e1m2 ? x + kRound
                                                : fminf(fminf(fmaf(x, 2.f, kRound), x + (kRound + 2.f)),
                                                        fmaf(x, 0.5f, kRound + 4.f));
-    packed = push_nibble(packed, scaled[i], kSaturates ? fminf(code, kRound + 7.f) : code);
+    packed = push_nibble(packed, scaled[i], fminf(code, kRound + 7.f));
   }
   return without_carries(packed, kRound);
 }

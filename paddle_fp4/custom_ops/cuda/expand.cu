@@ -41,7 +41,7 @@ FP4_DEVICE Values decode_chunk(Format format, const Codes& codes) {
 __global__ void __launch_bounds__(Tile<float>::kThreads)
     expand_floats(const ExpandArgs args, const Tiling tiling) {
   const Packed& in = args.in;
-  const Position origin = tiling.origin(blockIdx.x);
+  const Origin origin = tiling.origin(blockIdx.x);
   const PatchIndex index = PatchIndex::along_rows();
   const Position at = index.from(origin);
   const bool as_values = args.expansion == Expansion::values;
@@ -93,7 +93,7 @@ __global__ void restore_outliers(const ExpandArgs args, int64_t count) {
   if (at.row >= in.rows || at.col >= in.cols) return;
   const int64_t place = args.transpose ? at.col * args.stride + at.row : at.row * args.stride + at.col;
   const float* bounds = bounds_of(in, group);
-  const float value = decode_at(in, at.row, at.col) * group_scales(in)[group] +
+  const float value = decode_at(in.format, codes_of(in, at.row), at.col) * group_scales(in)[group] +
                       residual_of(slots.value_from(slots.value_bits(slot)), bounds[0], bounds[1]);
   const float limit = largest_value(args.out.dtype);
   store_values(args.out, place, Values{{clamp(value, -limit, limit)}}, 1);

@@ -31,7 +31,7 @@ class ByteTile {
     return reinterpret_cast<uint8_t*>(&at(row, col / kChunk))[col % kChunk];
   }
 
-  FP4_DEVICE void store(const ExpandArgs& args, Position origin) {
+  FP4_DEVICE void store(const ExpandArgs& args, Origin origin) {
 #pragma unroll
     for (int first = 0; first < kRows / kChunk * kChunks; first += kThreads) {
       constexpr int kPatchesDown = kRows / kChunk;
@@ -61,7 +61,7 @@ FP4_INLINE int64_t starts_per_row(const Packed& in) { return ceil_div(in.cols, B
 class TileOutliers {
  public:
   // Starts the loads, so that they are in flight beside the codes'.
-  FP4_DEVICE TileOutliers(const Packed& in, const int32_t* starts, Position origin)
+  FP4_DEVICE TileOutliers(const Packed& in, const int32_t* starts, Origin origin)
       : in_(in), row_(origin.row + threadIdx.x / kSharers), left_(uint32_t(origin.col)), slots_(in, row_) {
     if (!starts || row_ >= in.rows) return;
     starts += row_ * starts_per_row(in) + origin.col / ByteTile::kCols;
@@ -90,7 +90,7 @@ class TileOutliers {
       uint8_t& byte = tile.byte(threadIdx.x / kSharers, int(column - left_));
       // The tile holds the code exactly, unless the row's scale was widened.
       const float code_value = fold_.folded > fold_.scale
-                                   ? decode_at(in_, row_, column)
+                                   ? decode_at(in_.format, codes_of(in_, row_), column)
                                    : decode(minifloat(Format::e4m3), byte) * kFoldFactor;
       byte = fold_(code_value, slots_.value_from(bits));
     }
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(ByteTile::kThreads, 4)
                  const Tiling tiling) {
   constexpr int kTurns = ByteTile::kRows / ByteTile::kDown, kRun = ByteTile::kRunChunks;
   ByteTile& tile = shared<ByteTile>();
-  const Position origin = tiling.origin(blockIdx.x);
+  const Origin origin = tiling.origin(blockIdx.x);
   const int first_row = threadIdx.x / ByteTile::kAcross, chunk = threadIdx.x % ByteTile::kAcross * kRun;
   const int64_t col = origin.col + chunk * kChunk;
 

@@ -8,7 +8,7 @@ namespace hopper {
 constexpr int kMathWarps = 8;
 
 // CUTLASS's interface for an epilogue that stores by itself.
-class GeneralEpilogue {
+class GeneralEpilogue : public PassedAsItIs<GemmArgs> {
  public:
   // The kernel and its adapter ask for these types; nothing is loaded or stored through them.
   using ElementC = float;
@@ -18,28 +18,9 @@ class GeneralEpilogue {
   using ThreadEpilogueOp = cutlass::epilogue::thread::LinearCombination<float, 1>;
   using DispatchPolicy = cutlass::gemm::EpilogueDefault;
 
-  using Arguments = GemmArgs;
-  using Params = GemmArgs;
   struct SharedStorage {
     Strip strips[kMathWarps];
   };
-
-  template <typename Problem>
-  static Params to_underlying_arguments(const Problem&, const Arguments& args, void*) {
-    return args;
-  }
-  template <typename... Unused>
-  static size_t get_workspace_size(const Unused&...) {
-    return 0;
-  }
-  template <typename... Unused>
-  static cutlass::Status initialize_workspace(const Unused&...) {
-    return cutlass::Status::kSuccess;
-  }
-  template <typename... Unused>
-  static bool can_implement(const Unused&...) {
-    return true;
-  }
 
   CUTLASS_HOST_DEVICE explicit GeneralEpilogue(const Params& args) : args_(args) {}
 

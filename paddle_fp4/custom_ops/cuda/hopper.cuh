@@ -41,6 +41,30 @@ using Kernel = cutlass::gemm::kernel::GemmUniversal<
         cutlass::gemm::collective::StageCount<kStages>, Schedule>::CollectiveOp,
     Epilogue>;
 
+// The host side of a CUTLASS epilogue, or of a part of one, whose arguments need no preparation.
+template <typename Given>
+struct PassedAsItIs {
+  using Arguments = Given;
+  using Params = Given;
+
+  template <typename Problem>
+  static Params to_underlying_arguments(const Problem&, const Arguments& given, void*) {
+    return given;
+  }
+  template <typename... Unused>
+  static size_t get_workspace_size(const Unused&...) {
+    return 0;
+  }
+  template <typename... Unused>
+  static cutlass::Status initialize_workspace(const Unused&...) {
+    return cutlass::Status::kSuccess;
+  }
+  template <typename... Unused>
+  static bool can_implement(const Unused&...) {
+    return true;
+  }
+};
+
 inline auto rows_apart(int64_t stride) { return cute::make_stride(stride, Int<1>{}, int64_t(0)); }
 
 inline void require(cutlass::Status status) {

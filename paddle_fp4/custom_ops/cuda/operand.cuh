@@ -33,16 +33,15 @@ class OperandTable {
     return of(nearest_fp8(Format::e5m2, times(e2m1_sizes(), mxfp4_operand_multiplier(byte, largest))));
   }
 
-  FP4_DEVICE Codes without_signs(uint32_t nibbles) const {
-    const uint32_t sizes = nibbles & 0x77777777u;
-    return {{__byte_perm(low_, high_, sizes), __byte_perm(low_, high_, sizes >> 16)}};
+  // `sizes` are nibbles without their signs, which are the top bits of the bytes of `signs`.
+  FP4_DEVICE Codes operator()(uint32_t sizes, Codes signs) const {
+    return {{__byte_perm(low_, high_, sizes) | (signs.words[0] & 0x80808080u),
+             __byte_perm(low_, high_, sizes >> 16) | (signs.words[1] & 0x80808080u)}};
   }
 
   FP4_DEVICE Codes operator()(uint32_t nibbles) const {
-    constexpr uint32_t kSigns = 0x80808080u;
-    const Codes sizes = without_signs(nibbles);
-    return {{sizes.words[0] | (__byte_perm(nibbles << 4, nibbles, 0x5140) & kSigns),
-             sizes.words[1] | (__byte_perm(nibbles << 4, nibbles, 0x7362) & kSigns)}};
+    return (*this)(nibbles & 0x77777777u, {{__byte_perm(nibbles << 4, nibbles, 0x5140),
+                                            __byte_perm(nibbles << 4, nibbles, 0x7362)}});
   }
 
  private:
@@ -52,10 +51,53 @@ class OperandTable {
   uint32_t low_, high_;
 };
 
+// The default recipe's codes and operand in the fewest instructions: e2m1, rounded to nearest even, from
+// finite values whose scale is their own, so that none saturates.
+template <typename T>
+class UsualCodes {
+ public:
+  FP4_DEVICE UsualCodes(Chunk<T> chunk, float multiplier) {
+    // The spacing of floats near 2^22 x is that of e2m1 near x. So taking x from there rounds it.
+    Values rounded;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float x = fabsf(element_of<T>(chunk, i) * multiplier), near = fmaxf(x, 1.5f);
+      rounded[i % 2 * 4 + i / 2] = fmaf(near, 0x1p22f, -fmaf(near, 0x1p22f, -x));
+    }
+    // At the bottom of f16's range, a value's exponent and first fraction bit spell its code.
+    Chunk<f16> halves = pack<f16>(rounded);
+#pragma unroll
+    for (uint32_t& pair : halves.words) {
+      pair = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(pair), __float2half2_rn(0x1p-14f)));
+    }
+    const Codes evens_and_odds = top_bytes(halves);
+    sizes_ = (evens_and_odds.words[0] >> 1) + (evens_and_odds.words[1] << 3);
+    signs_ = top_bytes(chunk);
+  }
+
+  FP4_DEVICE uint32_t nibbles() const {
+    return sizes_ | (__byte_perm(signs_.words[0], signs_.words[1], 0x6420) >> 4 & 0x08080808u) |
+           (__byte_perm(signs_.words[0], signs_.words[1], 0x7531) & 0x80808080u);
+  }
+  FP4_DEVICE Codes operand(OperandTable table) const { return table(sizes_, signs_); }
+
+ private:
+  static FP4_DEVICE Codes top_bytes(const Words<4>& in) {
+    return {{__byte_perm(in.words[0], in.words[1], 0x7531), __byte_perm(in.words[2], in.words[3], 0x7531)}};
+  }
+  static FP4_DEVICE Codes top_bytes(const Words<8>& in) {
+    const auto tops = [&](int i) { return __byte_perm(in.words[i], in.words[i + 1], 0x7632); };
+    return top_bytes(Words<4>{{tops(0), tops(2), tops(4), tops(6)}});
+  }
+
+  uint32_t sizes_;
+  Codes signs_;
+};
+
 // e2m1 codes as bf16, from a table of the values' high bytes and one of their low bytes.
 FP4_DEVICE Chunk<bf16> widen_e2m1(uint32_t nibbles) {
   const Codes high = OperandTable(0x3F3F3F00u, 0x40404040u)(nibbles);
-  const Codes low = OperandTable(0xC0800000u, 0xC0804000u).without_signs(nibbles);
+  const Codes low = OperandTable(0xC0800000u, 0xC0804000u)(nibbles & 0x77777777u, {});
   Chunk<bf16> out;
 #pragma unroll
   for (int i = 0; i < 4; ++i)

@@ -8,9 +8,12 @@ namespace fp4::gpu {
 // One group's slots.
 class Slots {
  public:
+  // For a caller that knows the dtypes as it compiles.
+  FP4_DEVICE Slots(const Packed& packed, int64_t group, DType index, DType value)
+      : own_{packed.outliers.capacity, slots_of(packed, {packed.outliers.index.data, index}, group),
+             slots_of(packed, {packed.outliers.value.data, value}, group)} {}
   FP4_DEVICE Slots(const Packed& packed, int64_t group)
-      : own_{packed.outliers.capacity, slots_of(packed, packed.outliers.index, group),
-             slots_of(packed, packed.outliers.value, group)} {}
+      : Slots(packed, group, packed.outliers.index.dtype, packed.outliers.value.dtype) {}
 
   // `bits` are those of the value, as a T.
   template <typename T>
@@ -49,10 +52,9 @@ class Slots {
   Outliers own_;
 };
 
-FP4_DEVICE float decode_at(const Packed& packed, int64_t row, int64_t col) {
-  const uint8_t* line = codes_of(packed, row);
-  const uint32_t code = is_four_bit(packed.format) ? line[col >> 1] >> (col & 1) * 4 & 15 : line[col];
-  return decode(minifloat(packed.format), code);
+// `line` is a row's codes.
+FP4_DEVICE float decode_at(Format format, const uint8_t* line, int64_t col) {
+  return decode(minifloat(format), is_four_bit(format) ? line[col >> 1] >> (col & 1) * 4 & 15 : line[col]);
 }
 
 // A row's bounds and scales.

@@ -22,7 +22,7 @@ struct EncodedTile {
 
 // For the first 128 threads. Each tile works out the scales that it needs; a group's first tile stores them.
 template <typename T>
-FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Position origin,
+FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Origin origin,
                               EncodedTile<T>& staged) {
   const Packed& out = args.out;
   const int own = threadIdx.x;
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
                  const Tiling tiling) {
   EncodedTile<T>& staged = shared<EncodedTile<T>>();
   const Packed& out = args.out;
-  const Position origin = tiling.origin(blockIdx.x);
+  const Origin origin = tiling.origin(blockIdx.x);
   staged.tile.start_loading(args.source, origin);
   if (threadIdx.x < kTileCols) settle_scales(args, groups, origin, staged);
   const Encoder encoder(args);
@@ -164,7 +164,8 @@ Quantizer quantizer_for(const QuantizeArgs& args) {
     const bool by_row = args.straight.out.data && fits && args.source.transform != Transform::hadamard;
     return {by_row ? quantize_mxfp4_rows : quantize_blocks, by_row, false};
   }
-  if (out.granularity == Granularity::token && fits) return {quantize_rows, true, false};
+  const bool has_short_indices = !out.outliers.capacity || out.outliers.index.dtype == DType::i16;
+  if (out.granularity == Granularity::token && fits && has_short_indices) return {quantize_rows, true, false};
   // The rest write no copy of their scales, and fold no outliers.
   const bool straight = !args.straight.scales && !out.outliers.capacity;
   const bool transposed = !args.transposed.scales && !out.outliers.capacity;

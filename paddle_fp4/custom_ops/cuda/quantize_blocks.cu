@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
   static_assert(Tile<T>::kThreads / kWarp * kWarpRows == Tile<T>::kRows);
   Tile<T>& tile = shared<Tile<T>>();
   const Packed& out = args.out;
-  const Position origin = tiling.origin(blockIdx.x);
+  const Origin origin = tiling.origin(blockIdx.x);
   tile.start_loading(stored, origin);
   const bool is_mx = out.format == Format::mxfp4;
   const float tensor_scale = is_mx ? 1.f : nvfp4_tensor_scale(*tensor_amax);

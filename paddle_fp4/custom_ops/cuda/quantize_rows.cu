@@ -4,8 +4,8 @@
 // The k-th largest value is found exactly, without visiting the whole row once a digit:
 //  1. Each thread keeps two maxima. Each of W warps finds a value that ceil(k / W) of its maxima reach,
 //     and the least of those is a cut that k values reach.
-//  2. The values strictly past the cut are the candidates, about 1.5 k of them. Ties add none. Each thread
-//     marks those among 64 neighbouring columns, so a prefix sum puts the outliers in column order.
+//  2. The values strictly past the cut are the candidates, about 1.5 k of them. Ties add none. Each warp
+//     lists those of 2048 neighbouring columns in order, and so the outliers are stored in column order.
 //  3. A histogram of the 256 keys that follow the cut nearly always holds the k-th candidate. If not, a
 //     radix selection goes on from there. With fewer than k candidates, the cut itself is the answer.
 // The low side is the same.
@@ -20,12 +20,12 @@ namespace {
 constexpr int kMaxRowBytes = 64 << 10;
 constexpr int kMaxRowThreads = 512, kMaxRowWarps = kMaxRowThreads / kWarp;
 
-// A bit for each of a thread's columns.
-using Marks = unsigned long long;
-constexpr int kMarkedChunks = sizeof(Marks), kMarkedCols = kMarkedChunks * kChunk;
-static_assert(kMaxRowThreads * kMarkedCols * sizeof(bf16) >= kMaxRowBytes);
+// A thread marks the candidates among 64 columns. A warp whose list overflows visits all its columns.
+constexpr int kMarkedChunks = 8, kMarkedCols = kMarkedChunks * kChunk, kWarpCols = kWarp * kMarkedCols;
+using CandidateList = uint16_t[kWarpCols / 8];
+static_assert(kMaxRowWarps * kWarpCols * sizeof(bf16) >= kMaxRowBytes);
 
-// In shared memory the row follows this.
+// In shared memory the row follows this, and then the warps' lists.
 struct RowState {
   Histogram<uint32_t> histograms[kSides];
   uint32_t digits[kSides];
@@ -59,7 +59,8 @@ class Row {
         cols_(int(args.source.cols)),
         chunk_count_(row_chunks(cols_)),
         state_(shared<RowState>()),
-        chunks_(reinterpret_cast<Chunk<T>*>(&state_ + 1)) {}
+        chunks_(reinterpret_cast<Chunk<T>*>(&state_ + 1)),
+        list_(reinterpret_cast<CandidateList*>(chunks_ + chunk_count_)[warp_index()]) {}
 
   template <bool kCopies>
   FP4_DEVICE void load() const {
@@ -107,8 +108,8 @@ class Row {
     return from_bits(block_max(peak, state_.warp_peaks));
   }
 
-  // For a finite row. Also marks this thread's candidates.
-  FP4_DEVICE Bounds find_bounds(Marks& candidates) const {
+  // For a finite row.
+  FP4_DEVICE Bounds find_bounds() {
     // The least that each side's key can be.
     uint32_t floors[kSides];
 #pragma unroll
@@ -118,35 +119,46 @@ class Row {
       const uint32_t cut = state_.warp_cuts[side][smaller(lane_index(), warp_count() - 1)];
       floors[side] = larger(__reduce_min_sync(kAllLanes, cut), Keys<T>::of(infinity, kLow));
     }
-    candidates = mark_outside(Pair<T>::twice(Keys<T>::bits_of(floors[kLow], kLow)),
-                              Pair<T>::twice(Keys<T>::bits_of(floors[kHigh], kHigh)));
+    list_candidates(mark_outside(Pair<T>::twice(Keys<T>::bits_of(floors[kLow], kLow)),
+                                 Pair<T>::twice(Keys<T>::bits_of(floors[kHigh], kHigh))));
 
     // 256 keys of fp32 span too little to be worth a try.
     constexpr int kTopShift = Keys<T>::kBits - kDigitBits;
     bool is_a_try = sizeof(T) == 2;
     for (int shift = is_a_try ? 0 : kTopShift; shift >= 0; is_a_try = false) {
-      const bool reached_top = raise_floors(floors, shift, candidates);
+      const bool reached_top = raise_floors(floors, shift);
       shift = is_a_try && reached_top ? kTopShift : shift - kDigitBits;
     }
     return {{Keys<T>::bound_bits(floors[kLow], kLow), Keys<T>::bound_bits(floors[kHigh], kHigh)}};
   }
 
   // Stores the outliers and returns their count. Clamps the row in place, so that `encode` compares nothing.
-  FP4_DEVICE uint32_t remove_outliers(Bounds bounds, Marks candidates) const {
+  FP4_DEVICE uint32_t remove_outliers(Bounds bounds) const {
     const float low = value_of<T>(bounds.bits[kLow]), high = value_of<T>(bounds.bits[kHigh]);
-    Marks outliers = candidates;
-    for_each(candidates, [&](int col, uint32_t bits) {
-      if (value_of<T>(bits) >= low && value_of<T>(bits) <= high) outliers ^= Marks(1) << col % kMarkedCols;
-    });
-    const BlockSums found = block_sums(__popcll(outliers), state_.warp_outliers);
-    const Slots slots(args_.out, row_);
-    uint32_t slot = found.before;
-    for_each(outliers, [&](int col, uint32_t bits) {
-      elements()[col] = Bits<sizeof(T)>(value_of<T>(bits) < low ? bounds.bits[kLow] : bounds.bits[kHigh]);
-      if (args_.out.outliers.capacity) slots.store<T>(slot++, col, bits);
+    const auto is_outside = [&](uint32_t bits) {
+      return value_of<T>(bits) < low || value_of<T>(bits) > high;
+    };
+    uint32_t count = 0;
+    for_each_candidate([&](bool exists, uint32_t, uint32_t bits) { count += exists && is_outside(bits); });
+    const BlockSums found = sum_over_warps(__reduce_add_sync(kAllLanes, count), state_.warp_outliers);
+    const Slots stored = slots();
+    uint32_t next = found.before;
+    for_each_candidate([&](bool exists, uint32_t col, uint32_t bits) {
+      const uint32_t lanes = __ballot_sync(kAllLanes, exists && is_outside(bits));
+      if (exists && is_outside(bits)) {
+        elements()[col] = Bits<sizeof(T)>(value_of<T>(bits) < low ? bounds.bits[kLow] : bounds.bits[kHigh]);
+        const uint32_t slot = next + __popc(lanes & ((1u << lane_index()) - 1));
+        if (args_.out.outliers.capacity) stored.store<T>(slot, col, bits);
+      }
+      next += __popc(lanes);
     });
     __syncthreads();
     return found.total;
+  }
+
+  // Only the size of the values' dtype matters here.
+  FP4_DEVICE Slots slots() const {
+    return Slots(args_.out, row_, DType::i16, sizeof(T) == 2 ? DType::bf16 : DType::f32);
   }
 
   FP4_DEVICE void encode(Scale scale, OperandTable table) const {
@@ -167,26 +179,32 @@ class Row {
   FP4_DEVICE void encode_usual(Scale scale, OperandTable table) const {
     uint32_t* const codes = reinterpret_cast<uint32_t*>(codes_of(args_.out, row_));
     Codes* const bytes = reinterpret_cast<Codes*>(operand());
-    const uint32_t kept = is_finite(scale.stored) ? ~0u : 0;
+    const bool has_operand = args_.straight.out.data;
+    if (!is_finite(scale.stored)) {
+#pragma unroll 1
+      for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
+        codes[i] = 0;
+        if (has_operand) bytes[i] = {};
+      }
+      return;
+    }
 #pragma unroll 2
     for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
-      const Chunk<T> chunk = chunks_[i];
-      // The scale is the row's own, so nothing saturates.
-      const uint32_t nibbles =
-          nearest_nibbles<Format::e2m1, false>(times(unpack<T>(chunk), scale.multiplier)) & kept;
-      codes[i] = nibbles;
-      if (args_.straight.out.data) bytes[i] = table(nibbles);
+      const UsualCodes<T> own(chunks_[i], scale.multiplier);
+      codes[i] = own.nibbles();
+      if (has_operand) bytes[i] = own.operand(table);
     }
   }
 
   // Reads back what the block has just written.
-  FP4_DEVICE void fold_outliers(const RowFold& fold, uint32_t count) const {
-    const Slots slots(args_.out, row_);
+  FP4_DEVICE void fold_outliers(Format format, const RowFold& fold, uint32_t count) const {
+    const Slots stored = slots();
+    const uint8_t* const codes = codes_of(args_.out, row_);
     __syncthreads();
 #pragma unroll 1
     for (uint32_t slot = threadIdx.x; slot < count; slot += blockDim.x) {
-      const uint32_t col = slots.column(slot);
-      operand()[col] = fold(decode_at(args_.out, row_, col), value_of<T>(slots.value_bits(slot)));
+      const uint32_t col = stored.column(slot);
+      operand()[col] = fold(decode_at(format, codes, col), value_of<T>(stored.value_bits(slot)));
     }
   }
 
@@ -213,8 +231,9 @@ class Row {
     return low;
   }
 
-  // Lanes take their chunks in different orders, so that they meet different banks.
-  FP4_DEVICE Marks mark_outside(Pair<T> low, Pair<T> high) const {
+  // A bit for each of the thread's columns. Lanes take their chunks in different orders, to meet different
+  // banks.
+  FP4_DEVICE uint64_t mark_outside(Pair<T> low, Pair<T> high) const {
     const uint32_t order = threadIdx.x % kMarkedChunks, first = threadIdx.x * kMarkedChunks;
     // Two chunks a word: their even columns' bits in its low half, and their odd ones' in the high half.
     uint32_t words[kMarkedChunks / 2] = {};
@@ -230,30 +249,54 @@ class Row {
       return __byte_perm(a, b, 0x5410) | __byte_perm(a, b, 0x7632);
     };
     const uint32_t left = join(words[0], words[1]), right = join(words[2], words[3]), flip = order * 0x1111;
-    const Marks marks =
-        __byte_perm(left, right, 0x3210 ^ flip) | Marks(__byte_perm(left, right, 0x7654 ^ flip)) << 32;
+    const uint64_t marks =
+        __byte_perm(left, right, 0x3210 ^ flip) | uint64_t(__byte_perm(left, right, 0x7654 ^ flip)) << 32;
     const int count = cols_ - int(first) * kChunk;
-    return count >= kMarkedCols ? marks : marks & ((Marks(1) << larger(count, 0)) - 1);
+    return count >= kMarkedCols ? marks : marks & ((uint64_t(1) << larger(count, 0)) - 1);
   }
 
-  // In column order.
-  template <typename Visit>
-  FP4_DEVICE void for_each(Marks marks, Visit visit) const {
+  FP4_DEVICE bool is_listed() const { return candidates_ <= sizeof(CandidateList) / sizeof(uint16_t); }
+
+  FP4_DEVICE void list_candidates(uint64_t marks) {
+    const uint32_t through = sum_through_lane<uint32_t>(__popcll(marks));
+    candidates_ = __shfl_sync(kAllLanes, through, kWarp - 1);
+    if (!is_listed()) return;
+    // From the last, since the hardware finds a word's highest bit.
+    uint16_t* entry = list_ + through;
+#pragma unroll
+    for (int half = 1; half >= 0; --half) {
 #pragma unroll 1
-    for (; marks; marks &= marks - 1) {
-      const uint32_t col = threadIdx.x * kMarkedCols + __ffsll(marks) - 1;
-      visit(col, elements()[col]);
+      for (uint32_t word = uint32_t(marks >> 32 * half); word;) {
+        const int bit = 31 - __clz(word);
+        word ^= 1u << bit;
+        *--entry = uint16_t(threadIdx.x * kMarkedCols + 32 * half + bit);
+      }
+    }
+    __syncwarp();
+  }
+
+  // The warp's candidates in column order, one for each lane at a time. The last lanes may have none.
+  template <typename Visit>
+  FP4_DEVICE void for_each_candidate(Visit visit) const {
+    const int first = warp_index() * kWarpCols;
+    const int count = is_listed() ? candidates_ : smaller(cols_ - first, kWarpCols);
+#pragma unroll 1
+    for (int start = 0; start < count; start += kWarp) {
+      const int i = start + lane_index();
+      const bool exists = i < count;
+      const uint32_t col = exists && is_listed() ? list_[i] : first + i;
+      visit(exists, col, exists ? elements()[col] : 0);
     }
   }
 
   // Counts the candidates in bins of 2^shift keys above each floor, and raises the floor to the wanted
   // key's bin. The top bin also takes all keys past it. Returns whether either side's key lay there.
-  FP4_DEVICE bool raise_floors(uint32_t (&floors)[kSides], int shift, Marks candidates) const {
-    for_each(candidates, [&](int, uint32_t bits) {
+  FP4_DEVICE bool raise_floors(uint32_t (&floors)[kSides], int shift) const {
+    for_each_candidate([&](bool exists, uint32_t, uint32_t bits) {
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
         const uint32_t key = Keys<T>::of(bits, side);
-        if (key < floors[side]) continue;
+        if (!exists || key < floors[side]) continue;
         atomicAdd(state_.histograms[side].bin(smaller<uint32_t>((key - floors[side]) >> shift, kBins - 1)),
                   1u);
       }
@@ -276,6 +319,8 @@ class Row {
   const int cols_, chunk_count_;
   RowState& state_;
   Chunk<T>* const chunks_;
+  uint16_t* const list_;
+  uint32_t candidates_ = 0;  // of this warp
 };
 
 // `kPlain` promises a copyable source and the usual codes. The other paths need more registers, and without
@@ -284,16 +329,15 @@ template <typename T, bool kPlain>
 __global__ void __launch_bounds__(kMaxRowThreads, kPlain ? 3 : 2)
     quantize_row(const __grid_constant__ QuantizeArgs args, const OperandTable usual_table,
                  const Shares shares, const bool usual_codes) {
-  const Row<T> row(args);
+  Row<T> row(args);
   const Packed& out = args.out;
   row.template load<kPlain>();
   const float peak = row.scan(shares);
   float amax = peak, low = 0.f, high = 0.f;
   uint32_t outliers = 0;
   if (row.clamps() && is_finite(peak)) {
-    Marks candidates;
-    const Bounds bounds = row.find_bounds(candidates);
-    outliers = row.remove_outliers(bounds, candidates);
+    const Bounds bounds = row.find_bounds();
+    outliers = row.remove_outliers(bounds);
     low = value_of<T>(bounds.bits[kLow]);
     high = value_of<T>(bounds.bits[kHigh]);
     amax = larger(magnitude(low), magnitude(high));
@@ -308,11 +352,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, kPlain ? 3 : 2)
     if (out.outliers.folded_scales) folded_scale_of(out, group) = folded;
     if (args.straight.scales) args.straight.scales[group] = folded;
   }
-  if (outliers < out.outliers.capacity) Slots(out, group).clear_from<T>(outliers);
+  if (outliers < out.outliers.capacity) row.slots().template clear_from<T>(outliers);
   const OperandTable table = usual_table.for_row(format, scale.stored, folded);
   kPlain || usual_codes ? row.encode_usual(scale, table) : row.encode(scale, table);
   if (args.straight.out.data && out.outliers.folded_scales) {
-    row.fold_outliers({low, high, scale.stored, folded}, outliers);
+    row.fold_outliers(format, {low, high, scale.stored, folded}, outliers);
   }
 }
 
@@ -329,6 +373,7 @@ void quantize_rows(const Context& context, const QuantizeArgs& args) {
                                 smaller<int64_t>(larger(args.below, args.above) * 3 / 2, chunks));
   const int warps = int(smaller<int64_t>(ceil_div(larger<int64_t>(wanted, 1), kWarp), kMaxRowWarps));
   const Shares shares{uint32_t(ceil_div(args.below + 1, warps)), uint32_t(ceil_div(args.above + 1, warps))};
+  const size_t lists = ceil_div(args.source.cols, kWarpCols) * sizeof(CandidateList);
   const bool usual_codes = has_usual_codes(args);
   with_float_type(staged_dtype(args.source), [&](auto element) {
     using T = decltype(element);
@@ -336,8 +381,8 @@ void quantize_rows(const Context& context, const QuantizeArgs& args) {
     if constexpr (sizeof(T) == 2) {
       if (usual_codes && is_copyable(args.source)) kernel = quantize_row<T, true>;
     }
-    launch(context, {args.source.rows, warps * kWarp, sizeof(RowState) + chunks * sizeof(Chunk<T>)}, kernel,
-           args, OperandTable::usual(args.out), shares, usual_codes);
+    launch(context, {args.source.rows, warps * kWarp, sizeof(RowState) + chunks * sizeof(Chunk<T>) + lists},
+           kernel, args, OperandTable::usual(args.out), shares, usual_codes);
   });
 }
 

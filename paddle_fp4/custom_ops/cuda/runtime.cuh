@@ -121,16 +121,16 @@ FP4_DEVICE uint32_t block_max(uint32_t value, uint32_t* of_warps) {
 }
 
 struct BlockSums {
-  uint32_t before, total;  // over the threads before this one, and over all
+  uint32_t before, total;  // over the warps before this one, and over all
 };
 
-FP4_DEVICE BlockSums block_sums(uint32_t value, uint32_t* of_warps) {
-  const uint32_t through = sum_through_lane(value);
-  if (lane_index() == kWarp - 1) of_warps[warp_index()] = through;
+// `value` is the same in all of a warp's lanes.
+FP4_DEVICE BlockSums sum_over_warps(uint32_t value, uint32_t* of_warps) {
+  if (lane_index() == 0) of_warps[warp_index()] = value;
   __syncthreads();
-  const uint32_t of_warp = lane_index() < warp_count() ? of_warps[lane_index()] : 0;
-  return {through - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? of_warp : 0),
-          __reduce_add_sync(kAllLanes, of_warp)};
+  value = lane_index() < warp_count() ? of_warps[lane_index()] : 0;
+  return {__reduce_add_sync(kAllLanes, lane_index() < warp_index() ? value : 0),
+          __reduce_add_sync(kAllLanes, value)};
 }
 
 }  // namespace fp4::gpu

@@ -124,12 +124,14 @@ __global__ void __launch_bounds__(kThreads)
       const float value = element_of<T>(chunk, i);
       marks |= uint32_t(i < count && (value < low || value > high)) << i;
     }
-    const BlockSums found = block_sums(__popc(marks), collection.warp_counts);
+    const uint32_t through = sum_through_lane<uint32_t>(__popc(marks));
+    const BlockSums found =
+        sum_over_warps(__shfl_sync(kAllLanes, through, kWarp - 1), collection.warp_counts);
     if (threadIdx.x == 0) {
       collection.first_slot = atomicAdd(&batch.states[batch.own_group()].outliers, Count(found.total));
     }
     __syncthreads();
-    int64_t slot = collection.first_slot + found.before;
+    int64_t slot = collection.first_slot + found.before + through - __popc(marks);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (marks >> i & 1) slots.store<T>(slot++, at + i, bits_at<T>(chunk, i));

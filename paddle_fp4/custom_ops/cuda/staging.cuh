@@ -14,72 +14,91 @@ inline DType staged_dtype(const Source& source) {
   return source.transform == Transform::hadamard ? DType::f32 : source.dtype;
 }
 
-// What a chunk of a source is computed from. Each half of swiglu_backward is a transform of its own.
+// Calls `body` with an activation, or its gradient, as a function of (data, saved, up).
+template <typename Body>
+FP4_DEVICE auto with_activation(Transform transform, Body body) {
+  switch (transform) {
+    case Transform::gelu:
+      return body([](float x, float, float) { return gelu(x); });
+    case Transform::swiglu:
+      return body([](float gate, float, float up) { return silu(gate) * up; });
+    case Transform::gelu_backward:
+      return body([](float grad, float x, float) { return grad * gelu_slope(x); });
+    case Transform::gate_backward:
+      return body([](float grad, float gate, float up) { return grad * up * silu_slope(gate); });
+    default:
+      return body([](float grad, float gate, float) { return grad * silu(gate); });
+  }
+}
+
+// Where an activation's terms lie. Each half of swiglu_backward is a transform of its own.
 template <typename T>
 struct Terms {
-  Chunk<T> data, saved, up;
   Transform transform;
+  const T *data, *saved, *up;
 
-  // Every transform keeps the zeros that pad a chunk.
-  static FP4_DEVICE Terms load(const Source& source, int64_t row, int64_t col) {
-    Terms out{{}, {}, {}, Transform::none};
-    if (row >= source.rows || col >= source.cols) return out;
-    out.transform = source.transform;
-    int64_t width = source.cols;
-    const T* data = static_cast<const T*>(source.data) + row * source.stored_cols;
-    const T* saved = static_cast<const T*>(source.saved) + row * source.cols;
-    const T* up = source.up ? static_cast<const T*>(source.up) + row * source.cols : data + width;
-    if (source.transform == Transform::swiglu_backward) {
-      width = source.stored_cols;
-      up = saved + width;
-      out.transform = col < width ? Transform::gate_backward : Transform::up_backward;
-      col -= col < width ? 0 : width;
-    }
-    const int count = count_before(width, col);
-    out.data = load_chunk(data + col, count);
-    if (source.saved) out.saved = load_chunk(saved + col, count);
-    if (out.transform == Transform::swiglu || out.transform == Transform::gate_backward) {
-      out.up = load_chunk(up + col, count);
-    }
-    return out;
+  FP4_DEVICE Terms(const Source& source, int64_t row, int64_t col) : transform(source.transform) {
+    const bool is_halved = transform == Transform::swiglu_backward;
+    if (is_halved) transform = col < source.stored_cols ? Transform::gate_backward : Transform::up_backward;
+    if (is_halved && col >= source.stored_cols) col -= source.stored_cols;
+    data = static_cast<const T*>(source.data) + row * source.stored_cols + col;
+    saved = static_cast<const T*>(source.saved) + row * source.cols + col;
+    up = source.up   ? static_cast<const T*>(source.up) + row * source.cols + col
+         : is_halved ? saved + source.stored_cols
+                     : data + source.cols;
   }
 
-  FP4_DEVICE Chunk<T> apply() const {
-    const auto each = [&](auto function) {
-      Values out;
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        out[i] = function(element_of<T>(data, i), element_of<T>(saved, i), element_of<T>(up, i));
-      }
-      return pack<T>(out);
-    };
-    switch (transform) {
-      case Transform::gelu:
-        return each([](float x, float, float) { return gelu(x); });
-      case Transform::swiglu:
-        return each([](float gate, float, float up) { return silu(gate) * up; });
-      case Transform::gelu_backward:
-        return each([](float grad, float x, float) { return grad * gelu_slope(x); });
-      case Transform::gate_backward:
-        return each([](float grad, float gate, float up) { return grad * up * silu_slope(gate); });
-      case Transform::up_backward:
-        return each([](float grad, float gate, float) { return grad * silu(gate); });
-      default:
-        return data;
-    }
+  FP4_DEVICE bool has_saved() const { return transform != Transform::gelu && transform != Transform::swiglu; }
+  FP4_DEVICE bool has_up() const {
+    return transform == Transform::swiglu || transform == Transform::gate_backward;
+  }
+
+  // Within one half.
+  FP4_DEVICE void move(const Source& source, int64_t rows, int64_t cols) {
+    data += rows * source.stored_cols + cols;
+    saved += rows * source.cols + cols;
+    up += rows * (source.transform == Transform::swiglu ? source.stored_cols : source.cols) + cols;
+  }
+
+  // One value, or one whole aligned chunk, of each term. An absent term's place is left as it is.
+  template <typename Unit>
+  FP4_DEVICE void load(Unit (&out)[3]) const {
+    out[0] = *reinterpret_cast<const Unit*>(data);
+    if (has_saved()) out[1] = *reinterpret_cast<const Unit*>(saved);
+    if (has_up()) out[2] = *reinterpret_cast<const Unit*>(up);
   }
 };
 
-// In swiglu_backward at an odd width, one chunk of a row has the last gates and then the first ups.
+// For any width and address: a value at a time.
 template <typename T>
-FP4_DEVICE void add_first_ups(const Source& source, int64_t row, int64_t col, Chunk<T>& chunk) {
-  const int gates = int(source.stored_cols - col);
-  const T* grad = static_cast<const T*>(source.data) + row * source.stored_cols;
-  const T* gate = static_cast<const T*>(source.saved) + row * source.cols;
+FP4_DEVICE void activate_slowly(const Source& source, int64_t row, int64_t col, Chunk<T>& out) {
 #pragma unroll 1
-  for (int i = 0; i < kChunk - gates && i < source.stored_cols; ++i) {
-    reinterpret_cast<T*>(&chunk)[gates + i] = T(float(grad[i]) * silu(float(gate[i])));
+  for (int i = 0; i < count_before(source.cols, col); ++i) {
+    const Terms<T> terms(source, row, col + i);
+    Bits<sizeof(T)> in[3] = {};
+    terms.load(in);
+    const float value = with_activation(terms.transform, [&](auto function) {
+      return function(value_of<T>(in[0]), value_of<T>(in[1]), value_of<T>(in[2]));
+    });
+    reinterpret_cast<Bits<sizeof(T)>*>(&out)[i] = Bits<sizeof(T)>(pack<T>(Values{{value}}).words[0]);
   }
+}
+
+template <typename T>
+FP4_DEVICE Chunk<T> activate(Transform transform, const Chunk<T> (&in)[3]) {
+  return with_activation(transform, [&](auto function) {
+    Values out;
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      out[i] = function(element_of<T>(in[0], i), element_of<T>(in[1], i), element_of<T>(in[2], i));
+    }
+    return pack<T>(out);
+  });
+}
+
+FP4_INLINE bool has_whole_chunks(const Source& source) {
+  return (source.cols | source.stored_cols) % kChunk == 0 && is_aligned(source.data, 16) &&
+         is_aligned(source.saved, 16) && is_aligned(source.up, 16);
 }
 
 FP4_DEVICE void read_rotated(const Source& source, int64_t row, int64_t col, Chunk<float>& left,
@@ -106,15 +125,15 @@ struct Destination {
   Chunk<T>* slot;
 };
 
-// The block stages an even number of chunks, with zeros outside the source. `locate(i)` gives
-// chunk i's Destination; chunks 2i and 2i + 1 are one group of 16 columns.
+// The block's `threads` stage an even number of chunks, with zeros outside the source. `locate(i)` gives
+// chunk i's Destination. Chunks 2i and 2i + 1 are one group of 16 columns, and a thread's are evenly spaced.
 template <typename T, typename Locate>
-FP4_DEVICE void stage_through_registers(const Source& source, int chunks, Locate locate) {
+FP4_DEVICE void stage_through_registers(const Source& source, int threads, int chunks, Locate locate) {
   const auto inside = [&](const Destination<T>& to) { return to.row < source.rows && to.col < source.cols; };
   if constexpr (std::is_same_v<T, float>) {
     if (source.transform == Transform::hadamard) {
 #pragma unroll 1
-      for (int i = 2 * threadIdx.x; i < chunks; i += 2 * blockDim.x) {
+      for (int i = 2 * threadIdx.x; i < chunks; i += 2 * threads) {
         const Destination<T> left = locate(i), right = locate(i + 1);
         if (inside(left)) {
           read_rotated(source, left.row, left.col, *left.slot, *right.slot);
@@ -125,31 +144,40 @@ FP4_DEVICE void stage_through_registers(const Source& source, int chunks, Locate
       return;
     }
   }
-  const auto load = [&](int i) {
-    const Destination<T> to = locate(i);
-    return Terms<T>::load(source, i < chunks ? to.row : source.rows, to.col);
-  };
-  // The next chunk's loads are in flight while this one is computed. fp32 has no registers for that.
-  constexpr bool kLoadsAhead = sizeof(T) == 2;
-  Terms<T> next = kLoadsAhead ? load(threadIdx.x) : Terms<T>{};
+  int i = threadIdx.x;
+  const Destination<T> first = locate(i), second = locate(i + threads);
+  const bool may_change_half =
+      source.transform == Transform::swiglu_backward && second.col != first.col && chunks > threads;
+  if (source.transform != Transform::none && has_whole_chunks(source) && !may_change_half) {
+    // The next chunk's loads are in flight while this one is computed. fp32 has no registers for that.
+    constexpr bool kLoadsAhead = sizeof(T) == 2;
+    Terms<T> terms(source, first.row, first.col);
+    Chunk<T> next[3] = {};
+    bool goes_on = i < chunks && inside(first);
+    if (kLoadsAhead && goes_on) terms.load(next);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
-    const Terms<T> terms = kLoadsAhead ? next : load(i);
-    if (kLoadsAhead) next = load(i + blockDim.x);
-    *locate(i).slot = terms.apply();
+    for (; goes_on; i += threads) {
+      if (!kLoadsAhead) terms.load(next);
+      const Chunk<T> own[3] = {next[0], next[1], next[2]};
+      terms.move(source, second.row - first.row, second.col - first.col);
+      goes_on = i + threads < chunks && inside(locate(i + threads));
+      if (kLoadsAhead && goes_on) terms.load(next);
+      *locate(i).slot = activate<T>(terms.transform, own);
+    }
   }
-  if (source.transform != Transform::swiglu_backward || source.stored_cols % kChunk == 0) return;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < chunks; i += blockDim.x) {
+  for (; i < chunks; i += threads) {
     const Destination<T> to = locate(i);
-    if (inside(to) && to.col == (source.stored_cols & -kChunk))
-      add_first_ups<T>(source, to.row, to.col, *to.slot);
+    const bool is_plain = inside(to) && source.transform == Transform::none;
+    const T* from = static_cast<const T*>(source.data) + to.row * source.cols + to.col;
+    *to.slot = is_plain ? load_chunk(from, count_before(source.cols, to.col)) : Chunk<T>{};
+    if (inside(to) && !is_plain) activate_slowly<T>(source, to.row, to.col, *to.slot);
   }
 }
 
 // Whether whole chunks can go from memory to shared memory as they are.
 FP4_INLINE bool is_copyable(const Source& source) {
-  return source.transform == Transform::none && source.cols % kChunk == 0 && is_aligned(source.data, 16);
+  return source.transform == Transform::none && has_whole_chunks(source);
 }
 
 template <typename T>
@@ -172,7 +200,7 @@ template <typename T>
 FP4_DEVICE void start_loading_row(const Source& source, int64_t row, Chunk<T>* chunks, int count) {
   if (is_copyable(source) && source.cols == count * kChunk)
     return start_copying_row<T>(source, row, chunks, count);
-  stage_through_registers<T>(source, count,
+  stage_through_registers<T>(source, blockDim.x, count,
                              [&](int i) { return Destination<T>{row, i * kChunk, chunks + i}; });
 }
 

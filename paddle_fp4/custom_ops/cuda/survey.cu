@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
     survey_tiles(const Source source, const Survey survey, const Tiling tiling, const Copy copy) {
   SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
   // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
-  const Position origin = tiling.origin(gridDim.x - 1 - blockIdx.x);
+  const Origin origin = tiling.origin(gridDim.x - 1 - blockIdx.x);
   staged.tile.load(source, origin);
   survey_tile(survey, source, staged, origin);
   if (!copy.out.data) return;

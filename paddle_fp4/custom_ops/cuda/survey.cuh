@@ -52,6 +52,7 @@ FP4_DEVICE void raise_tensor_peaks(const Survey& survey, uint32_t by_column, uin
                                            : nullptr;
   if (!out) return;
   uint32_t peak = 0;
+#pragma unroll 1
   for (int warp = 0; warp < warp_count(); ++warp) peak = larger(peak, warp_peaks[threadIdx.x][warp]);
   raise_peak(out, peak);
 }
@@ -80,7 +81,7 @@ FP4_DEVICE uint32_t finite_peak(Tile<T>& tile, PatchIndex index) {
 // For the whole block.
 template <typename T>
 FP4_DEVICE void survey_tile(const Survey& survey, const Source& source, SurveyedTile<T>& staged,
-                            Position origin) {
+                            Origin origin) {
   if (!survey.peak && !survey.column_peaks && !survey.row_peaks && !survey.tile_sums) return;
   constexpr int kLanesDown = Tile<T>::kRows / kChunk;
   const PatchIndex index = Tile<T>::along_columns();

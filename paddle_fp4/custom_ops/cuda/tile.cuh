@@ -13,18 +13,36 @@ struct Position {
   int64_t row, col;
 };
 
+// A tile's first value, and the columns that it skips in its middle.
+struct Origin {
+  int64_t row, col, gap;
+};
+
 // Tiles are numbered along the rows.
 struct Tiling {
   Tiling(int64_t rows, int64_t cols, int height, int width = kTileCols)
       : down(ceil_div(rows, height)), across(ceil_div(cols, width)), height(height), width(width) {}
 
   FP4_INLINE int64_t count() const { return down * across; }
-  FP4_DEVICE Position origin(uint32_t tile) const {
-    return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * width};
+  FP4_DEVICE Origin origin(uint32_t tile) const {
+    return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * width, gap};
+  }
+
+  // For swiglu_backward. A tile of 64 gates and their 64 ups reads each term once, and needs half the
+  // sigmoids, which otherwise take longer than the memory does.
+  Tiling with_halves_paired(const Source& source) const {
+    constexpr int kHalf = kTileCols / 2;
+    Tiling paired = *this;
+    if (source.transform == Transform::swiglu_backward && has_whole_chunks(source) &&
+        source.stored_cols > kHalf && source.stored_cols % kHalf == 0) {
+      paired.width = kHalf, paired.gap = source.stored_cols - kHalf;
+    }
+    return paired;
   }
 
   int64_t down, across;
   int height, width;
+  int64_t gap = 0;
 };
 
 // Which of its tile's patches a thread takes. Neighbouring lanes should store to neighbouring addresses.
@@ -38,8 +56,9 @@ struct PatchIndex {
   static FP4_DEVICE PatchIndex along_columns() {
     return {int(threadIdx.x % (kRows / kChunk)), int(threadIdx.x / (kRows / kChunk))};
   }
-  FP4_DEVICE Position from(Position origin) const {
-    return {origin.row + down * kChunk, origin.col + across * kChunk};
+  FP4_DEVICE Position from(Origin origin) const {
+    return {origin.row + down * kChunk,
+            origin.col + across * kChunk + (across < kTileChunks / 2 ? 0 : origin.gap)};
   }
 };
 
@@ -74,7 +93,7 @@ class Tile {
     return out;
   }
 
-  FP4_DEVICE void start_loading(const Source& source, Position origin) {
+  FP4_DEVICE void start_loading(const Source& source, Origin origin) {
     if (is_copyable(source) && origin.row + kRows <= source.rows && origin.col + kTileCols <= source.cols) {
       constexpr int kStep = kThreads / kTileChunks;
       const int first = threadIdx.x / kTileChunks, chunk = threadIdx.x % kTileChunks;
@@ -85,19 +104,40 @@ class Tile {
       }
       return;
     }
-    stage_through_registers<T>(source, kRows * kTileChunks, [&](uint32_t i) {
+    stage_through_registers<T>(source, kThreads, kRows * kTileChunks, [&](uint32_t i) {
       const int row = i / kTileChunks, chunk = i % kTileChunks;
       return Destination<T>{origin.row + row, origin.col + chunk * kChunk, &at(row, chunk)};
     });
   }
 
-  FP4_DEVICE void load(const Source& source, Position origin) {
+  // In place of `start_loading`, for a tile with a gap.
+  FP4_DEVICE void load_paired_halves(const Source& source, Origin origin) {
+    constexpr int kHalf = kTileChunks / 2, kStep = kThreads / kHalf;
+    const int first = threadIdx.x / kHalf, chunk = threadIdx.x % kHalf;
+    const int rows = count_before(source.rows, origin.row, kRows);
+    Terms<T> terms(source, origin.row + first, origin.col + chunk * kChunk);
+    terms.transform = Transform::gate_backward;  // as it is already, but now the compiler knows
+    Chunk<T> next[3] = {};
+    if (first < rows) terms.load(next);
+#pragma unroll 1
+    for (int row = first; row < kRows; row += kStep) {
+      const Chunk<T> own[3] = {next[0], next[1], next[2]};
+      terms.move(source, kStep, 0);
+      if (row + kStep < rows) terms.load(next);
+      const Chunk<T> gates = activate<T>(Transform::gate_backward, own),
+                     ups = activate<T>(Transform::up_backward, own);
+      at(row, chunk) = row < rows ? gates : Chunk<T>{};
+      at(row, kHalf + chunk) = row < rows ? ups : Chunk<T>{};
+    }
+  }
+
+  FP4_DEVICE void load(const Source& source, Origin origin) {
     start_loading(source, origin);
     finish_staging();
   }
 
   // Writes the tile's place in a matrix of `rows` rows, which are `stride` long.
-  FP4_DEVICE void store(Position origin, Output out, int64_t rows, int64_t stride) {
+  FP4_DEVICE void store(Origin origin, Output out, int64_t rows, int64_t stride) {
     const PatchIndex index = PatchIndex::along_rows();
     const Position to = index.from(origin);
     const int count = count_before(stride, to.col), height = count_before(rows, to.row);
@@ -109,7 +149,7 @@ class Tile {
   }
 
   // Writes the tile's place in the transposed matrix, whose rows are `stride` long and number `cols`.
-  FP4_DEVICE void store_transposed(Position origin, Output out, int64_t cols, int64_t stride) {
+  FP4_DEVICE void store_transposed(Origin origin, Output out, int64_t cols, int64_t stride) {
     const Patch<T> values = patch(along_columns());
     const Position at = along_columns().from(origin);
     const int count = count_before(stride, at.row);

@@ -11,32 +11,13 @@ namespace epilogue = cutlass::epilogue::collective;
 
 // A node of CUTLASS's epilogue visitor tree. `Out` is float, or bfloat16_t for either 16-bit type.
 template <typename Out, int kCols, bool kDge>
-struct Finish {
+struct Finish : PassedAsItIs<TmaGemm> {
   using Stored = std::conditional_t<sizeof(Out) == 4, float, uint16_t>;
   using Writer = FragmentWriter<Stored, kCols, kDge>;
   using SharedStorage = typename Writer::Columns;
-  using Arguments = TmaGemm;
-  using Params = TmaGemm;
-
-  template <typename Problem>
-  static Params to_underlying_arguments(const Problem&, const Arguments& gemm, void*) {
-    return gemm;
-  }
-  template <typename... Unused>
-  static size_t get_workspace_size(const Unused&...) {
-    return 0;
-  }
-  template <typename... Unused>
-  static cutlass::Status initialize_workspace(const Unused&...) {
-    return cutlass::Status::kSuccess;
-  }
-  template <typename... Unused>
-  static bool can_implement(const Unused&...) {
-    return true;
-  }
 
   CUTLASS_HOST_DEVICE Finish() {}
-  CUTLASS_HOST_DEVICE Finish(const Params& gemm, const SharedStorage& columns)
+  CUTLASS_HOST_DEVICE Finish(const TmaGemm& gemm, const SharedStorage& columns)
       : gemm_(&gemm), columns_(const_cast<SharedStorage*>(&columns)) {}
 
   CUTLASS_DEVICE bool is_C_load_needed() const { return gemm_->source().data; }

@@ -39,7 +39,18 @@ FP4_INLINE float weight_dge(float weight, float scale, float k, float limit) {
   return dge(weight / (scale == 0.f ? 1.f : scale), k, limit);
 }
 
-FP4_INLINE float sigmoid(float x) { return 1.f / (1.f + exp2_of(-1.44269504f * x)); }
+// 1 / x for x in [1, 2^126]. The GPU takes the steps of its own division, without the branch for other x.
+FP4_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return fmaf(guess, fmaf(-x, guess, 1.f), guess);
+#else
+  return 1.f / x;
+#endif
+}
+
+FP4_INLINE float sigmoid(float x) { return reciprocal(1.f + exp2_of(-1.44269504f * x)); }
 
 FP4_INLINE float gelu_gate(float x) { return sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x)); }
 FP4_INLINE float gelu(float x) { return x * gelu_gate(x); }

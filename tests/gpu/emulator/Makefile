@@ -12,10 +12,23 @@ SANITIZE := $(if $(ASAN),-g1 -fsanitize=address --param=asan-stack=0)
 
 vpath %.cu $(OPS)/cuda
 
+COMPILE = $(CXX) $(FLAGS) $(SANITIZE) $(if $(findstring machine,$<),-U_FORTIFY_SOURCE,-fsanitize=alignment) \
+  -MMD -MP -x c++ -c $< -o $@
+LINK = $(CXX) -shared $(SANITIZE) -Wl,--version-script=$(OPS)/exports.map $^ -o $@
+
+all: $(OUT)/emulator.so $(OUT)/without_hopper.so
+
 $(OUT)/emulator.so: $(OBJECTS)
-	$(CXX) -shared $(SANITIZE) -Wl,--version-script=$(OPS)/exports.map $^ -o $@
+	$(LINK)
 
 $(OUT)/%.o: % Makefile
-	$(CXX) $(FLAGS) $(SANITIZE) $(if $(findstring machine,$<),-U_FORTIFY_SOURCE,-fsanitize=alignment) -MMD -MP -x c++ -c $< -o $@
+	$(COMPILE)
 
--include $(OBJECTS:.o=.d)
+# As an install with nvcc 11.8 is built.
+$(OUT)/without_hopper.so: $(subst gemm.cu.o,without_hopper.o,$(OBJECTS))
+	$(LINK)
+
+$(OUT)/without_hopper.o: gemm.cu Makefile
+	$(COMPILE) -DFP4_WITHOUT_HOPPER
+
+-include $(wildcard $(OUT)/*.d)

@@ -97,7 +97,7 @@ inline float __fadd_ru(float a, float b) { return __fmaf_ru(a, 1.f, b); }
 
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
-inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
+inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
   return uint32_t((uint64_t(high) << 32 | low) << (shift & 31) >> 32);
 }
