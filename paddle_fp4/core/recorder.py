@@ -134,8 +134,10 @@ class Recorder:
             form, buffers = bundle(result, self)
             return form, tuple(buffer.slot for buffer in buffers)
 
-        self._program.finish(len(self._buffers), tuple(map(numbered, results)))
-        return self._program
+        # The program's forms lead back here, and the collector can't see a cycle through native code.
+        program, self._program = self._program, None
+        program.finish(len(self._buffers), tuple(map(numbered, results)))
+        return program
 
     def _new(self, shape: Sequence[Any], dtype: str) -> Buffer:
         self._buffers.append(Buffer(len(self._buffers), shape, dtype))

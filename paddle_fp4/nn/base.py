@@ -19,6 +19,8 @@ from paddle_fp4.nn.site import ScalingState, Site, fleet_asks_for, fleet_group
 if TYPE_CHECKING:
     from paddle_fp4.nn.frozen import PackedWeight
 
+_HOLDERS = ("fp4_state", "packed_weight")
+
 
 class QuantizedLinear(paddle.nn.Layer):
     """The base of this package's linear layers, and of every layer that `convert` has changed.
@@ -29,6 +31,7 @@ class QuantizedLinear(paddle.nn.Layer):
 
     layout: Layout = PLAIN
     recipe: Recipe
+    _configured: Recipe | None = None  # differs from `recipe` once that has been assigned to
     fp4_state: ScalingState | None = None
     packed_weight: PackedWeight | None = None
     # While a fused parent runs: what answers this layer's call.
@@ -41,9 +44,10 @@ class QuantizedLinear(paddle.nn.Layer):
         group = getattr(self, "model_parallel_group", None)
         self.site = Site.of(recipe, self.layout, group, self.backend, settings.current())
         self._fused_add = fleet_asks_for("mp_fused_linear_param_grad_add")
-        if getattr(self, "recipe", None) == recipe:
+        before, self.recipe = self._configured, recipe
+        self._configured, replicas = recipe, fleet_group()
+        if before == recipe:
             return
-        self.recipe, replicas = recipe, fleet_group()
         is_replica = self.site.group is None and replicas is not None and replicas.nranks > 1
         state = ScalingState(recipe, self.full_name() if is_replica else None)
         self.hold("fp4_state", state if state.sublayers() else None)
@@ -62,6 +66,8 @@ class QuantizedLinear(paddle.nn.Layer):
         return self.weight if self.packed_weight is None else self.packed_weight.tensor()
 
     def part(self) -> Part:
+        if self.recipe is not self._configured:
+            self.configure(self.recipe, self.backend)
         packed = self.packed_weight
         weight: Any = self.weight if packed is None else packed.bundle()
         shape = weight.shape if packed is None else packed.shape
@@ -90,9 +96,17 @@ class QuantizedLinear(paddle.nn.Layer):
             )
         return super().sharded_state_dict(structured_name_prefix)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "site" not in state:  # pickled by the first release, in which the holders were sublayers
+            for name in _HOLDERS:
+                self.hold(name, self._sub_layers.pop(name, None))
+            self._configured = self.recipe
+            self.configure(self.recipe, self.backend)
+
     def _apply(self, *args: Any, **named: Any) -> None:
         # The holders move their own buffers, whose dtypes must stay.
-        holders = {name: getattr(self, name) for name in ("fp4_state", "packed_weight")}
+        holders = {name: getattr(self, name) for name in _HOLDERS}
         for name in holders:
             self.hold(name, None)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,8 +14,23 @@ from paddle_fp4.core.tensor import as_matrix
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.function import apply_block
 from paddle_fp4.nn.hooks import reads_input, run_post_hooks, run_pre_hooks
+from paddle_fp4.nn.layers import Linear
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.autograd import Step, apply_step
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+
+
+def why_not_plain(linears: Mapping[str, Any]) -> str:
+    """Say why one of these is more than a product that a fused step could compute, if it is."""
+    for name, layer in linears.items():
+        if not isinstance(layer, QuantizedLinear):
+            return f"{name} is not converted"
+        own = vars(layer)
+        if type(layer).forward not in (QuantizedLinear.forward, Linear.forward) or "forward" in own:
+            return f"{name} has a forward of its own, as under LoRA or refined_recompute"
+        moves = own.get("is_mp") and (own.get("gather_output") or not own.get("input_is_parallel", True))
+        if moves or own.get("return_residual"):
+            return f"{name} gathers, splits or returns more than its product"
+    return ""
 
 
 def run_on_one_input(
@@ -31,22 +46,26 @@ def run_on_one_input(
 
 
 def run_mlp(
-    first: Sequence[QuantizedLinear],
-    second: QuantizedLinear,
+    linears: Mapping[str, Any],
     x: Tensor,
     activation: str,
     checkpoint_lvl: int,
     return_residual: bool = False,
 ) -> Sequence[Tensor]:
     """Return `second(activation(first(x)))`, and `x` if asked. `first` is one layer, or a gate and an up."""
+    *first, second = linears.values()
+    if reason := why_not_plain(linears):
+        _report_unfused(reason)
+        y = second(_activate(activation, [layer(x) for layer in first]))
+        return (y, x) if return_residual else (y,)
     inputs = [run_pre_hooks(layer, x) for layer in first]
     if (
         any(layer._forward_post_hooks for layer in first)
         or reads_input(second)
         or any(given is not x for given in inputs)
     ):
-        _report_hooks()
-        y = second(apply_step(_Activation(activation), *run_on_one_input(first, x, inputs))[0])
+        _report_unfused("hooks on its linears (sharding stage 3's, say) need the values between them")
+        y = second(_activate(activation, run_on_one_input(first, x, inputs)))
         return (y, x) if return_residual else (y,)
     run_pre_hooks(second, x)
     return apply_block(
@@ -55,23 +74,26 @@ def run_mlp(
         activation=activation,
         checkpoint_lvl=checkpoint_lvl if second.training else mlp.KEEP_NOTHING,
         return_residual=return_residual,
-        name="fc1.weight",
+        name=f"{next(iter(linears))}.weight",
     )
 
 
 @cache
-def _report_hooks() -> None:
+def _report_unfused(reason: str) -> None:
     logging.getLogger("paddle_fp4").warning(
-        "paddle_fp4: an MLP runs unfused, with no checkpointing, while hooks on its linears "
-        "(sharding stage 3's, say) need the values between them."
+        "paddle_fp4: an MLP runs unfused, with no checkpointing: %s.", reason
     )
+
+
+def _activate(name: str, hidden: Sequence[Tensor]) -> Tensor:
+    return apply_step(_Activation(name, list(map(needs_gradient, hidden))), *hidden)[0]
 
 
 class _Activation(Step):
     """The kernels' own activation, which unlike Paddle's takes 16-bit values on a CPU."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, wanted: list[bool]) -> None:
+        self.name, self.wanted = name, wanted
 
     def forward(self, *hidden: Tensor) -> tuple[list[Tensor], Any]:
         y, _ = mlp.activated(self.name, list(map(as_matrix, hidden))).evaluate(ops_for(hidden[0]))
@@ -80,6 +102,6 @@ class _Activation(Step):
     def backward(self, hidden: Sequence[Tensor], grad: Tensor) -> list[Tensor | None]:
         sources = mlp.through_activation(self.name, list(map(as_matrix, hidden)), as_matrix(grad))
         return [
-            None if x.stop_gradient else source.evaluate(ops_for(grad))[0].reshape(x.shape)
-            for source, x in zip(sources, hidden, strict=True)
+            source.evaluate(ops_for(grad))[0].reshape(x.shape) if wanted else None
+            for source, x, wanted in zip(sources, hidden, self.wanted, strict=True)
         ]

@@ -11,6 +11,7 @@ from paddle_fp4.core.nests import Bundle, Form, bundle
 from paddle_fp4.core.tensor import QuantizedTensor
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import reinterpret
@@ -39,11 +40,14 @@ class PackedWeight(ExactBuffers):
         )
         self._expected = [FORMAT_VERSION, *kind, *packed.shape]
         self._description = (packed.format, packed.granularity, list(packed.shape), packed.dtype)
-        self.shape = list(packed.shape)
         self._transposed, self._names = packed.transposed, tuple(packed.buffers)
         self.keep("header", paddle.to_tensor(self._expected, "int64", paddle.CPUPlace()))
         for name, buffer in packed.buffers.items():
             self.keep(name, reinterpret(buffer, "int32") if buffer.dtype == paddle.float32 else buffer)
+
+    @property
+    def shape(self) -> list[int]:
+        return self._description[2]
 
     def tensor(self) -> QuantizedTensor:
         return QuantizedTensor(*self._description, self._arrays(), ops_for(self.codes), self._transposed)
@@ -86,6 +90,8 @@ def freeze(model: paddle.nn.Layer) -> list[str]:
     """Pack the weight of each converted layer that has `stop_gradient`, and return the layers' names."""
     names = []
     for name, layer in model.named_sublayers(include_self=True):
+        if isinstance(layer, MLP):
+            layer._settle_load()
         if not isinstance(layer, QuantizedLinear):
             continue
         if layer.packed_weight is None:

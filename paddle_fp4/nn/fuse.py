@@ -15,8 +15,7 @@ from paddle.nn import Layer
 from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE
 from paddle_fp4.core.mlp import check_level
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.blocks import run_mlp, run_on_one_input
-from paddle_fp4.nn.layers import Linear
+from paddle_fp4.nn.blocks import run_mlp, run_on_one_input, why_not_plain
 from paddle_fp4.nn.names import usual_names
 
 # The layout of an MLP's second linear, for that of its first.
@@ -47,18 +46,8 @@ class _Forward:
         raise NotImplementedError
 
     def reason(self, linears: dict[str, Any]) -> str:
-        for name, layer in linears.items():
-            if not isinstance(layer, QuantizedLinear):
-                return f"{name} is not converted"
-            if type(layer).forward not in (QuantizedLinear.forward, Linear.forward) or "forward" in vars(
-                layer
-            ):
-                return f"{name} has a forward of its own, as under LoRA or refined_recompute"
-            own = vars(layer)
-            if own.get("return_residual") or (
-                own.get("is_mp") and (own.get("gather_output") or not own.get("input_is_parallel", True))
-            ):
-                return f"{name} gathers, splits or returns more than its product"
+        if reason := why_not_plain(linears):
+            return reason
         return "their recipes differ" if len({layer.recipe for layer in linears.values()}) > 1 else ""
 
     @staticmethod
@@ -129,8 +118,7 @@ class _SwiGlu(_Forward):
         linears = self.linears()
         if self.reason(linears):
             return self.__wrapped__(x)
-        *first, second = linears.values()
-        return run_mlp(first, second, x, "swiglu", self.checkpoint_lvl)[0]
+        return run_mlp(linears, x, "swiglu", self.checkpoint_lvl)[0]
 
 
 _PARENTS: dict[str, type[_Forward]] = {

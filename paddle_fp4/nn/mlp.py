@@ -12,6 +12,7 @@ from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.blocks import run_mlp
+from paddle_fp4.ops.checks import check_float
 
 
 class MLP(paddle.nn.Layer):
@@ -66,30 +67,34 @@ class MLP(paddle.nn.Layer):
         self.fc2 = row(hidden_features, out_features, has_bias=bias2, input_is_parallel=True, **shared)
 
     def forward(self, x: Tensor) -> Any:
-        self._settle()
-        outputs = run_mlp([self.fc1], self.fc2, x, self.activation, self.checkpoint_lvl, self.return_residual)
+        check_float("x", x)
+        self._settle_load()
+        outputs = run_mlp(
+            {"fc1": self.fc1, "fc2": self.fc2}, x, self.activation, self.checkpoint_lvl, self.return_residual
+        )
         return tuple(outputs) if self.return_residual else outputs[0]
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
         # Paddle's first 3.x releases have no sharded state dicts.
         from paddle_fp4.nn.gate_layout import NotingEntry
 
-        self._settle()
+        self._settle_load()
         state, key = super().sharded_state_dict(structured_name_prefix), f"{structured_name_prefix}fc1.weight"
         if self.activation == "swiglu" and key in state:
             state[key] = NotingEntry(state[key], self)
         return state
 
     def _state_dict_impl(self, *args: Any, **named: Any) -> Any:
-        self._settle()
+        self._settle_load()
         return super()._state_dict_impl(*args, **named)
 
-    def _settle(self) -> None:
+    def _settle_load(self) -> None:
+        """Finish a load under another tensor-parallel degree; see `gate_layout`."""
         if (degree := self._loaded_degree) is not None:
             from paddle_fp4.nn.gate_layout import reorder
 
-            self._loaded_degree = None
             reorder(self.fc1, degree)
+            self._loaded_degree = None
 
     def extra_repr(self) -> str:
         return f"activation={self.activation}, checkpoint_lvl={self.checkpoint_lvl}"

@@ -10,9 +10,11 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_fp4.core import passes
 from paddle_fp4.core.linear import Plan
+from paddle_fp4.ops.replay import remembered
 
-# For each open scope, by a weight's id: the weight, what it was prepared for, and the result.
-_scopes: list[dict[int, tuple[Any, ...]]] = []
+# While a scope is open, by a weight's id: the weight, what it was prepared for, and the result.
+_held: dict[int, tuple[Any, ...]] | None = None
+_ever_entered = False
 
 
 @contextmanager
@@ -21,22 +23,29 @@ def reuse_weights() -> Iterator[None]:
 
     Paddle does not tell when an optimizer or a load has changed a weight, so step outside the scope.
     """
-    _scopes.append(_scopes[-1] if _scopes else {})
+    global _held, _ever_entered
+    outer, _ever_entered = _held, True
+    _held = {} if outer is None else outer
     try:
         yield
     finally:
-        _scopes.pop()
+        _held = outer
 
 
 def prepared(plan: Plan, weight: Any) -> Any:
     """Return what a pass should take for the weight: itself, or its operands from an earlier use."""
     # A computed weight is a new tensor at each call, and sharding stage 3 must be able to free its own.
-    if not _scopes or not isinstance(weight, EagerParamBase) or hasattr(weight, "fw_storage"):
+    if not _ever_entered or not isinstance(weight, EagerParamBase) or hasattr(weight, "fw_storage"):
         return weight
     if not plan.scheme.weight and plan.dtype == plan.ops.dtype(weight):
         return weight
+    # A recomputation has to save the same tensors as its first run, on whichever side of a scope that was.
+    now = [_held is not None]
+    first, replayed = remembered(weight, lambda: now)
+    if not first[0] or (replayed and first is now):
+        return weight
+    held = {} if _held is None else _held
     purpose = plan.ops, plan.scheme, plan.dtype, weight.inplace_version
-    held = _scopes[-1].get(id(weight))
-    if held is None or held[1] != purpose:
-        held = _scopes[-1][id(weight)] = weight, purpose, passes.prepare(plan, weight)
-    return held[2]
+    if id(weight) not in held or held[id(weight)][1] != purpose:
+        held[id(weight)] = weight, purpose, passes.prepare(plan, weight)
+    return held[id(weight)][2]

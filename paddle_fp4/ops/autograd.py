@@ -51,6 +51,8 @@ class _Function(paddle.autograd.PyLayer):
         with exact_ops():
             outputs, saved = step.forward(*arguments)
         form, tensors = saved if step.saves_bundle else bundle(saved)
+        # `recompute` would hand a strided tensor back without its strides.
+        tensors = [tensor if tensor.is_contiguous() else tensor.contiguous() for tensor in tensors]
         # Paddle wants a gradient for each argument that is a tensor, and for no other.
         positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
         ctx.notes = step, form, positions, [tensor._inplace_version() for tensor in tensors]

@@ -16,7 +16,7 @@ def check_float(name: str, x: object, *, quantized: bool = False) -> str:
         return x.dtype
     if not paddle.in_dynamic_mode():
         raise NotImplementedError(
-            "paddle_fp4 runs in dynamic mode only, not under to_static or jit.save. For a static graph, "
+            "paddle_fp4 runs in dynamic mode only, not in a whole static graph as jit.save makes. For one, "
             "load the weights into the unconverted model. To serve them in FP4, see `paddle-fp4 export`."
         )
     if not isinstance(x, paddle.Tensor):

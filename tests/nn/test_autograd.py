@@ -1,8 +1,11 @@
 """What Paddle's autograd and hooks may do to a layer: the result is right, or an error says why not."""
 
+from functools import partial
+
 import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_fp4 as fp4
 from tests import reference
@@ -130,9 +133,41 @@ def test_an_mlp_runs_its_linears_hooks(activation, hooks):
         assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("hooks", HOOKS)
+def test_an_mlp_with_hooks_can_be_recomputed(hooks):
+    again = mlp_results(
+        HOOKS[hooks], "swiglu", lambda mlp, x: recompute(mlp, x, use_reentrant=hooks == "stage 3")
+    )
+    for found, wanted in zip(again, mlp_results(HOOKS[hooks], "swiglu"), strict=True):
+        assert_array_equal(found, wanted)
+
+
+def test_an_mlp_runs_a_linear_that_has_a_forward_of_its_own():
+    def double(mlp):
+        mlp.fc1.forward = lambda x: 2 * mlp.fc1.project(x)
+
+    for found, wanted in zip(
+        mlp_results(double, "gelu"), mlp_results(HOOKS["first output"], "gelu"), strict=True
+    ):
+        assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("name", ["off", "eval mlp", "matmul"])
+def test_a_strided_input_survives_recompute(kernels, name):
+    def weight_gradient(wrap):
+        paddle.seed(0)
+        x, weight = tensor(normal(16, 5), grad=True), paddle.nn.Linear(16, 16).weight
+        run_backward(wrap(lambda x: CALLS[name]((2 * x).T, weight), x), normal(5, 16))
+        return array(weight.grad)
+
+    assert_array_equal(
+        weight_gradient(partial(recompute, use_reentrant=False)), weight_gradient(lambda f, x: f(x))
+    )
+
+
 def errors(layer, size=1, loss_scale=1):
     """Those of the output and the input's gradient, against the unquantized ones."""
-    x, grad = tensor(normal(64, 128, seed=99) * size, grad=True), normal(64, 32, seed=99) * loss_scale
+    x, grad = tensor(normal(1024, 128, seed=99) * size, grad=True), normal(1024, 32, seed=99) * loss_scale
     run_backward(y := layer(x), grad)
     weight = array(layer.weight)
     return reference.relative_error(array(y), array(x) @ weight), reference.relative_error(
@@ -141,6 +176,7 @@ def errors(layer, size=1, loss_scale=1):
 
 
 def used(recipe, sizes):
+    paddle.seed(0)
     layer = fp4.Linear(128, 32, bias_attr=False, recipe=recipe)
     for step, (rows, size) in enumerate(sizes):
         run_backward(layer(tensor(normal(rows, 128, seed=step) * size)), normal(rows, 32, seed=step) * size)

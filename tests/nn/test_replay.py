@@ -1,16 +1,17 @@
 """A layer's passes are recorded once and replayed."""
 
 import copy
+import gc
 import pickle
 
 import paddle
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import paddle_fp4 as fp4
 from paddle_fp4.core import linear, passes
 from paddle_fp4.core.quantize import Noise
-from paddle_fp4.core.recorder import TOKENS
+from paddle_fp4.core.recorder import TOKENS, Recorder
 from paddle_fp4.core.source import Source
 from paddle_fp4.ops import ops_for
 from tests.tensors import RECIPES, array, normal, run_backward, tensor
@@ -58,8 +59,17 @@ def test_the_cache_is_bounded(ops, monkeypatch):
     for width in range(2, 9):
         fp4.Linear(8, width)(x)
     assert len(ops.programs) == 3
+    gc.collect()
+    assert sum(type(x) is Recorder and x._program is not None for x in gc.get_objects()) == 0
     y.sum().backward()
     assert_array_equal(array(first(x)), array(y))
+
+
+def test_an_assigned_recipe_takes_effect():
+    layer, x = fp4.Linear(8, 4), normal(3, 8)
+    layer(tensor(x))
+    layer.recipe = fp4.Recipe.preset("off")
+    assert_allclose(array(layer(tensor(x))), x @ array(layer.weight), atol=1e-6)
 
 
 @pytest.mark.parametrize("use", [bool, lambda n: n == 0, lambda n: n % 16, lambda n: n > 256, int])

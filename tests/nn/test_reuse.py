@@ -13,6 +13,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_fp4 as fp4
 from paddle_fp4.core import passes
+from paddle_fp4.nn import reuse
 from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
 
 
@@ -81,6 +82,21 @@ def test_no_change_outside_the_scope_is_missed():
         assert_allclose(array(layer(x)), array(x) @ array(layer.weight), atol=1e-5)
 
 
+@pytest.mark.parametrize("in_forward", [True, False])
+@pytest.mark.parametrize("ever_entered", [True, False])
+def test_a_scope_may_hold_only_the_forward_or_only_the_recomputation(monkeypatch, in_forward, ever_entered):
+    monkeypatch.setattr(reuse, "_ever_entered", ever_entered)
+    mlp, scopes, gradients = fp4.MLP(112, 48), (fp4.reuse_weights, contextlib.nullcontext), []
+    for first, second in (scopes if in_forward else scopes[::-1], [contextlib.nullcontext] * 2):
+        x = tensor(normal(5, 112), grad=True)
+        with first():
+            y = recompute(mlp, x, use_reentrant=False)
+        with second():
+            y.sum().backward()
+        gradients.append(array(x.grad))
+    assert_array_equal(*gradients)
+
+
 def test_computed_and_stage_3_weights_are_not_held(prepared):
     computed, sharded = paddle.nn.utils.weight_norm(fp4.Linear(8, 8)), fp4.Linear(8, 8)
     sharded.weight.fw_storage = None  # stage 3's mark
@@ -118,3 +134,11 @@ def test_another_hook_still_sees_the_gradient():
     layer(tensor(x)).sum().backward()
     assert len(seen) == 1
     assert_allclose(array(layer.weight.main_grad), 2 * x.T @ np.ones([5, 4]), atol=1e-5)
+
+
+def test_a_main_grad_that_is_not_fleets_is_left_to_its_own_hook():
+    layer, x = fp4.Linear(8, 4, recipe="off"), normal(5, 8)
+    layer.weight.main_grad = paddle.zeros([8, 4])
+    layer.weight._register_grad_hook(lambda grad: layer.weight.main_grad.add_(3 * grad) * 0)
+    layer(tensor(x)).sum().backward()
+    assert_allclose(array(layer.weight.main_grad), 3 * x.T @ np.ones([5, 4]), atol=1e-5)

@@ -1,11 +1,13 @@
 """Scaling histories and rounding seeds: under recompute, across checkpoints, and beside stock layers."""
 
 import copy
+import pickle
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_fp4 as fp4
@@ -90,3 +92,12 @@ def test_weights_load_to_and_from_stock_layers(recipe):
     back.set_state_dict(stock.state_dict())
     assert_array_equal(array(stock.weight), array(ours.weight))
     assert_array_equal(array(back(tensor(normal(2, 8)))), array(ours(tensor(normal(2, 8)))))
+
+
+def test_layers_pickled_by_the_first_release_still_run():
+    x, stored = pickle.loads((Path(__file__).parents[1] / "vectors" / "layers_v1.pkl").read_bytes())
+    for output, keys, layer in stored:
+        y = layer(tensor(x, grad=True))
+        y.sum().backward()
+        assert_allclose(array(y), output, atol=1e-5)
+        assert list(layer.state_dict()) == keys

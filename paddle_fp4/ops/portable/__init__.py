@@ -6,7 +6,6 @@ Each function takes the inputs and options of the custom op of its name, and giv
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 from paddle import Tensor
@@ -32,14 +31,13 @@ _OPS: dict[str, Callable[..., dict[str, Tensor]]] = {
     "sum": arithmetic.ordered_sum,
 }
 _SOURCE_ARGUMENTS = ("x", "saved", "up", "transform", "signs")
-_dtype_name = cache(dtype_name)
 
 
 class PortableOps:
     native = False
 
     def dtype(self, array: Tensor) -> str:
-        return _dtype_name(array.dtype)
+        return dtype_name(array.dtype)
 
     def run(self, op: str, inputs: Mapping[str, Tensor | None], **options: object) -> dict[str, Tensor]:
         given: dict[str, Any] = {

@@ -66,9 +66,11 @@ def gemm(
         out = out.astype("float32") * scales
     if "dge_weight" in dge_arguments:
         out = out.astype("float32") * _slope(**dge_arguments)
+    if addend is not None and addend.dtype == paddle.float32:
+        out = out.astype("float32")
     if addend is None or not in_place:
         return {"out": numbers.narrow(_add(out, bias, addend), dtype)}
-    paddle.assign(numbers.narrow(_add(out.astype("float32"), bias, addend), addend.dtype), addend)
+    paddle.assign(numbers.narrow(_add(out, bias, addend), addend.dtype), addend)
     return {}
 
 
