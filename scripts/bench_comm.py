@@ -21,8 +21,8 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 import paddle_fp4 as fp4
+from harness.launcher import launch
 from paddle_fp4.comm import backends, peer
-from tests.launcher import launch
 
 BACKENDS = ("collective", "pipelined", "peer")
 OPERATIONS = (fp4.all_gather_matmul, fp4.matmul_reduce_scatter, fp4.matmul_all_reduce)

@@ -16,7 +16,7 @@ import torch
 
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import HADAMARD_SIGNS
-from scripts.gpu.harness import Bench, check, print_table, relative_error
+from scripts.gpu.bench import Bench, check, print_table, relative_error
 from scripts.gpu.model import (
     Bf16Linear,
     Block,

@@ -17,6 +17,7 @@ from functools import partial
 
 import numpy as np
 
+from harness.peers import Torch, join, run_ranks
 from paddle_fp4.core.library import native
 from paddle_fp4.core.operand import as_operand, gemm
 from paddle_fp4.core.peer import SPLIT_ROWS, PeerComm
@@ -24,7 +25,6 @@ from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import message_of, nbytes, with_message
-from tests.gpu.peer_devices import Torch, join, run_ranks
 
 # In and out of a Llama-3-8B MLP's two linears, before they are split over the ranks.
 LINEARS = {

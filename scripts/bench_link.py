@@ -20,8 +20,8 @@ import numpy as np
 import paddle
 
 import paddle_fp4 as fp4
+from harness.launcher import rank_environment
 from scripts.bench_comm import OPERATIONS, median_ms, operands, print_report, report, report_table
-from tests.launcher import rank_environment
 
 # Reserved for documentation. They exist only inside the two namespaces, which have no other link.
 ADDRESSES = ("192.0.2.1", "192.0.2.2")

@@ -18,10 +18,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from harness.torch_ops import TorchOps
 from paddle_fp4.core.recipe import PRESETS
-from scripts.gpu.harness import print_table
+from scripts.gpu.bench import print_table
 from scripts.gpu.model import Bf16Linear, Block, KernelLinear, MakeLinear, initialize, normalize
-from tests.gpu.torch_ops import TorchOps
 
 SEEDS = (0, 1)
 VALIDATION_BATCHES = 16

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import paddle_fp4
-from tests.launcher import launch, rank_environment
+from harness.launcher import launch, rank_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

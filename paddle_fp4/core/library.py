@@ -56,16 +56,3 @@ class NativeRunner:
 
     def run(self, op: str, inputs: Mapping[str, Array | None], **options: object) -> dict[str, Array]:
         return self.runner.run(op, dict(inputs), options)
-
-
-class BufferOps(NativeRunner):
-    """`Ops` over any framework's buffers. Subclasses give `dtype`, `empty` and `address`."""
-
-    def __init__(self, device: str) -> None:
-        super().__init__(device, self)
-
-    def is_dense(self, array: Array) -> bool:
-        return bool(array.flags.c_contiguous if hasattr(array, "flags") else array.is_contiguous())
-
-    def stream(self) -> int:
-        return 0

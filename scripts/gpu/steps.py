@@ -15,7 +15,7 @@ from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 from paddle_fp4.core.weight import quantize_weight
-from scripts.gpu.harness import Bench, check
+from scripts.gpu.bench import Bench, check
 from scripts.gpu.model import Passes, torchao_linear
 
 Step = Callable[[], object]

@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.launcher import launch, rank_environment
 from paddle_fp4.cli import inputs
 from paddle_fp4.nlp import config
-from tests.launcher import launch, rank_environment
 
 COMMAND = [sys.executable, "-m", "paddle_fp4"]
 # Shards stay 128 wide on 2 ranks, so that clamping has work to do.

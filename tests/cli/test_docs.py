@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli.ranks import free_ports
 from paddle_fp4.core import flags
 from paddle_fp4.nlp import config, files
-from tests.launcher import ROOT, rank_environment
 
 PAGES = {name: (ROOT / "docs" / name).read_text() for name in ("cli.md", "paddlenlp.md")}
 

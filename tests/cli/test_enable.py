@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli import main
 from paddle_fp4.cli.ranks import launch_command
 from paddle_fp4.nlp import startup
-from tests.launcher import ROOT, rank_environment
 
 # Trains three times in one process, since importing PaddleNLP is most of the cost.
 SCRIPT = """

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from tokenizers import pre_tokenizers
 
+from harness.launcher import rank_environment
 from paddle_fp4.cli import inputs
 from paddle_fp4.cli.inputs import Passage
 from paddle_fp4.cli.tasks import corpus
 from paddle_fp4.nlp.errors import ConfigError
-from tests.launcher import rank_environment
 
 
 def test_prompts_are_read_but_not_learnt(tmp_path):

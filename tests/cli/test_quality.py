@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness.launcher import ROOT
 from tests.cli.commands import losses, paddle_fp4
-from tests.launcher import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

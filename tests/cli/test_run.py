@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from harness.launcher import ROOT, launch
 from tests.cli.commands import paddle_fp4
-from tests.launcher import ROOT, launch
 
 SCRIPT, CONFIG = ROOT / "examples/stock_script.py", ROOT / "examples/stock_config.json"
 QUICK = ["--max_steps", 3, "--logging_steps", 1, "--max_seq_length", 16]

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli import checkpoints, main, ranks
 from tests.cli.commands import COMMAND, SMALL, as_arguments, losses, paddle_fp4
-from tests.launcher import ROOT, rank_environment
 
 TEXT = "".join(f"Ligne numéro {n}: 第{n}行\n" for n in range(100))
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.launcher import launch
+from harness.launcher import launch
 
 RANKS = Path(__file__).parent / "ranks"
 

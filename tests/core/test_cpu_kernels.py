@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from harness.numpy_ops import NumpyOps, numpy_dtype
 from paddle_fp4.core import devices
 from paddle_fp4.core.library import library_path, load_device
 from tests import reference
-from tests.numpy_ops import NumpyOps, numpy_dtype
 
 
 def normal(*shape):
@@ -106,7 +106,7 @@ def test_a_forked_process_does_not_wait_for_its_parents_threads(parent):
     code = f"""
 import ctypes, os, signal
 import numpy as np
-from tests.numpy_ops import NumpyOps
+from harness.numpy_ops import NumpyOps
 
 def multiply():
     x = np.ones((400, 400), np.float16)  # threads both decode it and, in oneDNN, multiply it

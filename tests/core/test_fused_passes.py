@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from harness.numpy_ops import NumpyOps, numpy_dtype
 from tests import reference
-from tests.numpy_ops import NumpyOps, numpy_dtype
 
 OPS = NumpyOps()
 E4M3, E5M2 = reference.code_values("e4m3"), reference.code_values("e5m2")

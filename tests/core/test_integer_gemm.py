@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from harness.numpy_ops import NumpyOps, numpy_dtype
 from paddle_fp4.core.devices import load_cpu
 from tests import reference
-from tests.numpy_ops import NumpyOps, numpy_dtype
 
 # Ragged against every tile, with more than one block of each side.
 ROWS, COLS, DEPTH = 71, 149, 1001

@@ -4,7 +4,7 @@ import ast
 from functools import cache
 from pathlib import Path
 
-from tests.launcher import launch
+from harness.launcher import launch
 
 RANKS = Path(__file__).parent / "ranks"
 

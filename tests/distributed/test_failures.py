@@ -1,7 +1,7 @@
 import pytest
 
+from harness.launcher import launch
 from tests.distributed.checks import RANKS, assert_clean_exit, assert_passed, names_in
-from tests.launcher import launch
 
 
 @pytest.mark.parametrize("check", names_in("failures.py"))

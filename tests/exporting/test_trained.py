@@ -7,10 +7,10 @@ import numpy as np
 import paddle
 import pytest
 
+from harness.launcher import rank_environment
 from paddle_fp4.exporting import export
 from tests.cli.commands import train_all
 from tests.exporting.folders import as_trained, assert_holds, decode, is_linear, make_model
-from tests.launcher import rank_environment
 
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 # So small a step changes no float32 weight, and the right export is known in advance.

@@ -9,11 +9,11 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from harness.launcher import rank_environment
 from paddle_fp4.exporting import export
 from paddle_fp4.nlp.hub import find_model
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
-from tests.launcher import rank_environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

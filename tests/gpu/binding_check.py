@@ -5,12 +5,12 @@ from pathlib import Path
 
 import paddle
 
+from harness.mirror import assert_close, assert_same_bits
+from harness.numpy_ops import NumpyOps
 from paddle_fp4.core.devices import load_cuda
 from paddle_fp4.core.library import NativeUnavailableError, library_path, native
 from paddle_fp4.ops.binding import binding_path, load_binding
-from tests.gpu.mirror import assert_close, assert_same_bits
 from tests.gpu.samples import bits_of, normal
-from tests.numpy_ops import NumpyOps
 
 STREAM_SYMBOL = "_ZNK6paddle6Tensor6streamEv"
 

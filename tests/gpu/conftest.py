@@ -1,7 +1,8 @@
 import pytest
 
-from tests.gpu.devices import EmulatorOps, guarded_torch_ops, skip_without_gpu
-from tests.gpu.mirror import Mirror
+from harness.guarded import guarded_torch_ops
+from harness.mirror import Mirror
+from tests.gpu.devices import EmulatorOps, skip_without_gpu
 
 
 @pytest.fixture(params=["emulator", "real_gpu"])

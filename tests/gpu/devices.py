@@ -1,6 +1,5 @@
-"""The devices under test. Their buffers start as garbage, between margins that kernels must not touch."""
+"""The devices under test: the emulator, and a GPU if there is one."""
 
-import math
 import os
 import re
 import shutil
@@ -12,48 +11,11 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from paddle_fp4.core.library import BufferOps, load_device
-from tests.numpy_ops import NumpyOps, numpy_dtype
+from harness.guarded import SANITIZED, GuardedOps
+from harness.numpy_ops import NumpyOps, numpy_dtype
+from paddle_fp4.core.library import load_device
 
 ROOT = Path(__file__).resolve().parents[2]
-# Under AddressSanitizer or compute-sanitizer, margins and fills would hide what those look for.
-SANITIZED = os.environ.get("SANITIZED") == "1"
-MARGIN = 0 if SANITIZED else 256
-# A huge value in each float type, so that a stray read shows too.
-GARBAGE = 0x7B
-
-
-class GuardedOps(BufferOps):
-    """Subclasses give `new_bytes`, `view`, `to_device` and `download`."""
-
-    misaligned = False  # start inputs and outputs one element past an aligned address
-    has_fp8_sums = False  # FP8 products are added with less than fp32's precision
-
-    def __init__(self, device):
-        super().__init__(device)
-        self.margins = []
-
-    def empty(self, shape, dtype):
-        item = numpy_dtype(dtype).itemsize
-        is_scratch = dtype == "uint8" and len(shape) == 1
-        start = MARGIN + item * (self.misaligned and not is_scratch)
-        end = start + item * math.prod(shape)
-        whole = self.new_bytes(end + MARGIN)
-        if not SANITIZED:
-            whole[:] = GARBAGE
-            self.margins += [whole[:start], whole[end:]]
-        return self.view(whole[start:end], dtype).reshape(shape)
-
-    def upload(self, array):
-        placed = self.empty(list(array.shape), array.dtype.name)
-        if array.size:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            self.view(placed.reshape(-1), "uint8")[:] = self.to_device(data)
-        return placed
-
-    def check_margins(self):
-        margins, self.margins = self.margins, []
-        assert all(bool((margin == GARBAGE).all()) for margin in margins), "a kernel wrote outside a buffer"
 
 
 class EmulatorOps(GuardedOps, NumpyOps):
@@ -72,31 +34,6 @@ class EmulatorOps(GuardedOps, NumpyOps):
 
     def download(self, array):
         return array
-
-
-def guarded_torch_ops(device):
-    import torch
-
-    from tests.gpu.torch_ops import TorchOps
-
-    class GuardedTorchOps(GuardedOps, TorchOps):
-        def new_bytes(self, count):
-            return torch.empty(count, dtype=torch.uint8, device=device)
-
-        def view(self, array, dtype):
-            dtype = getattr(torch, dtype)
-            return array.view(dtype) if array.numel() else array.to(dtype)
-
-        def to_device(self, array):
-            return torch.tensor(array, device=device)
-
-        def download(self, array):
-            data = self.view(array.reshape(-1), "uint8").cpu().numpy()
-            return np.frombuffer(data.tobytes(), numpy_dtype(self.dtype(array))).reshape(array.shape)
-
-    ops = GuardedTorchOps(device)
-    ops.has_fp8_sums = "FP8 GEMM" in ops.description
-    return ops
 
 
 def skip_without_gpu():

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.peers import join
 from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.operand import as_operand, gemm, left_operand
 from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import QuantizedTensor
-from tests.gpu.peer_devices import join, open_device
+from tests.gpu.peer_devices import open_device
 
 BY_CHANNEL = Spec("e2m1", "channel")
 # How x and w are quantized.

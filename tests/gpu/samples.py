@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.numpy_ops import numpy_dtype
+from harness.numpy_ops import numpy_dtype
 
 FLOATS = ("bfloat16", "float16", "float32")
 TRANSFORMS = ("none", "gelu", "swiglu", "gelu_backward", "swiglu_backward", "hadamard")

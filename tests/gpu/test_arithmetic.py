@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.gpu.mirror import FAST_DGE_ERROR
+from harness.mirror import FAST_DGE_ERROR
 from tests.gpu.samples import FLOATS, SHAPES, factors, finite_patterns, normal
 
 FP8 = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}

@@ -5,9 +5,10 @@ import ctypes
 import numpy as np
 import pytest
 
+from harness.guarded import SANITIZED
+from harness.mirror import Mirror
 from paddle_fp4.core.library import NativeUnavailableError, load_device
-from tests.gpu.devices import SANITIZED, EmulatorOps, build_emulator
-from tests.gpu.mirror import Mirror
+from tests.gpu.devices import EmulatorOps, build_emulator
 from tests.gpu.test_arithmetic import multiply
 
 

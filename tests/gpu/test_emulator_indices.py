@@ -6,12 +6,12 @@ import mmap
 import numpy as np
 import pytest
 
+from harness.mirror import assert_close, assert_same_bits
+from harness.numpy_ops import NumpyOps, numpy_dtype
 from paddle_fp4.core.library import load_device
 from paddle_fp4.core.tensor import BUFFERS
 from tests.gpu.devices import build_emulator
-from tests.gpu.mirror import assert_close, assert_same_bits
 from tests.gpu.samples import normal
-from tests.numpy_ops import NumpyOps, numpy_dtype
 
 SKIPPED_ROWS, COLS = 1 << 21, 2048
 TAIL = normal([32, COLS], "bfloat16")

@@ -5,9 +5,9 @@ import ctypes
 import pytest
 
 import native_build
+from harness.mirror import Mirror
 from paddle_fp4.core.library import load_device
 from tests.gpu.devices import EmulatorOps, build_emulator
-from tests.gpu.mirror import Mirror
 from tests.gpu.test_arithmetic import multiply
 
 

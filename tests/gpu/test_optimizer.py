@@ -1,4 +1,4 @@
-from tests.numpy_ops import NumpyOps
+from harness.numpy_ops import NumpyOps
 from tests.optim.calls import assert_same, every_call, results
 
 

@@ -10,9 +10,10 @@ from functools import cache
 
 import pytest
 
+from harness.peers import ROOT, run_ranks
 from paddle_fp4.core.library import DIRECTORY
 from tests.gpu.devices import skip_without_gpu
-from tests.gpu.peer_devices import ROOT, STAND_IN, run_ranks
+from tests.gpu.peer_devices import STAND_IN
 
 QUEUEING = ("stand_in", "torch_cuda")
 DEVICES = ("cpu", *QUEUEING)

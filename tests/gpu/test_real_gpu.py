@@ -2,13 +2,14 @@
 
 import pytest
 
+from harness.guarded import guarded_torch_ops
+from harness.mirror import Mirror
 from paddle_fp4.core import linear
 from paddle_fp4.core.linear import Needs, Plan
 from paddle_fp4.core.quantize import History, Noise
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import Source
-from tests.gpu.devices import guarded_torch_ops, skip_without_gpu
-from tests.gpu.mirror import Mirror
+from tests.gpu.devices import skip_without_gpu
 from tests.gpu.samples import factors, normal
 from tests.gpu.test_arithmetic import multiply
 
@@ -24,7 +25,7 @@ def torch():
 
 @pytest.fixture
 def ops(torch):
-    from tests.gpu.torch_ops import TorchOps
+    from harness.torch_ops import TorchOps
 
     return TorchOps()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher import launch
+from harness.launcher import launch
 
 pytestmark = [
     pytest.mark.slow,

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher import launch
+from harness.launcher import launch
 
 
 @pytest.mark.parametrize("script", ["trainer_checks.py", "pipeline_checks.py"])

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
+from harness.launcher import launch
 from paddle_fp4.ops.portable import PortableOps
-from tests.launcher import launch
 from tests.npu import count_kernels, on_the_host, step_of
 from tests.tensors import RECIPES, array, normal, stride_kernels, tensor
 

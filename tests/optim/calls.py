@@ -5,7 +5,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 
-from tests.gpu.mirror import assert_same_bits
+from harness.mirror import assert_same_bits
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 FLOATS = (np.float32, BF16, np.float16)

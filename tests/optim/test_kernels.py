@@ -2,11 +2,11 @@ import numpy as np
 import paddle
 import pytest
 
+from harness.numpy_ops import NumpyOps
 from paddle_fp4.core import devices
 from paddle_fp4.core.library import library_path, load_device
 from paddle_fp4.ops import ops_for
 from paddle_fp4.optim import blocks
-from tests.numpy_ops import NumpyOps
 from tests.ops.test_portable_on_npu import kernels_of, on_the_host  # noqa: F401
 from tests.optim import calls
 from tests.optim.calls import BF16, E4M3, RULE, from_blocks, spread

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launcher import launch
+from harness.launcher import launch
 
 RANKS = Path(__file__).parent / "ranks"
 TENSOR = {"tensor_parallel_degree": 2, "sequence_parallel": True}

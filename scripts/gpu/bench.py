@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from tests.gpu.devices import guarded_torch_ops
-from tests.gpu.mirror import Mirror
-from tests.gpu.torch_ops import TorchOps
+from harness.guarded import guarded_torch_ops
+from harness.mirror import Mirror
+from harness.torch_ops import TorchOps
 
 
 class Bench:

@@ -1,11 +1,18 @@
 """Ops that run each call on the CPU and on a device, and insist that the two agree."""
 
+from __future__ import annotations
+
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from tests.numpy_ops import NumpyOps
+from harness.guarded import GuardedOps
+from harness.numpy_ops import NumpyOps
+
+Arrays = dict[str, np.ndarray]
 
 # Hopper's epilogue multiplies a weight by its scale's reciprocal. That may move it by two steps of fp32,
 # and where DGE's slope is steepest, each step moves the slope by 2e-5 of itself.
@@ -15,12 +22,12 @@ FAST_DGE_ERROR = 5e-5
 class Mirror(NumpyOps):
     """Returns the CPU's outputs, so that in a chain of calls both sides always get the same inputs."""
 
-    def __init__(self, other):
+    def __init__(self, other: GuardedOps) -> None:
         super().__init__()
         self.other = other
         self.calls = 0
 
-    def run(self, op, inputs, **options):
+    def run(self, op: str, inputs: Mapping[str, Any], **options: Any) -> Arrays:
         self.calls += 1
         # The device goes first, because a call in place changes the CPU's input.
         got = self.run_on_device(op, inputs, **options)
@@ -43,7 +50,7 @@ class Mirror(NumpyOps):
                 assert_same_bits(got[name], expected, label)
         return wanted
 
-    def run_on_device(self, op, inputs, **options):
+    def run_on_device(self, op: str, inputs: Mapping[str, Any], **options: Any) -> Arrays:
         placed = {name: self.other.upload(array) for name, array in inputs.items() if array is not None}
         outputs = self.other.run(op, placed, **options)
         self.other.check_margins()
@@ -51,7 +58,7 @@ class Mirror(NumpyOps):
             outputs = {"out": placed["addend"]}
         return sort_outliers({name: self.other.download(array) for name, array in outputs.items()}, options)
 
-    def gemm_tolerance(self, inputs, options):
+    def gemm_tolerance(self, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> float:
         # Rounding errors add up as a random walk. Hopper keeps about 13 fraction bits in FP8 sums.
         in_fp8 = self.other.has_fp8_sums and options.get("a_encoding") and options.get("b_encoding")
         sums = 2.0 ** (-13 if in_fp8 else -21) * (8 + options["depth"] ** 0.5)
@@ -59,9 +66,10 @@ class Mirror(NumpyOps):
         return sums + (FAST_DGE_ERROR if may_use_tma and inputs.get("dge_weight") is not None else 0)
 
 
-def without_padding(records, dense):
+def without_padding(records: np.ndarray, dense: Arrays) -> np.ndarray:
     """Return the bytes that mean something. Each of a row's arrays starts on a multiple of 4."""
-    kept, start = [], 0
+    kept: list[int] = []
+    start = 0
     for name in ("codes", "scales", "bounds", "folded_scales", "outlier_value", "outlier_index"):
         if name in dense:
             size = dense[name].itemsize * math.prod(dense[name].shape[1:])
@@ -70,7 +78,7 @@ def without_padding(records, dense):
     return records.view(np.uint8)[:, kept]
 
 
-def sort_outliers(outputs, options):
+def sort_outliers(outputs: Arrays, options: Mapping[str, Any]) -> Arrays:
     """A row's outliers come in column order. Those of other groups may come in any."""
     if "outlier_index" not in outputs or options["granularity"] == "token":
         return outputs
@@ -79,7 +87,7 @@ def sort_outliers(outputs, options):
     return outputs | {name: np.take_along_axis(outputs[name], order, axis=1) for name in names}
 
 
-def assert_same_bits(got, wanted, label):
+def assert_same_bits(got: np.ndarray, wanted: np.ndarray, label: str) -> None:
     """Only the payload of a NaN may differ."""
     bits = f"u{wanted.itemsize}"
     differs = got.view(bits) != wanted.view(bits)
@@ -92,7 +100,7 @@ def assert_same_bits(got, wanted, label):
     )
 
 
-def assert_close(got, wanted, tolerance, label):
+def assert_close(got: np.ndarray, wanted: np.ndarray, tolerance: float, label: str) -> None:
     """Within `tolerance` of the largest value, and one step of the output's dtype."""
     limits = ml_dtypes.finfo(wanted.dtype)
     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
