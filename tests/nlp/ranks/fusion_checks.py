@@ -145,16 +145,16 @@ def check_a_block_of_llama_3s_proportions_keeps_less():
     block = transformers.llama.modeling.LlamaDecoderLayer(configure("Llama", (1, False), **sizes))
     x, positions = paddle.randn([64, TOKENS, 512]).requires_grad_(), paddle.arange(TOKENS).tile([64, 1])
     stock = measure_kept(block, lambda: block(x, positions))[1]
-    # With a GPU's fused norms, rotation and attention, a block keeps 17 widths a token: each norm's input and
-    # output, 1.5 of q, k and v, attention's output, and 3.5 each of gate, up and their product. The CPU's
-    # unfused ops keep more, whatever the linears are.
-    with_fused_kernels, kept = 17 * 4 * x.size, []
-    for level in (0, 2):
+    # The norms and attention keep the same whatever the linears are. Unconverted, the linears keep 6.5
+    # widths a token of inputs, and SwiGLU 7, in fp32. Rows this narrow pack into 0.6 to 0.7 bytes a value.
+    weights = (
+        sum(w.size for w in block.self_attn.parameters()) + sum(w.size for w in block.mlp.parameters()) / 2
+    )
+    for level, dropped, packed in ((0, 6.5, 6.5), (2, 13.5, 3)):
         fp4.convert(block, "fp4", mlp_checkpoint=level)
-        kept.append(measure_kept(block, lambda: block(x, positions))[1])
-    shares = [1 - (stock - size) / with_fused_kernels for size in kept]
-    print("kept, over the unconverted block:", [size / stock for size in kept], "with fused kernels:", shares)
-    assert shares[0] <= 0.8 and shares[1] <= 0.4, shares
+        kept = measure_kept(block, lambda: block(x, positions))[1]
+        per_value = (kept - (stock - 4 * dropped * x.size) - weights) / (packed * x.size)
+        assert 0.6 < per_value < 0.7, (level, per_value, kept / stock)
 
 
 if __name__ == "__main__":
