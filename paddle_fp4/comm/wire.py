@@ -128,7 +128,8 @@ class GlooWire(Wire):
         # gloo has no reduce_scatter. A scatter from each rank moves as few bytes as one would.
         rows, cols = partial.shape
         parts = _empty([self.size, rows // self.size, cols], partial)
-        slots = [parts[root] for root in range(self.size)]
+        # Indexing would give copies where stride kernels are off.
+        slots = [parts._slice(root, root + 1) for root in range(self.size)] if parts.size else []
 
         def scatter() -> None:
             for root, slot in enumerate(slots):
