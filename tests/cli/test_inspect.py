@@ -79,6 +79,7 @@ def test_the_suggestion_is_measured_on_other_text(inspected):
     assert losses["off"] != result["recipes"]["off"]["loss"]
 
 
+@pytest.mark.slow
 def test_an_adapter_opens_on_its_recorded_base(inspected, tmp_path):
     root, result = inspected
     a, b = (np.random.default_rng(1).normal(0, 0.1, shape).astype("float32") for shape in ((128, 4), (4, 64)))

@@ -78,16 +78,6 @@ def two(tmp_path_factory):
     return train_all(root, runs | save_and_resume(root, SAVED), nproc=2)
 
 
-@pytest.fixture(scope="module")
-def four(tmp_path_factory):
-    root = tmp_path_factory.mktemp("four")
-    names = [
-        f"{model}-{recipe}" for model in ("llama", "qwen2-fused", "gpt-fused") for recipe in ("off", "fp4")
-    ]
-    runs = {name: EACH_MODEL[name] for name in names}
-    return train_all(root, runs | save_and_resume(root, ["fp8"]), nproc=4, tensor_parallel_degree=2)
-
-
 def assert_same_losses(run, reference, atol=1e-4):
     np.testing.assert_allclose(run["losses"], reference["losses"], rtol=0, atol=atol)
 
@@ -97,14 +87,27 @@ def assert_quantized_but_close(run, unquantized):
     assert 1e-5 < gap.max() < 0.03
 
 
+def assert_trains_alike(runs, name, reference, linears_a_block):
+    assert_same_losses(runs[f"{name}-off"], reference)
+    assert_quantized_but_close(runs[f"{name}-fp4"], reference)
+    assert runs[f"{name}-fp4"]["converted_layers"] == 2 * linears_a_block
+
+
 @pytest.mark.parametrize("model", MODELS)
-def test_each_model_trains_alike_in_each_layout(one, two, four, model):
+def test_each_model_trains_alike_in_each_layout(one, two, model):
     reference = one[f"{model}-off"]
-    for runs, prefix in ((one, ""), (two, ""), (two, "tensor-"), (four, "")):
-        if f"{prefix}{model}-off" in runs:
-            assert_same_losses(runs[f"{prefix}{model}-off"], reference)
-            assert_quantized_but_close(runs[f"{prefix}{model}-fp4"], reference)
-            assert runs[f"{prefix}{model}-fp4"]["converted_layers"] == 2 * LINEARS_A_BLOCK[model]
+    for runs, prefix in ((one, ""), (two, ""), (two, "tensor-")):
+        assert_trains_alike(runs, prefix + model, reference, LINEARS_A_BLOCK[model])
+
+
+@pytest.mark.slow
+def test_tensor_and_data_parallelism_together(one, tmp_path):
+    models = ("llama", "qwen2-fused", "gpt-fused")
+    runs = {name: keys for name, keys in EACH_MODEL.items() if name.rpartition("-")[0] in models}
+    runs = train_all(tmp_path, runs | save_and_resume(tmp_path, ["fp8"]), nproc=4, tensor_parallel_degree=2)
+    for model in models:
+        assert_trains_alike(runs, model, one[f"{model}-off"], LINEARS_A_BLOCK[model])
+    assert runs["fp8-resumed"]["losses"] == runs["fp8-saved"]["losses"][2:]
 
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "off"])
@@ -180,8 +183,8 @@ def test_a_checkpoint_refuses_weights_of_the_same_shapes_but_another_model(one):
     assert "has num_attention_heads=4, and this run has 2" in one["refused-heads"]["error"]
 
 
-def test_a_resumed_run_equals_the_unbroken_one(one, two, four):
-    for runs in (one, two, four):
+def test_a_resumed_run_equals_the_unbroken_one(one, two):
+    for runs in (one, two):
         for name in (name.removesuffix("-saved") for name in runs if name.endswith("-saved")):
             assert runs[f"{name}-resumed"]["losses"] == runs[f"{name}-saved"]["losses"][2:], name
 
@@ -225,6 +228,7 @@ def test_merged_models_load_in_stock_paddlenlp(one, two):
     assert all(loss < 4.9 for loss in [whole, *others]), others
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [{"pipeline_parallel_degree": 2} | ACCUMULATE, {"sharding": "stage1"}],

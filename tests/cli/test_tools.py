@@ -80,6 +80,7 @@ def test_doctor_warns_of_settings_that_will_not_act(device, hook, variables, exp
         assert words in line
 
 
+@pytest.mark.slow
 def test_bench_checks_and_measures_each_contender():
     sizes = ["--tokens", 32, "--hidden", 256, "--intermediate", 256, "--repeats", 1]
     arguments = ["--nproc", 2, "--recipes", "off,fp4", "--backends", "collective,peer", "--json"]

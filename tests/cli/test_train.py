@@ -84,6 +84,7 @@ def test_the_environment_is_not_written_to_the_results(clean):
     assert not any(b"s3cret" in path.read_bytes() for path in (clean[0] / "out").rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_files_as_people_save_them_give_the_same_run_over_an_earlier_one(clean, tmp_path):
     folder = tmp_path / "mes données"
     out = folder / "résultat 1"
@@ -317,7 +318,9 @@ def test_bad_input_gets_one_line_and_changes_nothing(command, tmp_path, monkeypa
     assert sorted(tmp_path.rglob("*")) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "killed"]
+)
 def test_a_run_has_its_folder_to_itself_and_no_rank_outlives_it(tmp_path, planned, number):
     arguments = [
         "train",

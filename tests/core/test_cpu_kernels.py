@@ -143,6 +143,7 @@ except ImportError as error:
     assert name == "fp8" and "pip install paddlepaddle" in message
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements():
     ops, width = NumpyOps(), 4096
     # Pages of zeros that are never written take no memory.

@@ -106,6 +106,7 @@ class QueuedKernels final : public Kernels {
   QUEUED(gemm, GemmArgs)
   QUEUED(dge, DgeArgs)
   QUEUED(sum, SumArgs)
+  const OptimizerKernels& optimizer() const override { return cpu_->optimizer(); }
 
  private:
   static void push(const Context& context, std::function<void(const Context&)> kernel) {

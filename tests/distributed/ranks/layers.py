@@ -160,7 +160,9 @@ def check_a_non_finite_value_on_one_rank_stops_every_rank(world):
 
 
 def check_every_stop_gradient_pattern(world):
-    for kind, name in itertools.product(KINDS, RECIPES):
+    # A backend sees only whether an operand is packed.
+    recipes = RECIPES if world.name == "collective" else ("off", "fp4")
+    for kind, name in itertools.product(KINDS, recipes):
         problem = Problem.draw(world, kind, (2,), depth=32, cols=16)
         paddle.seed(0)
         expected = problem.run(problem.layer(RECIPES[name]))

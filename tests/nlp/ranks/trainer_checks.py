@@ -306,18 +306,18 @@ def check_no_weight_is_reused_after_it_may_have_changed():
         assert reused.losses == plain.losses and reused.same_weights(plain), trainer
     with pytest.raises(KeyboardInterrupt):
         runs.Run(sharded_llama, args, {"fp4_recipe": "fp4"}, trainer=Failing)
-    assert not reuse._scopes
+    assert reuse._held is None
 
 
 def check_stage_3_reuses_no_weight():
-    for sharding, scopes in (([], 1), ([ShardingOption.FULL_SHARD], 0)):
+    for sharding, reuses in (([], True), ([ShardingOption.FULL_SHARD], False)):
         trainer = new_trainer()
         with config.exported({"fp4_recipe": "fp4"}), mock.patch.object(trainer.args, "sharding", sharding):
             prepare(trainer)
         trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
-        assert len(reuse._scopes) == scopes
+        assert (reuse._held is not None) == reuses
         trainer.callback_handler.on_optimizer_begin(trainer.args, trainer.state, trainer.control, scaler=None)
-        assert not reuse._scopes
+        assert reuse._held is None
 
 
 def check_the_keys_for_fusion():
