@@ -29,6 +29,7 @@ def test_a_stock_script_trains_on_two_ranks_with_only_its_config_changed(tmp_pat
     assert last < first and (tmp_path / "model_state.pdparams").exists()
 
 
+@pytest.mark.slow
 def test_a_yaml_config_and_arguments_reach_the_script_and_the_layers(tmp_path):
     keys = json.loads(CONFIG.read_text()) | {"fp4_recipe": "off", "fp4_skip": ["*o_proj", "*down_proj"]}
     lines = [f"{key.title()}: {value}\r\n" for key, value in (keys | {"weight_decay": 0.0123}).items()]

@@ -134,6 +134,7 @@ def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean,
     assert checkpoints.fault(out / "checkpoint-4") is None
 
 
+@pytest.mark.slow
 def test_overwriting_waits_for_good_input(tmp_path):
     for name in ("metrics.jsonl", "notes.txt"):
         (tmp_path / name).write_text("earlier")

@@ -135,6 +135,7 @@ def start(cache, **variables):
     )
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_rebuild_a_truncated_binding_once(tmp_path):
     binding.load_binding()
     whole = binding.binding_path()
