@@ -26,7 +26,7 @@ _CAUSES = {
     "vllm": "vLLM needs one FP8 scale a row, and one nvfp4 scale for q, k and v and one for gate and up",
 }
 _UNFIT_FOR_VLLM = {
-    "scales": "vLLM would give wrong results, since it takes one nvfp4 scale for all of q, k and v",
+    "scales": "vLLM would give wrong results: q, k and v must share an nvfp4 scale, as must gate and up",
     "groups": "vLLM has no kernel for FP8 with a scale for each tensor-parallel shard of a row",
     "mixed": "vLLM needs q, k and v in one format, and gate and up in one",
 }
