@@ -92,6 +92,49 @@ def test_a_rough_row_on_either_side_moves_by_at_most_a_64th(freedom):
         assert moved.any() == ("int8" in load_cpu())
 
 
+def lopsided(kind, rows=256, depth=4096):
+    """Rows whose many small values matter together."""
+    random = np.random.default_rng(0)
+    small = {
+        "flat tail": np.full((rows, depth), 1 / depth),
+        "softmax": np.exp(random.standard_normal((rows, depth))) / 1.65 / depth,
+        "faint tail": np.full((rows, depth), 0.01 / depth),
+        "both signs": random.choice([-1, 1], depth) * np.ones((rows, 1)) / depth,
+        "lognormal": np.exp(3 * random.standard_normal((rows, depth))) / 1e5,
+        "cauchy": np.abs(random.standard_cauchy((rows, depth))).clip(0, 1e4) / 1e4,
+    }[kind]
+    small[np.arange(rows), random.integers(depth, size=rows)] = -1
+    return Side(1024 * small, "e5m2", rough=True)
+
+
+LOPSIDED = ["flat tail", "softmax", "faint tail", "both signs", "lognormal", "cauchy"]
+
+
+@pytest.mark.parametrize("on_left", [True, False], ids=["input gradient", "weight gradient"])
+@pytest.mark.parametrize("kind", LOPSIDED)
+def test_the_errors_of_a_rough_row_do_not_add_up(kind, on_left):
+    """The other side has the tail's signs, so any bias goes straight into the sum."""
+    rough = lopsided(kind)
+    other = Side(np.sign(rough.values.sum(0, where=rough.values > -1024)) * np.ones((8, 1)))
+    found = multiply(rough, other) if on_left else multiply(other, rough).T
+    errors = (found - rough.values @ other.values.T)[:, 0] / np.linalg.norm(rough.values, axis=1)
+    assert np.sqrt(np.mean(errors**2)) < 1 / 64
+    assert abs(errors.mean()) < 4 / 64 / np.sqrt(len(errors))
+
+
+def test_rough_rows_do_not_all_drop_the_same_columns():
+    rough = lopsided("flat tail", depth=1024)
+    tail, rounded = rough.values > 0, multiply(rough, Side(np.eye(1024)))
+    assert_allclose(rounded.mean(0, where=tail), 1, rtol=0.5)
+
+
+def test_a_rough_rows_rounding_does_not_depend_on_its_scale():
+    rough, other = gradient(3), Side(draw("codes", COLS))
+    assert_array_equal(
+        multiply(Side(rough.values * 8, "e5m2", rough=True), other), multiply(rough, other) * 8
+    )
+
+
 def test_outliers_multiply_a_rough_side_as_it_was_rounded():
     x, rough = Side(draw("outliers", COLS)), gradient(3)
     rounded = multiply(Side(np.eye(DEPTH)), rough).astype(np.float64)

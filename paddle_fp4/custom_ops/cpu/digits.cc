@@ -1,6 +1,7 @@
 #include "digits.h"
 
 #include <atomic>
+#include <cmath>
 #include <numeric>
 
 #include "rows.h"
@@ -8,7 +9,7 @@
 namespace fp4::cpu {
 namespace {
 
-// The share of a rough row's norm that may be dropped. Its e5m2 rounding has already moved it by 5%.
+// The share of its norm by which a rough row may move. Its e5m2 rounding has already moved it by 5%.
 constexpr float kRoughShare = 0x1p-6f;
 // A listed value costs about as much as this many digits.
 constexpr int64_t kListedCost = 16;
@@ -72,23 +73,54 @@ float peak_unit(const float* values, int64_t count, int32_t largest) {
   return peak == 0.f ? 1.f : power_of_two(exponent_of(peak) - (largest > 64 ? 6 : 5));
 }
 
-// In a fixed order, so that every instruction set decides alike.
+// Adds term(i) in a fixed order, so that every instruction set decides alike.
 template <typename Term>
-float sum_of_squares(const float* values, int64_t count, Term term) {
+float sum_of(int32_t count, Term term) {
   float lanes[16] = {};
-  for (int64_t first = 0; first < count; first += 16) {
+  for (int32_t first = 0; first < count; first += 16) {
 #pragma omp simd
-    for (int i = 0; i < 16; ++i) lanes[i] += term(values[first + i]) * term(values[first + i]);
+    for (int32_t i = 0; i < 16; ++i) lanes[i] += term(first + i);
   }
   return std::accumulate(lanes, lanes + 16, 0.f);
 }
 
-// A heavy tail is listed, so that the rest can have a finer unit.
-float rough_unit(const float* values, int64_t count, int32_t largest) {
-  const float allowed = sum_of_squares(values, count, [](float x) { return x * kRoughShare; });
-  float unit = peak_unit(values, count, largest);
-  while (sum_of_squares(values, count, [unit](float x) { return x - rounded(x, unit); }) > allowed) unit /= 2;
-  return unit;
+// An FP8 value leaves the low bits of a float free, so a column can ride along through the maximum.
+int32_t peak_column(const float* values, int32_t count) {
+  int32_t largest = 0;
+  for (int32_t i = 0; i < count; ++i) largest = std::max(largest, int32_t(magnitude_bits(values[i])) | i);
+  return largest & 0xFFFF;
+}
+
+// Evenly spread over (-1/2, 1/2), in any run of columns: the steps are of the golden ratio. Its 16 bits add
+// exactly to a small digit, so a value that is a digit already stays as it is.
+FP4_INLINE float dither(uint32_t seed, int32_t column) {
+  return float(int32_t(seed + uint32_t(column) * 0x9E3779B9u) >> 15 | 1) * 0x1p-17f;
+}
+
+// Writes the row as multiples of a unit, and returns the unit. A heavy tail is left for listing, so that the
+// rest can have a finer unit.
+//
+// Rounding to nearest would drop every value under half a unit. In a softmax's gradient those share a sign,
+// and add up to as much as the peak does. So values are dithered, which leaves each one's mean where it is.
+float round_rough(const float* __restrict values, int32_t count, int32_t largest, float* __restrict out) {
+  const float allowed =
+      kRoughShare * std::sqrt(sum_of(count, [=](int32_t i) { return values[i] * values[i]; }));
+  // Rows need different dithers, but a row's place and scale change with the batch that it is in.
+  const int32_t peak = peak_column(values, count);
+  const uint32_t seed = uint32_t(peak + 1) * 0xC13FA9A9u;
+  for (float unit = peak_unit(values + peak, 1, largest);; unit /= 2) {
+    const float variance = sum_of(count, [=](int32_t i) {
+      const float off = magnitude(values[i] - rounded(values[i], unit));
+      return off * (unit - off);
+    });
+    // To keep only the lucky draws would be a bias too, so a unit needs room for an unlucky one.
+    if (variance > 0.f && std::sqrt(variance) + unit > allowed) continue;
+    const float moved = sum_of(count, [=](int32_t i) {
+      out[i] = rounded(values[i] + dither(seed, i) * unit, unit);
+      return (out[i] - values[i]) * (out[i] - values[i]);
+    });
+    if (!(std::sqrt(moved) > allowed)) return unit;
+  }
 }
 
 }  // namespace
@@ -106,31 +138,31 @@ void Digits::convert(const Context& context, const Operand& operand, int64_t dep
   std::atomic<int64_t> next_row{rows};
   parallel_ranges(rows, rows * depth, [&](int64_t begin, int64_t end) {
     const int64_t count = stride;
-    const Buffer<float> buffer(count);
-    float* values = buffer;
+    const Buffer<float> buffer(2 * count);
+    float *values = buffer, *dithered = values + count;
     std::fill(values + depth, values + count, 0.f);
     for (int64_t row = begin; row < end; ++row) {
-      const auto write = [&](int64_t to, float unit, int32_t largest) {
+      const auto write = [&](const float* from, int64_t to, float unit, int32_t largest) {
         units[to] = unit;
-        write_digits(values, count, unit, largest, digits + to * count, listed[row]);
+        write_digits(from, count, unit, largest, digits + to * count, listed[row]);
       };
       const int64_t offset = row * step * operand.stride;
       load(operand.values, offset, depth, values);
       if (operand.rough) {
-        write(row, rough_unit(values, count, rules.largest), rules.largest);
+        write(dithered, row, round_rough(values, count, rules.largest, dithered), rules.largest);
         continue;
       }
       const float common =
           common_unit(static_cast<const uint8_t*>(operand.values.data) + offset, depth, format);
       if (const int32_t largest = roomy_limit(values, count, common, rules)) {
-        write(row, common, largest);
+        write(values, row, common, largest);
         continue;
       }
       remainder[row] = next_row++;
       owner[remainder[row] - rows] = row;
       for (const int64_t to : {row, remainder[row]}) {
         const float unit = peak_unit(values, count, rules.largest);
-        write(to, unit, rules.largest);
+        write(values, to, unit, rules.largest);
         for (int64_t i = 0; i < count; ++i) values[i] -= rounded(values[i], unit);
       }
       list_above(values, count, 0.f, listed[row]);
