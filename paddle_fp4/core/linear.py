@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, message_of
-from paddle_fp4.core.weight import Weight, form_to_save, prepare_weight
+from paddle_fp4.core.weight import Weight, WeightForm, prepare_weight
 
 
 class Layout(NamedTuple):
@@ -147,12 +147,12 @@ def forward_shared(
     projections: Sequence[Projection],
     history: History | None = None,
     *,
-    lean: bool = False,
     again: bool = False,
 ) -> tuple[list[Array], Saved]:
     """Return `x @ weight + bias` for each projection, with `x` quantized, gathered and saved once.
 
-    If `lean`, the weights are saved in their smallest form. `again` saves enough to repeat the products.
+    The weights are saved packed, at the price of a short pass each. `again` saves enough to repeat the
+    products.
     """
     ops, kept = plan.ops, []
     outputs: list[Array] = []
@@ -163,8 +163,8 @@ def forward_shared(
     )
     whole, left = packed, None if gathers else as_operand(packed, made=made)
     for given, bias, needs in projections:
-        form = "smallest" if lean else form_to_save(plan.scheme)
-        weight = prepare_weight(ops, plan.scheme, given, plan.dtype, form if needs.input or again else None)
+        forms: list[WeightForm] = ["forward", "packed"] if needs.input or again else ["forward"]
+        weight = prepare_weight(ops, plan.scheme, given, plan.dtype, forms)
         kept.append(weight.kept(input=needs.input, weight=needs.weight, output=again))
         if gathers and not outputs:
             _count_gathered(plan, packed)

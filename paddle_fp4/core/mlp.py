@@ -10,17 +10,20 @@ from dataclasses import dataclass, replace
 from itertools import repeat
 
 from paddle_fp4.core import linear
+from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.linear import NOTHING, Gradient, Grads, Needs, Plan, Projection
 from paddle_fp4.core.operand import as_operand, gemm
 from paddle_fp4.core.protocols import Array
-from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.core.quantize import History, Noise, quantize
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import Matrix
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 from paddle_fp4.core.weight import Weight
 
 ACTIVATIONS = ("gelu", "swiglu")
 # The level of eval mode: only the caller's own tensors are held, and a backward starts again from them.
 KEEP_NOTHING = 3
+# A scale for each token needs no history and no agreement between ranks.
+_SAVED_FP8 = Spec("e4m3", "token")
 
 Histories = Sequence[History | None]
 
@@ -31,13 +34,14 @@ class MlpPlan:
     second: Plan
     activation: str
     checkpoint_lvl: int = 0  # 1 recomputes the activation, 2 the first GEMM too
+    save_fp8: bool = False  # the first GEMM's output is saved in FP8
 
 
 @dataclass(frozen=True)
 class Saved:
     first: linear.Saved
     second: linear.Saved
-    hidden: list[Array] | None  # before the activation
+    hidden: list[Matrix] | None  # before the activation
     first_biases: list[Array | None]  # to recompute `hidden`
     history: History | None  # as the second linear found it, to quantize its input the same way again
 
@@ -66,6 +70,10 @@ def through_activation(activation: str, hidden: Sequence[Array], grad: Array) ->
     return [Source(grad, "gate_backward", *hidden), Source(grad, "up_backward", hidden[0])]
 
 
+def _to_save(plan: MlpPlan, hidden: Array) -> Matrix:
+    return quantize(plan.first.ops, Source(hidden), _SAVED_FP8)[0] if plan.save_fp8 else hidden
+
+
 def forward(
     plan: MlpPlan,
     x: Array,
@@ -82,18 +90,15 @@ def forward(
     requantize = plan.checkpoint_lvl >= 1 and needs[-1].weight
     uses_hidden = needs[-1].input or requantize
     recompute = plan.checkpoint_lvl == 2 and uses_hidden
-    # An MLP has most of a model's weights, so they are saved packed, at the price of a short pass each.
     *firsts, last = map(Projection, weights, biases, needs)
-    hidden, first = linear.forward_shared(
-        plan.first, Source(x), firsts, histories[0], lean=True, again=recompute
-    )
+    hidden, first = linear.forward_shared(plan.first, Source(x), firsts, histories[0], again=recompute)
     (y,), second = linear.forward_shared(
-        plan.second, activated(plan.activation, hidden), [last], histories[1], lean=True
+        plan.second, activated(plan.activation, hidden), [last], histories[1]
     )
     return y, Saved(
         first=first,
         second=replace(second, input=None) if requantize else second,
-        hidden=hidden if uses_hidden and not recompute else None,
+        hidden=[_to_save(plan, h) for h in hidden] if uses_hidden and not recompute else None,
         first_biases=list(biases[:-1]) if recompute else [],
         history=before[1] if requantize else None,
     )
@@ -110,10 +115,11 @@ def backward(
     targets: Sequence[Array | None] = (),
 ) -> list[Grads]:
     if isinstance(saved, Arguments):
-        again = replace(plan, checkpoint_lvl=0)
+        again = replace(plan, checkpoint_lvl=0, save_fp8=False)
         _, saved = forward(again, saved.x, saved.weights, saved.biases, needs, saved.histories)
         assert isinstance(saved, Saved)
-    first, second, hidden = saved.first, saved.second, saved.hidden
+    first, second = saved.first, saved.second
+    hidden = saved.hidden and [h.dequantize() if isinstance(h, QuantizedTensor) else h for h in saved.hidden]
     requantize = needs[-1].weight and second.input is None
     if hidden is None and (needs[-1].input or requantize):
         whole = linear.start_input_gather(plan.first, first)()

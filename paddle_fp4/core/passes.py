@@ -33,6 +33,7 @@ class Block:
     second: Plan | None = None  # the MLP's last linear
     activation: str = ""
     checkpoint_lvl: int = 0
+    save_fp8: bool = False
 
     @cached_property
     def _input_rows(self) -> Size:
@@ -93,19 +94,23 @@ class Block:
     @property
     def _mlp(self) -> mlp.MlpPlan:
         assert self.second
-        return mlp.MlpPlan(self.plan, self.second, self.activation, self.checkpoint_lvl)
+        return mlp.MlpPlan(self.plan, self.second, self.activation, self.checkpoint_lvl, self.save_fp8)
 
 
 block = lru_cache(maxsize=MAX_PROGRAMS)(Block)
 
 
-def prepare(plan: Plan, weight: Array) -> Bundle:
-    """Return a weight with both of its operands made, which `Block.forward` takes in the weight's place."""
-    return _perform(plan.ops, _prepare, plan, (weight,), ())[0]
+def prepare(plan: Plan, weight: Array, keep: str = "operands") -> Bundle:
+    """Return a weight, packed or as both operands, which `Block.forward` takes in the weight's place."""
+    return _perform(plan.ops, _operands if keep == "operands" else _packed, plan, (weight,), ())[0]
 
 
-def _prepare(plan: Plan, weight: Array) -> Sequence[Any]:
-    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, backward="operand"),)
+def _operands(plan: Plan, weight: Array) -> Sequence[Any]:
+    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ("forward", "backward")),)
+
+
+def _packed(plan: Plan, weight: Array) -> Sequence[Any]:
+    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ("packed",)),)
 
 
 def _history(value: Array | None) -> History | None:

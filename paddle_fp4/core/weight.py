@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.operand import Dge, Operand, as_operand
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.quantize import quantize, simulate
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor
+
+WeightForm = Literal["packed", "forward", "backward"]  # the fields of `Weight`
 
 
 @dataclass(frozen=True)
@@ -40,32 +42,23 @@ class Weight:
 
 
 def prepare_weight(
-    ops: Ops,
-    scheme: Scheme,
-    weight: Matrix | Weight,
-    dtype: str,
-    backward: Literal["operand", "smallest"] | None,
+    ops: Ops, scheme: Scheme, weight: Matrix | Weight, dtype: str, forms: Collection[WeightForm]
 ) -> Weight:
-    """Make the forward operand and, from the same pass, the form that `backward` names."""
+    """Make these forms of the weight in one pass. One that is prepared already stays as it is."""
     if isinstance(weight, Weight):
         return weight
     if isinstance(weight, QuantizedTensor) or not scheme.weight:
         given = weight.dtype if isinstance(weight, QuantizedTensor) else ops.dtype(weight)
         return Weight(given, quantize_weight(ops, scheme, weight, dtype)[0])
-    operands = (True, False) if backward == "operand" else (True,)
-    packed, made, dge = _quantize(ops, scheme, weight, operands, codes=backward == "smallest")
+    operands = [True] * ("forward" in forms) + [False] * ("backward" in forms)
+    packed, made, dge = _quantize(ops, scheme, weight, operands, codes="packed" in forms)
     return Weight(
         ops.dtype(weight),
-        packed if backward == "smallest" else None,
-        as_operand(packed, transpose=True, made=made),
-        as_operand(packed, keep_summed=True, made=made) if backward == "operand" else None,
+        packed if "packed" in forms else None,
+        as_operand(packed, transpose=True, made=made) if "forward" in forms else None,
+        as_operand(packed, keep_summed=True, made=made) if "backward" in forms else None,
         dge,
     )
-
-
-def form_to_save(scheme: Scheme) -> Literal["operand", "smallest"]:
-    """An operand saves backward a pass. The block formats' take too much memory or time to be worth it."""
-    return "smallest" if scheme.weight and scheme.weight[-1].format in BLOCK_WIDTHS else "operand"
 
 
 def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tuple[Matrix, Dge | None]:
@@ -84,7 +77,7 @@ def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tup
 
 
 def _quantize(
-    ops: Ops, scheme: Scheme, weight: Matrix, transposes: tuple[bool, ...], codes: bool
+    ops: Ops, scheme: Scheme, weight: Matrix, transposes: Collection[bool], codes: bool
 ) -> tuple[QuantizedTensor, Expansions, Dge | None]:
     flip = scheme.transpose_weight
     source, steps = simulate(ops, Source(Source(weight).evaluate(ops, transpose=flip)[0]), scheme.weight[:-1])

@@ -116,6 +116,7 @@ def apply_block(
     *,
     activation: str = "",
     checkpoint_lvl: int = 0,
+    save_fp8: bool = False,
     return_residual: bool = False,
     name: str = "weight",
 ) -> Sequence[Tensor]:
@@ -139,7 +140,7 @@ def apply_block(
     if activation:
         second = parts[-1].site.plan(ops, dtype)
         needs[-1] = needs[-1]._replace(input=any(map(any, needs[:-1])))
-    block = passes.block(site.plan(ops, dtype), tuple(needs), second, activation, checkpoint_lvl)
+    block = passes.block(site.plan(ops, dtype), tuple(needs), second, activation, checkpoint_lvl, save_fp8)
     outputs = apply_step(_BlockStep(block, parts, shape, return_residual and wants_input), x, *parameters)
     return (*outputs, x) if return_residual and not wants_input else outputs
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import paddle
@@ -14,6 +16,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_fp4 as fp4
 from paddle_fp4.core import passes
 from paddle_fp4.nn import reuse
+from paddle_fp4.nn.memory import measure_kept
 from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
 
 
@@ -47,16 +50,26 @@ def test_reuse_changes_nothing_and_prepares_each_weight_once_a_step(kernels, pre
     steps = 20 if kernels == "native" else 1
     expected = train(recipe, contextlib.nullcontext, steps)
     assert not prepared
-    for found, wanted in zip(train(recipe, fp4.reuse_weights, steps), expected, strict=True):
-        assert_array_equal(found, wanted)
-    assert len(prepared) == (0 if recipe == "off" else 5 * steps)
+    for keep in ("operands", "packed"):
+        prepared.clear()
+        for found, wanted in zip(
+            train(recipe, partial(fp4.reuse_weights, keep), steps), expected, strict=True
+        ):
+            assert_array_equal(found, wanted)
+        assert len(prepared) == (0 if recipe == "off" else 5 * steps)
 
 
-@pytest.mark.parametrize("recipe, size", [("fp4", 2), ("fp8", 2), ("mxfp4", 2), ("nvfp4", 4)])
-def test_its_cost_in_bytes_a_parameter_is_freed_on_exit(prepared, recipe, size):
-    layer = fp4.Linear(512, 512, recipe=recipe)
-    with fp4.reuse_weights():
-        with fp4.reuse_weights():
+SIZES = {
+    "operands": {"fp4": 2, "fp8": 2, "mxfp4": 2, "nvfp4": 4},
+    "packed": {"fp4": 0.5, "fp8": 1, "mxfp4": 0.53, "nvfp4": 0.5},
+}
+
+
+@pytest.mark.parametrize("keep, recipe", [(keep, recipe) for keep in SIZES for recipe in SIZES[keep]])
+def test_its_cost_in_bytes_a_parameter_is_freed_on_exit(prepared, keep, recipe):
+    layer, size = fp4.Linear(512, 512, recipe=recipe), SIZES[keep][recipe]
+    with fp4.reuse_weights(keep):
+        with fp4.reuse_weights(keep):
             layer(paddle.ones([1, 512]))
         layer(paddle.ones([1, 512]))
         arrays = {id(x): weakref.ref(x) for x in prepared.pop()[1] if x is not layer.weight}.values()
@@ -64,6 +77,61 @@ def test_its_cost_in_bytes_a_parameter_is_freed_on_exit(prepared, recipe, size):
         assert size <= sum(x().size * x().element_size() for x in arrays) / 512**2 < size + 0.02
     gc.collect()
     assert all(x() is None for x in arrays)
+
+
+def test_micro_batches_in_flight_share_one_packed_copy():
+    layer, x = fp4.Linear(512, 512, bias_attr=False), tensor(normal(1, 512), grad=True)
+
+    def kept(count):
+        return measure_kept(layer, lambda: [layer(x) for _ in range(count)])[1] / 512**2
+
+    assert kept(4) == pytest.approx(4 * 0.5, abs=0.05)
+    with fp4.reuse_weights("packed"):
+        assert kept(4) == pytest.approx(0.5, abs=0.02)
+
+
+def sees_a_new_weight(layer):
+    x = tensor(normal(3, 16))
+    before = array(layer(x))
+    layer.weight.set_value(2 * layer.weight)
+    return (array(layer(x)) == 2 * before).all()
+
+
+def test_scopes_may_end_in_any_order():
+    layer = fp4.Linear(16, 4)
+
+    def stream():
+        with fp4.reuse_weights():
+            yield
+
+    first, second = stream(), stream()
+    next(first), next(second), list(first)
+    assert not sees_a_new_weight(layer)
+    list(second)
+    assert sees_a_new_weight(layer)
+
+
+def test_a_scope_belongs_to_its_thread():
+    layer, entered, leave = fp4.Linear(16, 4), threading.Event(), threading.Event()
+
+    def hold():
+        with fp4.reuse_weights():
+            entered.set()
+            leave.wait()
+
+    thread = threading.Thread(target=hold, daemon=True)
+    with fp4.reuse_weights():
+        thread.start()
+        entered.wait()
+    assert sees_a_new_weight(layer)
+    leave.set()
+    thread.join()
+    assert sees_a_new_weight(layer)
+
+
+def test_an_unknown_form_is_refused():
+    with pytest.raises(ValueError, match=r"keep='both'.*operands, packed"), fp4.reuse_weights("both"):
+        pass
 
 
 def test_no_change_outside_the_scope_is_missed():
