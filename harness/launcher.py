@@ -1,19 +1,31 @@
-"""Runs a script on several CPU ranks of this machine, under `paddle.distributed.launch`."""
+"""Runs a script or a function on several ranks of this machine."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
+import pickle
+import re
 import signal
+import socket
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
+from harness.forking import Rank, run_ranks
 from paddle_fp4.cli.ranks import launch_command
 
 ROOT = Path(__file__).resolve().parents[1]
+PADDLE = ("paddle",)
+PADDLENLP = ("paddle", "paddlenlp.peft", "paddlenlp.trainer", "paddlenlp.transformers")
+# Below the ports that `paddle-fp4 train` picks from, and those that the kernel hands out.
+_PORT_BLOCKS = range(11000, 15000, 8)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,38 +55,112 @@ def launch(
     env: Mapping[str, str] | None = None,
     timeout: float = 300,
     check: bool = True,
+    fork: bool = True,
+    preload: Sequence[str] | None = None,
 ) -> Launched:
-    """Run `script args...` on `nproc` ranks and return their logs.
+    """Run `script args...` on `nproc` ranks, in a temporary folder, and return their logs.
+
+    The ranks are forked from a parent that has imported the modules in `preload`: by default Paddle, and
+    PaddleNLP if the script imports it at its top. With `fork=False`, or a program in place of a .py script,
+    `paddle.distributed.launch` starts them.
 
     A time-out, and with `check` a failed rank, raises AssertionError with the end of every log.
     """
-    with tempfile.TemporaryDirectory(prefix="launch-") as folder:
-        command = [*launch_command(nproc, folder), str(script), *map(str, args)]
-        output = Path(folder, "launcher.log")
-        with output.open("wb") as sink:
-            process = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=rank_environment(env),
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        try:
-            timed_out = False
-            process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            timed_out = True
-        finally:
-            _stop(process)
-        rank_logs = [_read(Path(folder, f"workerlog.{rank}")) for rank in range(nproc)]
-        result = Launched(process.returncode, _read(output), rank_logs)
-    assert not timed_out, f"{script} ran for more than {timeout} s\n{result.describe()}"
-    assert not check or result.returncode == 0, (
-        f"{script} exited with {result.returncode}\n{result.describe()}"
-    )
+    command, variables = [str(script), *map(str, args)], rank_environment(env)
+    with tempfile.TemporaryDirectory(prefix="launch-") as folder, _reserved_ports(nproc) as port:
+        logs = [Path(folder, f"workerlog.{rank}") for rank in range(nproc)]
+        if fork and command[0].endswith(".py"):
+            ranks = [
+                Rank(command, variables | _rank_variables(rank, nproc, port, variables), folder, str(log))
+                for rank, log in enumerate(logs)
+            ]
+            status = run_ranks(ranks, preload or libraries_of(script), timeout)
+        else:
+            status = _run_launcher(command, nproc, port, variables, folder, timeout)
+        launcher_log, *rank_logs = map(_read, [Path(folder, "launcher.log"), *logs])
+    result = Launched(-signal.SIGKILL if status is None else status, launcher_log, rank_logs)
+    assert status is not None, f"{script} ran for more than {timeout} s\n{result.describe()}"
+    assert not check or status == 0, f"{script} exited with {status}\n{result.describe()}"
     return result
+
+
+def call(
+    function: Callable[..., T], *args: object, launch: Callable[..., Launched] = launch, **options: Any
+) -> list[T]:
+    """Return each rank's `function(*args)`. It must stand at the top level of a file that can be imported.
+
+    Arguments and results are pickled. `options` are those of `launch`.
+    """
+    source = inspect.getfile(function)
+    options.setdefault("preload", libraries_of(source))
+    with tempfile.TemporaryDirectory(prefix="call-") as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((source, function.__name__, args)))
+        ranks = len(launch(Path(__file__).with_name("called.py"), folder, **options).rank_logs)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def libraries_of(script: str | Path) -> tuple[str, ...]:
+    """Importing PaddleNLP patches Paddle, so a script gets it only if it would import it anyway."""
+    imports_it = re.search(r"^(from|import) paddlenlp\b", Path(script).read_text(), re.MULTILINE)
+    return PADDLENLP if imports_it else PADDLE
+
+
+@contextlib.contextmanager
+def _reserved_ports(count: int) -> Iterator[int]:
+    """The first of `count` free ports, which no other launch takes until this one has ended."""
+    for first in _PORT_BLOCKS:
+        with socket.socket(socket.AF_UNIX) as lock:
+            try:
+                lock.bind(f"\0paddle-fp4-ports-{first}")  # an abstract name, which no crash leaves behind
+                for port in range(first, first + count):
+                    socket.create_server(("127.0.0.1", port)).close()
+            except OSError:
+                continue
+            yield first
+            return
+    raise RuntimeError(f"No {count} ports in a row are free in {_PORT_BLOCKS}.")
+
+
+def _rank_variables(rank: int, nproc: int, port: int, env: Mapping[str, str]) -> dict[str, str]:
+    """What `paddle.distributed.launch` gives a rank. One process alone needs none of it."""
+    if nproc == 1:
+        return {}
+    endpoints = [f"127.0.0.1:{port + other}" for other in range(nproc)]
+    variables = {
+        "PADDLE_MASTER": endpoints[0],
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_NNODES": "1",
+        "PADDLE_DISTRI_BACKEND": "gloo",
+    }
+    for name in ("TRAINER_ID", "GLOBAL_RANK", "LOCAL_RANK", "RANK_IN_NODE"):
+        variables[f"PADDLE_{name}"] = str(rank)
+    for name in ("TRAINERS_NUM", "GLOBAL_SIZE", "LOCAL_SIZE"):
+        variables[f"PADDLE_{name}"] = str(nproc)
+    if device := env.get("PADDLE_XCCL_BACKEND"):
+        variables |= {"PADDLE_DISTRI_BACKEND": "xccl", f"FLAGS_selected_{device}s": str(rank)}
+    return variables
+
+
+def _run_launcher(
+    command: list[str], nproc: int, port: int, env: Mapping[str, str], folder: str, timeout: float
+) -> int | None:
+    with Path(folder, "launcher.log").open("wb") as sink:
+        process = subprocess.Popen(
+            [*launch_command(nproc, folder), f"--start_port={port}", *command],
+            cwd=folder,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=sink,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        return process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        _stop(process)
 
 
 def _stop(launcher: subprocess.Popen) -> None:
