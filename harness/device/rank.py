@@ -1,0 +1,27 @@
+"""`rank.py KERNELS COMMAND...`: makes this rank's device ready, then runs the command."""
+
+import sys
+
+import paddle
+
+from harness.forking import run_as_main
+
+
+def lend_native_kernels() -> None:
+    """The device's memory is the host's, so the CPU's kernels can work on its tensors."""
+    from paddle_fp4.core import devices, library
+    from paddle_fp4.ops import native, select
+
+    assert hasattr(select, "_load")
+    select._load = lambda device: native.native_ops("cpu")
+    # The binding names such a tensor's device "custom".
+    kernels = library.library_path(f"cpu_{devices.supported_instruction_sets()[-1]}")
+    library.load_device("custom", kernels, devices.find_onednn())
+
+
+if __name__ == "__main__":
+    # A forked rank still has the device that its parent chose.
+    paddle.set_device(f"npu:{paddle.distributed.get_rank()}")
+    if sys.argv[1] == "native":
+        lend_native_kernels()
+    run_as_main(sys.argv[2:])

@@ -1,0 +1,5 @@
+"""Stands in for Ascend's package on the simulated device."""
+
+from . import npu
+
+__all__ = ["npu"]
