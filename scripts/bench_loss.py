@@ -1,0 +1,53 @@
+"""Train `paddle-fp4 compare`'s small Llama under several recipes and seeds, and print what each costs in loss.
+
+Usage: python -m scripts.bench_loss [--recipes off,fp8] [--seeds 0,1,2,3] [options of `compare`]
+The first recipe is the baseline. It exits with 1 if a recipe's mean over the seeds is beyond its limit.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+# On the final and on the held-out loss, relative to `off`.
+LIMITS = {"fp8": 0.01, "fp4": 0.03, "nvfp4": 0.03, "mxfp4": 0.06}
+LOSSES = {"loss": "final", "held_out_loss": "held-out"}
+
+
+def compare(recipes: str, seed: str, options: list[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "paddle_fp4", "compare", "--recipes", recipes, "--seed", seed]
+        command += ["--json", "--output-dir", folder, *options]
+        runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["runs"]
+    print(f"seed {seed}:", {name: [run[key] for key in LOSSES] for name, run in runs.items()}, file=sys.stderr)
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--recipes", default=",".join(["off", *LIMITS]))
+    parser.add_argument("--seeds", default="42,0,1,2")
+    parser.add_argument("--steps", default="150")
+    arguments, options = parser.parse_known_args()
+    options += ["--steps", arguments.steps]
+    by_seed = [compare(arguments.recipes, seed, options) for seed in arguments.seeds.split(",")]
+    baseline, *others = by_seed[0]
+    print(f"| recipe | loss | against `{baseline}`, by seed | mean |\n| --- | --- | --- | ---: |")
+    missed = []
+    for recipe in others:
+        for key, name in LOSSES.items():
+            gaps = [runs[recipe][key] / runs[baseline][key] - 1 for runs in by_seed]
+            mean = statistics.fmean(gaps)
+            print(f"| `{recipe}` | {name} | {', '.join(f'{gap:+.1%}' for gap in gaps)} | {mean:+.2%} |")
+            if baseline == "off" and recipe in LIMITS and not abs(mean) <= LIMITS[recipe]:
+                missed.append(f"{recipe}'s {name} loss is not within {LIMITS[recipe]:.0%} of off's.")
+    sys.exit("\n".join(missed) or None)
+
+
+if __name__ == "__main__":
+    main()
