@@ -6,6 +6,10 @@ The format is compressed-tensors. nvfp4 and mxfp4 weights are packed; those of o
 from __future__ import annotations
 
 import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from paddle_fp4.cli import display, ranks
@@ -24,13 +28,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """A scheduler ends a job with SIGTERM, on which Python would leave the half-written files behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
 def execute(args: argparse.Namespace) -> None:
     ranks.require("paddle", "cpu")
     for module in ("safetensors", "ml_dtypes", "tokenizers"):
         ranks.require(module, "nlp")
     from paddle_fp4 import exporting
 
-    with display.Progress() as progress:
+    with _unwinding_on_sigterm(), display.Progress() as progress:
         summary = exporting.write(
             *(args.model, args.output_dir, args.recipe, args.base, args.tokenizer, args.vllm, args.overwrite),
             progress=lambda done, total: progress.update("layer", done, total, ""),

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.exporting import choice, folder, trained
+from paddle_fp4.exporting import chat, choice, folder, trained
 from paddle_fp4.exporting import tokenizer as tokenizers
 from paddle_fp4.exporting.layers import Exporter
 from paddle_fp4.nlp import hub
@@ -73,22 +73,36 @@ def write(
 
     total = sum(len(linear.parts) for linear in model.linears.values())
     with folder.staged(target, overwrite) as staging:
+        warnings += _write_companions(model, vocabulary, staging)
+        folder.check_room(staging, target)  # before the long part
         size = folder.write_weights(staging, batches())
         folder.write_json(staging / "config.json", _config(model, exporter))
-        if generation := tokenizers.generation_config(model.folders):
-            folder.write_json(staging / "generation_config.json", generation)
-        if vocabulary:
-            tokenizers.copy_tokenizer(vocabulary, staging)
-        elif model.config["vocab_size"] == 256:
-            tokenizers.write_byte_tokenizer(staging)
-        else:
-            warnings.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
     return {
         "output_dir": str(target),
         "bytes": size,
         "layers": dict(Counter(exporter.formats.values())),
         "notes": [*model.notes, *warnings, *exporter.notes()],
     }
+
+
+def _write_companions(model: trained.Trained, vocabulary: Path | None, staging: Path) -> list[str]:
+    """Write the tokenizer, the chat template and the settings for generation. Returns warnings."""
+    generation, warnings = tokenizers.generation_config(model.generation)
+    if generation:
+        folder.write_json(staging / "generation_config.json", generation)
+    if vocabulary:
+        tokenizers.copy_tokenizer(vocabulary, staging)
+    elif model.config["vocab_size"] == 256:
+        tokenizers.write_byte_tokenizer(staging)
+    else:
+        warnings.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
+    # The search ends at the tokenizer, whose own template may lie in its tokenizer_config.json.
+    places = model.folders
+    if vocabulary:
+        places = places[: places.index(vocabulary) + 1] if vocabulary in places else [vocabulary, *places[:1]]
+    if template := chat.find_template(places):
+        (staging / chat.JINJA_FILE).write_text(template, encoding="utf-8")
+    return warnings
 
 
 def _config(model: trained.Trained, exporter: Exporter) -> dict[str, Any]:

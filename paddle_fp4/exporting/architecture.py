@@ -20,6 +20,8 @@ _SIBLINGS = {
 }
 FUSED_KINDS = {"qkv_proj": "fuse_attention_qkv", "gate_up_fused_proj": "fuse_attention_ffn"}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
+HEAD = "lm_head.weight"
 # The keys that mean the same to PaddleNLP and to transformers.
 _SHARED_KEYS = (
     *("model_type", *_SIZES, "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
@@ -55,17 +57,40 @@ class Linear:
 
 
 class Architecture:
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config, self.prefix = config, str(config.get("model_type"))
+    def __init__(self, config: Mapping[str, Any], source: object = "the model's config") -> None:
+        """`source` names the config in errors."""
+        self.config, self.source, self.prefix = config, source, str(config.get("model_type"))
         if self.prefix not in _CLASSES:
             raise ConfigError(f"model_type={self.prefix!r} cannot be exported. It may be: llama, qwen2.")
-        for key in _SIZES:
-            if not isinstance(config.get(key), int) or config[key] < 1:
-                raise ConfigError(f"the model's config has {key}={config.get(key)!r}. It must be a size.")
+        for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None)):
+            self._require(key, type(config.get(key)) is int and config[key] > 0, "a size")
+        for key in ("rope_scaling", "quantization_config"):
+            self._require(key, isinstance(config.get(key), dict | None), "keys and values")
+        self._require(
+            "tie_word_embeddings", config.get("tie_word_embeddings") in (None, 0, 1), "true or false"
+        )
         self.hidden, self.heads = config["hidden_size"], config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.head_size = config.get("head_dim") or self.hidden // self.heads
         self.is_tied = bool(config.get("tie_word_embeddings"))
+        self.embedding = f"{self.prefix}.embed_tokens.weight"
+        self._require("num_key_value_heads", self.heads % self.kv_heads == 0, f"a divisor of {self.heads}")
+        self._require("num_attention_heads", self.head_size > 0, "at most hidden_size")
+
+    def _require(self, key: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ConfigError(f"{self.source} has {key}={self.config.get(key)!r}. It must be {rule}.")
+
+    def check_extent(self, tensors: int, size: int) -> None:
+        """Refuse at once a config that is far too large for that many tensors and bytes."""
+        blocks = self.config["num_hidden_layers"]
+        shapes = [self._shape(kind_of(part)) for parts in _SIBLINGS.values() for part in parts]
+        weights = blocks * sum(outputs * inputs for outputs, inputs in shapes)
+        if blocks > tensors or weights > 8 * size:
+            raise ConfigError(
+                f"{self.source} describes {weights:,} weights in num_hidden_layers={blocks} blocks, and the "
+                f"files hold only {tensors:,} tensors in {size:,} bytes. Is it this model's config?"
+            )
 
     def _blocks(self) -> list[str]:
         return [f"{self.prefix}.layers.{index}" for index in range(self.config["num_hidden_layers"])]
@@ -130,7 +155,9 @@ class Architecture:
         if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":
             exported["rope_scaling"] = config["rope_scaling"]
         elif scaling == "linear":
-            exported["rope_scaling"] = {"rope_type": "linear", "factor": float(config["rope_scaling_factor"])}
+            factor = config.get("rope_scaling_factor", 1)
+            self._require("rope_scaling_factor", isinstance(factor, int | float), "a number")
+            exported["rope_scaling"] = {"rope_type": "linear", "factor": float(factor)}
         elif scaling is not None:
             raise ConfigError(f"rope_scaling_type={scaling!r} cannot be exported. It may be linear or unset.")
         return exported

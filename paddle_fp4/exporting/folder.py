@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import json
+import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,13 +17,15 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from paddle_fp4.exporting.tokenizer import TOKENIZER_FILES
+from paddle_fp4.exporting import manifest, saves
+from paddle_fp4.exporting.tokenizer import has_tokenizer
 from paddle_fp4.nlp.errors import ConfigError
 
 SHARD_BYTES = 4 * 10**9
 _STAGING = ".exporting"
-# The config goes first and comes last: without it no reader takes the folder for a model.
-_OUTPUTS = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json")
+_LOCK = f"{_STAGING}.lock"
+# Whoever wrote these, a reader takes them for the folder's model.
+_MODEL_FILES = ("config.json", "model.safetensors", saves.INDEX)
 
 
 def check_unused(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -28,31 +33,64 @@ def check_unused(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
         raise ConfigError(f"the output folder {folder} is a file. Choose another.")
     if any(folder.resolve() == path.resolve() for path in inputs):
         raise ConfigError(f"the export reads {folder}, so it cannot write there. Choose another folder.")
-    held = [path for path in folder.glob("*") if not path.name.startswith(_STAGING)]
+    held = [path for path in folder.glob("*") if path.name != _LOCK and not _is_staging(path)]
     if held and not overwrite:
         raise ConfigError(f"{folder} is not empty ({min(held).name}). Choose another, or pass --overwrite.")
+
+
+def _is_staging(path: Path) -> bool:
+    return bool(re.fullmatch(rf"\{_STAGING}\w{{8}}", path.name)) and path.is_dir()
 
 
 @contextlib.contextmanager
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder to write in. If all goes well, its files replace those of an earlier export."""
-    lock = folder / f"{_STAGING}.lock"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock, timeout=0), contextlib.ExitStack() as cleanup:
-            cleanup.callback(lock.unlink, missing_ok=True)
+        with FileLock(folder / _LOCK, timeout=0), contextlib.ExitStack() as cleanup:
+            cleanup.callback((folder / _LOCK).unlink, missing_ok=True)
             check_unused(folder, overwrite)
+            # Under the lock, any staging folder is a killed export's.
+            for left in filter(_is_staging, list(folder.iterdir())):
+                shutil.rmtree(left)
             staging = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder)))
             yield staging
-            for pattern in (*_OUTPUTS, *TOKENIZER_FILES.values()):
-                for old in list(folder.glob(pattern)):
-                    old.unlink()
-            for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-                path.replace(folder / path.name)
+            _move_in(staging, folder)
     except Timeout:
         raise ConfigError(f"another export is writing to {folder}. Choose another folder.") from None
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"cannot write to {folder}: {error}") from None
+
+
+def check_room(staging: Path, folder: Path) -> manifest.Listing:
+    """Refuse if a file that is no export's is in the way. Returns the earlier export's files."""
+    own = manifest.own_files(folder, has_tokenizer(staging))
+    for name in sorted({*_MODEL_FILES, *(path.name for path in staging.iterdir())} - own.keys()):
+        old = folder / name
+        if old.exists() and (name in _MODEL_FILES or not filecmp.cmp(old, staging / name, shallow=False)):
+            raise ConfigError(
+                f"{old} is not listed as an earlier export's, or has been saved over since, and --overwrite "
+                "replaces nothing else. Choose another folder, or move the file away."
+            )
+    return own
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    old = check_room(staging, folder)
+    # What is there already, and is no export's, is the same as ours and stays its owner's.
+    new = manifest.listing(p for p in staging.iterdir() if p.name in old or not (folder / p.name).exists())
+
+    def list_files(*listings: manifest.Listing) -> None:
+        (staging / manifest.NAME).write_text(manifest.text(*listings))
+        (staging / manifest.NAME).replace(folder / manifest.NAME)
+
+    # Wherever a kill falls, each file is listed, and there is a config only beside a whole model.
+    list_files(old, new)
+    for name in sorted(old, key=lambda name: name != "config.json"):
+        (folder / name).unlink()
+    for name in sorted(new, key=lambda name: name == "config.json"):
+        (staging / name).replace(folder / name)
+    list_files(new)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -78,7 +116,7 @@ def write_weights(folder: Path, batches: Iterable[Mapping[str, np.ndarray]]) -> 
         (folder / str(number)).replace(folder / file)
         index |= dict.fromkeys(held, file)
     if count > 1:
-        write_json(folder / _OUTPUTS[-1], {"metadata": {"total_size": total}, "weight_map": index})
+        write_json(folder / saves.INDEX, {"metadata": {"total_size": total}, "weight_map": index})
     return total
 
 

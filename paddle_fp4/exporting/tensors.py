@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,46 +14,107 @@ import numpy as np
 import paddle
 from safetensors import safe_open
 
-from paddle_fp4.exporting.architecture import FUSED_KINDS, Architecture
-from paddle_fp4.nlp import files
+from paddle_fp4.exporting import saves
+from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture
 from paddle_fp4.nlp.errors import ConfigError
 
 # A tensor is read when it is needed, so that a large model is never in memory twice.
 Tensors = dict[str, Callable[[], np.ndarray]]
 
-_MODEL_FILES = re.compile(r"(model|model_state)([.-].*)?\.(safetensors|pdparams)")
-_ADAPTER_FILES = re.compile(r"(peft_model|lora_model_state)([.-].*)?\.(safetensors|pdparams)")
+NOT_WEIGHTS = (".fp4_state.", ".rotary_emb.")
+_GATHER = "The folder needs every rank's files from one save, and none from an earlier one."
 
 
-def read(folder: Path, architecture: Architecture, adapter: bool = False) -> tuple[Tensors, int, bool]:
-    """The tensors, the number of tensor-parallel ranks that wrote them, and whether they are PyTorch's."""
-    by_rank: dict[int, Tensors] = {}
-    is_torch = False
-    for path in _weight_files(folder, _ADAPTER_FILES if adapter else _MODEL_FILES):
-        rank = re.search(r"[._]tp(\d+)", path.name)
-        tensors, is_torch = _read_file(path)
-        by_rank.setdefault(int(rank[1]) if rank else 0, {}).update(tensors)
+@dataclass
+class Weights:
+    tensors: Tensors  # unfused
+    fused: set[str]  # the kinds of layer that were saved fused
+    degree: int  # the number of tensor-parallel ranks that wrote them
+    is_torch: bool
+    time: float
+    size: int  # of the files, in bytes
+    notes: list[str] = field(default_factory=list)
+
+
+def read(
+    folder: Path, architecture: Architecture, names: tuple[str, ...] = saves.MODEL, split_first: bool = False
+) -> Weights:
+    """The weights that PaddleNLP would load, unless the folder holds others that are more likely meant."""
+    found = saves.find(folder, names, split_first)
+    if not found:
+        raise ConfigError(f"{folder} has no weights that PaddleNLP would load: expected {' or '.join(names)}")
+    chosen, *others = found
+    read_save = partial(_read_save, architecture=architecture, is_whole=names == saves.MODEL)
+    weights = read_save(chosen)
+    for other in others:
+        # Between two ways of splitting, the loader goes by how it was launched.
+        is_rival = other.time > chosen.time or (chosen.axes and other.axes and chosen.axes != other.axes)
+        # A publisher may give one model in two formats, and PaddleNLP keeps what it converts.
+        if is_rival and not _is_copy(partial(read_save, other), weights):
+            raise ConfigError(
+                f"{folder} holds two saves with different weights, {chosen} and {other}. "
+                "Move the one that is not meant out of the folder."
+            )
+        if not is_rival:
+            weights.notes.append(f"The export read {chosen}, as PaddleNLP does, and not the older {other}.")
+    return weights
+
+
+def _is_copy(read_other: Callable[[], Weights], weights: Weights) -> bool:
+    try:
+        theirs = read_other().tensors
+        names = (name for name in weights.tensors if name != HEAD or name in theirs)
+        return all(
+            name in theirs and is_same(theirs[name](), weights.tensors[name]())
+            for name in names
+            if not any(part in name for part in NOT_WEIGHTS)
+        )
+    except ConfigError:
+        return False
+
+
+def is_same(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether one is the other, perhaps in a narrower dtype."""
+    wide, narrow = sorted((first, second), key=lambda array: -array.itemsize)
+    return np.array_equal(wide.astype(narrow.dtype, copy=False), narrow)
+
+
+def _read_save(save: saves.Save, architecture: Architecture, is_whole: bool) -> Weights:
+    paths, by_rank, is_torch = save.files_by_rank(), {}, False
+    for rank in paths:
+        by_rank[rank], is_torch = _read_files(paths[rank])
+    degree, size = len(by_rank), sum(path.stat().st_size for held in paths.values() for path in held)
+    if sorted(by_rank) != list(range(degree)) or any(t.keys() != by_rank[0].keys() for t in by_rank.values()):
+        raise ConfigError(f"the ranks' files in {save.paths[0].parent} do not make one model. {_GATHER}")
+    if is_whole:
+        architecture.check_extent(len(by_rank[0]), size)
     if is_torch:
         prefix = f"{architecture.prefix}."
-        return {re.sub(r"^model\.", prefix, name): load for name, load in by_rank[0].items()}, 1, True
-    degree = len(by_rank)
-    if sorted(by_rank) != list(range(degree)) or any(t.keys() != by_rank[0].keys() for t in by_rank.values()):
-        raise ConfigError(f"{folder} lacks a tensor-parallel rank's files. Gather them all in one folder.")
-    shards = [from_paddle(by_rank[rank]) for rank in range(degree)]
-    return (shards[0] if degree == 1 else _joined(shards, architecture)), degree, False
+        tensors = {re.sub(r"^model\.", prefix, name): load for name, load in by_rank[0].items()}
+    else:
+        shards = [from_paddle(by_rank[rank], architecture, architecture.is_tied) for rank in range(degree)]
+        tensors = shards[0] if degree == 1 else _joined(shards, architecture)
+    return Weights(unfused(tensors, architecture), fused_kinds(tensors), degree, is_torch, save.time, size)
 
 
-def _weight_files(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
-    paths = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))
-    # Some publishers give one model in both formats.
-    paths = [path for path in paths if path.suffix == ".safetensors"] or paths
-    for index in folder.glob("*model.safetensors.index.json"):
-        if pattern.fullmatch(index.name.removesuffix(".index.json")):
-            names = json.loads(files.read_text(index))["weight_map"].values()
-            paths = [folder / Path(name).name for name in sorted(set(names))]
-    if not paths:
-        raise ConfigError(f"{folder} has no weights in PaddleNLP's or transformers' file names")
-    return paths
+def _read_files(paths: list[Path]) -> tuple[Tensors, bool]:
+    """One rank's tensors. Pipeline stages may share one, but a stage of an earlier save has other values."""
+    holders: dict[str, dict[Path, Callable[[], np.ndarray]]] = {}
+    is_torch = False
+    for path in paths:
+        tensors, is_torch = _read_file(path)
+        for name, loader in tensors.items():
+            holders.setdefault(name, {})[path] = loader
+
+    def load(name: str) -> np.ndarray:
+        (first, loader), *others = holders[name].items()
+        array = loader()
+        for path, other in others:
+            if array.tobytes() != other().tobytes():
+                raise ConfigError(f"{first} and {path.name} hold different values of {name}. {_GATHER}")
+        return array
+
+    return {name: partial(load, name) for name in holders}, is_torch
 
 
 def _read_file(path: Path) -> tuple[Tensors, bool]:
@@ -69,13 +130,15 @@ def _read_file(path: Path) -> tuple[Tensors, bool]:
         raise ConfigError(f"cannot read {path}: {error}. Is the file whole?") from None
 
 
-def from_paddle(tensors: Mapping[str, Callable[[], Any]]) -> Tensors:
-    """Paddle holds a linear as [in, out], and gives bfloat16 to NumPy as uint16."""
+def from_paddle(tensors: Mapping[str, Callable[[], Any]], architecture: Architecture, tied: bool) -> Tensors:
+    """Paddle holds a linear as [in, out], but for a `tied` head, and gives bfloat16 to NumPy as uint16."""
 
     def load(name: str) -> np.ndarray:
         array = tensors[name]()
         array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
-        return array.T if "_proj." in name or name == "lm_head.weight" else array
+        if name == HEAD:
+            return array if tied and array.shape[1:] == (architecture.hidden,) else array.T
+        return array.T if "_proj." in name else array
 
     return {name: partial(load, name) for name in tensors}
 
@@ -83,10 +146,13 @@ def from_paddle(tensors: Mapping[str, Callable[[], Any]]) -> Tensors:
 def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
     linears = architecture.linears(set()) | architecture.linears(set(FUSED_KINDS))
     whole_shapes, degree = architecture.other_shapes(), len(shards)
+    whole_shapes[HEAD] = whole_shapes[architecture.embedding]
 
     def load(name: str) -> np.ndarray:
         layer, _, role = name.rpartition(".")
         pieces = [shard[name]() for shard in shards]
+        if any(piece.shape != pieces[0].shape for piece in pieces):
+            raise ConfigError(f"the ranks' parts of {name} differ in shape. {_GATHER}")
         if layer not in linears:
             return pieces[0] if pieces[0].shape == whole_shapes.get(name) else np.concatenate(pieces)
         linear = linears[layer]
@@ -99,6 +165,19 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
         return stacked[np.argsort(linear.rows_by_rank(degree).ravel())]
 
     return {name: partial(load, name) for name in shards[0]}
+
+
+def fused_kinds(tensors: Tensors) -> set[str]:
+    return {kind for kind in FUSED_KINDS if any(f".{kind}." in name for name in tensors)}
+
+
+def without_tied_head(tensors: Tensors, architecture: Architecture) -> Tensors:
+    """Drop a head that is tied, and is indeed the embedding."""
+    if architecture.is_tied and {HEAD, architecture.embedding} <= tensors.keys():
+        head, embedding = tensors[HEAD](), tensors[architecture.embedding]()
+        if is_same(head, embedding) or is_same(head.T, embedding):
+            return {name: load for name, load in tensors.items() if name != HEAD}
+    return tensors
 
 
 def unfused(tensors: Tensors, architecture: Architecture) -> Tensors:

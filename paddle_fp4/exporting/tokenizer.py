@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from paddle_fp4.exporting.chat import JINJA_FILE
 from paddle_fp4.nlp import files
 
 _VOCABULARIES = {
@@ -18,10 +19,10 @@ _VOCABULARIES = {
 }
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
 # From a source's file name to the export's.
-TOKENIZER_FILES = _VOCABULARIES | {name: name for name in (*_COMPANIONS, "chat_template.jinja")}
+TOKENIZER_FILES = _VOCABULARIES | {name: name for name in (*_COMPANIONS, JINJA_FILE)}
 # PaddleNLP's other keys mean nothing to transformers.
 _GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "stop_strings"),
     *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
 )
 
@@ -49,7 +50,21 @@ def write_byte_tokenizer(target: Path) -> None:
     (target / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
 
 
-def generation_config(folders: Iterable[Path]) -> dict[str, Any]:
+def read_generation_config(folders: Iterable[Path]) -> dict[str, Any]:
     paths = (folder / "generation_config.json" for folder in folders)
-    config = next((files.read_config(path) for path in paths if path.is_file()), {})
-    return {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}
+    return next((files.read_config(path) for path in paths if path.is_file()), {})
+
+
+def generation_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings as transformers reads them, and warnings."""
+    exported = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}
+    stops = exported.get("eos_token_id")
+    if not isinstance(stops, list):
+        return exported, []
+    # PaddleNLP also takes a list of sequences.
+    sequences = [stop if isinstance(stop, list) else [stop] for stop in stops]
+    exported["eos_token_id"] = [tokens[0] for tokens in sequences if len(tokens) == 1]
+    left = [tokens for tokens in sequences if len(tokens) > 1]
+    return exported, [
+        f"The stop sequence {each} is left out: transformers stops at one token." for each in left
+    ]

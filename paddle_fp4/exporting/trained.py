@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ import numpy as np
 import paddle
 
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.exporting import records, saves
 from paddle_fp4.exporting import tensors as reading
-from paddle_fp4.exporting.architecture import FUSED_KINDS, Architecture, Linear
-from paddle_fp4.exporting.tensors import Tensors, check_shape
+from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture, Linear
+from paddle_fp4.exporting.tensors import NOT_WEIGHTS, Tensors, check_shape
+from paddle_fp4.exporting.tokenizer import read_generation_config
 from paddle_fp4.nlp import files, hub, record
 from paddle_fp4.nlp.errors import ConfigError
 
 _LORA_ROLES = ("lora_A", "lora_AB", "lora_B")
-_NOT_WEIGHTS = (".fp4_state.", ".rotary_emb.")
+_LEFT_OVER = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
 
 
 @dataclass
@@ -35,16 +38,26 @@ class Trained:
     folders: list[Path] = field(default_factory=list)  # the inputs, where a tokenizer may be
     overridden: set[str] = field(default_factory=set)  # converted, but not to the main recipe
     notes: list[str] = field(default_factory=list)
+    generation: Mapping[str, Any] = field(default_factory=dict)  # the config for it
 
     def __post_init__(self) -> None:
+        self.tensors = reading.without_tied_head(self.tensors, self.architecture)
+        if self.architecture.is_tied and HEAD in self.tensors:
+            untied = {"tie_word_embeddings": False}
+            self.architecture = Architecture({**self.architecture.config, **untied}, self.architecture.source)
+            self.config = self.config | untied
+            self.notes.append(
+                f"The config ties the head to the embedding, but {HEAD} differs from it. "
+                "The export keeps both, and is not tied."
+            )
         linears = self.architecture.linears(set())
         needed = {*self.architecture.other_shapes(), *(f"{name}.weight" for name in linears)}
-        allowed = {"lm_head.weight", *(f"{name}.bias" for name in linears)}
+        allowed = {f"{name}.bias" for name in linears}
         allowed |= {f"{name}.{role}" for name in self.linears for role in _LORA_ROLES if self.lora}
         for name in sorted(self.tensors.keys() - needed - allowed):
             if ".packed_weight." in name:
                 raise ConfigError("a frozen model has lost its master weights. Export it before `freeze`.")
-            if not any(part in name for part in _NOT_WEIGHTS):
+            if not any(part in name for part in NOT_WEIGHTS):
                 raise ConfigError(f"{name} is no part of a causal {self.architecture.prefix} model")
         if missing := needed - self.tensors.keys():
             raise ConfigError(f"{min(missing)} is missing. Gather every rank's files in one folder.")
@@ -52,7 +65,7 @@ class Trained:
             if self.lora and self.lora.get(option):
                 raise ConfigError(f"an adapter with {option} cannot be merged here. Merge it with PaddleNLP.")
 
-    @property
+    @cached_property
     def linears(self) -> dict[str, Linear]:
         return self.architecture.linears(self.fused)
 
@@ -82,47 +95,97 @@ class Trained:
 def from_folder(name: str, base: str | None) -> Trained:
     folder = Path(hub.find_model(name))
     base_folder = hub.find_base(folder, base)
-    weights = Path(base_folder or folder)
-    config = files.read_config(weights / "config.json")
-    if "quant_method" in (config.get("quantization_config") or {}):
-        raise ConfigError(f"{weights} is already quantized. Export the model that it was made from.")
-    architecture = Architecture(config)
-    tensors, degree, is_torch = reading.read(weights, architecture)
-    fused, lora = _fused_kinds(tensors), None
-    tensors = reading.unfused(tensors, architecture)
+    home = Path(base_folder or folder)
+    architecture = _architecture_in(home)
+    if "quant_method" in (architecture.config.get("quantization_config") or {}):
+        raise ConfigError(f"{home} is already quantized. Export the model that it was made from.")
+    weights = reading.read(home, architecture)
+    config = dict(architecture.config) if weights.is_torch else {}
+    lora = None
     if base_folder:
-        lora = files.read_config(folder / hub.ADAPTER_CONFIG)
-        adapter, degree, _ = reading.read(folder, architecture, adapter=True)
-        own = files.read_config(folder / "config.json") if (folder / "config.json").is_file() else {}
-        fused = _fused_kinds(adapter) | {kind for kind, key in FUSED_KINDS.items() if own.get(key)}
-        tensors |= reading.unfused(adapter, architecture)
-    exported = config if is_torch else architecture.exported_config()
-    trained = Trained(architecture, exported, tensors, fused, lora, degree, None, [folder, weights])
+        lora = _read_lora_config(folder / hub.ADAPTER_CONFIG)
+        weights.tensors = reading.without_tied_head(weights.tensors, architecture)
+        if (folder / "config.json").is_file() and folder != home:
+            # The adapter was trained under this config, which may set another rope or length than its base's.
+            architecture = _architecture_in(folder)
+            architecture.check_extent(len(weights.tensors), weights.size)
+            config = {key: value for key, value in config.items() if not key.startswith("rope_")}
+            config |= architecture.exported_config()
+        weights = _with_adapter(weights, folder, architecture, lora)
+        if not base and folder != home:
+            weights.notes += _check_adapter_is_meant(folder, weights.time)
+    config = config or architecture.exported_config()
+    trained = Trained(
+        architecture, config, weights.tensors, weights.fused, lora, weights.degree, notes=weights.notes
+    )
+    trained.folders = [folder, home]
     if folder.name.startswith("checkpoint-"):
         trained.folders += [folder.parent / "model", *([] if base_folder else _started_from(folder.parent))]
-    _add_record(trained, folder)
+    trained.generation = read_generation_config(trained.folders)
+    _add_record(trained, folder, weights.time)
     return trained
+
+
+def _architecture_in(folder: Path) -> Architecture:
+    return Architecture(files.read_config(folder / "config.json"), folder / "config.json")
+
+
+def _read_lora_config(path: Path) -> dict[str, Any]:
+    lora = {"r": 8, "lora_alpha": 8, "tensor_parallel_degree": 1} | files.read_config(path)  # as PaddleNLP
+    for key, kinds in (("r", int), ("lora_alpha", int | float), ("tensor_parallel_degree", int)):
+        if not isinstance(lora[key], kinds) or (key == "r" and lora[key] < 1):
+            raise ConfigError(f"{path} has {key}={lora[key]!r}. It must be the number that training used.")
+    return lora
+
+
+def _with_adapter(
+    base: reading.Weights, folder: Path, architecture: Architecture, lora: Mapping[str, Any]
+) -> reading.Weights:
+    adapter = reading.read(folder, architecture, saves.ADAPTER, lora["tensor_parallel_degree"] > 1)
+    adapter.tensors, adapter.notes = base.tensors | adapter.tensors, base.notes + adapter.notes
+    if architecture.source == folder / "config.json":
+        adapter.fused |= {kind for kind, key in FUSED_KINDS.items() if architecture.config.get(key)}
+    return adapter
+
+
+def _check_adapter_is_meant(folder: Path, saved_at: float) -> list[str]:
+    whole = saves.find(folder, saves.MODEL)
+    for save in whole:
+        if save.time > saved_at:
+            raise ConfigError(
+                f"{folder} holds an adapter and a later whole model, {save}. For the model, move "
+                f"{hub.ADAPTER_CONFIG} away. For the adapter, give its --base."
+            )
+    return [f"The export read the adapter, and not the older {save}." for save in whole]
 
 
 def _started_from(run: Path) -> list[Path]:
     settings = run / "run_config.json"
     start = files.read_config(settings).get("model_name_or_path") if settings.is_file() else None
-    return [Path(start)] if start else []
+    return [Path(str(start))] if start else []
 
 
-def _add_record(trained: Trained, folder: Path) -> None:
-    if found := record.read(folder):
+def _add_record(trained: Trained, folder: Path, saved_at: float) -> None:
+    ranks = trained.degree
+    found, notes = records.read(folder, saved_at)
+    trained.notes += notes
+    if found:
         trained.recipes, trained.overridden, trained.degree = found
         if strangers := trained.recipes.keys() - trained.linears.keys():
             raise ConfigError(
-                f"{folder} records a recipe for {min(strangers)}, which is not among its layers"
+                f"{folder} records a recipe for {min(strangers)}, which is not among its layers. {_LEFT_OVER}"
             )
-    elif found_run := record.read_summary(folder):
+    elif found_run := records.read_summary(folder):
         recipe, trained.degree = found_run
         trained.recipes = dict.fromkeys(trained.linears, recipe)
         trained.notes.append(
             f"This run recorded only the name of its recipe, {recipe.name}. If it left layers unquantized or "
             f"set weight=0, say so, as in --recipe {recipe.name}:skip=down_proj."
+        )
+    if ranks not in (1, trained.degree) or trained.architecture.heads % trained.degree:
+        raise ConfigError(
+            f"{folder} records {trained.degree} tensor-parallel ranks, and its weights do not fit. "
+            f"{_LEFT_OVER}"
         )
 
 
@@ -141,7 +204,9 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
     for name, layer in whole.named_sublayers():
         if getattr(layer, "merged", False) or getattr(layer, "disable_lora", False):
             state.pop(f"{name}.lora_A", None)
-    tensors = reading.from_paddle(state)
+    is_tied = getattr(getattr(whole, "lm_head", None), "transpose_y", architecture.is_tied)
+    tensors = reading.from_paddle(state, architecture, is_tied)
+    generation = getattr(whole, "generation_config", None)
     source = Path(config.get("_name_or_path") or "")
     recipes = record.recipes_of(model)
     main = statistics.mode(recipes.values() or [None])
@@ -149,13 +214,10 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
         architecture,
         architecture.exported_config(),
         reading.unfused(tensors, architecture),
-        _fused_kinds(tensors),
+        reading.fused_kinds(tensors),
         lora and lora.to_dict(),
         recipes=recipes or None,
         overridden={name for name, recipe in recipes.items() if recipe != main},
         folders=[source] if source.name else [],
+        generation=generation.to_diff_dict() if generation else {},
     )
-
-
-def _fused_kinds(tensors: Tensors) -> set[str]:
-    return {kind for kind in FUSED_KINDS if any(f".{kind}." in name for name in tensors)}

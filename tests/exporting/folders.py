@@ -49,6 +49,19 @@ def is_linear(name):
     return name.endswith("_proj.weight")
 
 
+def edit_json(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def record_training(folder, tensors, recipe, ranks, other=lambda layer: False):
+    """Say that the model was trained so, but for the layers to which `other` gives a recipe or None."""
+    names = [name.replace("model.", "qwen2.").removesuffix(".weight") for name in tensors if is_linear(name)]
+    layers = {name: other(name) or recipe for name in names if other(name) is not None}
+    record = {"version": 1, "tensor_parallel_degree": ranks, "layers": layers}
+    record["overridden"] = [name for name in names if other(name)]
+    (folder / "fp4_layers.stage0.json").write_text(json.dumps(record))
+
+
 def as_trained(name, weight, /, recipe, ranks=1, **options):
     """What training multiplies for an [out, in] weight that is split over `ranks`."""
     axis = int(name.split(".")[-2] in ROW_PARALLEL)

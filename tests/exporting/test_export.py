@@ -18,31 +18,14 @@ from tests.exporting.folders import (
     as_trained,
     assert_holds,
     decode,
+    edit_json,
     is_linear,
     make_model,
     read_quantization,
     read_tensors,
+    record_training,
 )
 from tests.reference import relative_error
-
-
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "run/model"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def record_training(folder, tensors, recipe, ranks, other=lambda layer: False):
-    """Say that the model was trained so, but for the layers to which `other` gives a recipe or None."""
-    names = [name.replace("model.", "qwen2.").removesuffix(".weight") for name in tensors if is_linear(name)]
-    layers = {name: other(name) or recipe for name in names if other(name) is not None}
-    record = {"version": 1, "tensor_parallel_degree": ranks, "layers": layers}
-    record["overridden"] = [name for name in names if other(name)]
-    (folder / "fp4_layers.stage0.json").write_text(json.dumps(record))
 
 
 def reported_error(summary, cause):
@@ -172,8 +155,8 @@ def test_a_large_model_goes_in_several_files_that_replace_the_earlier_ones(sourc
     assert {path.name for path in out.glob("*.safetensors")} == set(index.values())
     assert len(set(index.values())) > 2 and (out / "notes.txt").read_text() == "mine"
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
-    export(out, source, "mxfp4", overwrite=True)
-    assert_holds(source, tensors, lambda name, weight: as_trained(name, weight, "mxfp4"))
+    export(out, source / "again", "mxfp4")
+    assert_holds(source / "again", tensors, lambda name, weight: as_trained(name, weight, "mxfp4"))
 
 
 def test_the_tokenizer_comes_along(source, out):
@@ -186,12 +169,34 @@ def test_the_tokenizer_comes_along(source, out):
     assert (out / "tokenizer.model").read_text() == "pieces" and not (out / "tokenizer.json").exists()
 
 
-def edit_config(**keys):
-    def edit(folder, tensors):
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | keys))
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_stored_head_that_is_not_the_embedding_is_kept(source, out, offset):
+    tensors = make_model(source, tie_word_embeddings=True)
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"] + offset}
+    edit_tensors(head)(source, tensors)
+    notes = export(source, out, "off")["notes"]
+    assert_holds(out, tensors | head if offset else tensors, lambda name, weight: weight)
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == (not offset)
+    assert len(notes) == offset
 
-    return edit
+
+def test_stop_tokens_may_be_sequences(source, out):
+    make_model(source)
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [[2], [7], [8, 9]]}))
+    assert "[8, 9] is left out" in export(source, out, "off")["notes"][0]
+    assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [2, 7]}
+
+
+def test_a_whole_chat_template_comes_from_either_file(source, out):
+    make_model(source)
+    for name, text, template in (("json", '{"chat_template": "old"}', "old"), ("jinja", "新", "新")):
+        (source / f"chat_template.{name}").write_text(text, "utf-8")
+        export(source, out, "off", overwrite=True)
+        assert (out / "chat_template.jinja").read_text("utf-8") == template
+
+
+def edit_config(**keys):
+    return lambda folder, tensors: edit_json(folder / "config.json", **keys)
 
 
 def edit_tensors(changes):
@@ -219,6 +224,11 @@ LAST = "model.layers.1.mlp.down_proj.weight"
         (edit_tensors({LAST: None}), "fp8", "down_proj.weight is missing"),
         (edit_tensors({LAST: np.full((64, 128), np.nan, "float32")}), "fp8", "holds NaN or Inf"),
         (edit_tensors({"score.weight": np.ones(2, "float32")}), "fp8", "score.weight is no part"),
+        (edit_config(num_hidden_layers=2_000_000), "fp8", "config.json describes"),
+        (edit_config(intermediate_size=10**12), "fp8", "config.json describes"),
+        (edit_config(num_key_value_heads=3), "fp8", "config.json has num_key_value_heads=3"),
+        (edit_config(head_dim="16"), "fp8", "config.json has head_dim='16'"),
+        (edit_config(tie_word_embeddings="false"), "fp8", "It must be true or false"),
         (truncate, "fp8", "cannot read"),
         (edit_config(), "", "does not record a recipe"),
         (edit_config(), "fp5", "'fp5' is not known"),

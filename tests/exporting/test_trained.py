@@ -76,6 +76,11 @@ def test_other_layouts_of_a_checkpoint(tmp_path, layout, ranks):
         assert_holds(root / saved, tensors, lambda n, w: w if ".1." in n else as_trained(n, w, "fp8", ranks))
 
 
+def test_against_paddlenlps_own_classes(tmp_path):
+    command = [sys.executable, "-m", "tests.exporting.against_paddlenlp", tmp_path]
+    subprocess.run(command, env=rank_environment(), check=True)
+
+
 IN_MEMORY = """
 import sys
 from pathlib import Path

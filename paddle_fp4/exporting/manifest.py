@@ -1,0 +1,73 @@
+"""Which files in a folder an export wrote. No other file is ever replaced or removed."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from paddle_fp4.exporting import saves
+from paddle_fp4.exporting.tokenizer import TOKENIZER_FILES
+from paddle_fp4.nlp import files
+from paddle_fp4.nlp.errors import ConfigError
+
+NAME = "fp4_export.json"
+VERSION = 1
+# A weight file is listed with its SHA-256, since a later save may put master weights under the same name.
+# The other files are listed with none: people edit an export's configs, and it is an export still.
+Listing = dict[str, str | None]
+
+# Other writers of the format add keys of their own, such as their version.
+_OUR_QUANTIZATION_KEYS = {"quant_method", "quantization_status", "format", "config_groups", "ignore"}
+
+
+def listing(paths: Iterable[Path]) -> Listing:
+    return {path.name: _digest(path) if path.suffix == ".safetensors" else None for path in sorted(paths)}
+
+
+def _digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def text(*listings: Mapping[str, str | None]) -> str:
+    entries = [{"name": name, "sha256": digest} for each in listings for name, digest in each.items()]
+    return json.dumps({"version": VERSION, "files": entries}, indent=2) + "\n"
+
+
+def own_files(folder: Path, with_tokenizer: bool) -> Listing:
+    """The earlier export's files. `with_tokenizer` says that the new one brings a tokenizer."""
+    if not (folder / NAME).exists():
+        return listing(_unlisted_export(folder, with_tokenizer))
+    manifest = files.read_config(folder / NAME)
+    entries = manifest.get("files")
+    if manifest.get("version") != VERSION or not isinstance(entries, list):
+        raise ConfigError(
+            f"{folder / NAME} is not a list of an export's files in version {VERSION}. Choose another folder."
+        )
+    names = [entry.get("name") for entry in entries if isinstance(entry, dict)]
+    found = listing(path for path in folder.iterdir() if path.name in names and path.is_file())
+    return {name: digest for name, digest in found.items() if {"name": name, "sha256": digest} in entries}
+
+
+def _unlisted_export(folder: Path, with_tokenizer: bool) -> list[Path]:
+    """The files of an export from before they were listed. An unquantized one looks like any model."""
+    index = folder / saves.INDEX
+    try:
+        quantization = files.read_config(folder / "config.json").get("quantization_config")
+        weights = saves.listed_files(index) if index.is_file() else [folder / "model.safetensors"]
+        names = [name for path in weights for name in safe_open(path, framework="np").keys()]  # noqa: SIM118
+    except (ConfigError, OSError, SafetensorError):
+        return []
+    is_ours = isinstance(quantization, dict) and quantization.keys() == _OUR_QUANTIZATION_KEYS
+    if not (is_ours and any(name.endswith(".weight_scale") for name in names)):
+        return []
+    # A tokenizer may have been put in by hand, so it gives way only to another.
+    others = ["config.json", "generation_config.json", *(TOKENIZER_FILES.values() if with_tokenizer else ())]
+    return [path for path in (*weights, index, *(folder / name for name in others)) if path.is_file()]

@@ -1,0 +1,83 @@
+"""Reads what a run recorded of its recipes, and refuses a record that another save left behind."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from paddle_fp4.core.recipe import Recipe, parse
+from paddle_fp4.nlp import files
+from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.nlp.record import VERSION, Record
+
+# Files that are written or copied together can be this many seconds apart, in any order.
+_TOGETHER = 1.0
+
+
+def read(folder: Path, saved_at: float) -> tuple[Record | None, list[str]]:
+    """The record of the weights that were saved at that time, and warnings."""
+    paths = sorted(folder.glob("fp4_layers.stage*.json"))
+    if not paths:
+        return None, []
+    stages = [_read_stage(path) for path in paths]
+    notes = [note for path in paths if (note := _check_age(path, saved_at))]
+    whole = Record({}, set(), stages[0].degree)
+    for path, stage in zip(paths, stages, strict=True):
+        if stage.degree != whole.degree or stage.recipes.keys() & whole.recipes.keys():
+            raise ConfigError(
+                f"{path} does not fit the stages before it, so the records are from different saves. "
+                "Delete the earlier save's."
+            )
+        whole.recipes.update(stage.recipes)
+        whole.overridden.update(stage.overridden)
+    return whole, notes
+
+
+def _check_age(path: Path, saved_at: float) -> str | None:
+    """A record is written last. Only its age shows that a run without this package has saved over it."""
+    # A copy in alphabetical order makes the weights newer than the record, but not the config.
+    config = path.with_name("config.json")
+    age = min(saved_at, config.stat().st_mtime if config.is_file() else saved_at) - path.stat().st_mtime
+    doubt = f"{path} is older than the weights and the config beside it, so an earlier save may have left it."
+    if age > _TOGETHER:
+        raise ConfigError(f"{doubt} If so, delete it and give --recipe. If it is theirs, `touch` it.")
+    return f"{doubt} The export follows it." if age > 0 else None
+
+
+def _read_stage(path: Path) -> Record:
+    record = files.read_config(path)
+    if record.get("version") != VERSION:
+        raise ConfigError(
+            f"{path} has version {record.get('version')!r}, and this release reads version {VERSION}. "
+            "Upgrade paddle_fp4."
+        )
+    layers, overridden = record.get("layers"), record.get("overridden")
+    if not (isinstance(layers, dict) and isinstance(overridden, list)):
+        raise ConfigError(f'{path} is damaged: it needs a table of "layers" and a list of "overridden"')
+    recipes = {name: _recipe(path, text) for name, text in layers.items()}
+    return Record(recipes, set(map(str, overridden)), _degree(path, record.get("tensor_parallel_degree")))
+
+
+def read_summary(folder: Path) -> tuple[Recipe, int] | None:
+    """The recipe and the degree in `train`'s summary, which is all that the first release recorded."""
+    path = folder.parent / "summary.json"
+    if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
+        return None
+    summary = files.read_config(path)
+    if "recipe" not in summary or not isinstance(summary.get("degrees"), dict):
+        return None
+    degree = next((degree for kind, degree in summary["degrees"].items() if kind.startswith("tensor")), None)
+    return _recipe(path, str(summary["recipe"]).partition(":")[0]), _degree(path, degree)
+
+
+def _recipe(path: Path, text: Any) -> Recipe:
+    try:
+        return parse(str(text))
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _degree(path: Path, degree: Any) -> int:
+    if type(degree) is not int or degree < 1:
+        raise ConfigError(f"{path} has a tensor-parallel degree of {degree!r}. It must be a number of ranks.")
+    return degree

@@ -1,0 +1,122 @@
+"""An export replaces only an export's files, and clears up after one that was cut short."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from paddle_fp4.cli import main
+from paddle_fp4.exporting import export
+from paddle_fp4.exporting import folder as writing
+from tests.exporting.folders import edit_json, make_model, read_quantization
+
+
+@pytest.fixture(autouse=True)
+def model(source):
+    make_model(source)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_refused(source, out, name):
+    before = contents(out)
+    with pytest.raises(ValueError, match=f"{name} is not listed"):
+        export(source, out, "fp8", overwrite=True)
+    assert contents(out) == before
+
+
+def unlisted_export(source, out, recipe):
+    """As exports were before they listed their files."""
+    export(source, out, recipe)
+    (out / "fp4_export.json").unlink()
+
+
+def test_a_models_own_folder_is_refused(source, out):
+    make_model(out)
+    assert_refused(source, out, "config.json")
+
+
+@pytest.mark.parametrize("earlier", [export, unlisted_export])
+def test_master_weights_that_were_saved_over_an_export_are_refused(source, out, earlier):
+    earlier(source, out, "mxfp4")
+    (out / "model.safetensors").write_bytes((source / "model.safetensors").read_bytes())
+    assert_refused(source, out, "(model.safetensors|config.json)")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors.index.json"])
+def test_a_users_file_that_is_in_the_way_is_refused(source, out, name):
+    out.mkdir()
+    (out / name).write_text("mine")
+    assert_refused(source, out, name)
+
+
+@pytest.mark.parametrize("earlier", [export, unlisted_export])
+@pytest.mark.parametrize("shard_bytes", [20_000, 10**9])
+def test_an_export_goes_and_a_users_files_stay(source, out, tmp_path, monkeypatch, earlier, shard_bytes):
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "SHARD_BYTES", shard_bytes)
+        earlier(source, out, "mxfp4")
+    edit_json(out / "config.json", max_position_embeddings=32)
+    mine = dict.fromkeys(("model-backup.safetensors", "model_v2.safetensors", ".exporting.txt"), b"mine")
+    for name, data in mine.items():
+        (out / name).write_bytes(data)
+    export(source, out, "fp8", overwrite=True)
+    export(source, tmp_path / "fresh", "fp8")
+    assert contents(out) == contents(tmp_path / "fresh") | mine
+
+
+@pytest.mark.parametrize("earlier", [export, unlisted_export])
+def test_a_tokenizer_that_was_put_in_by_hand_stays(source, out, monkeypatch, earlier):
+    monkeypatch.setattr("paddle_fp4.exporting.tokenizer.write_byte_tokenizer", lambda target: None)
+    earlier(source, out, "mxfp4")
+    (out / "tokenizer.json").write_text("mine")
+    export(source, out, "fp8", overwrite=True)
+    assert (out / "tokenizer.json").read_text() == "mine"
+
+
+def test_unlisted_files_that_may_be_anothers_are_refused(source, out, tmp_path):
+    unlisted_export(source, out, "off")
+    assert_refused(source, out, "config.json")
+    unlisted_export(source, other := tmp_path / "other", "fp8")
+    edit_json(other / "config.json", quantization_config=read_quantization(other) | {"version": "0.9"})
+    assert_refused(source, other, "config.json")
+
+
+def test_what_a_killed_export_left_is_removed(source, out):
+    (out / ".exportingk3_x9a0q").mkdir(parents=True)
+    (out / ".exportingk3_x9a0q/0").write_text("half a file")
+    (out / ".exporting.lock").touch()
+    export(source, out, "fp8")
+    assert not list(out.glob(".*"))
+
+
+@pytest.mark.parametrize("moves", range(1, 6))
+def test_an_export_that_stopped_among_its_last_moves_can_be_repeated(
+    source, out, tmp_path, monkeypatch, moves
+):
+    export(source, out, "mxfp4")
+    replace, left = Path.replace, iter(range(moves))
+
+    def stopping_replace(path, target):
+        if target.parent == out and next(left, None) is None:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", stopping_replace)
+        export(source, out, "fp8", overwrite=True)
+    export(source, out, "nvfp4", overwrite=True)
+    export(source, tmp_path / "fresh", "nvfp4")
+    assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_the_command_clears_up_on_sigterm(source, out, monkeypatch):
+    export(source, out, "mxfp4")
+    before = contents(out)
+    monkeypatch.setattr(writing, "write_weights", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(SystemExit, match="143"):
+        main(["export", str(source), "--recipe", "fp8", "--output-dir", str(out), "--overwrite"])
+    assert contents(out) == before
