@@ -1,4 +1,4 @@
-"""Train `paddle-fp4 compare`'s small Llama under several recipes and seeds, and print what each costs in loss.
+"""Train `paddle-fp4 compare`'s small Llama under several recipes and seeds, and print their costs in loss.
 
 Usage: python -m scripts.bench_loss [--recipes off,fp8] [--seeds 0,1,2,3] [options of `compare`]
 The first recipe is the baseline. It exits with 1 if a recipe's mean over the seeds is beyond its limit.
@@ -24,7 +24,9 @@ def compare(recipes: str, seed: str, options: list[str]) -> dict[str, Any]:
         command = [sys.executable, "-m", "paddle_fp4", "compare", "--recipes", recipes, "--seed", seed]
         command += ["--json", "--output-dir", folder, *options]
         runs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["runs"]
-    print(f"seed {seed}:", {name: [run[key] for key in LOSSES] for name, run in runs.items()}, file=sys.stderr)
+    print(
+        f"seed {seed}:", {name: [run[key] for key in LOSSES] for name, run in runs.items()}, file=sys.stderr
+    )
     return runs
 
 

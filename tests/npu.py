@@ -29,7 +29,7 @@ NPU_KERNELS = {
         "arange divide floor_divide index_select maximum minimum subtract topk": WIDE - {"bfloat16"},
         "sum": {"bool", "float16", "float32", *INTEGERS},
         "bitwise_and bitwise_or bitwise_xor": {"bool", "uint8", "int16", *INTEGERS},
-        "matmul pow sigmoid": {"float32", *HALVES},
+        "matmul pow gelu gelu_grad swiglu swiglu_grad": {"float32", *HALVES},
         "abs floor": {"float32", "float16"},
         "scatter_nd_add": {"float32", "float16", "int32"},
     }.items()

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from paddle_fp4.core.tensor import BUFFERS
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.portable import PortableOps, join_records, reinterpret, split_records
+from paddle_fp4.ops.portable import PortableOps, join_records, pieces, reinterpret, split_records
 from tests.tensors import array, normal, stride_kernels, tensor
 
 NAN_ROW = 6
-SHAPES = [(37, 101), (32, 64), (1, 5), (0, 40), (3, 0)]
+SHAPES = [(37, 101), (100, 128), (32, 64), (1, 5), (0, 40), (3, 0)]
 KINDS = {
     "clamped": {"format": "e2m1", "granularity": "token", "below": 2, "above": 1, "compensate": True},
     "clamped_fp8": {"format": "e4m3", "granularity": "token", "below": 0, "above": 2, "compensate": True},
@@ -31,6 +31,12 @@ KINDS = {
 def strides(request):
     with stride_kernels(request.param):
         yield
+
+
+@pytest.fixture(autouse=True, params=[pieces.PIECE, 1], ids=["whole", "in_pieces"])
+def piece(request, monkeypatch):
+    """The smallest pieces have 32 rows or columns."""
+    monkeypatch.setattr(pieces, "PIECE", request.param)
 
 
 def awkward(rows, cols):
@@ -101,7 +107,7 @@ def test_quantize_and_expand(kind, shape):
             same("expand", form, **layout, **told, transpose=transpose, expansion="operand", values=values)
 
 
-@pytest.mark.parametrize("shape", [(70, 9), (33, 16), (0, 4), (4, 0)], ids=str)
+@pytest.mark.parametrize("shape", [(70, 9), (70, 75), (33, 16), (0, 4), (4, 0)], ids=str)
 @pytest.mark.parametrize("unsampled", [1, 50, 1e4, np.inf])
 @pytest.mark.parametrize("sampled", [1, 0, 1e37])
 def test_a_sampled_scale(shape, unsampled, sampled):
@@ -133,13 +139,55 @@ def test_a_history(corrects, values):
         same("cast_transpose", inputs, straight=True, transposed=True, pad=pad, **options)
 
 
+@pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize(
-    "transform, others", [("swiglu", ["up"]), ("gate_backward", ["saved", "up"]), ("up_backward", ["saved"])]
+    "transform, widths",
+    [
+        ("gelu", {"x": 75}),
+        ("gelu_backward", {"x": 75, "saved": 75}),
+        ("swiglu", {"x": 150}),
+        ("swiglu", {"x": 75, "up": 75}),
+        ("swiglu_backward", {"x": 75, "saved": 150}),
+        ("gate_backward", {"x": 75, "saved": 75, "up": 75}),
+        ("up_backward", {"x": 75, "saved": 75}),
+        ("hadamard", {"x": 75}),
+    ],
 )
-def test_swiglu_on_two_matrices(transform, others):
-    inputs = {name: tensor(normal(5, 19, seed=i)) for i, name in enumerate(["x", *others])}
-    portable, native = both("evaluate", inputs, transform=transform)
+def test_each_transform(transform, widths, transpose):
+    inputs = {name: tensor(normal(70, width, seed=i)) for i, (name, width) in enumerate(widths.items())}
+    portable, native = both("evaluate", inputs, transform=transform, transpose=transpose, sums=True)
     assert_allclose(array(portable["out"]), array(native["out"]), rtol=1e-5, atol=1e-6)
+    assert_allclose(array(portable["column_sums"]), array(native["column_sums"]), rtol=1e-5, atol=1e-5)
+
+
+def test_stochastic_rounding_and_a_tensors_amax():
+    x = {"x": tensor(awkward(70, 75))}
+    seed = {"seed": paddle.to_tensor([12345], "int64")}
+    same("quantize", x | seed, **KINDS["nvfp4"], rounding="stochastic", salt=3)
+    same("amax", x, finite_only=True)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_product_with_all_its_terms(by_row, in_place):
+    def fp8(*shape):
+        return paddle.to_tensor(normal(*shape).astype(ml_dtypes.float8_e4m3fn).view(np.uint8))
+
+    floats = {"a_scales": [70], "b_scales": [75], "dge_scales": [70 if by_row else 75], "bias": [75]}
+    inputs = {name: tensor(np.abs(normal(*shape)) + 0.1) for name, shape in floats.items()}
+    inputs |= {"a": fp8(70, 48), "b": fp8(75, 48), "dge_weight": tensor(normal(70, 75))}
+    options = {"depth": 48, "alpha": 2.0, "a_encoding": "e4m3", "b_encoding": "e4m3", "dtype": "float32"}
+    results = []
+    for ops in (PortableOps(), ops_for(inputs["a"])):
+        addend = tensor(normal(70, 75, seed=1))
+        out = ops.run("gemm", inputs | {"addend": addend}, dge_by_row=by_row, in_place=in_place, **options)
+        results.append(array(out.get("out", addend)))
+    assert_allclose(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_sum_of_parts():
+    shapes = {"parts": (3, 70, 9), "bias": (9,), "addend": (70, 9)}
+    same("sum", {name: tensor(normal(*shape)) for name, shape in shapes.items()}, dtype="bfloat16")
 
 
 def test_a_negative_zero_on_a_bound_keeps_its_sign():

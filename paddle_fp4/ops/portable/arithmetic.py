@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -12,23 +13,47 @@ from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import numbers
 from paddle_fp4.ops.portable.constants import real
+from paddle_fp4.ops.portable.pieces import Span, columns_of, joined, rows_of, spans
 
 
-def _unscaled(values: Tensor, encoding: str | None, transposed: bool, depth: int) -> Tensor:
-    values = (
-        numbers.decode(encoding, values) if encoding and values.dtype == paddle.uint8 else values.detach()
-    )
-    return values if transposed or values.shape[1] == depth else values[:, :depth]
+class _Side(NamedTuple):
+    """One operand of a product, without its scales."""
+
+    values: Tensor
+    encoding: str | None
+    transposed: bool
+    depth: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.values.shape[int(self.transposed)])
+
+    def piece(self, span: Span, dtype: str) -> Tensor:
+        """Return some of the operand's rows, which are columns if it is transposed."""
+        x = (columns_of if self.transposed else rows_of)(self.values.detach(), span)
+        x = numbers.decode(self.encoding, x) if self.encoding and x.dtype == paddle.uint8 else x
+        return (x if self.transposed or x.shape[1] == self.depth else x[:, : self.depth]).astype(dtype)
+
+
+def _by_row(factors: Tensor | None, span: Span) -> Tensor | None:
+    """Return a column of these rows' factors, or the one factor of all rows."""
+    return factors if factors is None or factors.shape[0] == 1 else rows_of(factors, span).unsqueeze(1)
 
 
 def decode_operand(operand: Operand, dtype: Any) -> Tensor:
     """Return the [rows, depth] matrix that an operand stands for, without its summed scales."""
-    with exact_ops():
-        values = _unscaled(operand.values, operand.encoding, operand.transposed, operand.depth)
-        values = values.T if operand.transposed else values
+    side = _Side(operand.values, operand.encoding, operand.transposed, operand.depth)
+    plain = operand.scales is None and operand.encoding is None
+
+    def piece(span: Span) -> Tensor:
+        values = side.piece(span, side.values.dtype if plain else "float32")
+        values = values.T if side.transposed else values
         if operand.scales is not None:
-            values = values.astype("float32") * real(operand.alpha) * operand.scales.unsqueeze(1)
+            values = values * real(operand.alpha) * _by_row(operand.scales, span)
         return numbers.narrow(values, dtype).contiguous()
+
+    with exact_ops():
+        return joined(piece, [None] if plain else spans(side.rows, side.depth))
 
 
 def gemm(
@@ -52,33 +77,70 @@ def gemm(
     in_place: bool = False,
     **dge_arguments: Any,
 ) -> dict[str, Tensor]:
-    # bf16 holds every FP8 value. Paddle's CPU multiplies only in float32.
-    dtypes = {
-        "bfloat16" if encoding else dtype_name(x.dtype) for x, encoding in ((a, a_encoding), (b, b_encoding))
-    }
-    working = dtypes.pop() if len(dtypes) == 1 and not a.place.is_cpu_place() else "float32"
-    left = _unscaled(a, a_encoding, a_transposed, depth).astype(working)
-    right = _unscaled(b, b_encoding, b_transposed, depth).astype(working)
-    out = paddle.matmul(left, right, a_transposed, not b_transposed)
-    if alpha != 1:
-        out = out.astype("float32") * real(alpha)
-    if (scales := _outer_product(a_scales, b_scales)) is not None:
-        out = out.astype("float32") * scales
-    if "dge_weight" in dge_arguments:
-        out = out.astype("float32") * _slope(**dge_arguments)
-    if addend is not None and addend.dtype == paddle.float32:
-        out = out.astype("float32")
-    if addend is None or not in_place:
-        return {"out": numbers.narrow(_add(out, bias, addend), dtype)}
-    paddle.assign(numbers.narrow(_add(out, bias, addend), addend.dtype), addend)
+    left, right = _Side(a, a_encoding, a_transposed, depth), _Side(b, b_encoding, b_transposed, depth)
+    target = addend if in_place else None
+    dtype = dtype if target is None else dtype_name(target.dtype)
+    quantized = a_encoding or b_encoding or a_scales is not None or b_scales is not None
+    working = _working_dtype(left, right, dtype, bool(quantized))
+    plain = not quantized and alpha == 1 and "dge_weight" not in dge_arguments
+    if plain and dtype_name(a.dtype) == dtype_name(b.dtype) == working:
+        return _stock_product(left, right, dtype, bias, addend, in_place)
+    converts = dtype_name(b.dtype) != working or not (b_transposed or b.shape[1] == depth)
+    columns = spans(right.rows, depth, 2) if converts else [None]
+    whole_right = right.piece(None, working) if len(columns) == 1 else None
+
+    def product(span: Span) -> Tensor:
+        own = left.piece(span, working)
+        others = (right.piece(part, working) if whole_right is None else whole_right for part in columns)
+        parts = [paddle.matmul(own, other, a_transposed, not b_transposed) for other in others]
+        return (parts[0] if len(parts) == 1 else paddle.concat(parts, 1)).astype("float32")
+
+    def piece(span: Span) -> Tensor:
+        out = product(span) if alpha == 1 else product(span) * real(alpha)
+        if (scales := _outer_product(_by_row(a_scales, span), b_scales)) is not None:
+            out = out * scales
+        if "dge_weight" in dge_arguments:
+            out = out * _slope(span, **dge_arguments)
+        return numbers.narrow(_add(out, bias, None if addend is None else rows_of(addend, span)), dtype)
+
+    # DGE has several temporaries. Without it the pieces may be larger, which a matmul likes.
+    parts = spans(left.rows, max(right.rows, depth), 1 if "dge_weight" in dge_arguments else 2)
+    if target is None:
+        return {"out": joined(piece, parts)}
+    for span in parts:
+        rows_of(target, span).copy_(piece(span), False)
     return {}
 
 
+def _working_dtype(left: _Side, right: _Side, result: str, quantized: bool) -> str:
+    """Paddle's matmul rounds to the dtype of its inputs, so a result with more bits needs float32.
+
+    bf16 holds every FP8 value. Paddle's CPU multiplies only in float32.
+    """
+    dtypes = {"bfloat16" if side.encoding else dtype_name(side.values.dtype) for side in (left, right)}
+    if len(dtypes) > 1 or left.values.place.is_cpu_place() or (quantized and result != "bfloat16"):
+        return "float32"
+    return dtypes.pop()
+
+
+def _stock_product(
+    left: _Side, right: _Side, dtype: str, bias: Tensor | None, addend: Tensor | None, in_place: bool
+) -> dict[str, Tensor]:
+    """Unquantized operands take the ops that Paddle's own linear, and fleet's `main_grad`, would run."""
+    a, b = (side.piece(None, side.values.dtype) for side in (left, right))
+    out = paddle.matmul(a, b, left.transposed, not right.transposed)
+    if addend is not None and in_place:
+        addend.add_(
+            _add(out, bias) if addend.dtype == paddle.float32 else _add(out, bias).astype(addend.dtype)
+        )
+        return {}
+    if addend is not None and addend.dtype == paddle.float32:
+        out = out.astype("float32")
+    return {"out": numbers.narrow(_add(out, bias, addend), dtype)}
+
+
 def _outer_product(rows: Tensor | None, cols: Tensor | None) -> Tensor | None:
-    if rows is None:
-        return cols
-    rows = rows if rows.shape[0] == 1 else rows.unsqueeze(1)
-    return rows if cols is None else rows * cols
+    return cols if rows is None else rows if cols is None else rows * cols
 
 
 def _add(total: Tensor, *terms: Tensor | None) -> Tensor:
@@ -89,16 +151,17 @@ def _add(total: Tensor, *terms: Tensor | None) -> Tensor:
 
 
 def _slope(
+    span: Span,
     dge_weight: Tensor,
     dge_scales: Tensor | None = None,
     dge_by_row: bool = False,
     dge_k: float = DGE_K,
     dge_limit: float = DGE_LIMIT,
 ) -> Tensor:
-    scaled = dge_weight.astype("float32")
+    scaled = rows_of(dge_weight, span).astype("float32")
     if dge_scales is not None:
         scales = dge_scales + (dge_scales <= real(0)).astype("float32")
-        scaled = scaled / (scales.unsqueeze(1) if dge_by_row else scales)
+        scaled = scaled / (_by_row(scales, span) if dge_by_row else scales)
     size = scaled.abs()
     inside = paddle.minimum(real(6), size)
     steps = inside / numbers.binade(inside, 1) * real(2)
@@ -109,14 +172,21 @@ def _slope(
 
 
 def dge(dge_weight: Tensor, values: Tensor | None = None, **dge_arguments: Any) -> dict[str, Tensor]:
-    slope = _slope(dge_weight, **dge_arguments)
-    return {
-        "out": numbers.narrow(slope if values is None else values.astype("float32") * slope, dge_weight.dtype)
-    }
+    def piece(span: Span) -> Tensor:
+        slope = _slope(span, dge_weight, **dge_arguments)
+        slope = slope if values is None else rows_of(values, span).astype("float32") * slope
+        return numbers.narrow(slope, dge_weight.dtype)
+
+    return {"out": joined(piece, spans(*dge_weight.shape))}
 
 
 def ordered_sum(
     parts: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, dtype: str | None = None
 ) -> dict[str, Tensor]:
-    first, *rest = (parts[i] for i in range(parts.shape[0]))
-    return {"out": numbers.narrow(_add(first.astype("float32"), *rest, bias, addend), dtype or parts.dtype)}
+    def piece(span: Span) -> Tensor:
+        terms = (parts[i] if span is None else parts[i, span[0] : span[1]] for i in range(parts.shape[0]))
+        total = reduce(_add, terms, next(terms).astype("float32"))
+        total = _add(total, bias, None if addend is None else rows_of(addend, span))
+        return numbers.narrow(total, dtype or parts.dtype)
+
+    return {"out": joined(piece, spans(*parts.shape[1:]))}

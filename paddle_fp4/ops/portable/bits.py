@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
+from paddle_fp4.paddle_api.tensors import view_as
 
-_STRIDES = "FLAGS_use_stride_kernel"
-_flag_lock = threading.Lock()
 _ITEM_BYTES = {"uint8": 1, "int16": 2, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "int64": 8}
 
 
@@ -34,16 +32,5 @@ def reinterpret(x: Tensor, dtype: Any) -> Tensor:
     x = x.contiguous()
     x = x.clone() if x.offset else x
     if old == new:
-        return _view(x, dtype)
-    return _view(x.reshape([-1]), dtype).reshape(shape)
-
-
-def _view(x: Tensor, dtype: Any) -> Tensor:
-    """The view is a stride kernel, and Ascend's standard setting turns those off."""
-    flags = paddle.base.core.globals()
-    with _flag_lock:
-        before, flags[_STRIDES] = flags[_STRIDES], True
-        try:
-            return x.view(dtype)
-        finally:
-            flags[_STRIDES] = before
+        return view_as(x, dtype)
+    return view_as(x.reshape([-1]), dtype).reshape(shape)

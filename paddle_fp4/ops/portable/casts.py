@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import paddle
 from paddle import Tensor
 
 from paddle_fp4.ops.portable import numbers, operands, scales
 from paddle_fp4.ops.portable.constants import real
+from paddle_fp4.ops.portable.pieces import Span, joined, rows_of
 from paddle_fp4.ops.portable.source import Values
 
 
 def amax(source: Values, finite_only: bool = False) -> dict[str, Tensor]:
-    sizes = source.values.abs()
     if finite_only:
-        sizes = paddle.where(numbers.is_finite(sizes), sizes, real(0))
+        source = source.mapped(lambda x, *_: paddle.where(numbers.is_finite(x.abs()), x, real(0)))
     # A NaN loses its sign here, so that it wins an integer maximum.
-    return {"amax": numbers.to_bits(numbers.largest_magnitude(sizes, None).abs().reshape([1]))}
+    return {"amax": numbers.to_bits(source.largest(None).abs().reshape([1]))}
 
 
 def evaluate(
     source: Values, values: bool = True, transpose: bool = False, dtype: str | None = None, sums: bool = False
 ) -> dict[str, Tensor]:
-    out = {"column_sums": source.values.sum(0)} if sums else {}
-    if values:
-        out["out"] = numbers.narrow(source.values.T if transpose else source.values, dtype or source.dtype)
+    out, dtype = {}, dtype or source.dtype
+    if sums:
+        out["column_sums"] = reduce(
+            paddle.add, (source.read(rows, None).sum(0) for rows in source.row_spans())
+        )
+    if values and transpose:
+        out["out"] = joined(
+            lambda cols: numbers.narrow(source.stored(None, cols).T, dtype), source.column_spans()
+        )
+    elif values:
+        # On a device this is one of Paddle's ops, in the tensor's own dtype.
+        parts = source.row_spans() if source.on_cpu else [None]
+        out["out"] = joined(lambda rows: numbers.narrow(source.stored(rows, None), dtype), parts)
     return out
 
 
@@ -45,8 +57,7 @@ def cast_transpose(
     """Padded copies are operands. With `pad=False` they are codes."""
     out = evaluate(source, values=False, sums=sums)
 
-    def cast(factors: Tensor | None) -> tuple[Tensor, Tensor]:
-        values = source.values if factors is None else source.values * factors
+    def cast(values: Values) -> tuple[Values, Tensor]:
         if scaling == "sampled":
             largest = scales.sampled_amax(values)
         else:
@@ -54,19 +65,38 @@ def cast_transpose(
             largest = largest.flatten()
             out.update(advanced)
         multiplier, scale = scales.group_scale(largest, format, scaling)
-        if not pad:
-            return numbers.encode(format, scales.scaled(values, multiplier, largest)), scale
-        values = values * multiplier
-        own_range = amax is None and history is None
-        return numbers.round_to(format, values if own_range else numbers.saturate(format, values)), scale
 
-    copies = {"straight": cast(column_factors)} if straight else {}
+        def rounded(x: Tensor, *_: Span) -> Tensor:
+            if not pad:
+                return numbers.encode(format, scales.scaled(x, multiplier, largest))
+            x, own_range = x * multiplier, amax is None and history is None
+            return numbers.round_to(format, x if own_range else numbers.saturate(format, x))
+
+        return values.mapped(rounded), scale
+
+    def lay_out(x: Tensor) -> Tensor:
+        return operands.lay_out(x) if pad else x.astype("uint8")
+
+    if straight:
+        copy, out["straight_scale"] = made = cast(_times(source, column_factors, axis=1))
+        out["straight"] = joined(lambda rows: lay_out(copy.read(rows, None)), source.row_spans())
     if transposed:
-        alike = straight and column_factors is None and row_factors is None
-        copies["transposed"] = (
-            copies["straight"] if alike else cast(None if row_factors is None else row_factors.unsqueeze(1))
+        if not (straight and column_factors is None and row_factors is None):
+            made = cast(_times(source, row_factors, axis=0))
+        copy, out["transposed_scale"] = made
+        out["transposed"] = joined(
+            lambda cols: lay_out(copy.read(None, cols).T.contiguous()), source.column_spans()
         )
-    for name, (values, scale) in copies.items():
-        values = values.T.contiguous() if name == "transposed" else values
-        out |= {name: operands.lay_out(values) if pad else values.astype("uint8"), f"{name}_scale": scale}
     return out
+
+
+def _times(source: Values, factors: Tensor | None, axis: int) -> Values:
+    """There is a factor for each index of the axis, or one for all."""
+    if factors is None:
+        return source
+
+    def multiply(x: Tensor, *piece: Span) -> Tensor:
+        own = factors if factors.shape[0] == 1 else rows_of(factors, piece[axis])
+        return x * (own if axis else own.unsqueeze(1))
+
+    return source.mapped(multiply)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
 from paddle_fp4.ops.portable import groups, numbers, operands
-from paddle_fp4.ops.portable.constants import real
+from paddle_fp4.ops.portable.constants import real, whole
 from paddle_fp4.ops.portable.outliers import restore_cut
-from paddle_fp4.ops.portable.records import split_records
+from paddle_fp4.ops.portable.pieces import Span, columns_of, joined, rows_of, spans
+from paddle_fp4.ops.portable.records import as_words, read_codes, split_records
 from paddle_fp4.ops.portable.scales import block_scale_values
 
 
@@ -25,18 +27,72 @@ def expand(
     values: bool = True,
     transpose: bool = False,
     dtype: str = "float32",
+    as_bytes: bool = False,
     **buffers: Tensor,
 ) -> dict[str, Tensor]:
+    """With `as_bytes`, an FP8 operand is held as a native one is."""
     if records is not None:
         own_scales = format == "nvfp4" and "tensor_scale" not in buffers
-        buffers |= split_records(format, granularity, cols, records, capacity, outlier_dtype, own_scales)
-    if expansion == "values":
-        found, largest = _values(format, granularity, cols, buffers), numbers.LARGEST[dtype]
+        buffers |= split_records(
+            format, granularity, cols, records, capacity, outlier_dtype, own_scales, with_codes=False
+        )
+    packed = buffers["codes"] if records is None else records
+    parts = spans(cols, packed.shape[0]) if transpose else spans(packed.shape[0], cols)
+    if "bounds" in buffers and granularity != "token":
+        parts = [None]  # as they were quantized
+    words = as_words(packed) if records is None and transpose and len(parts) > 1 else records
+
+    def piece(span: Span) -> Tensor:
+        start, stop = span if span and transpose else (0, cols)
+        own = dict(buffers)
+        if span:
+            own = (
+                _columns(buffers, span, format, granularity)
+                if transpose
+                else _rows(buffers, span, granularity)
+            )
+        if words is not None:
+            own["codes"] = read_codes(words if transpose else rows_of(words, span), format, start, stop)
+        if expansion == "operand":
+            return _operand(format, granularity, stop - start, own, transpose, as_bytes)
+        found, largest = _values(format, granularity, stop - start, own), numbers.LARGEST[dtype]
         found = numbers.clamp(found.T.contiguous() if transpose else found, real(-largest), real(largest))
-        return {"out": numbers.narrow(found, dtype)}
-    out = {"out": _operand(format, granularity, cols, buffers, transpose)} if values else {}
+        return numbers.narrow(found, dtype)
+
+    if expansion == "values":
+        return {"out": joined(piece, parts)}
+    out = {"out": joined(piece, parts)} if values else {}
     scales = operands.operand_scales(format, cols, buffers, transpose, joined=records is not None)
     return out if scales is None else out | {"out_scales": scales}
+
+
+def _rows(buffers: Mapping[str, Tensor], span: tuple[int, int], granularity: str) -> dict[str, Tensor]:
+    """Return the buffers of some rows."""
+    by_row = {name for name, x in buffers.items() if x.ndim == 2 or granularity == "token"}
+    own = {
+        name: rows_of(x, span) if name in by_row and name != "scales" else x for name, x in buffers.items()
+    }
+    if "scales" in by_row:
+        height = 16 if granularity == "tile" else 1
+        own["scales"] = rows_of(buffers["scales"], (span[0] // height, -(-span[1] // height)))
+    return own
+
+
+def _columns(
+    buffers: Mapping[str, Tensor], span: tuple[int, int], format: str, granularity: str
+) -> dict[str, Tensor]:
+    """Return the buffers of some columns, but for the codes."""
+    own, (start, stop) = dict(buffers), span
+    if width := BLOCK_WIDTHS.get(format):
+        # An NPU can't slice uint8.
+        own["scales"] = columns_of(own["scales"].astype("int32"), (start // width, -(-stop // width)))
+    elif granularity == "channel":
+        own["scales"] = rows_of(own["scales"], span)
+    if "outlier_index" in own:
+        index = own["outlier_index"].astype("int32") - whole(start)
+        inside = (index >= whole(0)) & (index < whole(stop - start))
+        own["outlier_index"] = paddle.where(inside, index, whole(-1))
+    return own
 
 
 def _decode(format: str, codes: Tensor, cols: int) -> Tensor:
@@ -60,12 +116,16 @@ def _values(format: str, granularity: str, cols: int, buffers: Mapping[str, Tens
 
 
 def _operand(
-    format: str, granularity: str, cols: int, buffers: Mapping[str, Tensor], transpose: bool
+    format: str, granularity: str, cols: int, buffers: Mapping[str, Tensor], transpose: bool, as_bytes: bool
 ) -> Tensor:
     values, scales = _decode(format, buffers["codes"], cols), buffers["scales"]
     if format in BLOCK_WIDTHS:
-        return operands.block_operand(format, granularity, values, scales, transpose)
+        return operands.block_operand(format, granularity, values, scales, transpose, as_bytes)
     if "folded_scales" in buffers and 0 not in values.shape:
         cut = restore_cut(buffers, cols)
         values = operands.fold(values, cut, scales.unsqueeze(1), buffers["folded_scales"].unsqueeze(1))
+    if as_bytes:
+        return operands.lay_out(
+            numbers.encode("e5m2" if format == "e5m2" else "e4m3", values), transpose, "uint8"
+        )
     return operands.lay_out(values, transpose)

@@ -20,12 +20,12 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x // _long(1 << 15))
 
 
-def rounding_noise(seed: Tensor, salt: int, rows: int, cols: int) -> Tensor:
+def rounding_noise(seed: Tensor, salt: int, rows: int, cols: int, first_row: int = 0) -> Tensor:
     """Return 16 random bits for each element."""
     low = seed & _long(_WORD)
     high = (seed - low) // _long(1 << 32) & _long(_WORD)
     key = _scramble(_scramble(_scramble(_long((salt + 1) & _WORD)) ^ low) ^ high)
-    row = progression(rows)
+    row = progression(rows, 1, first_row)
     key = _scramble((_scramble(key ^ (row & _long(_WORD))) + row // _long(1 << 32)) & _long(_WORD))
     pairs = progression((cols + 1) // 2) * _long(0x61C88647) & _long(_WORD)
     bits = _scramble(key.unsqueeze(2) ^ pairs)

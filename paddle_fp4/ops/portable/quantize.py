@@ -8,8 +8,11 @@ from typing import NamedTuple
 from paddle import Tensor
 
 from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
+from paddle_fp4.core.tensor import BUFFERS
 from paddle_fp4.ops.portable import casts, groups, numbers, operands, outliers, scales
+from paddle_fp4.ops.portable.expand import expand
 from paddle_fp4.ops.portable.noise import rounding_noise
+from paddle_fp4.ops.portable.pieces import Span, stacked
 from paddle_fp4.ops.portable.records import join_records
 from paddle_fp4.ops.portable.source import Values
 
@@ -42,37 +45,60 @@ def quantize(
     operand: bool = False,
     transposed_operand: bool = False,
 ) -> dict[str, Tensor]:
-    rows, cols = source.values.shape
-    out: dict[str, Tensor] = {}
-    if format in BLOCK_WIDTHS:
-        scaled = _scale_blocks(source, format, granularity, scaling, amax)
-    elif below + above:
-        scaled = _scale_clamped(source, format, granularity, scaling, below, above, compensate)
-    else:
-        largest, out = scales.ranged_amax(
-            source.values, groups.AXES[granularity], amax, history, margin, corrects
-        )
-        multiplier, scale = scales.group_scale(largest, format, scaling)
-        scaled = _Scaled(scales.scaled(source.values, multiplier, largest), {"scales": scale.flatten()})
+    cols, clamps, out = source.shape[1], below + above > 0, {}
+    # A quantile of a column or of the tensor needs all of its values at once.
+    parts = [None] if clamps and granularity != "token" else source.row_spans()
+    # The transposed operand's rows span all pieces, so it is then made from the codes.
+    from_codes = transposed_operand and len(parts) > 1
+    keeps_codes, largest = with_codes or joined, None
+    if format == "nvfp4" and amax is None:
+        amax = casts.amax(source, finite_only=True)["amax"]
+    elif granularity in ("tensor", "channel") and not clamps:
+        largest, out = scales.ranged_amax(source, groups.AXES[granularity], amax, history, margin, corrects)
 
-    noise = rounding_noise(seed, salt, rows, cols) if rounding == "stochastic" and rows * cols else None
-    codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled.values, rounding, noise)
-    buffers = scaled.buffers
-    if with_codes or joined:
-        buffers["codes"] = codes.astype("uint8") if format in FP8_FORMATS else numbers.pack_pairs(codes)
-    if operand or transposed_operand:
-        # Operands that stand in for the codes are kept until backward, so they stay as small as native ones.
-        make = _operand_maker(format, granularity, codes, scaled, as_bytes="codes" not in buffers)
-        for name, transpose in [("operand", False)] * operand + [
-            ("transposed_operand", True)
-        ] * transposed_operand:
-            out[name] = make(transpose)
-            if (own_scales := operands.operand_scales(format, cols, buffers, transpose, joined)) is not None:
-                out[f"{name}_scales"] = own_scales
-    if not joined:
-        return out | buffers
-    out["records"] = join_records(format, granularity, cols, buffers)
-    return out | {"tensor_scale": buffers["tensor_scale"]} if format == "nvfp4" else out
+    def scale(values: Tensor) -> _Scaled:
+        if format in BLOCK_WIDTHS:
+            return _scale_blocks(values, format, granularity, scaling, amax)
+        if clamps:
+            outlier_dtype = source.dtype if compensate else None
+            return _scale_clamped(values, format, granularity, scaling, below, above, outlier_dtype)
+        own = numbers.largest_magnitude(values, 1, keepdim=True) if largest is None else largest
+        multiplier, stored = scales.group_scale(own, format, scaling)
+        return _Scaled(scales.scaled(values, multiplier, own), {"scales": stored.flatten()})
+
+    def piece(span: Span) -> dict[str, Tensor]:
+        scaled, noise = scale(source.read(span, None)), None
+        if rounding == "stochastic" and 0 not in source.shape:
+            noise = rounding_noise(seed, salt, *scaled.values.shape, first_row=span[0] if span else 0)
+        codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled.values, rounding, noise)
+        buffers, made = scaled.buffers, {}
+        if keeps_codes or from_codes:
+            buffers["codes"] = codes.astype("uint8") if format in FP8_FORMATS else numbers.pack_pairs(codes)
+        if transposes := [False] * operand + [True] * (transposed_operand and not from_codes):
+            # Operands that stand in for the codes may be kept for a step, so they stay in bytes.
+            make = _operand_maker(format, granularity, codes, scaled, as_bytes=not keeps_codes)
+            for transpose in transposes:
+                own_scales = operands.operand_scales(format, cols, buffers, transpose, joined)
+                made |= _named(transpose, make(transpose), own_scales)
+        if not joined:
+            return made | buffers
+        made["records"] = join_records(format, granularity, cols, buffers)
+        return made | {"tensor_scale": buffers["tensor_scale"]} if format == "nvfp4" else made
+
+    out |= stacked(piece, parts, ["tensor_scale"] + ["scales"] * (largest is not None))
+    if from_codes:
+        packed = {name: out[name] for name in BUFFERS if name in out}
+        told = {"capacity": (below + above) * compensate, "outlier_dtype": source.dtype}
+        expanded = expand(
+            format, granularity, cols, "operand", transpose=True, as_bytes=not keeps_codes, **told, **packed
+        )
+        out |= _named(True, expanded["out"], expanded.get("out_scales"))
+    return {name: tensor for name, tensor in out.items() if keeps_codes or name != "codes"}
+
+
+def _named(transpose: bool, values: Tensor, own_scales: Tensor | None) -> dict[str, Tensor]:
+    name = "transposed_operand" if transpose else "operand"
+    return {name: values} if own_scales is None else {name: values, f"{name}_scales": own_scales}
 
 
 def _operand_maker(
@@ -91,26 +117,22 @@ def _operand_maker(
 
 
 def _scale_clamped(
-    source: Values, format: str, granularity: str, scaling: str, below: int, above: int, compensate: bool
+    x: Tensor, format: str, granularity: str, scaling: str, below: int, above: int, outlier_dtype: str | None
 ) -> _Scaled:
-    shape = source.values.shape
-    grouped = groups.to_groups(source.values, granularity)
-    clamped = outliers.clamp_groups(grouped, below, above, source.dtype if compensate else None)
+    clamped = outliers.clamp_groups(groups.to_groups(x, granularity), below, above, outlier_dtype)
     multiplier, scale = scales.group_scale(clamped.largest, format, scaling)
-    values = groups.from_groups(clamped.values * multiplier, granularity, shape)
+    values = groups.from_groups(clamped.values * multiplier, granularity, x.shape)
     scale += clamped.poison
     buffers = {"scales": scale.flatten(), **clamped.buffers}
-    if not compensate or granularity != "token" or format in FP8_FORMATS:
+    if not outlier_dtype or granularity != "token" or format in FP8_FORMATS:
         return _Scaled(values, buffers)
     folded = scales.folded_scale(scale, clamped.peak)
     return _Scaled(values, buffers | {"folded_scales": folded.flatten()}, (clamped.cut, scale, folded))
 
 
-def _scale_blocks(
-    source: Values, format: str, granularity: str, scaling: str, amax: Tensor | None
-) -> _Scaled:
+def _scale_blocks(x: Tensor, format: str, granularity: str, scaling: str, amax: Tensor | None) -> _Scaled:
     width, height = BLOCK_WIDTHS[format], 16 if granularity == "tile" else 1
-    padded = numbers.pad(numbers.pad(source.values, width), height, axis=0)
+    padded = numbers.pad(numbers.pad(x, width), height, axis=0)
     rows, cols = padded.shape[0] // height, padded.shape[1] // width
     blocks = padded.reshape([rows, height, cols, width])
     largest = numbers.largest_magnitude(blocks, (1, 3), keepdim=True)
@@ -118,9 +140,8 @@ def _scale_blocks(
     if format == "mxfp4":
         multiplier, byte = scales.mxfp4_scale(largest, scaling)
     else:
-        amax = casts.amax(source, finite_only=True)["amax"] if amax is None else amax
         buffers["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax))
         multiplier, byte = scales.nvfp4_scale(largest, buffers["tensor_scale"])
     buffers["scales"] = byte.reshape([rows, cols]).astype("uint8")
     values = scales.scaled(blocks, multiplier, largest).reshape(padded.shape)
-    return _Scaled(values[: source.values.shape[0], : source.values.shape[1]], buffers)
+    return _Scaled(values[: x.shape[0], : x.shape[1]], buffers)

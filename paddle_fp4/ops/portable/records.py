@@ -12,6 +12,7 @@ from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable.bits import item_bytes, reinterpret
 from paddle_fp4.ops.portable.numbers import pad
+from paddle_fp4.ops.portable.pieces import joined, rows_of, spans
 
 _RECORD_WORDS = 4  # a record's length is a multiple of this
 
@@ -50,6 +51,19 @@ def _resized(x: Tensor, length: int) -> Tensor:
     return (wide[:, :length] if length < x.shape[1] else pad(wide, length)).astype(x.dtype)
 
 
+def as_words(x: Tensor) -> Tensor:
+    """Return a matrix's rows as int32, padded with zeros."""
+    length = x.shape[1] + -x.shape[1] % max(4 // item_bytes(x.dtype), 1)
+    parts = [None] if length == x.shape[1] else spans(*x.shape)
+    return reinterpret(joined(lambda rows: _resized(rows_of(x, rows), length), parts), "int32")
+
+
+def read_codes(words: Tensor, format: str, start: int, stop: int) -> Tensor:
+    """Return the codes of these columns, from rows that begin with the codes. `start` is a multiple of 8."""
+    first, last = (start, stop) if format in FP8_FORMATS else (start // 2, (stop + 1) // 2)
+    return _resized(reinterpret(words[:, first // 4 : -(-last // 4)], "uint8"), last - first).contiguous()
+
+
 def join_records(format: str, granularity: str, cols: int, buffers: Mapping[str, Tensor]) -> Tensor:
     """Return int32 [rows, words]. nvfp4's tensor scale goes in if it is [rows, 1]."""
     rows, value = buffers["codes"].shape[0], buffers.get("outlier_value")
@@ -57,12 +71,10 @@ def join_records(format: str, granularity: str, cols: int, buffers: Mapping[str,
     own_scales = "tensor_scale" in buffers and buffers["tensor_scale"].ndim == 2
     parts = []
     with exact_ops():
-        for name, (dtype, length) in _fields(
+        for name, (_, length) in _fields(
             format, granularity, cols, capacity, outlier_dtype, own_scales
         ).items():
-            field = buffers[name].unsqueeze(1) if length is None else buffers[name]
-            whole_words = field.shape[1] + -field.shape[1] % max(4 // item_bytes(dtype), 1)
-            parts.append(reinterpret(_resized(field, whole_words), "int32"))
+            parts.append(as_words(buffers[name].unsqueeze(1) if length is None else buffers[name]))
         words = sum(part.shape[1] for part in parts)
         if padding := -words % _RECORD_WORDS if words else _RECORD_WORDS:
             parts.append(paddle.zeros([rows, padding], "int32"))
@@ -77,6 +89,7 @@ def split_records(
     capacity: int = 0,
     outlier_dtype: Any = "float32",
     own_tensor_scales: bool = False,
+    with_codes: bool = True,
 ) -> dict[str, Tensor]:
     """Return the separate buffers."""
     buffers, start = {}, 0
@@ -86,6 +99,8 @@ def split_records(
         ).items():
             count = 1 if length is None else length
             stop = start + -(-count * item_bytes(dtype) // 4)
-            field = _resized(reinterpret(records[:, start:stop], dtype), count).contiguous()
-            buffers[name], start = field.squeeze(1) if length is None else field, stop
+            if with_codes or name != "codes":
+                field = _resized(reinterpret(records[:, start:stop], dtype), count).contiguous()
+                buffers[name] = field.squeeze(1) if length is None else field
+            start = stop
     return buffers

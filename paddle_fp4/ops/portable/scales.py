@@ -11,6 +11,8 @@ from paddle_fp4.core.operand import FOLD_FACTOR
 from paddle_fp4.ops.portable import numbers
 from paddle_fp4.ops.portable.constants import kept_on_device, progression, real, whole
 from paddle_fp4.ops.portable.numbers import clamp, from_bits, is_finite, power_of_two, to_bits
+from paddle_fp4.ops.portable.pieces import joined
+from paddle_fp4.ops.portable.source import Values
 
 SMALLEST_NORMAL = 2.0**-126
 _STALE_RATIO = 16.0
@@ -50,24 +52,25 @@ def _sample_weights(rows: int) -> Tensor:
     return sampled.astype("float32") * real(_SAMPLE_ROOM)
 
 
-def sampled_amax(values: Tensor) -> Tensor:
+def sampled_amax(values: Values) -> Tensor:
     """Return the [1] amax whose pow2 scale is `sampled_scale`: the guess fits unless it is the smaller."""
     if 0 in values.shape:
         return paddle.zeros([1], "float32")
-    by_row = values.abs().max(1)
-    amax = by_row.max(keepdim=True) + numbers.poison(values, None)
-    guess = (by_row * _sample_weights(values.shape[0])).max(keepdim=True)
+    # As integers, the bits of a NaN win a maximum.
+    by_row = joined(lambda rows: to_bits(values.read(rows, None).abs()).max(1), values.row_spans())
+    amax = from_bits(by_row.max(keepdim=True))
+    amax += amax * real(0)  # an infinity becomes NaN
+    guess = (from_bits(by_row) * _sample_weights(values.shape[0])).max(keepdim=True)
     return paddle.where(is_finite(guess), paddle.maximum(guess, amax), amax)
 
 
 def ranged_amax(
-    values: Tensor, axis: int | None, amax: Tensor | None, history: Tensor | None, margin: int, corrects: bool
+    values: Values, axis: int | None, amax: Tensor | None, history: Tensor | None, margin: int, corrects: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Return the amaxes that the scales come from, and the output `next_history` if there is one."""
-    if amax is None:
-        current = numbers.largest_magnitude(values, axis, keepdim=True)
-    else:
-        current = from_bits(amax) + numbers.poison(from_bits(amax), None)
+    """Return the tensor's or the columns' amaxes, and the output `next_history` if there is one."""
+    current = (
+        values.largest(axis) if amax is None else from_bits(amax) + numbers.poison(from_bits(amax), None)
+    )
     if history is None:
         return current, {}
     current, room = current.flatten(), real(2.0**margin)

@@ -1,0 +1,49 @@
+"""A tensor's storage: views of it that need no kernel, its size, and its version."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base.framework import EagerParamBase
+
+from paddle_fp4.paddle_api import expect_attributes
+
+expect_attributes(
+    Tensor, "_slice", "_inplace_version", "_is_initialized", "_offset", "_holder_size", "_copy_to"
+)
+
+_STRIDES = "FLAGS_use_stride_kernel"
+_flag_lock = threading.Lock()
+
+Parameter = EagerParamBase
+inplace_version = Tensor._inplace_version
+has_data = Tensor._is_initialized
+
+
+def row_view(x: Tensor, start: int, stop: int) -> Tensor:
+    """Return rows of a dense tensor, in its own memory. It works for any dtype, on any device."""
+    return x._slice(start, stop)
+
+
+def view_as(x: Tensor, dtype: Any) -> Tensor:
+    """`x.view(dtype)`, which is a stride kernel. Ascend's standard setting turns those off."""
+    flags = paddle.base.core.globals()
+    with _flag_lock:
+        before, flags[_STRIDES] = flags[_STRIDES], True
+        try:
+            return x.view(dtype)
+        finally:
+            flags[_STRIDES] = before
+
+
+def moved(x: Tensor, place: Any) -> Tensor:
+    """Return a copy on that device, outside the graph."""
+    return x._copy_to(place, True)
+
+
+def storage(x: Tensor) -> tuple[int, int]:
+    """Return the address and the bytes of all the memory that `x` is a view of."""
+    return x.data_ptr() - x._offset(), x._holder_size()
