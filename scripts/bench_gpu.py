@@ -36,6 +36,13 @@ SHAPES = [
     (8192, 14336, 4096),
     (16384, 8192, 7168),
 ]
+# Of each product under fp4: both operands' encodings, and whether its sums must be promoted.
+USES = {
+    "output": ("e4m3", "e4m3", False),
+    "input gradient": ("e5m2", "e4m3", False),
+    "weight gradient": ("e4m3", "e5m2", True),
+}
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 MICRO_BATCHES = 8
 REUSED = f"fp4, weight reused {MICRO_BATCHES} times"
 TORCHAO_RECIPES = ("tensorwise", "rowwise") if importlib.util.find_spec("torchao") else ()
@@ -249,32 +256,52 @@ def block(bench: Bench) -> None:
     print_table("A Llama-3-8B block's forward and backward at 8192 tokens", header, map(row, contenders))
 
 
-def accumulation(bench: Bench) -> None:
-    # Both operands' encodings, and whether the sums are promoted.
-    uses = {
-        "output": ("e4m3", "e4m3", False),
-        "input gradient": ("e5m2", "e4m3", False),
-        "weight gradient": ("e4m3", "e5m2", True),
-    }
-    dtypes = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+def fp8_product(
+    bench: Bench, use: str, shape: tuple[int, int, int], mean: int = 0
+) -> tuple[torch.Tensor, torch.Tensor, Callable[[], torch.Tensor]]:
+    """Return both operands, and what multiplies them. `shape` is rows, columns and depth."""
+    left, right, promote = USES[use]
+    rows, cols, depth = map(bench.size, shape)
+    a, b = ((bench.random(n, depth) + mean).to(FP8[name]) for n, name in ((rows, left), (cols, right)))
+    inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
+    options = {"a_encoding": left, "b_encoding": right, "promote": promote, "dtype": "bfloat16"}
+    return a, b, lambda: bench.ops.run("gemm", inputs, depth=depth, **options)["out"]
 
+
+def gemms(bench: Bench) -> None:
+    one = torch.ones((), device=bench.device)
+
+    def row(use: str, tokens: int, width: int, out: int) -> Iterator[object]:
+        shapes = (tokens, out, width), (tokens, width, out), (width, out, tokens)
+        a, b, own = fp8_product(bench, use, dict(zip(USES, shapes, strict=True))[use])
+        peer = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+        check(f"the {use}", own(), peer(), 0.01)
+        yield from (name_of((tokens, width, out)), use)
+        for work in (own, partial(peer, use_fast_accum=True), peer):
+            yield f"{2 * a.numel() * len(b) / bench.time(work) / 1e9:.0f}"
+
+    # Llama-2-7B's 11008 is an odd number of wide tiles, which can't go in bands that share the L2 cache.
+    rows = (list(row(use, *shape)) for shape in (*SHAPES, (8192, 4096, 11008)) for use in USES)
+    header = ["tokens, in, out", "product", "ours", "torch, fast sums", "torch, promoted sums"]
+    print_table("FP8 GEMMs with one scale a side, TFLOP/s", header, rows)
+
+
+def accumulation(bench: Bench) -> None:
     def row(depth: int) -> Iterator[object]:
         yield depth
-        for (left, right, promote), mean in itertools.product(uses.values(), (0, 1)):
-            a, b = ((bench.random(256, bench.size(depth)) + mean).to(dtypes[name]) for name in (left, right))
-            inputs = {"a": a.view(torch.uint8), "b": b.view(torch.uint8)}
-            options = {"a_encoding": left, "b_encoding": right, "promote": promote, "dtype": "bfloat16"}
-            out = bench.ops.run("gemm", inputs, depth=a.shape[1], **options)["out"]
-            yield f"{relative_error(out, a.double() @ b.double().T):.1e}"
+        for use, mean in itertools.product(USES, (0, 1)):
+            # A smaller output would not reach the wide kernel, whose sums are the fast ones.
+            a, b, multiply = fp8_product(bench, use, (2048, 4096, depth), mean)
+            yield f"{relative_error(multiply(), a.double() @ b.double().T):.1e}"
 
-    header = ["depth", *(f"{use}, mean {mean}" for use in uses for mean in (0, 1))]
+    header = ["depth", *(f"{use}, mean {mean}" for use in USES for mean in (0, 1))]
     print_table(
         "Relative error of the FP8 GEMM's sums, in bf16", header, map(row, (1024, 4096, 8192, 16384, 32768))
     )
 
 
 def main() -> None:
-    everything = (linear, profile, clamping, kernels, tokens, recipes, mlp, block, accumulation)
+    everything = (linear, profile, gemms, clamping, kernels, tokens, recipes, mlp, block, accumulation)
     sections = {section.__name__: section for section in everything}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")

@@ -1,8 +1,9 @@
-"""Trains a small byte-level transformer through the kernels and in bf16, and compares validation losses.
+"""Trains a byte-level transformer through the kernels and in bf16, and compares validation losses.
 
-    python -m scripts.train_gpu [--recipes fp4,fp8] [--steps 1000] [--dry-run]
+    python -m scripts.train_gpu [--size 109m] [--recipes fp4,fp8,schedule] [--steps 1000] [--dry-run]
 
-The text is torch's own Python source. It needs torch and no Paddle.
+`schedule` is the one that docs/recipes.md recommends. The text is torch's own Python source.
+It needs torch and no Paddle.
 """
 
 from __future__ import annotations
@@ -19,12 +20,14 @@ from torch import nn
 from torch.nn import functional
 
 from harness.torch_ops import TorchOps
-from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.recipe import PRESETS, resolve
 from scripts.gpu.bench import print_table
 from scripts.gpu.model import Bf16Linear, Block, KernelLinear, MakeLinear, initialize, normalize
 
 SEEDS = (0, 1)
 VALIDATION_BATCHES = 16
+# The first recipe, the share of the run that it takes, and the second.
+SCHEDULE = "fp4", 0.7, "fp4:dge=0"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,13 @@ class Size:
     layers: int = 4
     length: int = 256
     batch: int = 64
+    steps: int = 1000
+    learning_rate: float = 1.5e-3
+    warmup: float = 0.08
+
+
+SIZES = {"14m": Size(), "109m": Size(1024, 8, 512, 32, steps=1500, learning_rate=6e-4, warmup=0.1)}
+DRY_RUN = Size(width=128, layers=1, length=32, batch=8, steps=20)
 
 
 class Model(nn.Module):
@@ -60,17 +70,22 @@ def load_batches(size: Size) -> torch.Tensor:
     return lines[order].unflatten(0, (-1, size.batch))
 
 
-def train(make: MakeLinear, size: Size, batches: torch.Tensor, steps: int, seed: int) -> float:
+def train(ops: TorchOps, name: str, size: Size, batches: torch.Tensor, steps: int, seed: int) -> float:
+    first, share, second = SCHEDULE if name == "schedule" else (name, 1, name)
+    make = Bf16Linear if name == "bf16" else partial(KernelLinear, ops, first)
     torch.manual_seed(seed)
     model = initialize(Model(make, size)).to(batches.device)
     validation, training = batches[:VALIDATION_BATCHES], batches[VALIDATION_BATCHES:]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1.5e-3, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), size.learning_rate, betas=(0.9, 0.95), weight_decay=0.1)
 
     def rate(step: int) -> float:
-        return min((step + 1) / (0.08 * steps), 0.55 + 0.45 * math.cos(math.pi * step / steps))
+        return min((step + 1) / (size.warmup * steps), 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     for step in range(steps):
+        if step == round(share * steps):
+            for block in model.blocks:
+                block.set_recipe(second)
         model(training[step % len(training)]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -82,30 +97,36 @@ def train(make: MakeLinear, size: Size, batches: torch.Tensor, steps: int, seed:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--recipes", default="fp4", help=f"any of {','.join(PRESETS)}")
-    parser.add_argument("--steps", type=int, help="default: 1000, or 20 in a dry run")
+    parser.add_argument("--size", choices=SIZES, default="14m", help="the number of parameters")
+    parser.add_argument(
+        "--recipes", default="fp4", help=f"any of {','.join(PRESETS)}, with options as in fp4:dge=0; schedule"
+    )
+    parser.add_argument("--steps", type=int, help="default: 1000, or 1500 at 109m, or 20 in a dry run")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, with a tiny model")
     arguments = parser.parse_args()
     recipes = arguments.recipes.split(",")
-    if unknown := set(recipes) - set(PRESETS):
-        parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(PRESETS)}")
+    try:
+        for recipe in set(recipes) - {"schedule"}:
+            resolve(recipe)
+    except ValueError as error:
+        parser.error(str(error))
     if not arguments.dry_run and not torch.cuda.is_available():
         parser.error("torch finds no GPU. --dry-run tries the script without one.")
 
     ops = TorchOps("cpu" if arguments.dry_run else "cuda")
-    size = Size(width=128, layers=1, length=32, batch=8) if arguments.dry_run else Size()
-    steps = arguments.steps or (20 if arguments.dry_run else 1000)
+    size = DRY_RUN if arguments.dry_run else SIZES[arguments.size]
+    steps = arguments.steps or size.steps
     batches = load_batches(size).to(ops.device)
-    makers = {"bf16": Bf16Linear} | {recipe: partial(KernelLinear, ops, recipe) for recipe in recipes}
     means = {}
 
     def row(name: str) -> tuple[object, ...]:
-        losses = [train(makers[name], size, batches, steps, seed) for seed in SEEDS]
+        losses = [train(ops, name, size, batches, steps, seed) for seed in SEEDS]
         means[name] = statistics.mean(losses)
-        return name, *losses, f"{means[name] / means['bf16'] - 1:+.2%}"
+        return name, *(f"{loss:.4f}" for loss in losses), f"{means[name] / means['bf16'] - 1:+.2%}"
 
     title = f"{'DRY RUN: ' * arguments.dry_run}Validation loss after {steps} steps on {ops.description}"
-    print_table(title, ["linears", *(f"seed {seed}" for seed in SEEDS), "mean over bf16's"], map(row, makers))
+    header = ["linears", *(f"seed {seed}" for seed in SEEDS), "mean over bf16's"]
+    print_table(title, header, map(row, ["bf16", *recipes]))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,17 @@ from paddle_fp4.core.tensor import Matrix, dtype_name, message_of, with_message
 from paddle_fp4.ops import ops_for, ops_on
 
 MAX_PARTS = 16  # of the op "sum"
-# NCCL's kernels need multiprocessors, and a persistent GEMM would take them all.
-SPARE_PROCESSORS = 16
+USUAL_NCCL_BLOCKS = 32  # NCCL has been seen to launch 24 on 8 GPUs
+
+
+def nccl_blocks() -> int:
+    """Return how many multiprocessors a collective may take. A persistent GEMM must leave it all of them:
+    each block has a fixed share of the tiles, so one that starts late holds up the whole product.
+    """
+    given = os.environ.get("NCCL_MAX_CTAS", "").strip() or str(USUAL_NCCL_BLOCKS)
+    if not given.isdecimal() or int(given) == 0:
+        raise ValueError(f"NCCL_MAX_CTAS={given} is not a positive whole number. Correct it, or unset it.")
+    return int(given)
 
 
 def add_parts(parts: Array, dtype: str, bias: Array | None, addend: Array | None) -> Array:
@@ -41,7 +51,7 @@ class Collective(Bound):
 
     @property
     def spare_processors(self) -> int:
-        return SPARE_PROCESSORS if self._in_flight else 0
+        return nccl_blocks() if self._in_flight else 0
 
     def all_gather_matmul(
         self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True

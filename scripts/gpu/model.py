@@ -12,7 +12,7 @@ from paddle_fp4.core import passes
 from paddle_fp4.core.linear import Needs, Plan
 from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.protocols import Ops
-from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.recipe import resolve
 
 MakeLinear = Callable[[int, int], nn.Module]
 
@@ -25,7 +25,7 @@ class Passes:
     """The passes that the product's layers replay: a linear's, or with two weights a SwiGLU MLP's."""
 
     def __init__(self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0) -> None:
-        self.plan = plan = Plan(ops, Recipe.preset(recipe).scheme, "bfloat16")
+        self.plan = plan = Plan(ops, resolve(recipe).scheme, "bfloat16")
         mlp = (plan, "swiglu", checkpoint_lvl) if weights == 2 else ()
         self.block = passes.block(plan, (Needs(),) * weights, *mlp)
         delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
@@ -107,9 +107,14 @@ class Block(nn.Module):
         self.heads, self.head_width = [heads, kv_heads, kv_heads], width // heads
         self.qkv, self.out = make(width, sum(self.heads) * self.head_width), make(width, width)
         self.gate_up, self.down = make(width, 2 * hidden), make(hidden, width)
-        self.normalize, self.mlp = normalize, None
+        self.normalize, self.mlp, self.checkpoint_lvl = normalize, None, checkpoint_lvl
         if isinstance(self.down, KernelLinear):
-            self.mlp = Passes(self.down.passes.plan.ops, self.down.recipe, 2, checkpoint_lvl)
+            self.set_recipe(self.down.recipe)
+
+    def set_recipe(self, recipe: str) -> None:
+        ops = self.down.passes.plan.ops
+        self.qkv.passes, self.out.passes = Passes(ops, recipe), Passes(ops, recipe)
+        self.mlp = Passes(ops, recipe, 2, self.checkpoint_lvl)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.qkv(self.normalize(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 class EmulatorOps(GuardedOps, NumpyOps):
     def __init__(self):
         super().__init__("emulator")
-        load_device("emulator", build_emulator())
+        self.has_fp8_sums = "FP8 GEMM" in load_device("emulator", build_emulator())
 
     def new_bytes(self, count):
         return np.empty(count, np.uint8)

@@ -60,8 +60,31 @@ def test_depths_on_both_sides_of_fast_accumulation(both, kinds):
         multiply(both, kinds, (2, cols, depth), dtype=dtype)
 
 
+def error_of_sums(ops, a, b, **options):
+    """`a` and `b` hold FP8 values."""
+    a_encoding, b_encoding = (next(name for name in FP8 if x.dtype == FP8[name]) for x in (a, b))
+    options |= {"depth": a.shape[1], "a_encoding": a_encoding, "b_encoding": b_encoding}
+    got = ops.run_on_device("gemm", {"a": a.view(np.uint8), "b": b.view(np.uint8)}, **options)["out"]
+    ops.calls += 1
+    wanted = a.astype(np.float64) @ b.astype(np.float64).T
+    return np.linalg.norm(got.astype(np.float64) - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("depth", [1024, 2048, 4096, 8192, 65536])
+@pytest.mark.parametrize("left", FP8)
+@pytest.mark.parametrize(("cols", "dtype"), [(512, "bfloat16"), (512, "float32"), (511, "float32")])
+def test_a_weight_gradient_of_one_sign_keeps_its_sum(both, depth, left, cols, dtype):
+    """Truncated sums lose most where no product cancels another: 6% at a depth of 8192."""
+    rows, cols = (4, cols - 496) if both.other.device == "emulator" else (256, cols)
+    a, b = (np.abs(normal([count, depth]) + 1) for count in (rows, cols))
+    assert error_of_sums(both, a.astype(FP8[left]), b.astype(FP8["e5m2"]), promote=True, dtype=dtype) < 0.005
+
+
 @pytest.mark.parametrize("kinds", [("e4m3", "e5m2"), ("e5m2", "e4m3"), ("bfloat16",) * 2, ("float32",) * 2])
-def test_epilogue(any_gemm, kinds):
+def test_epilogue(any_gemm, kinds, monkeypatch):
+    if any_gemm.other.device == "emulator":
+        monkeypatch.setenv("EMULATED_EXACT_SUMS", "1")
+        any_gemm.other.has_fp8_sums = False
     shapes = [(140, 264), (24, 8), (13, 136), (11, 141)]
     for (rows, cols), dtype in zip(shapes, (*FLOATS, "bfloat16"), strict=True):
         weight, narrow = normal([rows, cols], dtype, seed=3), normal([rows, cols], "bfloat16", seed=3)

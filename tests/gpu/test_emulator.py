@@ -9,7 +9,8 @@ from harness.guarded import SANITIZED
 from harness.mirror import Mirror
 from paddle_fp4.core.library import NativeUnavailableError, load_device
 from tests.gpu.devices import EmulatorOps, build_emulator
-from tests.gpu.test_arithmetic import multiply
+from tests.gpu.samples import normal
+from tests.gpu.test_arithmetic import FP8, error_of_sums, multiply
 
 
 def run_planted(name):
@@ -57,6 +58,12 @@ def test_only_hopper_takes_the_fp8_gemm(monkeypatch, sm, switch):
     Mirror(EmulatorOps()).run(
         "gemm", {"a": codes, "b": codes}, depth=16, a_encoding="e4m3", b_encoding="e4m3"
     )
+
+
+@pytest.mark.parametrize(("depth", "measured"), [(4096, 0.024), (8192, 0.06)])
+def test_fast_sums_lose_what_they_lost_on_an_h100(depth, measured):
+    a, b = (normal([4, depth]) + 1).astype(FP8["e5m2"]), (normal([136, depth]) + 1).astype(FP8["e4m3"])
+    assert error_of_sums(Mirror(EmulatorOps()), a, b, dtype="bfloat16") == pytest.approx(measured, rel=0.15)
 
 
 def gemm_chosen(kinds, shape=(3, 256, 16), dtypes=None, **options):

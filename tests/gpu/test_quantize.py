@@ -130,7 +130,18 @@ def test_rows_of_every_16_bit_value_and_of_the_floats_around_each_step(both):
     around = (steps[:, None] + np.arange(-8, 8, dtype=np.int32)).view(np.float32)
     for x in (finite_patterns("bfloat16"), finite_patterns("float16"), np.concatenate([around, -around])):
         x = x[np.abs(x).max(axis=1) < 6]
-        quantize(both, np.pad(x, [(0, 0), (0, 16)], constant_values=6))
+        rows = np.pad(x, [(0, -len(x) % 8), (0, 16)], constant_values=6)
+        quantize(both, rows)
+        quantize(both, np.ascontiguousarray(rows.T), granularity="channel", transposed_operand=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_weight_of_whole_chunks_with_hard_channels(both, dtype):
+    channels = hard_rows(139, dtype)
+    weight = np.ascontiguousarray(np.concatenate([channels, channels[:4]]).T)
+    for scaling, codes, operand in product(("exact", "pow2"), (True, False), (True, False)):
+        wanted = {"with_codes": codes, "operand": operand, "transposed_operand": True}
+        quantize(both, weight, granularity="channel", scaling=scaling, **wanted)
 
 
 def test_stochastic_rounding_beside_its_thresholds(both):

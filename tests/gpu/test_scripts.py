@@ -13,8 +13,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def dry_run(script):
-    command = [sys.executable, "-m", f"scripts.{script}", "--dry-run"]
+def dry_run(script, *arguments):
+    command = [sys.executable, "-m", f"scripts.{script}", "--dry-run", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
@@ -23,5 +23,7 @@ def test_the_benchmark_passes_its_own_checks():
 
 
 def test_training_lowers_the_loss():
-    row = next(line for line in dry_run("train_gpu").splitlines() if line.startswith("| fp4"))
-    assert float(row.split("|")[2]) < 4  # from log(256) = 5.5
+    lines = dry_run("train_gpu", "--recipes", "fp4,schedule").splitlines()
+    fp4, schedule = ([float(cell) for cell in line.split("|")[2:4]] for line in lines[-2:])
+    assert max(fp4 + schedule) < 4  # from log(256) = 5.5
+    assert fp4 != schedule

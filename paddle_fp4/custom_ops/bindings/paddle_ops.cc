@@ -5,6 +5,7 @@
 #include "api.h"
 #include "op_names.h"
 #include "paddle/extension.h"
+#include "paddle/phi/core/compat/convert_utils.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 
@@ -86,7 +87,17 @@ paddle::Tensor allocate_output(const Fp4Tensor& tensor, const paddle::Place& pla
   return made;
 }
 
+// Paddle's `empty` and `stream()` take the current card whatever the tensor's is, and so do the kernels.
+void require_current_device(const paddle::Tensor& tensor) {
+  if (tensor.is_cpu()) return;
+  const paddle::Place current = phi::TransToPhiPlace(phi::TransToPhiBackend(tensor.place()));
+  if (current == tensor.place()) return;
+  refuse("An fp4 op got a tensor on " + tensor.place().DebugString() + ", but the current device is " +
+         current.DebugString() + ". Call paddle.set_device with the tensor's device first.");
+}
+
 void* stream_of(const paddle::Tensor& tensor) {
+  require_current_device(tensor);
   if (!tensor.is_gpu()) return nullptr;
   if (!tensor_stream) refuse("This build of Paddle does not give a tensor's stream.");
   return tensor_stream(&tensor);

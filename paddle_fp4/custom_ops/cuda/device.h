@@ -34,6 +34,10 @@ void quantize_blocks(const Context&, const QuantizeArgs&);
 // `peaks` are the bits of the groups' largest magnitudes.
 void select_bounds(const Context&, const QuantizeArgs&, const uint32_t* peaks, float* bounds);
 
+// Hopper adds 32 FP8 products at a time, and truncates. A promoted kernel moves its sums to fp32 after this
+// many. Products of one sign then lose 0.14% of their sum; after 512 they lose 0.45%, and after 1024, 1.25%.
+constexpr int kWgmmaDepth = 32, kPromoteEvery = 256;
+
 // The GEMMs with the general epilogue. Operands are not transposed or empty. Their addresses, strides and
 // depth are multiples of 16 bytes, and their dtypes are equal, except that Hopper's takes e4m3 with either
 // FP8.

@@ -26,9 +26,6 @@ using CooperativeFastSums = cutlass::gemm::KernelTmaWarpSpecializedCooperativeFP
 constexpr int kTileRows = 128, kClusterRows = 2;
 using Cluster = cute::Shape<Int<kClusterRows>, Int<1>, Int<1>>;
 
-// Products between two promotions. With products of one sign, twice as many lose 0.4% of the sum.
-constexpr int kPromoteEvery = 1024, kWgmmaDepth = 32;
-
 template <typename A, int kCols>
 using TileShape = cute::Shape<Int<kTileRows>, Int<kCols>, Int<128 / sizeof(A)>>;
 

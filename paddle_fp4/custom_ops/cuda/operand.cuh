@@ -56,12 +56,15 @@ class OperandTable {
 template <typename T>
 class UsualCodes {
  public:
-  FP4_DEVICE UsualCodes(Chunk<T> chunk, float multiplier) {
+  FP4_DEVICE UsualCodes(Chunk<T> chunk, float multiplier)
+      : UsualCodes(chunk, times({{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}}, multiplier)) {}
+
+  FP4_DEVICE UsualCodes(Chunk<T> chunk, const Values& multipliers) {
     // The spacing of floats near 2^22 x is that of e2m1 near x. So taking x from there rounds it.
     Values rounded;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      const float x = fabsf(element_of<T>(chunk, i) * multiplier), near = fmaxf(x, 1.5f);
+      const float x = fabsf(element_of<T>(chunk, i) * multipliers[i]), near = fmaxf(x, 1.5f);
       rounded[i % 2 * 4 + i / 2] = fmaf(near, 0x1p22f, -fmaf(near, 0x1p22f, -x));
     }
     // At the bottom of f16's range, a value's exponent and first fraction bit spell its code.

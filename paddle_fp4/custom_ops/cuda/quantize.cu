@@ -11,7 +11,16 @@ namespace {
 struct Groups {
   const uint32_t* peaks;
   const float* bounds;  // [groups, 2]; null if nothing is clamped
+  bool is_usual;        // see `is_usual_weight`
 };
+
+// The default recipe's weight, in whole chunks that are aligned wherever they are stored.
+bool is_usual_weight(const QuantizeArgs& args) {
+  const Packed& out = args.out;
+  return out.format == Format::e2m1 && out.granularity == Granularity::channel &&
+         args.rounding == Rounding::nearest_even && args.below + args.above == 0 && out.cols % kChunk == 0 &&
+         is_aligned(out.codes, 4) && is_aligned(args.straight.out.data, kChunk);
+}
 
 template <typename T>
 struct EncodedTile {
@@ -50,6 +59,28 @@ FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Or
   record_amax(args.range, args.source, peak);
 }
 
+// A chunk's FP8 bytes take its place in the tile, for the transposed operand. Padding stays zero.
+template <typename T>
+FP4_DEVICE Codes& bytes_at(Tile<T>& tile, int row, int chunk) {
+  return reinterpret_cast<Codes&>(tile.at(row, chunk));
+}
+
+// A whole patch of finite columns of a usual weight, with every decision and bounds check taken out.
+template <typename T>
+FP4_DEVICE void encode_usual_patch(const QuantizeArgs& args, Tile<T>& tile, PatchIndex index, Position at,
+                                   const Values& multipliers, OperandTable table) {
+  const int64_t codes_stride = args.out.cols / kChunk, bytes_stride = args.straight.stride / kChunk;
+  uint32_t* const codes = reinterpret_cast<uint32_t*>(args.out.codes);
+  Codes* const straight = static_cast<Codes*>(args.straight.out.data);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    const UsualCodes<T> own(tile.at(index.down * kChunk + i, index.across), multipliers);
+    const Codes bytes = bytes_at(tile, index.down * kChunk + i, index.across) = own.operand(table);
+    if (codes) codes[(at.row + i) * codes_stride + (at.col >> 3)] = own.nibbles();
+    if (straight) straight[(at.row + i) * bytes_stride + (at.col >> 3)] = bytes;
+  }
+}
+
 template <typename T>
 __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
     encode_tiles(const __grid_constant__ QuantizeArgs args, const Groups groups, const OperandTable table,
@@ -69,12 +100,12 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
   Values multipliers;
 #pragma unroll
   for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[index.across * kChunk + j];
-  // A chunk's FP8 bytes take its place in the tile, for the transposed operand. Padding stays zero.
-  const auto bytes_at = [&](int row, int chunk) -> Codes& {
-    return reinterpret_cast<Codes&>(staged.tile.at(row, chunk));
-  };
+  bool is_usual = groups.is_usual && rows == kChunk && count == kChunk;
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) is_usual &= multipliers[j] >= 0.f;
+  if (is_usual) encode_usual_patch(args, staged.tile, index, at, multipliers, table);
 #pragma unroll 1
-  for (int i = 0; i < rows; ++i) {
+  for (int i = is_usual ? rows : 0; i < rows; ++i) {
     const int line = index.down * kChunk + i;
     const int64_t row = at.row + i;
     Values values = unpack<T>(staged.tile.at(line, index.across));
@@ -94,7 +125,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
     const Codes codes = encoder(values, encoder.noise_key(row), at.col);
     store_codes(out, row, at.col, codes);
     const Codes bytes = is_four_bit(out.format) ? table(codes.words[0]) : codes;
-    bytes_at(line, index.across) = bytes;
+    bytes_at(staged.tile, line, index.across) = bytes;
     if (const OperandOutput& to = args.straight; to.out.data) {
       store_words(static_cast<uint8_t*>(to.out.data) + row * to.stride + at.col, bytes,
                   count_before(to.stride, at.col));
@@ -105,7 +136,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
   const PatchIndex turned = Tile<T>::along_columns();
   Codes lines[kChunk];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) lines[i] = bytes_at(turned.down * kChunk + i, turned.across);
+  for (int i = 0; i < kChunk; ++i) lines[i] = bytes_at(staged.tile, turned.down * kChunk + i, turned.across);
   store_transposed_bytes(lines, turned.from(origin), args.transposed.out.data, out.cols,
                          args.transposed.stride);
 }
@@ -117,7 +148,7 @@ void quantize_groups(const Context& context, const QuantizeArgs& args) {
   if (count == 0) return;
   // At least one tile: an empty source may still have scales.
   const Tiling tiling = tiling_for(source, larger<int64_t>(source.rows, 1), larger<int64_t>(source.cols, 1));
-  Groups groups{};
+  Groups groups{nullptr, nullptr, is_usual_weight(args)};
   if (!args.range.amax) {
     uint32_t* const peaks = zeroed_scratch<uint32_t>(context, count);
     Survey survey{};

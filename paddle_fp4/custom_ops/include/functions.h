@@ -40,7 +40,7 @@ FP4_INLINE float weight_dge(float weight, float scale, float k, float limit) {
 }
 
 // 1 / x for x in [1, 2^126]. The GPU takes the steps of its own division, without the branch for other x.
-FP4_INLINE float reciprocal(float x) {
+FP4_INLINE float reciprocal_from_one(float x) {
 #ifdef __CUDA_ARCH__
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
@@ -50,7 +50,7 @@ FP4_INLINE float reciprocal(float x) {
 #endif
 }
 
-FP4_INLINE float sigmoid(float x) { return reciprocal(1.f + exp2_of(-1.44269504f * x)); }
+FP4_INLINE float sigmoid(float x) { return reciprocal_from_one(1.f + exp2_of(-1.44269504f * x)); }
 
 FP4_INLINE float gelu_gate(float x) { return sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x)); }
 FP4_INLINE float gelu(float x) { return x * gelu_gate(x); }

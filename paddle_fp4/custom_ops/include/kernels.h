@@ -231,7 +231,7 @@ struct GemmArgs {
   Dge dge;
   Input bias, addend;  // the addend may be `out` itself
   Output out;
-  // A weight gradient: products of one sign abound, so truncated sums must move to fp32 every 2048 at most.
+  // A weight gradient: products of one sign abound, so truncated sums must move to fp32 often.
   bool promote;
   int32_t spare_processors;  // multiprocessors to leave to a collective that is in flight
 };

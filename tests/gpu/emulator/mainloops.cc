@@ -1,6 +1,9 @@
 // In place of the files that use CUTLASS: plain loops that insist on what it needs, and then the real
 // epilogues' arithmetic.
 #include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
 
 #include "epilogue.cuh"
 #include "rounding.h"
@@ -9,18 +12,67 @@
 namespace fp4::gpu {
 namespace {
 
-float value_at(const Operand& operand, int64_t row, int64_t k) {
+// An FP8 code's value, and the exponent by which the tensor cores align it.
+struct Decoded {
+  double value;
+  int exponent;
+};
+
+constexpr int kNoExponent = -500;
+
+const Decoded* table_of(DType dtype) {
+  static const auto tables = [] {
+    std::array<std::array<Decoded, 256>, 2> made;
+    for (int i = 0; i < 512; ++i) {
+      const Minifloat format = minifloat(i < 256 ? Format::e4m3 : Format::e5m2);
+      const float value = decode(format, i % 256);
+      made[i / 256][i % 256] = {value,
+                                value ? std::max(exponent_of(value), format.min_exponent) : kNoExponent};
+    }
+    return made;
+  }();
+  return tables[dtype == DType::e5m2].data();
+}
+
+// Hopper's FP8 sums, by a model that gives the errors measured on an H100. Each 32 products and the running
+// sum are aligned to their largest exponent, and cut to 13 fraction bits. So is their total.
+float truncated_sum(const GemmArgs& args, int64_t row, int64_t col, int64_t promote_every) {
+  const auto exponent = [](float x) { return x ? exponent_of(x) : kNoExponent; };
+  const auto steps_in_one = [](int largest) { return double(power_of_two(13 - std::max(largest, -100))); };
+  const auto* a = static_cast<const uint8_t*>(args.a.values.data) + row * args.a.stride;
+  const auto* b = static_cast<const uint8_t*>(args.b.values.data) + col * args.b.stride;
+  const Decoded *left = table_of(args.a.values.dtype), *right = table_of(args.b.values.dtype);
+  float total = 0, running = 0;
+  for (int64_t start = 0; start < args.depth; start += kWgmmaDepth) {
+    const int64_t end = std::min(start + kWgmmaDepth, args.depth);
+    int largest = exponent(running);
+    for (int64_t k = start; k < end; ++k)
+      largest = std::max(largest, left[a[k]].exponent + right[b[k]].exponent);
+    const double fine = steps_in_one(largest);
+    int64_t steps = int64_t(running * fine);
+    for (int64_t k = start; k < end; ++k) steps += int64_t(left[a[k]].value * right[b[k]].value * fine);
+    const double sum = steps / fine, coarse = steps_in_one(exponent(float(sum)));
+    running = float(int64_t(sum * coarse) / coarse);
+    if (end % promote_every == 0) total += std::exchange(running, 0.f);
+  }
+  return total + running;
+}
+
+double value_at(const Operand& operand, int64_t row, int64_t k) {
   const int64_t index = row * operand.stride + k;
-  const auto* bytes = static_cast<const uint8_t*>(operand.values.data);
   const auto* halves = static_cast<const uint16_t*>(operand.values.data);
   if (operand.values.dtype == DType::bf16) return bf16_to_float(halves[index]);
   if (operand.values.dtype == DType::f16) return f16_to_float(halves[index]);
-  return decode(minifloat(operand.values.dtype == DType::e4m3 ? Format::e4m3 : Format::e5m2), bytes[index]);
+  return table_of(operand.values.dtype)[static_cast<const uint8_t*>(operand.values.data)[index]].value;
 }
 
+// Of the running GEMM; 0 where its sums are exact.
+int64_t promote_every;
+
 float sum_at(const GemmArgs& args, int64_t row, int64_t col) {
+  if (promote_every) return truncated_sum(args, row, col, promote_every);
   double sum = 0;
-  for (int64_t k = 0; k < args.depth; ++k) sum += double(value_at(args.a, row, k)) * value_at(args.b, col, k);
+  for (int64_t k = 0; k < args.depth; ++k) sum += value_at(args.a, row, k) * value_at(args.b, col, k);
   return float(sum);
 }
 
@@ -95,6 +147,9 @@ void begin(const char* name, const GemmArgs& args, Pairs compiled) {
     require(args.depth <= operand.stride, "a depth within the stride");
   }
   last_gemm = name;
+  // Tests of the epilogues' arithmetic turn the truncation off, as it would hide small errors.
+  const bool truncates = size_of(dtypes.first) == 1 && !std::getenv("EMULATED_EXACT_SUMS");
+  promote_every = !truncates ? 0 : last_gemm == "wide" ? INT64_MAX : kPromoteEvery;
 }
 
 void begin_on_hopper(const char* name, const GemmArgs& args, Pairs compiled) {
