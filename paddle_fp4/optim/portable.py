@@ -21,6 +21,7 @@ from paddle_fp4.ops.portable.numbers import (
 )
 
 BLOCK = 128
+_LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
 
 
 def read_blocks(values: Tensor, scales: Tensor | None = None) -> Tensor:
@@ -73,7 +74,8 @@ def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
     guess = from_bits(whole(0x7EF311C7) - to_bits(root))
     for _ in range(2):
         guess = guess * (real(2) - root * guess)
-    return guess
+    # A second moment that has overflowed gives 0.
+    return paddle.where(real(_LARGEST_FLOAT) < x, real(0), guess)
 
 
 def adamw(

@@ -56,7 +56,7 @@ def every_call():
     forms = (*FLOATS, "blocks")
     for count, weight, gradient, in_blocks in itertools.product((512, 301), FLOATS, forms, (True, False)):
         yield "adamw", adamw_inputs(count, weight, gradient, in_blocks), RULE | {"seed": count << 30}
-    for count, extreme in itertools.product((1, 2304), (np.nan, -np.inf, 1e19, 1e-30)):
+    for count, extreme in itertools.product((1, 2304), (np.nan, -np.inf, 1e19, 5.8e20, 1e21, -3e38, 1e-30)):
         inputs = adamw_inputs(count, BF16, np.float32, True)
         inputs["gradient"][-1] = extreme
         del inputs["factor"]

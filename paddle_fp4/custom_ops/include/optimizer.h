@@ -131,7 +131,10 @@ FP4_INLINE void advance(AdamwRule rule, float factor, const float* __restrict gr
   }
   for (int i = 0; i < kCount; ++i) divisors[i] = square_root(second[i]) + rule.epsilon;
   for (int i = 0; i < kCount; ++i) {
-    weights[i] -= rule.decay * weights[i] + rule.step_size * (first[i] * reciprocal(divisors[i]));
+    // Newton's method makes NaN of a second moment that has overflowed. The quotient is 0, as in stock AdamW.
+    const uint32_t keep = to_bits(second[i]) == kInfinityBits ? 0 : ~0u;
+    const float inverse = from_bits(to_bits(reciprocal(divisors[i])) & keep);
+    weights[i] -= rule.decay * weights[i] + rule.step_size * (first[i] * inverse);
   }
 }
 
