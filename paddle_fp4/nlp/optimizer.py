@@ -11,18 +11,28 @@ import paddle
 from paddle_fp4.nlp import config
 from paddle_fp4.nlp.errors import ConfigError
 from paddle_fp4.nlp.library import Callback, logger
-from paddle_fp4.optim import AdamW, state
+from paddle_fp4.optim import AdamW
+from paddle_fp4.paddle_api.optimizer import arguments
 
-# Parts of the Trainer's `*_parallel_config` that flatten weights or reach into the optimizer's moments,
+# Options that join weights into one tensor, unless `split_param` is on.
+_FUSING = ("stage1_overlap", "sharding_comm_overlap", "pp_sharding_comm_overlap")
+# Options that join weights, or reach into the optimizer's moments or master weights.
 _AGAINST_OPTIMIZER = (
-    "split_param",
     "stage1_tensor_fusion",
-    "stage1_overlap",
-    "sharding_comm_overlap",
+    "flatten_param_grads",
     "sync_moment",
+    "pp_sync_moment",
+    "fuse_optimizer_states",
+    "offload_optim",
+    "enable_auto_parallel",
+    "enable_zero_cost_checkpoint",
+    "tensorwise_offload_optimizer",
+    "save_sharded_model",
+    "load_sharded_model",
+    "sharded_model_from_ema",
 )
-# and those that work on whole gradients.
-_AGAINST_GRADIENTS = ("delay_scale_loss", "fused_linear_param_grad_add", "sync_grad")
+# Options that work on whole gradients.
+_AGAINST_GRADIENTS = ("delay_scale_loss", "fused_linear_param_grad_add", "sync_grad", "use_expert_parallel")
 # With PaddleFormers' names.
 _DEGREES_AGAINST_GRADIENTS = (
     "sharding_parallel_degree",
@@ -78,40 +88,33 @@ def _load_as_stock(optimizer: Any, state_dict: dict[str, Any]) -> None:
     paddle.optimizer.AdamW.set_state_dict(optimizer, AdamW.to_stock(state_dict) if ours else state_dict)
 
 
-def _parallel_options(args: Any, parts: tuple[str, ...]) -> Iterator[str]:
+def _options_on(args: Any, names: tuple[str, ...]) -> Iterator[str]:
+    """PaddleNLP has most as words in a `*_parallel_config`, and PaddleFormers as keys of their own."""
     for kind in ("sharding", "tensor", "pipeline"):
         given = getattr(args, f"{kind}_parallel_config", None) or ""
         for option in given.replace(",", " ").split() if isinstance(given, str) else given:
-            if any(part in option for part in parts):
+            if any(name in option for name in names):
                 yield f"{option} in {kind}_parallel_config"
-
-
-def _switches(args: Any, names: tuple[str, ...]) -> Iterator[str]:
-    return (name for name in names if getattr(args, name, False))
+    keys = (prefix + name for name in names for prefix in ("", "mp_", "tp_", "sd_"))
+    yield from (key for key in keys if getattr(args, key, False))
 
 
 def _optimizer_conflicts(args: Any) -> Iterator[str]:
-    yield from (f"sharding={stage.value}" for stage in args.sharding or () if stage.value != "stage1")
-    yield from _parallel_options(args, _AGAINST_OPTIMIZER)
-    yield from _switches(
-        args,
-        (
-            "offload_optim",
-            "flatten_param_grads",
-            "enable_auto_parallel",
-            "save_sharded_model",
-            "load_sharded_model",
-            *_AGAINST_OPTIMIZER,
-        ),
-    )
+    stages = (stage.value for stage in args.sharding or ())
+    yield from (f"sharding={stage}" for stage in stages if stage not in ("stage1", "stage2"))
+    yield from _options_on(args, _AGAINST_OPTIMIZER)
+    if not any(_options_on(args, ("split_param",))):
+        yield from (f"{option} without split_param" for option in _options_on(args, _FUSING))
+    for key in ("save_checkpoint_format", "load_checkpoint_format"):
+        if getattr(args, key, None) == "sharding_io":
+            yield f"{key}=sharding_io"
 
 
 def _gradient_conflicts(args: Any) -> Iterator[str]:
     yield from (
         f"{name}={getattr(args, name)}" for name in _DEGREES_AGAINST_GRADIENTS if getattr(args, name, 1) > 1
     )
-    yield from _parallel_options(args, _AGAINST_GRADIENTS)
-    yield from _switches(args, ("use_expert_parallel",))
+    yield from _options_on(args, _AGAINST_GRADIENTS)
 
 
 def _adopt(trainer: Any, fp8: bool) -> None:
@@ -125,9 +128,8 @@ def _adopt(trainer: Any, fp8: bool) -> None:
         optimizer = trainer.optimizer = stock if isinstance(stock, AdamW) else _like(stock)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"fp4_optimizer: {error}") from None
-    if getattr(trainer.args, "unified_checkpoint", False):
-        stock_form = functools.partial(_state_for_unified_checkpoint, optimizer)
-        optimizer.state_dict = stock_form  # type: ignore[method-assign]
+    _suit_the_checkpoints(optimizer, trainer.args)
+    trainer.add_callback(_OptimizerCallback(optimizer))
     if fp8:
         try:
             optimizer.use_fp8_gradients(
@@ -135,43 +137,40 @@ def _adopt(trainer: Any, fp8: bool) -> None:
             )
         except ValueError as error:
             raise ConfigError(f"fp4_weight_gradient=fp8: {error}") from None
-        trainer.add_callback(_AfterWrapping(optimizer._fp8))
+        if optimizer._fp8 and _sums_micro_batches(trainer):
+            optimizer._fp8.divisor = trainer.args.gradient_accumulation_steps
     logger().info(f"The optimizer is paddle_fp4's AdamW{', with FP8 weight gradients' if fp8 else ''}.")
 
 
+def _sums_micro_batches(trainer: Any) -> bool:
+    """PaddleFormers does not divide the loss by their number, but later each gradient that it can see."""
+    return any(cls.__module__.startswith("paddleformers.") for cls in type(trainer).__mro__)
+
+
 def _like(stock: Any) -> AdamW:
-    names = (
-        "learning_rate",
-        "beta1",
-        "beta2",
-        "epsilon",
-        "weight_decay",
-        "lr_ratio",
-        "apply_decay_param_fun",
-    )
-    settings = {
-        name: getattr(stock, f"_{name}") for name in (*names, "grad_clip", "lazy_mode", "amsgrad", "name")
-    }
-    optimizer = AdamW(parameters=stock._param_groups, **settings)
+    optimizer = AdamW(**arguments(stock))
     optimizer.set_state_dict(stock.state_dict())
     return optimizer
 
 
-def _state_for_unified_checkpoint(optimizer: AdamW) -> dict[str, Any]:
-    """It merges and splits moments by their stock names and shapes, and wants every master weight."""
-    stock = AdamW.to_stock(AdamW.state_dict(optimizer))
-    for weight in optimizer._parameters():
-        if weight.name in optimizer._states and weight.dtype != paddle.float32:
-            masters = stock.setdefault("master_weights", {})
-            masters.setdefault(weight.name, state.master_copy(weight.name, weight))
-    return stock
+def _suit_the_checkpoints(optimizer: AdamW, args: Any) -> None:
+    """Both formats join and cut moments by their stock names and shapes, and want every master weight."""
+    chosen = getattr(args, "save_checkpoint_format", None)
+    unified = getattr(args, "unified_checkpoint", False) or chosen == "unified_checkpoint"
+    optimizer._saves_stock_form = unified or chosen == "flex_checkpoint"
+    # A unified checkpoint sends them between devices.
+    optimizer._saves_from_host = chosen == "flex_checkpoint" or not unified
 
 
-class _AfterWrapping(Callback):
-    """By now the first rank has loaded any checkpoint, and the Trainer would take `no_sync` for an expert."""
-
-    def __init__(self, gradients: Any) -> None:
-        self._gradients = gradients
+class _OptimizerCallback(Callback):
+    def __init__(self, optimizer: AdamW) -> None:
+        self._optimizer = optimizer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._gradients.hide_from_data_parallel(False)
+        """The first rank has loaded any checkpoint, and the Trainer would take `no_sync` for an expert."""
+        if gradients := self._optimizer._fp8:
+            gradients.hide_from_data_parallel(False)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint's stock form has served, and would add to the step's peak."""
+        self._optimizer._store.end_loans()

@@ -4,198 +4,204 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import blocks, state
 from paddle_fp4.optim.clipping import Clipping, Update, clips_by_norm
 from paddle_fp4.optim.gradients import Fp8Gradients, kept_gradient
-from paddle_fp4.optim.state import State
+from paddle_fp4.optim.state import Betas
+from paddle_fp4.optim.store import Store
+from paddle_fp4.paddle_api import optimizer as stock
+from paddle_fp4.paddle_api.optimizer import Group
 
 _log = logging.getLogger("paddle_fp4")
-_Group = Mapping[str, Any]
+_Pairs = list[tuple[Tensor, Tensor | None]]
 
 
-class AdamW(paddle.optimizer.AdamW):
+class AdamW(stock.AdamWBase):
     """Takes `paddle.optimizer.AdamW`'s arguments. docs/optimizer.md says what it keeps, and how."""
 
-    def __init__(self, *args: Any, lr_ratio: Callable[[Tensor], float] | None = None, **kwargs: Any) -> None:
-        # Paddle refuses `lr_ratio` on the CPU, for want of a kernel.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._lr_ratio: Callable[[Tensor], float] | None = lr_ratio or self._lr_ratio
         for option in ("amsgrad", "lazy_mode"):
-            if getattr(self, f"_{option}", False):
+            if stock.argument(self, option):
                 raise ValueError(f"fp4.AdamW does not have {option}=True. Use paddle.optimizer.AdamW for it.")
-        for parameter in self._parameters():
+        for parameter in stock.parameters(self):
             _check_parameter(parameter)
-        # Fleet keeps master weights in step across ranks only under this.
-        self._multi_precision = True
-        self._states: dict[str, State] = {}
+        self._store = Store(stock.parameters(self), stock.master_weights(self))
         self._fp8: Fp8Gradients | None = None
+        self._minimized: list[Tensor] | None = None
+        self._told_of_groups = False
+        # A Trainer's checkpoint format may need the stock form from `state_dict`, and may only read it.
+        self._saves_stock_form = self._saves_from_host = False
 
     def use_fp8_gradients(self, model: paddle.nn.Layer, group: Any = None, scaler: Any = None) -> None:
         """Keep the weight gradients of `model`'s converted linears in FP8, and average them over `group`.
 
         Call it before DataParallel or fleet wraps the model. `scaler` is the GradScaler, if there is one.
         """
-        for settings, _ in self._groups():
-            if (clip := self._clip_of(settings)) is not None and not clips_by_norm(clip):
+        for each in (*stock.groups(self), stock.as_one_group(self)):
+            if each.grad_clip is not None and not clips_by_norm(each.grad_clip):
                 raise ValueError(
-                    f"FP8 gradients do not go with {type(clip).__name__}. "
+                    f"FP8 gradients do not go with {type(each.grad_clip).__name__}. "
                     "Use ClipGradByGlobalNorm or ClipGradByNorm."
                 )
-        self._fp8 = Fp8Gradients(model, self._parameters(), group, scaler)
-        self._share_steps()
+        self._fp8 = Fp8Gradients(model, stock.parameters(self), self._store.states, group, scaler)
 
     def step(self) -> None:
-        trained = (parameter for parameter in self._parameters() if not parameter.stop_gradient)
-        self._apply_optimize(None, None, [(parameter, _gradient_of(parameter)) for parameter in trained])
+        parameters = stock.parameters(self)
+        pairs = [(p, gradient) for p in parameters if (gradient := stock.gradient_of(p)) is not None]
+        self._update(stock.groups(self), pairs, parameters)
+
+    def minimize(
+        self, loss: Tensor, startup_program: Any = None, parameters: Any = None, no_grad_set: Any = None
+    ) -> Any:
+        self._minimized = parameters
+        try:
+            return super().minimize(loss, startup_program, parameters, no_grad_set)
+        finally:
+            self._minimized = None
 
     def state_dict(self) -> dict[str, Any]:
-        entries: dict[str, Any] = super().state_dict()
-        for name, moments in self._states.items():
-            entries |= moments.entries(name)
-        return entries
+        # Whatever reads the state of slices joins and cuts it element by element.
+        if self._saves_stock_form or any(map(self._store.is_slice, stock.parameters(self))):
+            self._store.lend(stock.parameters(self), self._saves_from_host)
+        return {**super().state_dict(), **self._store.entries()}
+
+    def sharded_state_dict(self, model_sharded_state_dict: Any) -> Any:
+        """Return the state in stock AdamW's form. What is loaded into it before the next step counts."""
+        self._store.lend(stock.parameters(self), self._saves_from_host)
+        return super().sharded_state_dict(model_sharded_state_dict)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what this class or `paddle.optimizer.AdamW` has saved."""
-        saved, masters = state.by_parameter(state_dict), state_dict.get("master_weights") or {}
-        states, master_weights, absent = {}, {}, []
+        parameters = [(p, _betas(group)) for group in stock.groups(self) for p in group.parameters]
         with exact_ops():
-            for group, parameters in self._groups():
-                for parameter in parameters:
-                    name = parameter.name
-                    fields = saved.pop(name, None) or saved.pop(f"{name}_{self._name}", None)
-                    if fields is None:
-                        absent += [] if parameter.stop_gradient else [name]
-                    elif "beta1_pow_acc" in fields:
-                        states[name] = state.read_stock(parameter, fields, self._betas(group))
-                    else:
-                        states[name] = state.read_own(name, fields, parameter.shape)
-                    if name in masters and state.needs_master(parameter):
-                        master_weights[name] = state.master_copy(name, masters[name])
-        if absent and saved:
-            raise ValueError(
-                f"The state has nothing for {absent[0]}, and has entries for {next(iter(saved))}, which the "
-                "optimizer lacks. Paddle names parameters in order of creation: build the model as before."
-            )
+            loaded = self._store.read(state_dict, parameters, stock.argument(self, "name"))
         super().set_state_dict({key: state_dict[key] for key in state_dict.keys() & {"LR_Scheduler"}})
-        self._states, self._master_weights = states, master_weights
-        self._share_steps()
+        self._store.adopt(loaded)
 
     load_state_dict = set_state_dict
 
     @staticmethod
     def to_stock(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Return this class's `state_dict` as that of `paddle.optimizer.AdamW(multi_precision=True)`."""
-        stock = {key: state_dict[key] for key in state_dict.keys() & {"LR_Scheduler"}}
+        entries = {key: value for key, value in state_dict.items() if not state.is_own_key(key)}
+        own = state.by_parameter({key: state_dict[key] for key in state_dict if key not in entries})
         with exact_ops():
-            if masters := state_dict.get("master_weights"):
-                stock["master_weights"] = {name: state.master_copy(name, masters[name]) for name in masters}
-            for name, fields in state.by_parameter(state_dict).items():
-                stock |= state.read_own(name, fields).stock_entries(name)
-        return stock
+            if masters := entries.pop("master_weights", None):
+                entries["master_weights"] = {name: state.master_copy(name, masters[name]) for name in masters}
+            for name, fields in own.items():
+                entries |= state.read_own(name, fields).stock_entries(name)
+        return entries
 
-    def _apply_optimize(
-        self,
-        loss: Any,
-        startup_program: Any,
-        params_grads: Iterable[tuple[Tensor, Tensor | None]],
-        param_group_idx: int = 0,
-    ) -> None:
-        """`minimize` and fleet's wrappers come here with the gradients, and do not call `step`."""
+    def _step_on(self, gradients: _Pairs) -> None:
+        """Given a list of gradients, stock AdamW takes of a group's settings only the learning rate."""
+        whole = stock.as_one_group(self)
+        if not self._told_of_groups and any(_differ(group, whole) for group in stock.groups(self)):
+            self._told_of_groups = True
+            _log.warning(
+                "Under MixPrecisionOptimizer or minimize, a parameter group's own weight_decay, betas, "
+                "epsilon and grad_clip have no effect, as with stock AdamW. "
+                "To spare some parameters the weight decay, use apply_decay_param_fun."
+            )
+        self._update([whole], gradients, self._minimized or whole.parameters)
+        # Under sharding, stock AdamW gives an unused parameter moments, and wants them when it resumes.
+        for parameter, gradient in gradients:
+            if gradient is None and not parameter.stop_gradient:
+                self._store.state_of(parameter, _betas(whole))
+
+    def _prepare_to_load(self, parameters: list[Tensor]) -> None:
+        betas = {p.name: _betas(group) for group in stock.groups(self) for p in group.parameters}
+        for parameter in parameters:
+            self._store.state_of(parameter, betas[parameter.name])
+        self._store.lend(parameters, on_host=False)
+
+    def _update(self, groups: list[Group], pairs: _Pairs, chosen: list[Tensor]) -> None:
+        """`pairs` lacks the FP8 gradients, so `chosen` says which of those the caller means."""
         with exact_ops():
-            updates, groups = self._collect(params_grads), self._groups()
+            self._store.end_loans()
+            updates = self._collect(pairs, chosen)
             clippings = [
-                Clipping(self._clip_of(group), [updates.pop(id(p)) for p in parameters if id(p) in updates])
-                for group, parameters in groups
+                Clipping(group.grad_clip, [updates.pop(id(p)) for p in group.parameters if id(p) in updates])
+                for group in groups
             ]
             if updates:
                 raise ValueError(
                     f"{updates.popitem()[1].parameter.name} is not among the optimizer's parameters."
                 )
-            if self._should_skip(clippings):
-                return
-            for (group, _), clipping in zip(groups, clippings, strict=True):
-                clipping.apply()
-                self._apply(group, clipping.updates)
-            self._share_steps()
+            skip = self._should_skip(clippings)
+            for group, clipping in zip(groups, clippings, strict=True):
+                if skip:
+                    # As in stock AdamW, even a skipped step leaves a state to save or to load into.
+                    for update in clipping.updates:
+                        self._store.state_of(update.parameter, _betas(group))
+                else:
+                    clipping.apply()
+                    self._apply(group, clipping.updates)
 
-    def _parameters(self) -> list[Tensor]:
-        return list(obtain_optimizer_parameters_list(self))
-
-    def _groups(self) -> list[tuple[_Group, list[Tensor]]]:
-        if self._param_groups and isinstance(self._param_groups[0], dict):
-            return [(group, group["params"]) for group in self._param_groups]
-        return [({}, self._parameter_list)]
-
-    def _setting(self, group: _Group, name: str) -> float:
-        return float(group.get(name, getattr(self, f"_{name}")))
-
-    def _clip_of(self, group: _Group) -> Any:
-        return group.get("grad_clip", self._grad_clip)
-
-    def _betas(self, group: _Group) -> tuple[float, float]:
-        # As the kernels will have them, so that the bias corrections match.
-        beta1, beta2 = (float(np.float32(self._setting(group, name))) for name in ("beta1", "beta2"))
-        return beta1, beta2
-
-    def _share_steps(self) -> None:
-        for weight in self._fp8.weights if self._fp8 else ():
-            weight._fp8_gradient.step = self._states[weight.name].step if weight.name in self._states else 0
-
-    def _collect(self, params_grads: Iterable[tuple[Tensor, Tensor | None]]) -> dict[int, Update]:
+    def _collect(self, pairs: _Pairs, chosen: list[Tensor]) -> dict[int, Update]:
         updates = {}
-        for parameter, gradient in params_grads:
-            if kept_gradient(parameter) and not self._fp8:
-                raise RuntimeError(
-                    f"{parameter.name} has an FP8 gradient. Call use_fp8_gradients on this optimizer too."
-                )
-            if gradient is not None and gradient._is_initialized() and 0 not in parameter.shape:
+        for parameter, gradient in pairs:
+            if gradient is None or not stock.holds_memory(gradient):
+                continue
+            if not parameter.stop_gradient and 0 not in parameter.shape:
                 _check_gradient(parameter, gradient)
                 updates[id(parameter)] = Update(parameter, gradient)
+        weights = [weight for weight in chosen if kept_gradient(weight) and not weight.stop_gradient]
         if self._fp8:
-            unscale = self._unscale(self._fp8.scaler)
-            updates |= {id(weight): Update(weight, total, unscale) for weight, total in self._fp8.take()}
+            unscale = self._unscale(self._fp8.scaler, self._fp8.divisor)
+            updates |= {
+                id(weight): Update(weight, total, unscale) for weight, total in self._fp8.take(weights)
+            }
+        elif weights:
+            raise RuntimeError(
+                f"{weights[0].name} has an FP8 gradient. Call use_fp8_gradients on this optimizer too."
+            )
         return updates
 
-    def _unscale(self, scaler: Any) -> Tensor | None:
+    def _unscale(self, scaler: Any, divisor: int) -> Tensor | None:
         """A GradScaler has unscaled the gradients that it can see, which the FP8 ones are not."""
-        if scaler is None and self._get_auxiliary_var("found_inf") is not None:
+        if scaler is None and stock.found_inf(self) is not None:
             raise RuntimeError("A GradScaler took this step. Pass it to use_fp8_gradients as `scaler`.")
-        return 1 / scaler._scale.astype("float32").reshape([1]) if scaler and scaler.is_enable() else None
+        if scaler is None or not scaler.is_enable():
+            return None if divisor == 1 else paddle.full([1], 1 / divisor, "float32")
+        return 1 / divisor / stock.loss_scale(scaler).astype("float32").reshape([1])
 
     def _should_skip(self, clippings: list[Clipping]) -> bool:
-        found_inf = self._get_auxiliary_var("found_inf")
+        found_inf = stock.found_inf(self)
         skip = bool(found_inf)
         if self._fp8:
             witnesses = [vector for clipping in clippings for vector in clipping.witnesses()]
             skip = self._fp8.overflowed_anywhere(witnesses, skip)
         if found_inf is not None:
-            # The scaler reads it back, to lower its scale.
-            self._set_auxiliary_var("found_inf", skip)
+            stock.set_found_inf(self, skip)
         elif skip:
-            _log.warning("fp4.AdamW skips a step: a gradient holds NaN or Inf, here or on another rank.")
+            _log.warning("fp4.AdamW skips a step: a gradient's norm is NaN or Inf, here or on another rank.")
         return skip
 
-    def _apply(self, group: _Group, updates: list[Update]) -> None:
-        betas, base_rate = self._betas(group), float(self.get_lr())
-        epsilon, decay = self._setting(group, "epsilon"), self._setting(group, "weight_decay")
+    def _apply(self, group: Group, updates: list[Update]) -> None:
+        betas, base_rate = _betas(group), float(self.get_lr())
+        epsilon, decay = float(group.epsilon), float(group.weight_decay)
+        ratio, decays = stock.argument(self, "lr_ratio"), stock.argument(self, "apply_decay_param_fun")
         for update in updates:
-            parameter, name = update.parameter, update.parameter.name
-            moments = self._states.get(name) or self._states.setdefault(name, State.start(parameter, betas))
-            moments.betas, moments.half_weight = betas, parameter.dtype != paddle.float32
-            inputs = {"weight": parameter, "master": self._master_of(parameter), "factor": update.factor}
-            rate = base_rate * self._rate_ratio(parameter)
-            decays = self._apply_decay_param_fun is None or self._apply_decay_param_fun(name)
-            step = moments.step + 1
+            parameter = update.parameter
+            moments = self._store.state_of(parameter, betas)
+            inputs = {
+                "weight": parameter,
+                "master": self._store.master_of(parameter),
+                "factor": update.factor,
+            }
+            own_ratio = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
+            rate = base_rate * (float(own_ratio) * (float(ratio(parameter)) if ratio else 1))
+            step = moments.count_step(betas, parameter.dtype != paddle.float32)
             correction = math.sqrt(1 - betas[1] ** step)
             blocks.run(
                 "adamw",
@@ -204,27 +210,21 @@ class AdamW(paddle.optimizer.AdamW):
                 beta2=betas[1],
                 step_size=rate * correction / (1 - betas[0] ** step),
                 epsilon=epsilon * correction,
-                decay=rate * decay if decays else 0.0,
+                decay=rate * decay if decays is None or decays(parameter.name) else 0.0,
                 # Not the name nor the rank, which differ between the replicas of a tied or shared weight.
                 seed=step,
             )
-            moments.step = step
-
-    def _master_of(self, parameter: Tensor) -> Tensor | None:
-        if not state.needs_master(parameter):
-            return None
-        if parameter.name not in self._master_weights:
-            self._master_weights[parameter.name] = state.master_copy(parameter.name, parameter)
-        return self._master_weights[parameter.name]
-
-    def _rate_ratio(self, parameter: Tensor) -> float:
-        own = (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1)
-        return float(own) * (float(self._lr_ratio(parameter)) if self._lr_ratio else 1)
 
 
-def _gradient_of(parameter: Tensor) -> Tensor | None:
-    main = getattr(parameter, "main_grad", None)
-    return parameter._grad_ivar() if main is None else main
+def _betas(group: Group) -> Betas:
+    # As the kernels will have them, so that the bias corrections match.
+    return float(np.float32(float(group.beta1))), float(np.float32(float(group.beta2)))
+
+
+def _differ(group: Group, whole: Group) -> bool:
+    clips = [stock.innermost_clip(each.grad_clip) for each in (group, whole)]
+    numbers = [(*_betas(each), float(each.epsilon), float(each.weight_decay)) for each in (group, whole)]
+    return clips[0] is not clips[1] or numbers[0] != numbers[1]
 
 
 def _check_parameter(parameter: Tensor) -> None:

@@ -16,9 +16,12 @@ from paddle import Tensor
 
 from paddle_fp4.optim import blocks
 from paddle_fp4.optim.blocks import Blocks
+from paddle_fp4.paddle_api.optimizer import innermost_clip
 
 # All that a clip by global norm asks of a parameter.
-_MARKS = ("need_clip", "is_distributed", "is_firstly_shared", "no_sync")
+_MARKS = ("need_clip", "is_distributed", "is_firstly_shared", "no_sync", "unslice")
+# Shown for an infinite norm. Its square overflows too, so the clip acts alike, but gives 0 and not NaN.
+_OVERFLOWING = 1e30
 
 
 @dataclass
@@ -28,14 +31,8 @@ class Update:
     factor: Tensor | None = None  # undoes the loss scale, and clips
 
 
-def _kind(clip: Any) -> type:
-    while hasattr(clip, "_clip"):  # fleet's wrappers
-        clip = clip._clip
-    return type(clip)
-
-
 def clips_by_norm(clip: Any) -> bool:
-    return _kind(clip) in (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
+    return type(innermost_clip(clip)) in (paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm)
 
 
 def _squares(gradients: list[Tensor | Blocks]) -> list[Tensor]:
@@ -59,7 +56,7 @@ class Clipping:
     @cached_property
     def _pools(self) -> list[list[Update]]:
         """The updates that the clip would treat alike, which can share a norm."""
-        apart = _kind(self._clip) is paddle.nn.ClipGradByNorm
+        apart = type(innermost_clip(self._clip)) is paddle.nn.ClipGradByNorm
         pools: dict[Hashable, list[Update]] = {}
         for update in self.updates:
             marks = id(update.factor), *(getattr(update.parameter, mark, None) for mark in _MARKS)
@@ -85,10 +82,11 @@ class Clipping:
     def apply(self) -> None:
         """The clip is called even with no gradients, since other ranks may wait for this one's norm."""
         if clips_by_norm(self._clip):
-            shown = [
-                (pool[0].parameter, norm.clone()) for pool, norm in zip(self._pools, self._norms, strict=True)
+            norms = [
+                paddle.where(norm.isinf(), paddle.full_like(norm, _OVERFLOWING), norm) for norm in self._norms
             ]
-            for pool, norm, (_, clipped) in zip(self._pools, self._norms, self._clip(shown), strict=True):
+            shown = [(pool[0].parameter, norm.clone()) for pool, norm in zip(self._pools, norms, strict=True)]
+            for pool, norm, (_, clipped) in zip(self._pools, norms, self._clip(shown), strict=True):
                 factor = paddle.where(norm <= 0, paddle.ones_like(norm), clipped / norm)
                 factor = factor if pool[0].factor is None else factor * pool[0].factor
                 for update in pool:

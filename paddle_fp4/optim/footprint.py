@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle_fp4.optim.adamw import AdamW
 from paddle_fp4.optim.blocks import BLOCK
 from paddle_fp4.optim.gradients import kept_gradient
+from paddle_fp4.paddle_api.optimizer import innermost, master_weights
 
 
 def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
@@ -18,11 +19,14 @@ def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
 
     The optimizer, which may be a stock one or wrapped by fleet, must have taken a step.
     """
-    while hasattr(optimizer, "_inner_opt"):
-        optimizer = optimizer._inner_opt
-    # The class's own, since under unified_checkpoint the instance's gives the stock form.
-    entries = AdamW.state_dict(optimizer) if isinstance(optimizer, AdamW) else optimizer.state_dict()
-    held = [*entries.values(), *entries.get("master_weights", {}).values()]
+    optimizer = innermost(optimizer)
+    if isinstance(optimizer, AdamW):
+        # Not its `state_dict`, which may give the stock form.
+        states = optimizer._store.states.items()
+        held = [tensor for name, moments in states for tensor in moments.own_entries(name).values()]
+    else:
+        held = list(optimizer.state_dict().values())
+    held += master_weights(optimizer).values()
     trained = [parameter for parameter in parameters if not parameter.stop_gradient]
     total = sum(_bytes(tensor) for tensor in (*held, *trained) if isinstance(tensor, Tensor))
     return (total + sum(map(_gradient_bytes, trained))) / sum(math.prod(p.shape) for p in trained)

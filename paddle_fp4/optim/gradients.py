@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import math
-import weakref
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle import distributed as dist
-from paddle.distributed import fleet
 
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.optim import blocks
 from paddle_fp4.optim.blocks import Blocks
-from paddle_fp4.optim.state import SMALL, is_small
+from paddle_fp4.optim.state import SMALL, State, is_small
+from paddle_fp4.paddle_api.diverted_gradients import divert, fleet_topology, sink_of
+
+_log = logging.getLogger("paddle_fp4")
 
 
 class KeptGradient:
-    """A weight's `_fp8_gradient`. As with fleet's `main_grad`, a hook fills it and leaves `grad` empty."""
+    """Stands for a weight's `grad`."""
 
     def __init__(self, weight: Tensor) -> None:
-        self.total: Blocks | None = None
-        self.size = math.prod(weight.shape)
+        self.name, self.size = weight.name, math.prod(weight.shape)
         self.group: Any = None
-        # With the rank, these seed the rounding, so that a resumed run needs nothing but the step.
-        self.step = self.additions = 0
-
-        # Python never collects a cycle that runs through a tensor.
-        owner = weakref.ref(weight)
-
-        def clear_gradient(set_to_zero: bool = True) -> None:
-            self.take()
-            Tensor.clear_gradient(owner(), set_to_zero)
-
-        weight.clear_gradient = clear_gradient
-        weight._register_grad_hook(self._add)
+        self.states: dict[str, State] = {}
+        self.total: Blocks | None = None
+        # Clearing leaves zeros where there has been a gradient, and AdamW takes a step on those too.
+        self.exists = self.zeroed = False
+        self.used_up = False
+        self._additions = 0
+        divert(weight, self)
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of a weight has no hook."""
@@ -44,33 +41,44 @@ class KeptGradient:
     def block_count(self) -> int:
         return blocks.block_count(self.size, self.group.nranks if self.group else 1)
 
-    def take(self) -> Blocks | None:
-        total, self.total, self.additions = self.total, None, 0
-        return total
+    @property
+    def present(self) -> bool:
+        return self.total is not None or self.zeroed
 
-    def take_mean(self) -> Blocks:
+    def add(self, gradient: Tensor) -> None:
+        with paddle.no_grad():
+            self.total = blocks.pack(gradient, self.total, self.block_count, **self._seed())
+        self.exists = True
+        self._additions += 1
+
+    def clear(self, set_to_zero: bool) -> None:
+        self.exists = self.zeroed = self.exists and set_to_zero
+        self.total, self._additions, self.used_up = None, 0, False
+
+    def take(self) -> Blocks:
         """Each rank sums its share of all ranks' blocks in float32, and hands that share round."""
-        size, seed = self.group.nranks, self._seed(exchange=True)
-        own = self.take() or blocks.zeros(self.block_count)
+        own, seed = self.total or blocks.zeros(self.block_count), self._seed(exchange=True)
+        self.total, self._additions, self.zeroed = None, 0, False
+        self.exists = self.used_up = True
+        if not self.group:
+            return own
+        size = self.group.nranks
         parts = Blocks(*(_all_to_all(tensor, self.group) for tensor in own))
         share = blocks.pack(None, parts, self.block_count // size, alpha=1 / size, **seed)
         return Blocks(*(_all_gather(tensor, self.group) for tensor in share))
 
-    def _add(self, gradient: Tensor | None) -> None:
-        if gradient is not None and gradient._is_initialized():
-            with paddle.no_grad():
-                self.total = blocks.pack(gradient, self.total, self.block_count, **self._seed())
-            self.additions += 1
-            gradient._clear_data()
-
     def _seed(self, exchange: bool = False) -> dict[str, int]:
+        """It is made of counts, so that a resumed run needs nothing but the step."""
+        if moments := self.states.get(self.name):
+            moments.end_loan()
         # Tensor-parallel ranks share a salt, since they must agree on a weight that they all hold.
-        rank = self.group.rank if self.group else 0
-        return {"seed": self.step << 24 | self.additions, "salt": 1 + 2 * rank + exchange}
+        step, rank = moments.step if moments else 0, self.group.rank if self.group else 0
+        return {"seed": step << 24 | self._additions, "salt": 1 + 2 * rank + exchange}
 
 
 def kept_gradient(parameter: Tensor) -> KeptGradient | None:
-    return getattr(parameter, "_fp8_gradient", None)
+    kept: KeptGradient | None = sink_of(parameter)
+    return kept
 
 
 def _all_to_all(parts: Tensor, group: Any) -> Tensor:
@@ -101,7 +109,7 @@ def _on_any_rank(flags: Tensor, group: Any) -> list[bool]:
 
 def _groups(weights: list[Tensor], data_group: Any) -> tuple[Any, Any]:
     """Return the data- and tensor-parallel groups, or None for one that has a single rank."""
-    topology, tensor_group = getattr(fleet.fleet, "_hcg", None), None
+    topology, tensor_group = fleet_topology(), None
     if topology is not None:
         for kind in ("sharding", "pipe", "sep"):
             if (degree := getattr(topology, f"get_{kind}_parallel_world_size")()) > 1:
@@ -133,7 +141,14 @@ def _eligible(weight: Tensor | None) -> bool:
 class Fp8Gradients:
     """The FP8 gradients of one optimizer."""
 
-    def __init__(self, model: paddle.nn.Layer, parameters: list[Tensor], group: Any, scaler: Any) -> None:
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        parameters: list[Tensor],
+        states: dict[str, State],
+        group: Any,
+        scaler: Any,
+    ) -> None:
         if not isinstance(model, paddle.nn.Layer):
             raise TypeError(f"model is a {type(model).__name__}. It must be a paddle.nn.Layer.")
         if isinstance(model, paddle.DataParallel):
@@ -148,13 +163,29 @@ class Fp8Gradients:
             )
         if any(hasattr(weight, "main_grad") and not kept_gradient(weight) for weight in self.weights):
             raise ValueError("The weights have a main_grad. Ask for FP8 gradients before MixPrecisionLayer.")
-        self.scaler = scaler
+        self.scaler, self._states, self._told_of_reuse = scaler, states, False
+        # What a Trainer divides the other gradients by before the step.
+        self.divisor = 1
         self._group, self._tensor_group = _groups(self.weights, group)
-        self._kept = [kept_gradient(weight) or KeptGradient(weight) for weight in self.weights]
-        for weight, kept in zip(self.weights, self._kept, strict=True):
-            weight._fp8_gradient, kept.group = kept, self._group
-            kept.take()
+        self._attach()
         self.hide_from_data_parallel(True)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fp8Gradients:
+        """A copy of a weight has lost its hook, and a process group can't be copied."""
+        twin = memo[id(self)] = copy.copy(self)
+        twin.weights, twin.scaler, twin._states = copy.deepcopy(
+            (self.weights, self.scaler, self._states), memo
+        )
+        twin._attach()
+        for weight, copied in zip(self.weights, twin.weights, strict=True):
+            copied.no_sync = getattr(weight, "no_sync", False)
+        return twin
+
+    def _attach(self) -> None:
+        self._kept = [kept_gradient(weight) or KeptGradient(weight) for weight in self.weights]
+        for kept in self._kept:
+            kept.group, kept.states = self._group, self._states
+            kept.clear(set_to_zero=False)
 
     def hide_from_data_parallel(self, hidden: bool) -> None:
         """It would all-reduce zeros for the weights. It won't broadcast hidden ones either, so this does."""
@@ -163,15 +194,21 @@ class Fp8Gradients:
             with paddle.no_grad():
                 dist.broadcast(weight, self._group.ranks[0], self._group)
 
-    def take(self) -> list[tuple[Tensor, Blocks]]:
-        """Return each weight that has a gradient on some rank, with the ranks' mean, and start afresh."""
-        present = [kept.total is not None for kept in self._kept]
-        if self._group:
+    def take(self, chosen: list[Tensor]) -> list[tuple[Tensor, Blocks]]:
+        """Return each chosen weight that has a gradient on some rank, with the ranks' mean."""
+        wanted = set(map(id, chosen))
+        pairs = [pair for pair in zip(self.weights, self._kept, strict=True) if id(pair[0]) in wanted]
+        if not self._told_of_reuse and (reused := [kept.name for _, kept in pairs if kept.used_up]):
+            self._told_of_reuse = True
+            _log.warning(
+                f"The last step used up the FP8 gradient of {reused[0]}, where stock AdamW would keep it "
+                "and use it again. Call clear_grad after each step."
+            )
+        present = [kept.present for _, kept in pairs]
+        if self._group and pairs:
             present = _on_any_rank(paddle.to_tensor(present), self._group)
         return [
-            (weight, total)
-            for weight, kept, has_one in zip(self.weights, self._kept, present, strict=True)
-            if has_one and (total := kept.take_mean() if self._group else kept.take())
+            (weight, kept.take()) for (weight, kept), has_one in zip(pairs, present, strict=True) if has_one
         ]
 
     def overflowed_anywhere(self, witnesses: list[Tensor], known: bool) -> bool:

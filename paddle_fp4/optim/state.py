@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
+from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import blocks
 from paddle_fp4.optim.blocks import Blocks
 
@@ -23,19 +24,17 @@ _KEY = re.compile(
     r"(.+?)(?:_fp4_(header|betas|moment1|moment1_scales|moment2)"
     r"|(?:_fp32_master_\d+)?_(moment1|moment2|beta1_pow_acc|beta2_pow_acc)_\d+)"
 )
-_SMALLEST_POWER = 1e-37  # float32 counts steps no further
+# Stock AdamW counts steps in beta ** (step + 1), and float32 holds that no further than this.
+_SMALLEST_POWER = 1e-37
+# In place of a smaller power we store the step times this, which is as good as zero to stock AdamW.
+_PER_LATE_STEP = -(2.0**-100)
 
 Entries = Mapping[str, Any]
+Betas = tuple[float, float]
 
 
 def is_small(parameter: Tensor) -> bool:
     return len(parameter.shape) < 2 or math.prod(parameter.shape) < SMALL
-
-
-def needs_master(parameter: Tensor) -> bool:
-    return bool(
-        parameter.dtype == paddle.float16 or (parameter.dtype == paddle.bfloat16 and is_small(parameter))
-    )
 
 
 def _copy(values: Any) -> Tensor:
@@ -46,46 +45,113 @@ def _copy(values: Any) -> Tensor:
 
 
 def master_copy(name: str, values: Any) -> Tensor:
-    copy = _copy(values).astype("float32")
+    return _as_master(name, _copy(values).astype("float32"))
+
+
+def _as_master(name: str, values: Tensor) -> Tensor:
     # Stock AdamW finds a master weight's moments by this name.
-    copy.name = f"{name}_fp32_master_0"
-    return copy
+    values.name = f"{name}_fp32_master_0"
+    return values
 
 
-@dataclass
+def _integers(*values: int) -> Tensor:
+    return paddle.to_tensor(values, "int64", place=paddle.CPUPlace())
+
+
+_increment = functools.cache(_integers)
+
+
+class Loan(NamedTuple):
+    """A state in stock AdamW's form. Paddle loads a checkpoint in place, so its holder may write to it."""
+
+    name: str
+    fields: dict[str, Tensor]
+    master: Tensor | None
+
+
 class State:
-    moment1: Tensor | Blocks
-    moment2: Tensor
-    betas: tuple[float, float]
-    half_weight: bool
-    step: int = 0
+    def __init__(
+        self, moment1: Tensor | Blocks, moment2: Tensor, betas: Betas, half_weight: bool, step: int = 0
+    ) -> None:
+        self.moment1, self.moment2, self.betas = moment1, moment2, betas
+        # The only count of steps, so that loading into a state dict in place sets it.
+        self.header = _integers(VERSION, step, half_weight)
+        self.loan: Loan | None = None
 
     @staticmethod
-    def start(parameter: Tensor, betas: tuple[float, float]) -> State:
+    def start(parameter: Tensor, packed: bool, betas: Betas) -> State:
         shape, half = parameter.shape, parameter.dtype != paddle.float32
-        if is_small(parameter):
+        if not packed:
             return State(paddle.zeros(shape, "float32"), paddle.zeros(shape, "float32"), betas, half)
         first = blocks.zeros(blocks.block_count(math.prod(shape)))
         return State(first, paddle.zeros(shape, "bfloat16"), betas, half)
+
+    @property
+    def packed(self) -> bool:
+        return isinstance(self.moment1, Blocks)
+
+    @property
+    def step(self) -> int:
+        return int(self.header.tolist()[1])
+
+    @property
+    def half_weight(self) -> bool:
+        return bool(self.header.tolist()[2])
+
+    def count_step(self, betas: Betas, half_weight: bool) -> int:
+        """Return the number of the step that is about to be taken."""
+        _, step, was_half = self.header.tolist()
+        self.header.add_(_increment(0, 1, half_weight - was_half))
+        self.betas = betas
+        return int(step + 1)
 
     def moments(self) -> dict[str, Tensor]:
         return {**blocks.as_inputs("moment1", self.moment1), "moment2": self.moment2}
 
     def entries(self, name: str) -> dict[str, Tensor]:
-        header = paddle.to_tensor([VERSION, self.step, int(self.half_weight)], "int64")
-        fields = {"header": header, "betas": paddle.to_tensor(self.betas, "float32"), **self.moments()}
+        return self._named_as_by_stock(name, self.loan.fields) if self.loan else self.own_entries(name)
+
+    def own_entries(self, name: str) -> dict[str, Tensor]:
+        fields = {"header": self.header, "betas": paddle.to_tensor(self.betas, "float32"), **self.moments()}
         return {f"{name}_fp4_{field}": tensor for field, tensor in fields.items()}
 
     def stock_entries(self, name: str) -> dict[str, Tensor]:
+        return self._named_as_by_stock(name, self._stock_fields())
+
+    def lend(self, name: str, weight: Tensor | None, on_host: bool) -> None:
+        fields, master = self._stock_fields(), None if weight is None else master_copy(name, weight)
+        if on_host:
+            fields = {field: tensor.cpu() for field, tensor in fields.items()}
+            master = None if master is None else _as_master(name, master.cpu())
+        self.loan = Loan(name, fields, master)
+
+    def end_loan(self) -> None:
+        """Take the loan's values, which changes nothing unless someone has written to it."""
+        if loan := self.loan:
+            with exact_ops():
+                shape = self.moment2.shape
+                back = read_stock(loan.name, loan.fields, shape, self.packed, self.betas, self.half_weight)
+            self.moment1, self.moment2, self.header, self.loan = back.moment1, back.moment2, back.header, None
+
+    def _stock_fields(self) -> dict[str, Tensor]:
         first = self.moment1
         fields = {
             "moment1": first.values(self.moment2.shape) if isinstance(first, Blocks) else first.clone(),
             "moment2": self.moment2.clone().astype("float32"),
         }
         for number, beta in enumerate(self.betas, 1):
-            fields[f"beta{number}_pow_acc"] = paddle.to_tensor([beta ** (self.step + 1)], "float32")
+            power = beta ** (self.step + 1)
+            stored = power if power >= _SMALLEST_POWER else self.step * _PER_LATE_STEP
+            fields[f"beta{number}_pow_acc"] = paddle.to_tensor([stored], "float32")
+        return fields
+
+    def _named_as_by_stock(self, name: str, fields: Entries) -> dict[str, Tensor]:
         prefix = f"{name}_fp32_master_0" if self.half_weight else name
         return {f"{prefix}_{field}_0": tensor for field, tensor in fields.items()}
+
+
+def is_own_key(key: str) -> bool:
+    return bool((match := _KEY.fullmatch(key)) and match[2])
 
 
 def by_parameter(state: Entries) -> dict[str, dict[str, Any]]:
@@ -132,14 +198,17 @@ def read_own(name: str, fields: Entries, shape: list[int] | None = None) -> Stat
     return State(first, second, (beta1, beta2), bool(header[2]), header[1])
 
 
-def read_stock(parameter: Tensor, fields: Entries, betas: tuple[float, float]) -> State:
-    name, shape = parameter.name, parameter.shape
-    first, second = (_take(name, fields, f"moment{n}", shape=shape).astype("float32") for n in (1, 2))
-    # Stock AdamW holds beta ** (step + 1). The larger beta's power is the last to vanish.
+def read_stock(
+    name: str, fields: Entries, shape: list[int] | None, packed: bool, betas: Betas, half_weight: bool
+) -> State:
+    first = _take(name, fields, "moment1", shape=shape).astype("float32")
+    second = _take(name, fields, "moment2", shape=first.shape).astype("float32")
+    # The larger beta's power is the last to vanish.
     beta = max(betas)
     power = _take(name, fields, f"beta{betas.index(beta) + 1}_pow_acc").astype("float32").item()
-    step = max(round(math.log(max(power, _SMALLEST_POWER), beta)) - 1, 0) if beta else 0
-    if not is_small(parameter):
-        first = blocks.pack(first, None, blocks.block_count(math.prod(shape)), flush=True)
+    counted = round(math.log(max(power, _SMALLEST_POWER), beta)) - 1 if beta else 0
+    step = max(counted, round(min(power, 0) / _PER_LATE_STEP))
+    if packed:
+        first = blocks.pack(first, None, blocks.block_count(math.prod(second.shape)), flush=True)
         second = second.astype("bfloat16")
-    return State(first, second, betas, parameter.dtype != paddle.float32, step)
+    return State(first, second, betas, half_weight, step)

@@ -102,6 +102,31 @@ def test_a_tiny_gradient_among_large_ones_never_gets_a_large_update():
     assert array(weight).min() > -25
 
 
+@pytest.mark.parametrize("clip", CLIPS)
+@pytest.mark.parametrize("shape", [(64, 64), (4096,)])
+@pytest.mark.parametrize("spike", [1e21, -3e38])
+def test_a_finite_spike_whose_square_overflows_moves_the_weights_as_under_stock(kernels, clip, shape, spike):
+    def moved(cls):
+        weight, gradient = parameter(np.zeros(shape)), np.ones(4096)
+        optimizer = cls(0.1, parameters=[weight], grad_clip=CLIPS[clip]())
+        for gradient[0] in (spike, 1):
+            weight.grad = tensor(gradient.reshape(shape))
+            optimizer.step()
+        # The spike's 127 neighbours share its scale, and lose their first moments to it.
+        return np.delete(array(weight), range(1, 128))
+
+    np.testing.assert_allclose(moved(AdamW), moved(paddle.optimizer.AdamW), rtol=0.04, equal_nan=False)
+
+
+def test_a_wrapper_that_drops_a_groups_settings_is_reported_once(caplog):
+    layer = paddle.nn.Linear(3, 2)
+    groups = [{"params": [layer.weight]}, {"params": [layer.bias], "weight_decay": 0.0}]
+    MixPrecisionLayer(layer, "bfloat16")
+    optimizer = MixPrecisionOptimizer(AdamW(parameters=groups))
+    optimizer.step(), optimizer.step()
+    assert caplog.text.count("group's own weight_decay") == 1
+
+
 def test_a_grad_scaler_unscales_and_skips():
     weight, reference = parameter(np.ones(8)), Reference(np.ones(8), epsilon=1.0)
     optimizer = AdamW(0.1, epsilon=1.0, parameters=[weight])

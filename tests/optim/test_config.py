@@ -44,8 +44,11 @@ def test_a_users_own_adamw_is_replaced_under_its_settings_and_only_when_asked():
     [
         ({"fp4_weight_gradient": "fp8"}, {}, 'needs "fp4_optimizer": true'),
         (BOTH, {"cls": paddle.optimizer.Adam}, "optimizer is Adam"),
-        (BOTH, {"sharding": [SimpleNamespace(value="stage2")]}, "fp4_optimizer .* sharding=stage2"),
-        (BOTH, {"sharding_parallel_config": "split_param"}, "split_param in sharding_parallel_config"),
+        (BOTH, {"sharding": [SimpleNamespace(value="stage3")]}, "fp4_optimizer .* sharding=stage3"),
+        (BOTH, {"sharding_parallel_config": "enable_stage1_overlap"}, "overlap in .* without split_param"),
+        (BOTH, {"load_checkpoint_format": "sharding_io"}, "load_checkpoint_format=sharding_io"),
+        (BOTH, {"pp_sync_moment": True}, "fp4_optimizer .* pp_sync_moment"),
+        (BOTH, {"tp_delay_scale_loss": True}, "fp4_weight_gradient=fp8 .* tp_delay_scale_loss"),
         (BOTH, {"offload_optim": True}, "fp4_optimizer .* offload_optim"),
         (BOTH, {"sharding_parallel_degree": 2}, "fp4_weight_gradient=fp8 .* sharding_parallel_degree=2"),
         (BOTH, {"pipeline_model_parallel_size": 2}, "pipeline_model_parallel_size=2"),

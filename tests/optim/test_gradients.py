@@ -7,6 +7,7 @@ import paddle
 import pytest
 from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
+from paddle.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import paddle_fp4 as fp4
 from paddle_fp4.optim import AdamW
@@ -128,6 +129,45 @@ def test_a_copy_of_the_model_has_ordinary_gradients():
     weight, _ = backward(twin, 0)
     np.testing.assert_allclose(array(twin.weight.grad), weight, atol=1e-4)
     AdamW(parameters=twin.parameters()).step()
+
+
+def test_a_copy_of_the_model_and_its_optimizer_goes_on_as_they_do():
+    layer, optimizer = build(dtype="bfloat16")
+
+    def train(layer, optimizer, seeds):
+        for seed in seeds:
+            run_backward(layer(tensor(normal(8, 64, seed=seed), "bfloat16")), normal(8, 64))
+            assert layer.weight.grad is None
+            optimizer.step(), optimizer.clear_grad()
+        return [array(weight) for weight in layer.parameters()]
+
+    train(layer, optimizer, [0, 1])
+    twins = copy.deepcopy((layer, optimizer))
+    np.testing.assert_equal(train(*twins, [2, 3]), train(layer, optimizer, [2, 3]))
+
+
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+def test_paddles_clips_in_place_are_refused_since_they_cannot_see_them(clip):
+    layer, _ = build()
+    backward(layer, 0)
+    with pytest.raises(
+        RuntimeError, match=f"{clip.__name__} can't see the FP8 gradient of {layer.weight.name}"
+    ):
+        clip(layer.parameters(), 1.0)
+    clip([layer.bias], 1e-3)
+    assert layer.bias.grad.abs().max() < 1.01e-3
+
+
+def test_a_loop_that_does_not_clear_them_is_told_that_the_step_has(caplog):
+    layer, optimizer = build()
+    for clears in (True, True, False):
+        backward(layer, 0)
+        optimizer.step()
+        if clears:
+            optimizer.clear_grad()
+    assert not caplog.text
+    optimizer.step(), optimizer.step()
+    assert caplog.text.count(f"used up the FP8 gradient of {layer.weight.name}") == 1
 
 
 def test_a_dropped_model_is_freed():

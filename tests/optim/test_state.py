@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import pytest
 
+import paddle_fp4 as fp4
 from paddle_fp4.optim import AdamW
 from tests.optim.common import give_gradients, moment, parameter, relative_error
-from tests.tensors import array, normal
+from tests.tensors import array, normal, run_backward, tensor
 
 VERSION_1 = Path(__file__).parents[1] / "vectors" / "optimizer_v1.npz"
 
@@ -87,6 +88,63 @@ def test_a_stock_run_too_long_for_its_powers_to_count_goes_on_without_bias_corre
     entries = {key: value * 0 if "pow" in key else value for key, value in stock.state_dict().items()}
     step = resumed(weights, entries)[1].state_dict()["matrix_fp4_header"].tolist()[1]
     assert 0.999**step < 1e-36
+
+
+@pytest.mark.parametrize("betas", [{"beta1": 0.5, "beta2": 0.95}, {"beta1": 0.0, "beta2": 0.0}])
+@pytest.mark.parametrize("step", [0, 1000, 1659, 1660, 1661, 5_000_000])
+def test_the_stock_form_counts_steps_beyond_its_powers(betas, step):
+    weights, optimizer = build(**betas)
+    train(weights, optimizer, [0])
+    optimizer.state_dict()["matrix_fp4_header"][1] = step
+    entries = AdamW.to_stock(optimizer.state_dict())
+    assert abs(entries["matrix_beta2_pow_acc_0"].item() - betas["beta2"] ** (step + 1)) < 1e-7
+    assert resumed(weights, entries, **betas)[1].state_dict()["matrix_fp4_header"].tolist()[1] == step
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("form", ["own", "sharded"])
+def test_a_run_resumed_in_place_equals_the_unbroken_one(tmp_path, dtype, form):
+    def start():
+        with paddle.utils.unique_name.guard():
+            model = fp4.Linear(64, 64, recipe="off")
+        model.to(dtype=dtype)
+        optimizer = AdamW(0.01, parameters=model.parameters())
+        optimizer.use_fp8_gradients(model)
+        return model, optimizer
+
+    def run(steps):
+        for step in steps:
+            run_backward(model(tensor(normal(8, 64, seed=step), dtype)), normal(8, 64))
+            optimizer.step(), optimizer.clear_grad()
+        return [array(weight) for weight in model.parameters()]
+
+    def state():
+        if form == "own":
+            entries = model.state_dict() | optimizer.state_dict()
+            masters = entries.pop("master_weights", {})  # Paddle's loader takes no nested dict.
+            return entries | masters
+        return model.sharded_state_dict() | optimizer.sharded_state_dict(model.sharded_state_dict())
+
+    model, optimizer = start()
+    run(range(5))
+    paddle.distributed.save_state_dict(state(), str(tmp_path))
+    unbroken = run([5, 6])
+    model, optimizer = start()
+    run([99])  # It makes the tensors to load into.
+    paddle.distributed.load_state_dict(state(), str(tmp_path))
+    np.testing.assert_equal(run([5, 6]), unbroken)
+    assert any(key.endswith("_fp4_header") for key in optimizer.state_dict())
+
+
+def test_a_state_that_lacks_a_trained_parameter_is_reported(caplog):
+    weights, optimizer = build()
+    optimizer.set_state_dict(optimizer.state_dict())
+    train(weights, optimizer, [0])
+    entries = optimizer.state_dict()
+    resumed(weights, entries)
+    assert not caplog.text
+    resumed(weights, {key: value for key, value in entries.items() if not key.startswith("vector")})
+    assert "nothing for vector" in caplog.text
 
 
 def test_version_1_still_loads():

@@ -1,0 +1,147 @@
+"""The states and master copies of one optimizer's parameters."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.optim import state
+from paddle_fp4.optim.state import Betas, Entries, State
+from paddle_fp4.paddle_api.optimizer import holds_memory
+
+_log = logging.getLogger("paddle_fp4")
+
+
+class Loaded(NamedTuple):
+    states: dict[str, State]
+    masters: dict[str, Tensor]
+    absent_slices: set[str]
+
+
+class Store:
+    """It goes by name: under `split_param` a flat slice takes its parameter's place and name."""
+
+    def __init__(self, parameters: list[Tensor], masters: dict[str, Tensor]) -> None:
+        self.states: dict[str, State] = {}
+        self.masters = masters
+        self._whole = {parameter.name: parameter for parameter in parameters}
+        self._absent_slices: set[str] = set()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """`deepcopy` gives parameters new names."""
+        vars(self).update(attributes)
+        for old, parameter in list(self._whole.items()):
+            self._whole[parameter.name] = self._whole.pop(old)
+            if old in self.states:
+                self.states[parameter.name] = self.states.pop(old)
+            if old in self.masters:
+                self.masters[parameter.name] = state.master_copy(parameter.name, self.masters.pop(old))
+
+    def is_slice(self, parameter: Tensor) -> bool:
+        return self._whole.get(parameter.name, parameter) is not parameter
+
+    def state_of(self, parameter: Tensor, betas: Betas) -> State:
+        name = parameter.name
+        if name not in self.states:
+            if name in self._absent_slices:
+                _warn_of_absent([name])
+            self.states[name] = State.start(parameter, self._packs(parameter), betas)
+        if (shape := self.states[name].moment2.shape) != parameter.shape:
+            raise ValueError(
+                f"{name} has the shape {parameter.shape}, and its moments {shape}. "
+                "The state is from another model or parallel layout."
+            )
+        return self.states[name]
+
+    def master_of(self, parameter: Tensor) -> Tensor | None:
+        name = parameter.name
+        if not _needs_master(parameter, self.states[name].packed):
+            self.masters.pop(name, None)  # Sharding stage 2 makes one for every weight.
+        elif name not in self.masters:
+            self.masters[name] = state.master_copy(name, parameter)
+        return self.masters.get(name)
+
+    def lend(self, parameters: Iterable[Tensor], on_host: bool) -> None:
+        """A weight with no master copy lends itself as one: PaddleFormers restores weights from those."""
+        for parameter in parameters:
+            if (moments := self.states.get(parameter.name)) and not moments.loan:
+                with exact_ops():
+                    half = holds_memory(parameter) and moments.half_weight
+                    weight = parameter if half and self.master_of(parameter) is None else None
+                    moments.lend(parameter.name, weight, on_host)
+
+    def end_loans(self) -> None:
+        for moments in self.states.values():
+            moments.end_loan()
+
+    def entries(self) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        masters = dict(self.masters)
+        for name, moments in self.states.items():
+            entries |= moments.entries(name)
+            if moments.loan and moments.loan.master is not None:
+                masters[name] = moments.loan.master
+        return entries | ({"master_weights": masters} if masters else {})
+
+    def read(
+        self, entries: Entries, parameters: Iterable[tuple[Tensor, Betas]], suffix: str | None
+    ) -> Loaded:
+        """Check and copy a state of either form. Stock AdamW puts its own `name` after a parameter's."""
+        saved, saved_masters = state.by_parameter(entries), entries.get("master_weights") or {}
+        states, masters, absent, slices = {}, {}, [], set()
+        for parameter, betas in parameters:
+            name, packed = parameter.name, self._packs(parameter)
+            # A slice is empty until the first step, so it is not yet known which of them this rank has.
+            shape = parameter.shape if holds_memory(parameter) else None
+            if (fields := saved.pop(name, None) or saved.pop(f"{name}_{suffix}", None)) is None:
+                if shape is None:
+                    slices.add(name)
+                elif not parameter.stop_gradient:
+                    absent.append(name)
+            elif "beta1_pow_acc" in fields:
+                half = parameter.dtype != paddle.float32
+                states[name] = state.read_stock(name, fields, shape, packed, betas, half)
+            else:
+                states[name] = state.read_own(name, fields, shape)
+                packed = states[name].packed
+            if name in saved_masters and _needs_master(parameter, packed):
+                masters[name] = state.master_copy(name, saved_masters[name])
+        if absent and saved:
+            raise ValueError(
+                f"The state has nothing for {absent[0]}, and has entries for {next(iter(saved))}, which the "
+                "optimizer lacks. Paddle names parameters in order of creation: build the model as before."
+            )
+        if absent and (states or self.states):
+            _warn_of_absent(absent)
+        return Loaded(states, masters, slices if states else set())
+
+    def adopt(self, loaded: Loaded) -> None:
+        self._absent_slices = loaded.absent_slices
+        # In place, since the FP8 gradients hold one dict and fleet the other.
+        self.states.clear()
+        self.states.update(loaded.states)
+        self.masters.clear()
+        self.masters.update(loaded.masters)
+
+    def _packs(self, parameter: Tensor) -> bool:
+        whole = self._whole.get(parameter.name, parameter)
+        # Two pipeline stages cut a tied weight at different places, so they would round it differently.
+        tied_slice = whole is not parameter and hasattr(whole, "is_firstly_shared")
+        return not state.is_small(whole) and not tied_slice
+
+
+def _needs_master(parameter: Tensor, packed: bool) -> bool:
+    return bool(parameter.dtype == paddle.float16 or (parameter.dtype == paddle.bfloat16 and not packed))
+
+
+def _warn_of_absent(names: list[str]) -> None:
+    others = f" and {len(names) - 1} more trained parameters" if len(names) > 1 else ""
+    _log.warning(
+        f"The loaded optimizer state has nothing for {names[0]}{others}. Their moments start from zero, "
+        "which is right only if this rank had never updated them."
+    )
