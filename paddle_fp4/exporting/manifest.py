@@ -57,16 +57,23 @@ def own_files(folder: Path, with_tokenizer: bool) -> Listing:
 
 
 def _unlisted_export(folder: Path, with_tokenizer: bool) -> list[Path]:
-    """The files of an export from before they were listed. An unquantized one looks like any model."""
+    """The files of an export from before they were listed, if it can be told from a model."""
     index = folder / saves.INDEX
     try:
-        quantization = files.read_config(folder / "config.json").get("quantization_config")
+        config = files.read_config(folder / "config.json")
         weights = saves.listed_files(index) if index.is_file() else [folder / "model.safetensors"]
         names = [name for path in weights for name in safe_open(path, framework="np").keys()]  # noqa: SIM118
     except (ConfigError, OSError, SafetensorError):
         return []
-    is_ours = isinstance(quantization, dict) and quantization.keys() == _OUR_QUANTIZATION_KEYS
-    if not (is_ours and any(name.endswith(".weight_scale") for name in names)):
+    if isinstance(quantization := config.get("quantization_config"), dict):
+        has_scales = any(name.endswith(".weight_scale") for name in names)
+        is_ours = has_scales and quantization.keys() == _OUR_QUANTIZATION_KEYS
+    else:
+        # Libraries sort a config's keys. Those of a Paddle model's export had this order.
+        keys = list(config)
+        is_ours = keys[:2] + keys[-1:] == ["model_type", "vocab_size", "torch_dtype"]
+        is_ours &= "model.norm.weight" in names and not any(key.endswith("_version") for key in keys)
+    if not is_ours:
         return []
     # A tokenizer may have been put in by hand, so it gives way only to another.
     others = ["config.json", "generation_config.json", *(TOKENIZER_FILES.values() if with_tokenizer else ())]

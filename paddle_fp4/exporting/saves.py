@@ -35,7 +35,7 @@ class Save:
 
     def files_by_rank(self) -> dict[int, list[Path]]:
         """The weight files of each tensor-parallel rank."""
-        found = defaultdict(list)
+        found: dict[int, list[Path]] = defaultdict(list)
         for path in self.paths:
             rank = re.search(r"\.tp(\d+)", path.name)
             found[int(rank[1]) if rank else 0] += listed_files(path) if path.suffix == ".json" else [path]

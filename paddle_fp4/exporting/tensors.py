@@ -31,7 +31,7 @@ class Weights:
     fused: set[str]  # the kinds of layer that were saved fused
     degree: int  # the number of tensor-parallel ranks that wrote them
     is_torch: bool
-    time: float
+    time: float  # when the first file was written
     size: int  # of the files, in bytes
     notes: list[str] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ def read(
     weights = read_save(chosen)
     for other in others:
         # Between two ways of splitting, the loader goes by how it was launched.
-        is_rival = other.time > chosen.time or (chosen.axes and other.axes and chosen.axes != other.axes)
+        is_rival = other.time > weights.time or (chosen.axes and other.axes and chosen.axes != other.axes)
         # A publisher may give one model in two formats, and PaddleNLP keeps what it converts.
         if is_rival and not _is_copy(partial(read_save, other), weights):
             raise ConfigError(
@@ -83,7 +83,8 @@ def _read_save(save: saves.Save, architecture: Architecture, is_whole: bool) -> 
     paths, by_rank, is_torch = save.files_by_rank(), {}, False
     for rank in paths:
         by_rank[rank], is_torch = _read_files(paths[rank])
-    degree, size = len(by_rank), sum(path.stat().st_size for held in paths.values() for path in held)
+    facts = [path.stat() for held in paths.values() for path in held]
+    degree, size, time = len(by_rank), sum(f.st_size for f in facts), min(f.st_mtime for f in facts)
     if sorted(by_rank) != list(range(degree)) or any(t.keys() != by_rank[0].keys() for t in by_rank.values()):
         raise ConfigError(f"the ranks' files in {save.paths[0].parent} do not make one model. {_GATHER}")
     if is_whole:
@@ -94,7 +95,7 @@ def _read_save(save: saves.Save, architecture: Architecture, is_whole: bool) -> 
     else:
         shards = [from_paddle(by_rank[rank], architecture, architecture.is_tied) for rank in range(degree)]
         tensors = shards[0] if degree == 1 else _joined(shards, architecture)
-    return Weights(unfused(tensors, architecture), fused_kinds(tensors), degree, is_torch, save.time, size)
+    return Weights(unfused(tensors, architecture), fused_kinds(tensors), degree, is_torch, time, size)
 
 
 def _read_files(paths: list[Path]) -> tuple[Tensors, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from paddle_fp4.exporting.chat import JINJA_FILE
 from paddle_fp4.nlp import files
+from paddle_fp4.nlp.errors import ConfigError
 
 _VOCABULARIES = {
     **{name: name for name in ("tokenizer.json", "tokenizer.model", "vocab.json")},
@@ -55,9 +57,18 @@ def read_generation_config(folders: Iterable[Path]) -> dict[str, Any]:
     return next((files.read_config(path) for path in paths if path.is_file()), {})
 
 
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_holds_numbers, value))
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+
+
 def generation_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The settings as transformers reads them, and warnings."""
     exported = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}
+    for key, value in exported.items():
+        if key != "stop_strings" and not _holds_numbers(value):
+            raise ConfigError(f"the model's generation_config.json has {key}={value!r}. It must be a number.")
     stops = exported.get("eos_token_id")
     if not isinstance(stops, list):
         return exported, []

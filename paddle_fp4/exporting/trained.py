@@ -133,7 +133,7 @@ def _architecture_in(folder: Path) -> Architecture:
 def _read_lora_config(path: Path) -> dict[str, Any]:
     lora = {"r": 8, "lora_alpha": 8, "tensor_parallel_degree": 1} | files.read_config(path)  # as PaddleNLP
     for key, kinds in (("r", int), ("lora_alpha", int | float), ("tensor_parallel_degree", int)):
-        if not isinstance(lora[key], kinds) or (key == "r" and lora[key] < 1):
+        if not isinstance(lora[key], kinds) or not math.isfinite(lora[key]) or (key == "r" and lora[key] < 1):
             raise ConfigError(f"{path} has {key}={lora[key]!r}. It must be the number that training used.")
     return lora
 

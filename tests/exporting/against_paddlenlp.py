@@ -67,6 +67,12 @@ def check_a_second_save(root):
         np.testing.assert_array_equal(found, new.llama.embed_tokens.weight.numpy())
 
 
+def check_an_unquantized_export_with_no_list(root):
+    fp4.export(llama(), root, "off")
+    (root / "fp4_export.json").unlink()
+    assert fp4.export(llama(), root, "fp8", overwrite=True)["layers"] == {"fp8": 14}
+
+
 def check_chat_templates(root):
     def refuse(message):
         raise ValueError(message)

@@ -185,6 +185,9 @@ def test_stop_tokens_may_be_sequences(source, out):
     (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [[2], [7], [8, 9]]}))
     assert "[8, 9] is left out" in export(source, out, "off")["notes"][0]
     assert json.loads((out / "generation_config.json").read_text()) == {"eos_token_id": [2, 7]}
+    edit_json(source / "generation_config.json", eos_token_id=["2"])
+    with pytest.raises(ValueError, match=r"generation_config.json has eos_token_id=\['2'\]"):
+        export(source, out, "off", overwrite=True)
 
 
 def test_a_whole_chat_template_comes_from_either_file(source, out):

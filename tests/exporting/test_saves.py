@@ -161,11 +161,15 @@ def test_an_index_that_outlived_its_files_is_named(source, out, old):
 @pytest.fixture
 def recorded(source, old):
     """A folder whose files all date from second 100."""
-    save(source, old, **PICKLE)
+    save(source, old, **PICKLE, pieces=2)
     record_training(source, old, "mxfp4", ranks=1)
     for path in source.iterdir():
         os.utime(path, (100, 100))
     return source
+
+
+INDEX = "model_state.pdparams.index.json"
+PIECES = [f"model_state-0000{number}-of-00002.pdparams" for number in (1, 2)]
 
 
 def redate(folder, at, *names):
@@ -174,7 +178,7 @@ def redate(folder, at, *names):
 
 
 def test_a_record_that_a_later_save_left_behind_is_not_followed_in_silence(recorded, out):
-    redate(recorded, 200, "config.json", "model_state.pdparams")
+    redate(recorded, 200, "config.json", INDEX, *PIECES)
     for recipe in (None, "fp8"):
         with pytest.raises(ValueError, match=r"stage0\.json is older than the weights"):
             export(recorded, out, recipe)
@@ -182,9 +186,9 @@ def test_a_record_that_a_later_save_left_behind_is_not_followed_in_silence(recor
     assert "is older than the weights" in export(recorded, out)["notes"][0]
 
 
-@pytest.mark.parametrize("newer", ["config.json", "model_state.pdparams"])
+@pytest.mark.parametrize("newer", [["config.json", INDEX], [INDEX, *PIECES]])
 def test_a_record_outlives_an_edited_config_and_a_slow_copy(recorded, out, newer):
-    redate(recorded, 200, newer)
+    redate(recorded, 200, *newer)
     summary = export(recorded, out)
     assert (summary["layers"], summary["notes"]) == ({"mxfp4": 28}, [])
 
