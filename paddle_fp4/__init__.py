@@ -30,8 +30,8 @@ _MODULES = {
     "nn.reuse": ("reuse_weights",),
     "optim": ("AdamW",),
     "exporting": ("export",),
-    "compat.paddlenlp_layers": ("convert",),
-    "compat.cpu_fleet": ("enable_cpu_fleet",),
+    "nn.convert": ("convert",),
+    "paddle_api.cpu_fleet": ("enable_cpu_fleet",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -2,8 +2,6 @@ import os
 
 import pytest
 
-from paddle_fp4.core import flags
-
 
 @pytest.fixture(autouse=True)
 def isolated_flags():
@@ -14,8 +12,7 @@ def isolated_flags():
             del os.environ[name]
     # A broken native build must fail the tests, not send them down the portable path.
     os.environ["PADDLE_FP4_KERNELS"] = "native"
-    with flags.restored():
-        yield
+    yield
     os.environ.clear()
     os.environ.update(before)
 

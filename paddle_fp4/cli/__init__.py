@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from paddle_fp4.cli.display import warnings_once
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.version import __version__
 
 __all__ = ["main"]

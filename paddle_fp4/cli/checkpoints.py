@@ -6,6 +6,7 @@ lists the files and their sizes. It also holds the run's settings, for `resume`.
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import zipfile
@@ -36,6 +37,21 @@ def read_record(checkpoint: Path) -> dict[str, Any] | None:
 
 def step_of(checkpoint: Path) -> int:
     return json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
+
+
+def set_aside_later(checkpoint: Path) -> Path | None:
+    """Move the run's later whole checkpoints to a new folder, or the next resume would take one of them."""
+    run, step = checkpoint.parent, step_of(checkpoint)
+    later = [
+        path for n, path in results.checkpoints(run).items() if n > step and path.is_dir() and not fault(path)
+    ]
+    if not later:
+        return None
+    aside = next(path for n in itertools.count(1) if not (path := run / f"abandoned-{n}").exists())
+    aside.mkdir()
+    for path in later:
+        path.rename(aside / path.name)
+    return aside
 
 
 def fault(checkpoint: Path) -> str | None:

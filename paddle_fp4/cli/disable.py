@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from paddle_fp4.nlp import startup
+from paddle_fp4.integrations import startup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

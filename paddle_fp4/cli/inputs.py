@@ -6,14 +6,15 @@ import argparse
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.nlp import config, files
-from paddle_fp4.nlp.errors import ConfigError
 
 _PASSAGE = 1 << 16  # Characters. A tokenizer needs hundreds of bytes for each.
 
@@ -124,10 +125,9 @@ def recipe_flags(text: str) -> dict[str, Any]:
         raise ConfigError(str(error)) from None
 
 
-def recipe_of(values: dict[str, Any]) -> Recipe:
+def recipe_of(values: Mapping[str, Any]) -> Recipe:
     """The recipe that these flags select, over those in the environment."""
-    with config.exported(values):
-        return config.requested_recipe() or Recipe.preset("fp4")
+    return Settings.parse(values).recipe or Recipe.preset("fp4")
 
 
 def positive_int(text: str) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
 from paddle_fp4.cli.tasks.advice import place_of
-from paddle_fp4.nlp import hub
+from paddle_fp4.integrations import hub
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,mxfp4,fp8"
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import inputs, ranks, results, resume
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.keys import arguments_to_config, split_config
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config, files, hub
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.integrations import hub
 
 Keys = dict[str, Any]  # A config, with its keys in lower case and its flags as `fp4_recipe` and the like.
 
@@ -39,11 +41,11 @@ def read_keys(args: argparse.Namespace) -> Keys:
     """What the user gave: options first, then `--key value` arguments, then the config."""
     words = list(args.overrides)
     layers = [files.read_config(words.pop(0))] if words and not words[0].startswith("-") else []
-    layers.append(config.arguments_to_config(words))
+    layers.append(arguments_to_config(words))
     layers.append({key: getattr(args, key) for key, _, _ in _SHORTHANDS.values()})
     keys: Keys = {}
     for layer in layers:
-        ours, others = config.split_config(layer)
+        ours, others = split_config(layer)
         keys |= as_keys(ours) | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
     ranks.require("paddlenlp", "nlp")
     for key in ("data", "model_name_or_path", "output_dir"):
@@ -74,7 +76,7 @@ def output_folder(keys: Keys, command: str) -> Path:
 
 def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, Any]:
     """Check one run's recipe, text, folder and model, and describe it for the workers."""
-    values, settings = config.split_config(keys if checkpoint is None else resume.merge(checkpoint, keys))
+    values, settings = split_config(keys if checkpoint is None else resume.merge(checkpoint, keys))
     settings |= {"output_dir": str(folder), "resume_from_checkpoint": checkpoint and str(checkpoint)}
     try:
         nproc = inputs.positive_int(str(settings.pop("nproc", 1)))

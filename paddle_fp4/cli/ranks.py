@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli.display import Progress, note
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 
 class WorkerError(RuntimeError):

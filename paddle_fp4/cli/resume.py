@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import checkpoints, display, results
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core import flags
-from paddle_fp4.nlp.errors import ConfigError
 
 # A checkpoint's weights and optimizer state fit only these values.
 _FIXED = {
@@ -75,7 +76,7 @@ def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
     for change in changes.values():
         display.note(f"this run changes {change}.")
     for name in flags.FLAGS:
-        key, variable = flag_key(name), flags.text_of(name)
+        key, variable = flag_key(name), os.environ.get(name, "").strip()
         if variable and key not in given and _plain(variable) != _plain(own[key]):
             display.note(f"the run's own setting beats the variable {name}. To change it, pass --{key}.")
     # Each of the two batch sizes follows from the other.

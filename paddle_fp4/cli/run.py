@@ -10,10 +10,12 @@ import argparse
 import runpy
 import sys
 from pathlib import Path
-from typing import Any
 
-from paddle_fp4.nlp import config, files, hooks
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config import keys
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings, share_with_paddlenlp, texts_of
+from paddle_fp4.core import flags
+from paddle_fp4.integrations.script import hook
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,33 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     if not args.script.is_file():
         raise ConfigError(f"no script at {args.script}")
-    _export_flags(args.arguments)
-    reports = []
-
-    def prepare_trainer(trainer: Any) -> None:
-        from paddle_fp4.nlp.trainer import prepare
-
-        reports.append(prepare(trainer))
-
-    hooks.install(prepare_trainer)
+    # Checked now: the script's parser gets to them only after its imports.
+    given = texts_of(keys.of_command_line(args.arguments))
+    recipe = Settings.parse(given).recipe
+    share_with_paddlenlp(given)
+    hook().wake()
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))
     try:
-        runpy.run_path(str(args.script), run_name="__main__")
+        with flags.command_line(given):
+            runpy.run_path(str(args.script), run_name="__main__")
     except SystemExit as ending:
         if ending.code:
             raise
-    if not reports and config.requested_recipe() is not None and not {"-h", "--help"} & set(args.arguments):
+    if not hook().saw_trainer and recipe is not None and not {"-h", "--help"} & set(args.arguments):
         raise ConfigError(
             f"FP4 was asked for, but {args.script} built no Trainer, so no layer was converted. "
             "Call paddle_fp4.convert(model) in the script."
         )
-
-
-def _export_flags(arguments: list[str]) -> None:
-    """The parser hook does this too, but only after the script has spent its time on imports."""
-    from_config = {}
-    if arguments and files.is_config(arguments[0]):
-        from_config = config.split_config(files.read_config(arguments[0]))[0]
-    config.export(from_config | config.split_arguments(arguments)[0])
-    config.requested_recipe()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, jobs, results, resume
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

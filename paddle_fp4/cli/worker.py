@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import share_with_paddlenlp
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def main(folder: str) -> None:
         logging.getLogger(logger).addFilter(worker.pass_on)
     try:
         worker.progress("loading Paddle")
-        config.export({})  # Before PaddleNLP is imported, which reads some flags as integers.
+        share_with_paddlenlp({})
         task = importlib.import_module(f"paddle_fp4.cli.tasks.{request['task']}")
         result = task.run(request["payload"], worker)
     except Exception as error:

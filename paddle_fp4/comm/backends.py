@@ -13,17 +13,18 @@ from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.fallback import report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.comm.wire import Wire, open_wire
-from paddle_fp4.core import flags, settings
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.core import flags
 from paddle_fp4.core.agreement import Description, Terms, check_same
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.protocols import Comm
 from paddle_fp4.ops.amp import exact_ops
 
 
-def resolve_backend(backend: str | None) -> str:
+def resolve_backend(backend: str | None, settings: Settings | None = None) -> str:
     """Check a backend's name. None stands for FLAGS_FP4_COMM, or else "auto"."""
     # Read in any case, so that a bad value is refused before any collective starts.
-    chosen = settings.current().backend
+    chosen = (settings or Settings.default()).backend
     if backend is None:
         return chosen or "auto"
     check_choice("backend", backend, flags.BACKENDS)
@@ -53,14 +54,16 @@ def resolve_group(group: Any) -> Any:
     return group if len(group.ranks) > 1 else None
 
 
-def connect(group: Any, backend: str, signature: str, prefer_mc2: bool | None = None) -> Comm:
+def connect(
+    group: Any, backend: str, signature: str, prefer_mc2: bool | None = None, timeout: float | None = None
+) -> Comm:
     """Return the communicator of a group of two or more ranks.
 
     The first call with each backend and signature (a recipe's repr) is a collective, in which the ranks
     check that they agree on both.
     """
-    prefer_mc2 = settings.current().prefer_mc2 if prefer_mc2 is None else prefer_mc2
-    return _connect(group, backend, backend == "auto" and prefer_mc2, signature)
+    prefer_mc2 = Settings.default().prefer_mc2 if prefer_mc2 is None else prefer_mc2
+    return _connect(group, backend, backend == "auto" and prefer_mc2, signature, timeout)
 
 
 @cache
@@ -69,11 +72,18 @@ def wire_of(group: Any) -> Wire:
 
 
 @cache
-def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str) -> Comm:
+def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str, timeout: float | None) -> Comm:
     group = resolve_group(group)
     if group is None:
         raise ValueError("A group of one rank has no communicator.")
     wire = wire_of(group)
+    wire.timeout = timeout
+    ranks = _open(wire, backend, prefer_mc2, signature)
+    ranks.terms.timeout = timeout
+    return ranks
+
+
+def _open(wire: Wire, backend: str, prefer_mc2: bool, signature: str) -> Comm:
     terms = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; {signature}"
     check_same(wire.exchange(f"the first call under {terms}"))
     if backend == "pipelined":

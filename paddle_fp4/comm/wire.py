@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import paddle
-from paddle.base.core import ReduceOp
 
 from paddle_fp4.core.agreement import CommError, Description, check_same, timeout
+from paddle_fp4.paddle_api.collectives import ReduceOp, empty, row_view
 
 T = TypeVar("T")
 Wait = Callable[[], T]
@@ -36,10 +36,6 @@ def _read_notes(notes: paddle.Tensor) -> list[str]:
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
 
 
-def _empty(shape: list[int], like: paddle.Tensor) -> paddle.Tensor:
-    return paddle._C_ops.empty(shape, like.dtype, like.place)
-
-
 class Wire:
     """A group whose collectives run on a stream of their own: NCCL and HCCL.
 
@@ -52,6 +48,7 @@ class Wire:
         self.size: int = group.nranks
         self.rank: int = group.rank
         self.in_flight = 0  # started and not yet waited for
+        self.timeout: float | None = None  # of the operation under way
         self._process_group = group.process_group
 
     @property
@@ -68,7 +65,7 @@ class Wire:
 
     def all_gather(self, shard: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         shard = shard.contiguous()
-        whole = _empty([self.size * shard.shape[0], *shard.shape[1:]], shard)
+        whole = empty([self.size * shard.shape[0], *shard.shape[1:]], shard)
         return self._start(
             lambda: self._process_group.all_gather_into_tensor(whole, shard, False), whole, call
         )
@@ -76,7 +73,7 @@ class Wire:
     def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         """Start [parts, rows / size, cols], whose sum over parts is this rank's rows of the total."""
         rows, cols = partial.shape
-        own = _empty([rows // self.size, cols], partial)
+        own = empty([rows // self.size, cols], partial)
         wait = self._start(
             lambda: self._process_group.reduce_scatter_tensor(own, partial, ReduceOp.SUM, False), own, call
         )
@@ -127,9 +124,8 @@ class GlooWire(Wire):
     def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         # gloo has no reduce_scatter. A scatter from each rank moves as few bytes as one would.
         rows, cols = partial.shape
-        parts = _empty([self.size, rows // self.size, cols], partial)
-        # Indexing would give copies where stride kernels are off.
-        slots = [parts._slice(root, root + 1) for root in range(self.size)] if parts.size else []
+        parts = empty([self.size, rows // self.size, cols], partial)
+        slots = [row_view(parts, root) for root in range(self.size)] if parts.size else []
 
         def scatter() -> None:
             for root, slot in enumerate(slots):
@@ -140,8 +136,11 @@ class GlooWire(Wire):
     def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:
         if self._failure:
             raise CommError(f"This group can't be used after an earlier error. {self._failure}")
+        if call:
+            self.timeout = call.terms.timeout
+        seconds = timeout(self.timeout)
         note = _note(str(call), "cpu") if call else None
-        notes = None if note is None else _empty([self.size * NOTE_BYTES], note)
+        notes = None if note is None else empty([self.size * NOTE_BYTES], note)
 
         def job() -> None:
             if notes is not None:
@@ -154,9 +153,9 @@ class GlooWire(Wire):
 
         def wait() -> None:
             try:
-                done.result(timeout())
+                done.result(seconds)
             except futures.TimeoutError:
-                self._failure = self._absence(f"{timeout():g} s (FLAGS_FP4_COMM_TIMEOUT)")
+                self._failure = self._absence(f"{seconds:g} s (FLAGS_FP4_COMM_TIMEOUT)")
                 raise CommError(self._failure) from None
 
         return wait

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 from paddle_fp4.core import flags
 from paddle_fp4.core.operand import Operand
-from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
+
+DEFAULT_TIMEOUT = 300.0
 
 
 class CommError(RuntimeError):
     """A rank has died, has not called, or has made another call than this one."""
 
 
-def timeout() -> float:
-    """Return the seconds to wait for another rank."""
-    return flags.read("FLAGS_FP4_COMM_TIMEOUT") or Settings.timeout
+def timeout(given: float | None = None) -> float:
+    """Return the seconds to wait for another rank: a layer's own, or else the flags'."""
+    return given or flags.values_of(flags.defaults()).get("FLAGS_FP4_COMM_TIMEOUT", DEFAULT_TIMEOUT)
 
 
 def check_same(calls: Sequence[str]) -> None:
@@ -35,6 +36,7 @@ class Terms:
 
     def __init__(self, agreed: str) -> None:
         self.agreed = agreed  # the backend and recipe
+        self.timeout: float | None = None  # which the ranks need not agree on
         self.tokens: Sequence[int] = ()  # the leading sizes of the current input, which a matrix has lost
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""The flags: their names, their meaning, and where their values come from."""
+"""The flags: their names, and what their texts mean. `config/` turns them into `Settings`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +75,13 @@ def _level(name: str, text: str) -> int:
 def _gradient_format(name: str, text: str) -> str:
     switch = SWITCHES.get(text.lower())
     return _one_of(("off", "fp8"))(name, text) if switch is None else "fp8" if switch else "off"
+
+
+def _reuse(name: str, text: str) -> str:
+    switch = SWITCHES.get(text.lower())
+    if switch is None:
+        return _one_of(("auto", "packed", "operands", "off"))(name, text)
+    return "operands" if switch else "off"
 
 
 def _step_or_share(name: str, text: str) -> int | float:
@@ -148,9 +156,12 @@ FLAGS = {
         _step_or_share, "the step, or share of the run, after which the recipe changes"
     ),
     "FLAGS_FP4_SWITCH_RECIPE": Flag(_recipe_text, "the recipe after that step, such as off or fp4:dge=0"),
-    "FLAGS_FP4_REUSE_WEIGHTS": Flag(_switch, "0 makes a Trainer quantize weights again in every micro-batch"),
+    "FLAGS_FP4_REUSE_WEIGHTS": Flag(
+        _reuse, "what a Trainer keeps of a weight between micro-batches: auto, packed, operands or off"
+    ),
     "FLAGS_FP4_OPTIMIZER": Flag(_switch, "under a Trainer, keep AdamW's state in low precision"),
     "FLAGS_FP4_WEIGHT_GRADIENT": Flag(_gradient_format, "under a Trainer, fp8 keeps weight gradients in FP8"),
+    "FLAGS_FP4_MLP_FP8": Flag(_switch, "a fused MLP saves its gate and up outputs in FP8"),
 }
 
 
@@ -190,59 +201,32 @@ def recipe_flags(text: str) -> dict[str, str]:
     return texts
 
 
-_configured: dict[str, str] = {}  # a config's texts, which beat the environment's
-_SHARED = ("FLAGS_NPU_MC2", "FLAGS_NPU_MC2_Recompute")  # PaddleNLP reads these variables too, with int()
-
-
-def text_of(name: str) -> str:
-    """Return a flag as it was written in the config, or else in the environment. Empty means unset."""
-    return _configured[name] if name in _configured else os.environ.get(name, "").strip()
-
-
-def read(name: str) -> Any:
-    """Return a flag's value, or None if it is unset."""
-    text = text_of(name)
-    return FLAGS[name].parse(name, text) if text else None
-
-
-def check_environment() -> None:
-    """Refuse a misspelt variable, which would otherwise be ignored."""
+def environment() -> dict[str, str]:
+    """Return the variables' texts. A misspelt variable, which would be ignored, is refused."""
     for key in os.environ:
         if key.upper().startswith("FLAGS_FP4_") and key not in FLAGS:
             raise ValueError(f"The variable {key} is not read. Write it as {flag_name(key)}.")
+    return {name: os.environ[name].strip() for name in os.environ if name in FLAGS}
 
 
-def configure(values: Mapping[str, object]) -> None:
-    """Put a config's values over the environment's. Nothing is set unless all are valid."""
-    texts = {}
-    for key, value in values.items():
-        name = flag_name(key)
-        if name is None:
-            raise ValueError(f"{key!r} is not a known flag. It may be: {', '.join(_NAMES)}.")
-        if value is None:
-            continue
-        if isinstance(value, Mapping):
-            value = json.dumps(dict(value), default=str)
-        texts[name] = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
-        if texts[name]:
-            FLAGS[name].parse(key, texts[name])
-    _configured.update(texts)
-    for name in _SHARED:
-        if (switch := read(name)) is not None:
-            os.environ[name] = str(int(switch))
-        else:
-            os.environ.pop(name, None)
+def values_of(texts: Mapping[str, str]) -> dict[str, Any]:
+    """Return what the texts mean. An empty one is unset."""
+    return {name: FLAGS[name].parse(name, text) for name, text in texts.items() if text}
+
+
+_command_line: ContextVar[Mapping[str, str]] = ContextVar("the flags that a script was started with")
 
 
 @contextmanager
-def restored() -> Iterator[None]:
-    """Undo at the end of a block whatever `configure` did inside it."""
-    texts, variables = dict(_configured), {name: os.environ[name] for name in _SHARED if name in os.environ}
+def command_line(texts: Mapping[str, str]) -> Iterator[None]:
+    """Run a script that was started with these flags. They serve where it gives none of its own."""
+    token = _command_line.set(texts)
     try:
         yield
     finally:
-        _configured.clear()
-        _configured.update(texts)
-        for name in _SHARED:
-            os.environ.pop(name, None)
-        os.environ.update(variables)
+        _command_line.reset(token)
+
+
+def defaults() -> dict[str, str]:
+    """Return the texts for a caller that has no config: the command line's, over the environment's."""
+    return {**environment(), **_command_line.get({})}

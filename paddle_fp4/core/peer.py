@@ -56,7 +56,7 @@ class PeerGroup:
         return int(self.native.bytes_sent)
 
     def announce(self, call: Description) -> None:
-        self.native.announce(str(call), timeout())
+        self.native.announce(str(call), timeout(call.terms.timeout))
 
 
 class PeerComm(Bound):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -110,13 +111,12 @@ class Recipe:
         return replace(recipe, **{option: getattr(base, option) for option in idle})
 
     @classmethod
-    def requested(cls) -> Recipe | None:
-        """Return the recipe that the flags ask for, or None if they ask for none."""
-        flags.check_environment()
-        name = flags.read("FLAGS_FP4_RECIPE")
-        given = {option: flags.read(f"FLAGS_FP4_{option.upper()}") for option in _OPTIONS}
+    def requested(cls, values: Mapping[str, Any]) -> Recipe | None:
+        """Return the recipe that these flags ask for, or None if they ask for none."""
+        name = values.get("FLAGS_FP4_RECIPE")
+        given = {option: values.get(f"FLAGS_FP4_{option.upper()}") for option in _OPTIONS}
         given = {option: value for option, value in given.items() if value is not None}
-        parts = {option: bool(flags.read(flag)) for option, flag in _MSAMP_FLAGS.items()}
+        parts = {option: bool(values.get(flag)) for option, flag in _MSAMP_FLAGS.items()}
         if any(parts.values()):
             if name in (None, "msamp"):
                 return cls.preset("msamp", **parts | given)
@@ -126,7 +126,7 @@ class Recipe:
     @classmethod
     def from_env(cls) -> Recipe:
         """Return the recipe that the flags ask for, or else fp4."""
-        return cls.requested() or cls.preset()
+        return cls.requested(flags.values_of(flags.defaults())) or cls.preset()
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -142,10 +142,8 @@ PRESETS = {name: Recipe.preset(name) for name in flags.RECIPES}
 
 def parse(text: str) -> Recipe:
     """Return the recipe that a text such as `fp4:dge=0` names. Other options are the preset's."""
-    options = {
-        flag.removeprefix("FLAGS_FP4_").lower(): flags.FLAGS[flag].parse(flag, value)
-        for flag, value in flags.recipe_flags(text).items()
-    }
+    values = flags.values_of(flags.recipe_flags(text))
+    options = {flag.removeprefix("FLAGS_FP4_").lower(): value for flag, value in values.items()}
     return Recipe.preset(options.pop("recipe"), **options)
 
 

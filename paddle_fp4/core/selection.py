@@ -7,9 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.settings import Settings
+
+if TYPE_CHECKING:
+    from paddle_fp4.config.settings import Settings
 
 HEAD = "lm_head"
 

@@ -6,8 +6,8 @@ import argparse
 import dataclasses
 from typing import Any
 
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config
 
 
 class _FlagAction(argparse.Action):
@@ -28,8 +28,7 @@ class _FlagAction(argparse.Action):
 
 
 def _check(arguments: Any) -> None:
-    with config.exported(dataclasses.asdict(arguments)):
-        config.requested_recipe()
+    Settings.parse(dataclasses.asdict(arguments))
 
 
 def _field(name: str, flag: flags.Flag) -> tuple[str, Any, Any]:

@@ -1,5 +1,3 @@
-"""The error for input that the user can correct."""
+"""Has moved."""
 
-
-class ConfigError(ValueError):
-    """A config, argument or file that cannot be used. Commands show it as one line, with no traceback."""
+from paddle_fp4.config.errors import *  # noqa: F403

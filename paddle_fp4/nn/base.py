@@ -3,62 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from paddle_fp4 import comm
-from paddle_fp4.core import settings
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import PLAIN, Layout
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.nn.function import Part, apply_block
-from paddle_fp4.nn.site import ScalingState, Site, fleet_asks_for, fleet_group
-
-if TYPE_CHECKING:
-    from paddle_fp4.nn.frozen import PackedWeight
-
-_HOLDERS = ("fp4_state", "packed_weight")
+from paddle_fp4.nn.site import ScalingState, Site
+from paddle_fp4.paddle_api.fleet import fleet_asks_for, fleet_group
+from paddle_fp4.paddle_api.layers import LeafWithHolders, sublayers_of
 
 
-class QuantizedLinear(paddle.nn.Layer):
-    """The base of this package's linear layers, and of every layer that `convert` has changed.
+class QuantizedLinear(LeafWithHolders):
+    """The base of this package's linear layers, and of every layer that `convert` has changed."""
 
-    Its two holders of state are not sublayers, since fleet's sharding waits for a parameter only in a layer
-    that has none.
-    """
-
+    holder_names = ("fp4_state", "packed_weight")
     layout: Layout = PLAIN
     recipe: Recipe
+    is_overridden = False  # whether one of `convert`'s overrides chose the recipe
     _configured: Recipe | None = None  # differs from `recipe` once that has been assigned to
     fp4_state: ScalingState | None = None
-    packed_weight: PackedWeight | None = None
+    packed_weight: Any = None  # a PackedWeight, once the layer is frozen
     # While a fused parent runs: what answers this layer's call.
     _answer: Callable[..., Any] | None = None
 
-    def configure(self, recipe: Recipe | str | None, backend: str | None = None) -> None:
-        """Read the flags and start the recipe's state. A layer that keeps its recipe keeps its state."""
-        recipe = resolve(recipe)
-        self.backend = comm.resolve_backend(backend)
+    def configure(
+        self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
+    ) -> None:
+        """Take a recipe, and the settings for communication. With none given, read the flags."""
+        recipe, settings = resolve(recipe), settings or Settings.default()
+        self.backend = comm.resolve_backend(backend, settings)
         group = getattr(self, "model_parallel_group", None)
-        self.site = Site.of(recipe, self.layout, group, self.backend, settings.current())
+        self.site = Site.of(recipe, self.layout, group, self.backend, settings)
         self._fused_add = fleet_asks_for("mp_fused_linear_param_grad_add")
-        before, self.recipe = self._configured, recipe
+        self.switch(recipe)
+
+    def switch(self, recipe: Recipe) -> None:
+        """Change the recipe alone, and start its state. A layer that keeps its recipe keeps its state."""
+        before, self.recipe, self.site = self._configured, recipe, self.site.under(recipe)
         self._configured, replicas = recipe, fleet_group()
         if before == recipe:
             return
         is_replica = self.site.group is None and replicas is not None and replicas.nranks > 1
         state = ScalingState(recipe, self.full_name() if is_replica else None)
         self.hold("fp4_state", state if state.sublayers() else None)
-
-    def hold(self, name: str, holder: paddle.nn.Layer | None) -> None:
-        """Keep a holder of state, and list its buffers as this layer's own, under dotted names."""
-        self.__dict__[name] = holder
-        for key in [key for key in self._buffers if key.startswith(f"{name}.")]:
-            del self._buffers[key]
-        if holder is not None:
-            self._buffers.update(holder.named_buffers(prefix=name))
 
     @property
     def matrix(self) -> Matrix:
@@ -67,7 +59,7 @@ class QuantizedLinear(paddle.nn.Layer):
 
     def part(self) -> Part:
         if self.recipe is not self._configured:
-            self.configure(self.recipe, self.backend)
+            self.switch(resolve(self.recipe))
         packed = self.packed_weight
         weight: Any = self.weight if packed is None else packed.bundle()
         shape = weight.shape if packed is None else packed.shape
@@ -99,21 +91,7 @@ class QuantizedLinear(paddle.nn.Layer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "site" not in state:  # pickled by the first release, in which the holders were sublayers
-            for name in _HOLDERS:
-                self.hold(name, self._sub_layers.pop(name, None))
+            for name in self.holder_names:
+                self.hold(name, sublayers_of(self).pop(name, None))
             self._configured = self.recipe
             self.configure(self.recipe, self.backend)
-
-    def _apply(self, *args: Any, **named: Any) -> None:
-        # The holders move their own buffers, whose dtypes must stay.
-        holders = {name: getattr(self, name) for name in _HOLDERS}
-        for name in holders:
-            self.hold(name, None)
-        try:
-            super()._apply(*args, **named)
-            for holder in holders.values():
-                if holder is not None:
-                    holder._apply(*args, **named)
-        finally:
-            for name, holder in holders.items():
-                self.hold(name, holder)

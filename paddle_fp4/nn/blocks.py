@@ -13,10 +13,10 @@ from paddle_fp4.core import mlp
 from paddle_fp4.core.tensor import as_matrix
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.function import apply_block
-from paddle_fp4.nn.hooks import reads_input, run_post_hooks, run_pre_hooks
 from paddle_fp4.nn.layers import Linear
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.paddle_api.layers import post_hooks_of, reads_input, run_post_hooks, run_pre_hooks
 
 
 def why_not_plain(linears: Mapping[str, Any]) -> str:
@@ -51,6 +51,7 @@ def run_mlp(
     activation: str,
     checkpoint_lvl: int,
     return_residual: bool = False,
+    save_fp8: bool = False,
 ) -> Sequence[Tensor]:
     """Return `second(activation(first(x)))`, and `x` if asked. `first` is one layer, or a gate and an up."""
     *first, second = linears.values()
@@ -59,11 +60,7 @@ def run_mlp(
         y = second(_activate(activation, [layer(x) for layer in first]))
         return (y, x) if return_residual else (y,)
     inputs = [run_pre_hooks(layer, x) for layer in first]
-    if (
-        any(layer._forward_post_hooks for layer in first)
-        or reads_input(second)
-        or any(given is not x for given in inputs)
-    ):
+    if any(map(post_hooks_of, first)) or reads_input(second) or any(given is not x for given in inputs):
         _report_unfused("hooks on its linears (sharding stage 3's, say) need the values between them")
         y = second(_activate(activation, run_on_one_input(first, x, inputs)))
         return (y, x) if return_residual else (y,)
@@ -74,6 +71,7 @@ def run_mlp(
         activation=activation,
         checkpoint_lvl=checkpoint_lvl if second.training else mlp.KEEP_NOTHING,
         return_residual=return_residual,
+        save_fp8=save_fp8,
         name=f"{next(iter(linears))}.weight",
     )
 

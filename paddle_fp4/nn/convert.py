@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import logging
+import pkgutil
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -13,18 +15,20 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.nn import Layer
 
 from paddle_fp4 import comm
-from paddle_fp4.core import settings
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.formats import check_switch
 from paddle_fp4.core.mlp import check_level
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.selection import HEAD, Choice, Selection
 from paddle_fp4.core.tensor import dtype_name
+from paddle_fp4.integrations import libraries
 from paddle_fp4.nn import fuse as fusion
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.names import from_every_stage, usual_names
+from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Entry, Report
+from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 _log = logging.getLogger("paddle_fp4")
 
@@ -35,11 +39,6 @@ COUNTERPARTS: dict[type, type[QuantizedLinear]] = {
     sequence_parallel_utils.ColumnSequenceParallelLinear: layers.ColumnSequenceParallelLinear,
     sequence_parallel_utils.RowSequenceParallelLinear: layers.RowSequenceParallelLinear,
 }
-
-
-def register_counterpart(cls: type, target: type[QuantizedLinear]) -> None:
-    """Teach `convert` a class whose `forward` is not Paddle's. Subclasses that keep that `forward` follow."""
-    COUNTERPARTS[cls] = target
 
 
 def convert(
@@ -53,6 +52,7 @@ def convert(
     overrides: Mapping[str, Recipe | str] | None = None,
     fuse: bool = True,
     mlp_checkpoint: int = 0,
+    mlp_fp8: bool = False,
 ) -> Report:
     """Change each linear's class. Its parameters, hooks and state keys stay.
 
@@ -64,12 +64,23 @@ def convert(
     if not isinstance(model, Layer):
         raise TypeError(f"model is a {type(model).__name__}. It must be a paddle.nn.Layer.")
     check_switch("fuse", fuse)
+    check_switch("mlp_fp8", mlp_fp8)
     check_level(mlp_checkpoint, "mlp_checkpoint")
-    flags = settings.current()
-    fuse, mlp_checkpoint = fuse and flags.fuse, mlp_checkpoint or flags.mlp_checkpoint
+    flags = Settings.default()
+    settings = replace(
+        flags,
+        backend=comm.resolve_backend(backend, flags),
+        fuse=fuse and flags.fuse,
+        mlp_checkpoint=mlp_checkpoint or flags.mlp_checkpoint,
+        mlp_fp8=mlp_fp8 or flags.mlp_fp8,
+    )
     selection = Selection(resolve(recipe), _patterns(skip), keep_first, keep_last, _overrides(overrides))
-    selection, backend = selection.with_settings(flags), comm.resolve_backend(backend)
+    return convert_under(settings, model, selection)
 
+
+def convert_under(settings: Settings, model: Layer, selection: Selection) -> Report:
+    """`convert` for a caller that has its own settings. Their patterns are added to the selection's."""
+    selection = selection.with_settings(settings)
     names = usual_names(model)
     linears = [
         (names[name], layer, target)
@@ -77,13 +88,14 @@ def convert(
         if (target := _target(layer)) is not None
     ]
     choices, warnings = _choose(model, selection, [name for name, _, _ in linears], list(names.values()))
-    entries = [_apply(name, layer, target, choices[name], backend) for name, layer, target in linears]
+    entries = [_apply(name, layer, target, choices[name], settings) for name, layer, target in linears]
     fusion.unfuse(model)
-    fusions = fusion.fuse(model, mlp_checkpoint) if fuse else []
+    fusions = fusion.fuse(model, settings.mlp_checkpoint, settings.mlp_fp8) if settings.fuse else []
     # A pipeline stage that converts nothing has no MLP to speak of.
     converts = any(entry.converted for entry in entries)
-    if mlp_checkpoint and converts and not any(part.kind == "MLP" and not part.reason for part in fusions):
-        warnings.append(f"mlp_checkpoint={mlp_checkpoint} has no effect: no MLP is fused.")
+    if converts and not any(part.kind == "MLP" and not part.reason for part in fusions):
+        asked = {"mlp_checkpoint": settings.mlp_checkpoint, "mlp_fp8": settings.mlp_fp8}
+        warnings += [f"{key}={value} has no effect: no MLP is fused." for key, value in asked.items() if value]
     for warning in warnings:
         _log.warning("%s", warning)
     return Report(selection.recipe, tuple(entries), tuple(warnings), tuple(fusions))
@@ -119,17 +131,20 @@ def _choose(
     return choices, selection.warnings(choices, names)
 
 
-def _apply(name: str, layer: Any, target: type[QuantizedLinear] | str, choice: Choice, backend: str) -> Entry:
+def _apply(
+    name: str, layer: Any, target: type[QuantizedLinear] | str, choice: Choice, settings: Settings
+) -> Entry:
     kind, reason, ours = type(layer).__name__, choice.reason, isinstance(layer, QuantizedLinear)
     if ours and layer.packed_weight is not None and layer.recipe != choice.recipe:
         reason = f"is frozen under {layer.recipe.name}"
     elif choice.kept and ours:
-        layer.configure("off", backend)
+        layer.configure("off", settings=settings)
     elif not reason and isinstance(target, str):
         reason = target
     elif not reason:
         layer.__class__ = target
-        layer.configure(choice.recipe, backend)
+        layer.configure(choice.recipe, settings=settings)
+        layer.is_overridden = choice.override is not None
         return Entry(name, kind, True, "", layer.recipe, choice.override)
     return Entry(name, kind, False, reason, layer.recipe if ours else None)
 
@@ -139,16 +154,24 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
     cls = type(layer)
     if isinstance(layer, QuantizedLinear):
         return cls
-    known = next((base for base in cls.__mro__ if base in COUNTERPARTS), None)
-    if known is None:
-        looks_linear = "Linear" in cls.__name__ and layer._parameters
+    known, target = next(
+        ((base, found) for base in cls.__mro__ if (found := _counterpart(base))), (cls, None)
+    )
+    if target is None:
+        if any(libraries.dotted_name(base) in libraries.EXPERTS for base in cls.__mro__):
+            return "holds stacked experts, which are not quantized"
+        looks_linear = "Linear" in cls.__name__ and layer.parameters(include_sublayers=False)
         return "is not a class that can be converted" if looks_linear else None
-    if cls.forward is not known.forward or "forward" in vars(layer):  # type: ignore[attr-defined]
+    if not libraries.keeps_forward(cls, known) or "forward" in vars(layer):
         return "has its own forward, which would be lost"
     if getattr(layer, "weight", None) is None or dtype_name(layer.weight.dtype) not in FLOAT_DTYPES:
         return f"has no weight in {', '.join(FLOAT_DTYPES)}"
-    target = COUNTERPARTS[known]
     return target if issubclass(target, cls) else _joined(target, cls)  # type: ignore[arg-type]
+
+
+def _counterpart(cls: type) -> type[QuantizedLinear] | None:
+    name = libraries.LINEARS.get(libraries.dotted_name(cls))
+    return COUNTERPARTS.get(cls) if name is None else pkgutil.resolve_name(f"paddle_fp4.{name}")
 
 
 @functools.cache

@@ -1,22 +1,28 @@
-"""Makes PaddleNLP's attention and MLP layers run their converted linears together.
+"""Makes the libraries' attention and MLP layers run their converted linears together.
 
 A parent keeps its class, parameters and hooks, and gets a `forward` of its own that decides at each call.
 """
 
 from __future__ import annotations
 
+import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from paddle import Tensor
-from paddle.nn import Layer
+from paddle.nn import Layer, Silu
 
 from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE
 from paddle_fp4.core.mlp import check_level
+from paddle_fp4.integrations import libraries
+from paddle_fp4.integrations.libraries.rows import GatedMlp
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.blocks import run_mlp, run_on_one_input, why_not_plain
 from paddle_fp4.nn.names import usual_names
+from paddle_fp4.paddle_api.layers import sublayers_of
 
 # The layout of an MLP's second linear, for that of its first.
 _SECOND = {PLAIN: PLAIN, COLUMN: ROW, COLUMN_SEQUENCE: ROW_SEQUENCE}
@@ -33,9 +39,10 @@ class _Forward:
     """Stands in front of the `forward` of a parent's class."""
 
     kind: str
+    save_fp8 = False  # earlier releases' pickles lack it
 
-    def __init__(self, parent: Layer, checkpoint_lvl: int) -> None:
-        self.parent, self.checkpoint_lvl = parent, checkpoint_lvl
+    def __init__(self, parent: Layer, checkpoint_lvl: int, save_fp8: bool) -> None:
+        self.parent, self.checkpoint_lvl, self.save_fp8 = parent, checkpoint_lvl, save_fp8
 
     @property
     def __wrapped__(self) -> Any:
@@ -43,10 +50,31 @@ class _Forward:
         return type(self.parent).forward.__get__(self.parent)
 
     def linears(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """Those of the first of the row's arrangements that the parent has; empty if it has none."""
+        layers = sublayers_of(self.parent)
+        arrangements = _known(type(self.parent))[1].linears
+        return next(
+            ({n: layers[n] for n in names} for names in arrangements if layers.keys() >= {*names}), {}
+        )
+
+    def departure(self) -> str:
+        """Say how the parent differs from what its library wrote. A patch may come at any time."""
+        cls = type(self.parent)
+        return "" if libraries.keeps_forward(cls, _known(cls)[0]) else "its forward has been replaced"
+
+    def fusable(self) -> dict[str, Any]:
+        """The linears if they can run together now, and else nothing."""
+        linears = self.linears()
+        if not self.reason(linears):
+            return linears
+        if departure := self.departure():
+            _report_departure(type(self.parent).__name__, departure)
+        return {}
 
     def reason(self, linears: dict[str, Any]) -> str:
-        if reason := why_not_plain(linears):
+        if not linears:
+            return "its linears have been replaced"
+        if reason := self.departure() or why_not_plain(linears):
             return reason
         return "their recipes differ" if len({layer.recipe for layer in linears.values()}) > 1 else ""
 
@@ -63,15 +91,11 @@ class _Forward:
 class _SharedInput(_Forward):
     kind = "shared input"
 
-    def linears(self) -> dict[str, Any]:
-        return {name: self.parent._sub_layers[name] for name in ("q_proj", "k_proj", "v_proj")}
-
     def reason(self, linears: dict[str, Any]) -> str:
         return super().reason(linears) or self._reason_not_to_share(list(linears.values()))
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        linears = self.linears()
-        if self.reason(linears):
+        if not (linears := self.fusable()):
             return self.__wrapped__(*args, **named)
         layers = list(linears.values())
         shared: list[tuple[Tensor, int]] = []  # the input that the first of them was given, and its version
@@ -97,53 +121,67 @@ class _SharedInput(_Forward):
 class _SwiGlu(_Forward):
     kind = "MLP"
 
-    def linears(self) -> dict[str, Any]:
-        layers = self.parent._sub_layers
-        first = ["gate_up_fused_proj"] if "gate_up_fused_proj" in layers else ["gate_proj", "up_proj"]
-        return {name: layers[name] for name in (*first, "down_proj")}
-
-    def reason(self, linears: dict[str, Any]) -> str:
-        *first, second = linears.values()
-        if not vars(self.parent).get("fuse_swiglu", True):
-            return "its activation is not SwiGLU"
-        if reason := super().reason(linears) or self._reason_not_to_share(first):
-            return reason
-        return (
-            ""
-            if second.site.layout == _SECOND[first[0].site.layout]
-            else "they are not parallel in the same way"
+    def departure(self) -> str:
+        cls, row = _known(type(self.parent))
+        module = sys.modules[cls.__module__]
+        functions = (
+            getattr(self.parent if hasattr(self.parent, n) else module, n, None) for n in row.activations
+        )
+        return super().departure() or (
+            "" if all(map(_is_silu, functions)) else "its activation is not SwiGLU"
         )
 
-    def __call__(self, x: Tensor) -> Any:
-        linears = self.linears()
-        if self.reason(linears):
-            return self.__wrapped__(x)
-        return run_mlp(linears, x, "swiglu", self.checkpoint_lvl)[0]
+    def reason(self, linears: dict[str, Any]) -> str:
+        if reason := super().reason(linears):
+            return reason
+        *first, second = linears.values()
+        if reason := self._reason_not_to_share(first):
+            return reason
+        alike = second.site.layout == _SECOND[first[0].site.layout]
+        return "" if alike else "they are not parallel in the same way"
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        inputs = (*args, *named.values())
+        if not (linears := self.fusable()) or len(inputs) != 1:
+            return self.__wrapped__(*args, **named)
+        return run_mlp(linears, inputs[0], "swiglu", self.checkpoint_lvl, save_fp8=self.save_fp8)[0]
 
 
-_PARENTS: dict[str, type[_Forward]] = {
-    "paddlenlp.transformers.llama.modeling.LlamaAttention": _SharedInput,
-    "paddlenlp.transformers.llama.modeling.LlamaMLP": _SwiGlu,
-    "paddlenlp.transformers.qwen2.modeling.Qwen2Attention": _SharedInput,
-    "paddlenlp.transformers.qwen2.modeling.Qwen2MLP": _SwiGlu,
-}
+def _is_silu(activation: Any) -> bool:
+    """Whether it is Paddle's own SiLU or SwiGLU."""
+    if isinstance(activation, Layer):
+        return type(activation) is Silu
+    return libraries.package_of(activation) == "paddle" and activation.__name__ in ("silu", "swiglu")
 
 
-def fuse(model: Layer, mlp_checkpoint: int = 0) -> list[Fusion]:
-    """Fuse each layer whose `forward` is one that is known here, and say how it will run."""
+@cache
+def _known(cls: type) -> Any:
+    """The library's class that `cls` is or derives from, and its row; or None."""
+    rows: Any = ((base, libraries.PARENTS.get(libraries.dotted_name(base))) for base in cls.__mro__)
+    return next(((base, row) for base, row in rows if row is not None), None)
+
+
+@cache
+def _report_departure(parent: str, departure: str) -> None:
+    logging.getLogger("paddle_fp4").warning("paddle_fp4: a %s runs unfused: %s.", parent, departure)
+
+
+def fuse(model: Layer, mlp_checkpoint: int = 0, mlp_fp8: bool = False) -> list[Fusion]:
+    """Fuse each layer that a library's adapter lists, and say how it will run."""
     check_level(mlp_checkpoint, "mlp_checkpoint")
     unfuse(model)
     fusions, names = [], usual_names(model)
     for name, parent in model.named_sublayers(include_self=True):
-        author = next(cls for cls in type(parent).__mro__ if "forward" in vars(cls))
-        kind = _PARENTS.get(f"{author.__module__}.{author.__name__}")
-        if kind is None or "qkv_proj" in parent._sub_layers:
+        if (known := _known(type(parent))) is None:
             continue
-        if "forward" in vars(parent):
-            fusions.append(Fusion(names[name], kind.kind, "its forward has been replaced"))
+        kind = _SwiGlu if isinstance(known[1], GatedMlp) else _SharedInput
+        forward = kind(parent, mlp_checkpoint, mlp_fp8)
+        if not (linears := forward.linears()):  # such as attention with one qkv_proj
             continue
-        forward = vars(parent)["forward"] = kind(parent, mlp_checkpoint)
-        fusions.append(Fusion(names[name], kind.kind, forward.reason(forward.linears())))
+        replaced = "forward" in vars(parent)
+        reason = "its forward has been replaced" if replaced else forward.reason(linears)
+        fusions.append(Fusion(names[name], forward.kind, reason))
+        vars(parent).setdefault("forward", forward)
     return fusions
 
 

@@ -8,39 +8,14 @@ layer's next use.
 
 from __future__ import annotations
 
-import inspect
 import logging
-from typing import Any
 
 import numpy as np
-from paddle.distributed.flex_checkpoint.dcp.sharded_weight import ShardedWeight
 
 from paddle_fp4 import comm
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.ops.amp import exact_ops
-
-
-class NotingEntry(ShardedWeight):
-    """Sets `mlp._loaded_degree` when Paddle's loader is about to fill it."""
-
-    def __init__(self, entry: ShardedWeight, mlp: Any) -> None:
-        self.__dict__.update(vars(entry), mlp=mlp)
-
-    @property
-    def local_tensor(self) -> Any:
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name != "load_state_dict_impl":
-            frame = frame.f_back
-        if frame is not None and (metadata := frame.f_locals.get("metadata")) is not None:
-            for key, entry in frame.f_locals["flat_state_dict"].items():
-                if entry is self and key in metadata.state_dict_metadata:
-                    shards = metadata.state_dict_metadata[key]
-                    self.mlp._loaded_degree = self.global_shape[1] // shards[0].local_shape[1]
-        return self.__dict__["local_tensor"]
-
-    @local_tensor.setter
-    def local_tensor(self, tensor: Any) -> None:
-        self.__dict__["local_tensor"] = tensor
+from paddle_fp4.paddle_api.sharded_load import NotingEntry  # noqa: F401
 
 
 def reorder(layer: QuantizedLinear, saved: int) -> None:

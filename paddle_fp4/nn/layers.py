@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.features import gather_features, split_features
 from paddle_fp4.nn.function import apply_block
-from paddle_fp4.nn.site import fleet_group
+from paddle_fp4.paddle_api.fleet import fleet_group, start_parallel_linear
 
 
 def check_features(**sizes: object) -> None:
@@ -75,9 +75,9 @@ class _ParallelLinear(QuantizedLinear):
         name: str | None,
     ) -> None:
         check_features(in_features=features[0], out_features=features[1])
-        paddle.nn.Layer.__init__(self)
+        start_parallel_linear(self, name, weight_attr)
         group = fleet_group() if group is None else group
-        self.model_parallel_group, self._name, self._weight_attr = group, name, weight_attr
+        self.model_parallel_group = group
         self.world_size: int = 1 if group is None else group.nranks
         self.rank: int = 0 if group is None else group.rank
         self.is_mp = self.world_size > 1
@@ -87,10 +87,10 @@ class _ParallelLinear(QuantizedLinear):
             raise ValueError(f"{argument}={shape[axis]} does not divide among {self.world_size} ranks.")
         shape[axis] //= self.world_size
         setattr(self, ("input_size_per_partition", "output_size_per_partition")[axis], shape[axis])
-        self._dtype = paddle.get_default_dtype()
+        dtype = paddle.get_default_dtype()
         with _shard_generator(group):
-            self.weight = self.create_parameter(shape, weight_attr, self._dtype)
-        self.bias = self.create_parameter(shape[1:], dtype=self._dtype, is_bias=True) if has_bias else None
+            self.weight = self.create_parameter(shape, weight_attr, dtype)
+        self.bias = self.create_parameter(shape[1:], dtype=dtype, is_bias=True) if has_bias else None
         for parameter, split_axis in ((self.weight, axis), (self.bias if axis == 1 else None, 0)):
             if parameter is not None:
                 parameter.is_distributed = self.is_mp

@@ -8,27 +8,15 @@ from functools import lru_cache
 from typing import Any
 
 import paddle
-from paddle.distributed import fleet
-from paddle.distributed.fleet.base import topology
 
 from paddle_fp4 import comm
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import PLAIN, Layout, Plan
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.settings import Settings
 from paddle_fp4.ops.state import DelayedScaler, RoundingSeed
-
-
-def fleet_group() -> Any:
-    """Return fleet's tensor-parallel group, or None before `fleet.init`."""
-    hybrid = topology._HYBRID_PARALLEL_GROUP
-    return None if hybrid is None else hybrid.get_model_parallel_group()
-
-
-def fleet_asks_for(option: str) -> bool:
-    """Return one of the switches in the `mp_configs` of fleet's strategy."""
-    strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
-    return strategy is not None and bool(getattr(strategy.hybrid_configs["mp_configs"], option, False))
+from paddle_fp4.paddle_api.fleet import fleet_asks_for, fleet_group
+from paddle_fp4.paddle_api.layers import buffers_of, sublayers_of
 
 
 class ScalingState(paddle.nn.Layer):
@@ -43,12 +31,14 @@ class ScalingState(paddle.nn.Layer):
         start = None if replica_name is None else zlib.crc32(replica_name.encode()) // 2
         self.seed = RoundingSeed(start) if gradient and gradient.rounding == "stochastic" else None
         # Paddle finds a sublayer only after the usual lookup has failed, which is slow at every call.
-        self.__dict__.update(self._sub_layers)
+        self.__dict__.update(sublayers_of(self))
 
     def for_gradient(self) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
         """Return the gradient's history and a fresh seed."""
         scaler, seed = self.gradient, self.seed
-        return None if scaler is None else scaler._buffers["amax_bits"], None if seed is None else seed.take()
+        return None if scaler is None else buffers_of(scaler)[
+            "amax_bits"
+        ], None if seed is None else seed.take()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +49,17 @@ class Site:
     backend: str
     prefer_mc2: bool
     regather: bool
+    timeout: float | None = None
 
     @staticmethod
     def of(recipe: Recipe, layout: Layout, group: Any, backend: str, settings: Settings) -> Site:
         if layout == PLAIN or group is None or group.nranks == 1:
-            return _site(recipe, PLAIN, None, "auto", False, False)
+            return _site(recipe, PLAIN, None, "auto", False, False, None)
         regather = settings.regather or fleet_asks_for("recompute_allgather")
-        return _site(recipe, layout, group, backend, settings.prefer_mc2, regather)
+        return _site(recipe, layout, group, backend, settings.prefer_mc2, regather, settings.timeout)
+
+    def under(self, recipe: Recipe) -> Site:
+        return _site(*(vars(self) | {"recipe": recipe}).values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _site, tuple(vars(self).values())
@@ -94,6 +88,10 @@ def _plan(site: Site, ops: Ops, dtype: str, salt: int) -> Plan:
     ranks = None
     if site.group is not None:
         ranks = comm.connect(
-            site.group, site.backend, f"{site.recipe!r}, regather={site.regather}", site.prefer_mc2
+            site.group,
+            site.backend,
+            f"{site.recipe!r}, regather={site.regather}",
+            site.prefer_mc2,
+            site.timeout,
         )
     return Plan(ops, site.recipe.scheme, dtype, site.layout, ranks, site.regather, salt)

@@ -14,7 +14,7 @@ import pytest
 from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli import main
 from paddle_fp4.cli.ranks import launch_command
-from paddle_fp4.nlp import startup
+from paddle_fp4.integrations import startup
 
 # Trains three times in one process, since importing PaddleNLP is most of the cost.
 SCRIPT = """

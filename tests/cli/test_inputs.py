@@ -12,7 +12,7 @@ from harness.launcher import rank_environment
 from paddle_fp4.cli import inputs
 from paddle_fp4.cli.inputs import Passage
 from paddle_fp4.cli.tasks import corpus
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 
 def test_prompts_are_read_but_not_learnt(tmp_path):

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from paddle_fp4.cli import main
 from paddle_fp4.cli.tasks.advice import Ledger, config_keys
-from paddle_fp4.core.settings import Settings
+from paddle_fp4.config.settings import Settings
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
 

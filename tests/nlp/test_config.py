@@ -3,9 +3,9 @@ import os
 
 import pytest
 
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core import flags
 from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
 
 
 @pytest.fixture

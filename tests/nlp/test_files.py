@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from paddle_fp4.nlp.config import config_to_arguments
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.files import read_config, read_text
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.files import read_config, read_text
+from paddle_fp4.config.keys import config_to_arguments
 
 TEXT = "première ligne\n第二行\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]

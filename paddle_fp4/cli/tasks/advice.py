@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 from itertools import takewhile
 from typing import Any
 
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
-from paddle_fp4.core.settings import Settings
 
 # Kinds that read one input run as one GEMM, here and in vLLM, as long as they have one recipe.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -79,7 +79,7 @@ class Ledger:
 
 def config_keys(texts: Mapping[str, str]) -> dict[str, Any]:
     """Flags as a config's keys and values."""
-    values = {name: flags.FLAGS[name].parse(name, text) for name, text in texts.items()}
+    values = flags.values_of(texts)
     if "FLAGS_FP4_OVERRIDES" in values:
         values["FLAGS_FP4_OVERRIDES"] = dict(values["FLAGS_FP4_OVERRIDES"])
     return {name.removeprefix("FLAGS_").lower(): value for name, value in values.items()}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from paddle_fp4.cli.inputs import Passage
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 IGNORED = -100
 HELD_OUT_WINDOWS = 64

@@ -11,19 +11,18 @@ from typing import Any
 import numpy as np
 import paddle
 
-import paddle_fp4 as fp4
 from paddle_fp4.cli import inputs
 from paddle_fp4.cli.tasks import advice, corpus, models, sensitivity
 from paddle_fp4.cli.worker import Worker
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.exporting.architecture import FUSED_KINDS
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.nn.convert import convert_under
 
 _DEFAULT_TOKENS = 512
 _OFF = PRESETS["off"]
-_EVERY_LAYER = {f"fp4_{key}": "" for key in ("skip", "keep_first", "keep_last", "overrides")}
 
 
 class _Subject:
@@ -34,23 +33,21 @@ class _Subject:
         for parameter in model.parameters():
             parameter.stop_gradient = True
         # Unfused, each linear runs its own hooks.
-        with config.exported(_EVERY_LAYER | {"fp4_fuse": False}):
-            names = fp4.convert(model, "off").converted
+        names = convert_under(Settings(fuse=False), model, Selection(_OFF)).converted
         by_name = dict(model.named_sublayers())
         self.layers = {name: by_name[name] for name in names}
         model.eval()
 
     def recipes(self, flags: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
         """Each layer's recipe under these flags, and warnings of patterns that do nothing."""
-        with config.exported(flags):
-            selection = Selection(inputs.recipe_of({})).with_settings(config.current())
+        selection = Selection(inputs.recipe_of(flags)).with_settings(Settings.parse(flags))
         choices = selection.choose(self.layers)
         return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings(choices)
 
     @paddle.no_grad()
     def loss(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> float:
         for name, layer in self.layers.items():
-            layer.configure(recipes.get(name, _OFF))
+            layer.switch(recipes.get(name, _OFF))
         return sensitivity.predict(self.model, window)[1]
 
 
@@ -86,8 +83,8 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     if rows[first]["loss"] > baseline:
         worker.progress("trying the suggestion")
         spared = {name for name, recipe in variants[first].items() if recipe == _OFF}
-        with config.exported(request["variants"][first]):
-            keys = request["variants"][first] | ledger.suggest(spared, request["budget"], config.current())
+        keys = request["variants"][first]
+        keys = keys | ledger.suggest(spared, request["budget"], Settings.parse(keys))
         suggested, _ = subject.recipes(keys)
         if suggested != variants[first]:
             trial = window if unseen is None else unseen

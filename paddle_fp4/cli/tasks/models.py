@@ -13,8 +13,9 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from paddle_fp4.cli.tasks.corpus import IGNORED, Encode
-from paddle_fp4.nlp import files, hooks
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.integrations import patches
 
 BYTE_VOCABULARY = 256
 _CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "gpt": "GPT"}
@@ -82,7 +83,7 @@ def read_model_config(folder: str) -> Any:
 
 def load_model(folder: str, length: int, dtype: str = "float32", **overrides: Any) -> Any:
     """The model in `folder`, with `overrides` in its config. It is split as their degrees say."""
-    hooks.stop_download_counter()
+    patches.stop_download_counter()
     config = read_model_config(folder)
     if length > config.max_position_embeddings:
         raise ConfigError(

@@ -17,7 +17,7 @@ from paddle.nn.functional import cross_entropy, softmax
 
 from paddle_fp4.cli.tasks.corpus import IGNORED
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.nlp.quality import snr_db
+from paddle_fp4.nn.quality import snr_db
 
 
 def predict(model: Any, window: np.ndarray) -> tuple[Tensor, float]:

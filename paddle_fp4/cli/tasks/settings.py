@@ -11,8 +11,8 @@ from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
 from paddle_fp4.cli import resume
 from paddle_fp4.cli.tasks.models import ModelArguments
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config import keys
+from paddle_fp4.config.errors import ConfigError
 
 _DEFAULTS = {
     "max_steps": 250,
@@ -50,12 +50,12 @@ def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any,
     """
     settings = {key: value for key, value in settings.items() if value is not None}
     parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments), allow_abbrev=False)
-    parser.error = config.raise_config_error
+    parser.error = keys.raise_config_error
     defaults = _DEFAULTS | {"device": paddle.get_device().partition(":")[0]}
     if "save_steps" in settings:
         defaults["save_strategy"] = "steps"
-    arguments = config.config_to_arguments(defaults | settings, parser)
-    config.reject_unknown_keys(arguments, parser)
+    arguments = keys.config_to_arguments(defaults | settings, parser)
+    keys.reject_unknown_keys(arguments, parser)
     values = parser.parse_args(arguments)
     for key in _POSITIVE:
         if not getattr(values, key) > 0:
@@ -64,7 +64,7 @@ def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any,
     derived |= {key: getattr(values, key).lower() for key in ("device", "lr_scheduler_type", "optim")}
     try:
         paddle.set_device(derived["device"])
-        arguments += config.config_to_arguments(derived, parser)
+        arguments += keys.config_to_arguments(derived, parser)
         model, data, training = parser.parse_args_into_dataclasses(arguments, look_for_args_file=False)
     except (AssertionError, ValueError) as error:
         raise ConfigError(str(error)) from None

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddlenlp.trainer import Trainer, TrainerCallback
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
 from paddle_fp4.cli import checkpoints
 from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
+from paddle_fp4.paddle_api.pipeline import criteria_of
 
 
 def wait_for_ranks() -> None:
@@ -54,8 +56,7 @@ class TokenMean(TrainerCallback):
         self._held_out_mean = held_out.count_targets(0, len(held_out)) / len(held_out)
         self._window_mean = self._held_out_mean  # Targets a window, in the step or the evaluation under way.
         self.step_targets = 0
-        # A pipeline holds a list of them.
-        for criterion in getattr(model, "_loss_fn", None) or [model.criterion]:
+        for criterion in criteria_of(model) if isinstance(model, PipelineLayer) else [model.criterion]:
             criterion.register_forward_post_hook(self._weigh)
 
     def _weigh(self, _: Any, inputs: tuple[paddle.Tensor, ...], loss: paddle.Tensor) -> paddle.Tensor:

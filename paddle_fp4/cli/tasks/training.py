@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,29 @@ from paddle_fp4.cli.tasks.footprint import Footprint
 from paddle_fp4.cli.tasks.metrics import Metrics
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, wait_for_ranks
 from paddle_fp4.cli.worker import Worker
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import texts_of
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config, files, hooks
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.trainer import prepare
+from paddle_fp4.integrations import patches
+from paddle_fp4.integrations.trainer.prepare import prepare_with
 
 
 def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
-    hooks.enable_fleet_on_cpu()
+    patches.enable_fleet_on_cpu()
     summaries = []
     for number, job in enumerate(jobs):
         # Checkpoints hold optimizer state by parameter name, so every run must name them from zero.
-        with config.exported(job["flags"]), paddle.utils.unique_name.guard():
-            config.export({"fp4_recipe": inputs.recipe_of({}).name})
+        with paddle.utils.unique_name.guard():
             summaries.append(_train(job, worker, worker.scratch / f"model{number}"))
     return summaries
 
 
 def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]:
     model_args, data_args, args, keys = settings.parse(job["settings"])
-    options = {resume.flag_key(name): flags.text_of(name) for name in flags.FLAGS if flags.text_of(name)}
+    texts = flags.environment() | texts_of(job["flags"])
+    texts["FLAGS_FP4_RECIPE"] = inputs.recipe_of(texts).name
+    options = {resume.flag_key(name): texts[name] for name in flags.FLAGS if texts.get(name)}
     keys = options | keys | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")
     label = job.get("label") or recipe
@@ -61,7 +65,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     trainer.run_record = {"settings": keys, "text_checksum": job["text_checksum"]}
     footprint = Footprint(trainer, model)
     trainer.add_callback(footprint)
-    report = prepare(trainer)
+    report = prepare_with(texts, trainer)
     assert report is not None
     summary = {
         "model": model.config.model_type + (" with LoRA" if model_args.lora else ""),
@@ -103,6 +107,8 @@ def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if args.resume_from_checkpoint and Path(args.resume_from_checkpoint).parent == folder.resolve():
         (folder / results.SUMMARY).unlink(missing_ok=True)
+        if aside := checkpoints.set_aside_later(Path(args.resume_from_checkpoint)):
+            logging.getLogger("paddle_fp4").warning("the checkpoints after this one were moved to %s.", aside)
     elif args.overwrite_output_dir:
         results.clear(folder)
     results.write_json(folder / results.SETTINGS, keys)

@@ -3,46 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
-from paddle_fp4.nlp.library import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.nn.reuse import reuse_weights
 
 
-def reuse_within_steps(trainer: Any) -> None:
+def reuse_within_steps(trainer: Any, keep: str) -> None:
+    if keep == "auto":
+        # With one micro-batch a copy would serve only a recomputation, and raise the peak.
+        keep = "packed" if trainer.args.gradient_accumulation_steps > 1 else "off"
+    if keep == "off":
+        return
     if any(getattr(stage, "value", stage) == "stage3" for stage in trainer.args.sharding or ()):
         logger().info(
             "Quantized weights are not reused under sharding stage 3, as they would not be sharded."
         )
         return
-    scope = _StepScope()
+    scope = _StepScope(keep)
     trainer.add_callback(scope)
     # No callback hears of an exception, and the caller may load other weights after one.
-    trainer.train = scope.ending(trainer.train)
+    wrap(trainer, "train", scope.call_and_end)
 
 
 class _StepScope(Callback):
-    def __init__(self) -> None:
-        self._stack = contextlib.ExitStack()
+    def __init__(self, keep: str) -> None:
+        self._keep, self._stack = keep, contextlib.ExitStack()
 
-    def ending(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call_and_end(*args: Any, **kwargs: Any) -> Any:
-            with self._stack:
-                return function(*args, **kwargs)
-
-        return call_and_end
+    def call_and_end(self, function: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        with self._stack:
+            return function(*args, **named)
 
     def on_train_begin(self, *_: Any, optimizer: Any = None, **__: Any) -> None:
         # A subclass's `training_step` may step the optimizer itself, as fleet's `train_batch` does.
         if optimizer is not None:
-            optimizer.step = self.ending(optimizer.step)
+            wrap(optimizer, "step", self.call_and_end)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._stack.close()
-        self._stack.enter_context(reuse_weights())
+        self._stack.enter_context(reuse_weights(keep=self._keep))
 
     def _end(self, *_: Any, **__: Any) -> None:
         self._stack.close()

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.nlp import quality
-from paddle_fp4.nlp.library import Callback, logger
-from paddle_fp4.nn import MLP, QuantizedLinear
-from paddle_fp4.nn.hooks import reads_input
+from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.nn import MLP, QuantizedLinear, quality
 from paddle_fp4.nn.names import usual_names
+from paddle_fp4.paddle_api.layers import reads_input
 
 
 def _fused_mlps(model: Any) -> Iterator[tuple[int, tuple[list[Any], str]]]:

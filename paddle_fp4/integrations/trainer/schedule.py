@@ -6,11 +6,11 @@ from typing import Any
 
 from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import describe
-from paddle_fp4.core.settings import Settings
-from paddle_fp4.nlp.checkpoint import detach_state
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.library import Callback, logger
+from paddle_fp4.integrations.trainer.checkpoint import best_checkpoint, detach_state
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Report
 
@@ -54,6 +54,11 @@ class RecipeSwitch(Callback):
         step = self._last_step_before(state)
         self._set(state.global_step >= step, args, step)
 
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if best := best_checkpoint(args, state):
+            step = self._last_step_before(state)
+            self._set(int(best.name.rpartition("-")[2]) > step, args, step)
+
     def _set(self, switched: bool, args: Any, step: int) -> None:
         if switched == self._switched:
             return
@@ -63,7 +68,7 @@ class RecipeSwitch(Callback):
         generator.add("switch", args.seed + step)
         with generator.rng_state("switch"):
             for layer, first in self._layers:
-                layer.configure(self._recipe if switched else first, layer.backend)
+                layer.switch(self._recipe if switched else first)
         detach_state(self._model)
         if switched:
             logger().info(f"From step {step + 1}, {len(self._layers)} layers run {describe(self._recipe)}.")

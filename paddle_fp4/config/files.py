@@ -1,0 +1,161 @@
+"""Reads text files and JSON or YAML configs as editors really save them."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from paddle_fp4.config.errors import ConfigError
+
+CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
+MAX_CONFIG_BYTES = 1 << 20
+MAX_CONFIG_DEPTH = 32
+_PIECE = 1 << 16  # characters
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and the bytes that did not decode
+
+
+def read_text(path: str | Path, max_bytes: int | None = None) -> str:
+    """The text of a file, with no byte-order mark and with `\\n` line ends."""
+    pieces, size = [], 0
+    for piece in read_pieces(path):
+        pieces.append(piece)
+        size += len(piece.encode())
+        if max_bytes is not None and size > max_bytes:
+            raise ConfigError(f"{path} is over the limit of {max_bytes:,} bytes. Is it the right file?")
+    return "".join(pieces)
+
+
+def read_pieces(path: str | Path) -> Iterator[str]:
+    """`read_text` in pieces, for a file of any size. It is UTF-8, unless its first bytes declare UTF-16."""
+    line = 1
+    try:
+        with open(path, "rb") as raw:
+            encoding = "utf-16" if raw.peek()[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
+            file = io.TextIOWrapper(raw, encoding, "surrogateescape")
+            while piece := file.read(_PIECE):
+                if bad := _NOT_TEXT.search(piece):
+                    line += piece.count("\n", 0, bad.start())
+                    raise ConfigError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.")
+                yield piece
+                line += piece.count("\n")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path} is broken UTF-16. Save it as UTF-8.") from None
+
+
+def is_config(argument: str) -> bool:
+    return not argument.startswith("-") and argument.lower().endswith(CONFIG_SUFFIXES)
+
+
+def read_config(path: str | Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """The keys and values of a JSON or YAML config."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in CONFIG_SUFFIXES:
+        raise ConfigError(f"{path} is not a config: its name must end in {', '.join(CONFIG_SUFFIXES)}")
+    text = read_text(path, max_bytes)
+    try:
+        config = json.loads(text, object_pairs_hook=unique) if suffix == ".json" else yaml.load(text, _Loader)
+        _check_extent(config, max_bytes)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: broken JSON: {error.msg}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: broken YAML: {error.problem}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: {_TOO_DEEP}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f'{path} must hold keys and values, such as {{"fp4_recipe": "fp4"}}')
+    return {str(key).strip(): value for key, value in config.items()}
+
+
+_TOO_DEEP = f"nested more than {MAX_CONFIG_DEPTH} levels deep"
+
+
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping and mapping[key] != value:
+            raise ConfigError(f"{key} is set twice, to different values. Keep one.")
+        mapping[key] = value
+    return mapping
+
+
+def _check_extent(config: Any, limit: int) -> None:
+    """Walk level by level, since YAML aliases can make a small file endless."""
+    level, values = [config], 0
+    for _ in range(MAX_CONFIG_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        values += sum(map(len, containers))
+        if values > limit:
+            raise ValueError(f"its aliases expand to over {limit:,} values")
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise ValueError(_TOO_DEEP)
+
+
+class _Spelled:
+    """A number whose `str` is as it was typed, since `0100` or `1.10` may be a folder's name."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class _Int(_Spelled, int): ...
+
+
+class _Float(_Spelled, float): ...
+
+
+# YAML 1.1 also takes 2024_01_05 and 12:30 for numbers.
+_NOT_A_NUMBER = re.compile(r":|_(?!\d{3}(?!\d))")
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps `off`, `no` and dates as text: `off` is a recipe's name, and `no` a Trainer strategy's."""
+
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        # Checked as it is read: the scanner slows down with depth.
+        self._depth += 1
+        if self._depth > MAX_CONFIG_DEPTH + 1:
+            raise ValueError(_TOO_DEEP)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag = super().resolve(kind, value, implicit)
+        is_word = tag.endswith(":bool") and not re.fullmatch("true|false", value, re.IGNORECASE)
+        is_name = tag.endswith((":int", ":float")) and _NOT_A_NUMBER.search(value)
+        return self.DEFAULT_SCALAR_TAG if is_word or is_name or tag.endswith(":timestamp") else tag
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) not in (int, float) or str(value) == node.value:
+            return value
+        # In YAML 1.1 a leading zero would mean octal.
+        decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        number = _Int(node.value if decimal else value) if isinstance(value, int) else _Float(value)
+        number.spelling = node.value
+        return number
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        unique((k.value, v.value) for k, v in node.value if k.id == v.id == "scalar")
+        return node

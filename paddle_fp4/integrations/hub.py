@@ -1,0 +1,69 @@
+"""Finds a model's folder, on disk or on the Hugging Face Hub, and the base model of a LoRA adapter."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+
+ADAPTER_CONFIG = "lora_config.json"
+_MODEL_FILES = [
+    *("*config.json", "*.index.json", "*.safetensors", "*.pdparams"),
+    *("*token*", "vocab*", "merges.txt", "chat_template.*"),
+]
+
+
+def find_model(name: str) -> str:
+    """A model's folder. It is fetched from the Hub if `name` is `owner/model`."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        # A mistyped path must not be sent to the Hub as a name.
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) or folder.parent.is_dir():
+            raise ConfigError(
+                f"no model at {name}. Give a folder, or a Hugging Face name such as owner/model."
+            )
+        folder = _download(name)
+    if not _has_config(folder) and _has_config(folder / "model"):  # the output of `train`
+        folder /= "model"
+    if not _has_config(folder):
+        raise ConfigError(f"{name} is not a model's folder: it has no config.json")
+    if not any(file.suffix in (".safetensors", ".pdparams") for file in folder.iterdir()):
+        raise ConfigError(f"{name} has no weights: expected a .safetensors or .pdparams file")
+    return str(folder.resolve())
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / ADAPTER_CONFIG).is_file()
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"no model {name}: it is not a folder, and the Hugging Face Hub did not give it "
+            f"({type(error).__name__})"
+        ) from None
+
+
+def find_base(folder: Path, given: str | None) -> str | None:
+    """The folder of the model that the adapter in `folder` was trained on, or None if it is no adapter."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        if given:
+            raise ConfigError(f"a base model was given, but {folder} is not a LoRA adapter. Leave it out.")
+        return None
+    if given:
+        return find_model(given)
+    recorded = files.read_config(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not recorded:
+        raise ConfigError(f"the adapter in {folder} does not record its base model. Give it with --base.")
+    # `train` keeps a new model's base beside the adapter, and the two may have moved together.
+    beside = folder.parent / "lora_base_model"
+    try:
+        return find_model(str(beside) if Path(recorded).name == beside.name and beside.is_dir() else recorded)
+    except ConfigError as error:
+        raise ConfigError(f"the adapter's base model is lost, so give it with --base: {error}") from None

@@ -1,0 +1,40 @@
+"""The kinds of row in a library's adapter. Classes are named by their dotted paths."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class SharedInput:
+    """A layer whose `forward` gives one tensor to several linears."""
+
+    linears: tuple[tuple[str, ...], ...] = (("q_proj", "k_proj", "v_proj"),)  # each arrangement that it has
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    """A layer whose whole `forward` is `down(silu(gate(x)) * up(x))`, while its activations are stock."""
+
+    linears: tuple[tuple[str, ...], ...]  # each arrangement: gate, up and down, or both in one and down
+    activations: tuple[str, ...]  # what `forward` may call: attributes of the layer, or else of its module
+
+
+@dataclass(frozen=True)
+class StackedExperts:
+    """A layer that holds all its experts' weights in two parameters."""
+
+    gate_up: str  # [experts, hidden, 2 * intermediate], gate first
+    down: str  # [experts, intermediate, hidden]
+
+
+@dataclass(frozen=True)
+class Library:
+    package: str
+    has_trainer: bool = True  # with `PdArgumentParser` and `TrainingArguments`, under `package.trainer`
+    # Linears with a `forward` of their own, and the class under `paddle_fp4` that takes its place.
+    linears: Mapping[str, str] = field(default_factory=dict)
+    parents: Mapping[str, SharedInput | GatedMlp] = field(default_factory=dict)
+    experts: Mapping[str, StackedExperts] = field(default_factory=dict)
+    recompute: tuple[str, ...] = ()  # modules with a copy of Paddle's `_recompute_without_reentrant`

@@ -1,0 +1,84 @@
+"""Patches a library as a script imports it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from paddle_fp4.integrations.libraries import WITH_TRAINER
+
+Patch = Callable[[ModuleType], None]
+
+
+class _PatchOnImport(importlib.abc.MetaPathFinder):
+    """Waits for the script's own imports: it may set variables first, and may use either library."""
+
+    def __init__(self, patches: dict[str, Patch]) -> None:
+        self._patches = patches
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        patch = self._patches.pop(name, None)
+        if patch is None:
+            return None
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._patches[name] = patch
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                patch(module)
+
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+def patch_libraries(patches: Mapping[str, Patch]) -> None:
+    """Apply each patch to that submodule of PaddleNLP and of PaddleFormers, now or when it is imported."""
+    pending = {}
+    for library in WITH_TRAINER:
+        for submodule, patch in patches.items():
+            name = f"{library}.{submodule}"
+            if name in sys.modules:
+                patch(sys.modules[name])
+            else:
+                pending[name] = patch
+    sys.meta_path.insert(0, _PatchOnImport(pending))
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Have a class's or an object's method call `around(stock, ...)` instead."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **named: Any) -> Any:
+        return around(stock, *args, **named)
+
+    setattr(owner, name, wrapped)
+
+
+@functools.cache
+def stop_download_counter() -> None:
+    """PaddleNLP reports each model that it loads to its makers' server, unless it thinks it has already."""
+
+    def mark_as_reported(module: ModuleType) -> None:
+        vars(module)["DOWNLOAD_CHECK"] = True
+
+    patch_libraries({"utils.downloader": mark_as_reported, "taskflow.utils": mark_as_reported})
+
+
+def enable_fleet_on_cpu() -> None:
+    import paddle
+
+    from paddle_fp4.paddle_api.cpu_fleet import enable_cpu_fleet
+
+    if paddle.distributed.get_world_size() > 1 and paddle.get_device() == "cpu":
+        enable_cpu_fleet()

@@ -1,0 +1,1 @@
+"""What the keys do to a Trainer, once for all the libraries. `prepare` puts the parts together."""

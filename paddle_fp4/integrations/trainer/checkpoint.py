@@ -1,0 +1,115 @@
+"""Keeps each rank's amax histories and rounding seeds in a file of their own in a Trainer's checkpoint.
+
+As part of the model's state they would be wrong after a resume: the Trainer saves one data-parallel rank's
+copy, and under LoRA none. Apart from them, the saved weights are exactly a stock model's.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.nn import QuantizedLinear
+from paddle_fp4.ops.state import ExactBuffers
+from paddle_fp4.paddle_api.layers import buffers_of, leave_out_of_state_dict
+
+
+def detach_state(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
+    """Take this package's buffers out of the model's state, and return those that change, by their keys."""
+    buffers: dict[str, paddle.Tensor] = {}
+    for name, layer in model.named_sublayers():
+        if isinstance(layer, ExactBuffers):
+            leave_out_of_state_dict(layer, buffers_of(layer))
+        elif isinstance(layer, QuantizedLinear):
+            ours = [key for key in buffers_of(layer) if key.startswith(("fp4_state.", "packed_weight."))]
+            leave_out_of_state_dict(layer, ours)
+            if layer.fp4_state is not None:
+                buffers |= dict(layer.fp4_state.named_buffers(prefix=f"{name}.fp4_state"))
+    return buffers
+
+
+def separate_state(trainer: Any) -> None:
+    """Save the layers' state beside the model's in every checkpoint, and load it at a resume."""
+    detach_state(trainer.model)
+    keeper = _StateKeeper(trainer.model)
+    trainer.add_callback(keeper)
+
+    # Callbacks are not told which checkpoint a run resumes from.
+    def note_checkpoint(train: Any, resume_from_checkpoint: Any = None, *args: Any, **named: Any) -> Any:
+        keeper.resume_from = resume_from_checkpoint
+        return train(resume_from_checkpoint, *args, **named)
+
+    wrap(trainer, "train", note_checkpoint)
+
+
+def replace_state_on_save(trainer: Any) -> None:
+    """Leave no earlier run's state beside new weights. A rank touches no file that another may be writing."""
+
+    def save_and_replace(save_model: Any, output_dir: str | None = None, *args: Any, **named: Any) -> None:
+        save_model(output_dir, *args, **named)
+        own = _state_file(Path(output_dir or trainer.args.output_dir))
+        for path in own.parent.glob("fp4_state.rank*of*.npz"):
+            if path == own:
+                _save(trainer.model, own)
+            elif not path.name.endswith(f"of{paddle.distributed.get_world_size()}.npz"):
+                path.unlink(missing_ok=True)
+
+    wrap(trainer, "save_model", save_and_replace)
+
+
+def best_checkpoint(args: Any, state: Any) -> Path | None:
+    """The checkpoint whose weights the Trainer has loaded as training ends, if it has."""
+    best = args.load_best_model_at_end and state.best_model_checkpoint
+    return Path(best) if best else None
+
+
+def _state_file(folder: Path) -> Path:
+    return (
+        folder / f"fp4_state.rank{paddle.distributed.get_rank()}of{paddle.distributed.get_world_size()}.npz"
+    )
+
+
+def _save(model: paddle.nn.Layer, path: Path) -> None:
+    buffers = detach_state(model)
+    if not buffers:
+        return path.unlink(missing_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"partial.{path.name}")
+    np.savez(partial, **{name: buffer.numpy() for name, buffer in buffers.items()})
+    partial.replace(path)
+
+
+def _load(model: paddle.nn.Layer, path: Path, otherwise: str) -> None:
+    buffers = detach_state(model)
+    saved = dict(np.load(path)) if buffers and path.is_file() else {}
+    if saved.keys() != buffers.keys():
+        logger().warning(f"{path} is absent or from another recipe, so FP4 scaling {otherwise}.")
+        return
+    for name, buffer in buffers.items():
+        paddle.assign(paddle.to_tensor(saved[name]), buffer)
+
+
+class _StateKeeper(Callback):
+    """Looks the buffers up each time, since a switch of recipe replaces them."""
+
+    def __init__(self, model: paddle.nn.Layer) -> None:
+        self._model = model
+        self.resume_from: Any = None
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _save(self._model, _state_file(Path(args.output_dir, f"checkpoint-{state.global_step}")))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.resume_from:
+            newest = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            folder = newest if self.resume_from is True else Path(self.resume_from)
+            _load(self._model, _state_file(folder), "starts afresh")
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if best := best_checkpoint(args, state):
+            _load(self._model, _state_file(best), "is not the best model's")

@@ -1,0 +1,120 @@
+"""Applies the flags to a Trainer and its model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from paddle_fp4 import nn
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings, texts_of
+from paddle_fp4.core import flags
+from paddle_fp4.core.recipe import Recipe, describe
+from paddle_fp4.core.selection import Selection
+from paddle_fp4.integrations.trainer import checkpoint, record
+from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.monitor import FP4Monitor
+from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
+from paddle_fp4.integrations.trainer.schedule import RecipeSwitch
+from paddle_fp4.nlp import optimizer
+from paddle_fp4.nn.convert import convert_under
+from paddle_fp4.nn.report import Report
+from paddle_fp4.paddle_api.pipeline import from_every_stage
+
+
+def prepare(trainer: Any, arguments: Any = None) -> Report | None:
+    """Convert a new Trainer's model as `arguments`, an `FP4Arguments`, and the environment say.
+
+    Returns what became of each linear, or None if no flag asked for a conversion.
+    """
+    if not isinstance(getattr(trainer, "model", None), paddle.nn.Layer) or not hasattr(
+        trainer, "add_callback"
+    ):
+        raise TypeError(f"trainer is a {type(trainer).__name__}. It must be a Trainer that has a model.")
+    own = getattr(trainer.args, "fp4_keys", None)  # left there by the parser under `run` or the start-up hook
+    given = {} if arguments is None else texts_of(dataclasses.asdict(arguments))
+    return prepare_with((flags.defaults() if own is None else own) | given, trainer)
+
+
+def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
+    """`prepare` under these keys and the environment alone."""
+    settings = Settings.parse(keys)
+    recipe = settings.recipe
+    # Without a recipe, these ask for the fused communication alone.
+    if recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
+        recipe = Recipe.preset("off")
+    report = None if recipe is None else _convert(trainer, recipe, settings)
+    record.write_on_save(trainer, report is not None)
+    checkpoint.replace_state_on_save(trainer)
+    with flags.command_line(texts_of(keys)):
+        optimizer.install(trainer)
+    if report is None and not settings.optimizer:
+        logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
+    return report
+
+
+def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
+    report = convert_under(settings, trainer.model, Selection(recipe))
+    logger().info(str(report))
+    _check_some_converted(trainer.model, report)
+    if settings.switch_step:
+        # It goes first: at a resume, the layers must have their recipe before their state is loaded.
+        trainer.add_callback(RecipeSwitch(trainer.model, report, settings))
+    if settings.freeze:
+        _freeze(trainer.model)
+    reuse_within_steps(trainer, settings.reuse_weights)
+    checkpoint.separate_state(trainer)
+    trainer.add_callback(_ReferenceNote(trainer, recipe))
+    if settings.monitor:
+        trainer.add_callback(FP4Monitor(settings.monitor))
+    return report
+
+
+class _ReferenceNote(Callback):
+    """Waits for training to begin: DPO's and KTO's Trainers get their reference after `Trainer.__init__`."""
+
+    def __init__(self, trainer: Any, recipe: Recipe) -> None:
+        self._trainer, self._recipe = trainer, recipe
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        reference = getattr(self._trainer, "ref_model", None)
+        if reference is None:
+            return
+        recipes = set(record.recipes_of(reference).values())
+        way_out = f"call paddle_fp4.convert(reference, {describe(self._recipe)!r})."
+        if not recipes:
+            logger().info(
+                "The reference model is left unquantized, so it differs from the policy from the first step. "
+                f"To quantize it too, {way_out}"
+            )
+        elif self._recipe not in recipes:
+            logger().warning(
+                f"The reference model runs another recipe than the policy. To match it, {way_out}"
+            )
+
+
+def _check_some_converted(model: Any, report: Report) -> None:
+    if not any(from_every_stage(model, len(report.converted))):
+        example = next(
+            (f"{entry.name} {entry.reason}" for entry in report.entries), "the model has no linear layer"
+        )
+        raise ConfigError(
+            f"the recipe {report.recipe.name} was asked for, but no layer was converted: {example}"
+        )
+
+
+def _freeze(model: Any) -> None:
+    lora = getattr(model, "lora_config", None)
+    if lora is None:
+        raise ConfigError(
+            "fp4_freeze needs a LoRA model: any other would be saved without its frozen weights"
+        )
+    if lora.pissa or lora.loraga:
+        raise ConfigError("fp4_freeze does not go with pissa or loraga, which rewrite the base weights")
+    try:
+        logger().info(f"{len(nn.freeze(model))} frozen layers now keep only their packed weight.")
+    except ValueError as error:
+        raise ConfigError(f"fp4_freeze: {error}") from None

@@ -1,0 +1,101 @@
+"""Notes each layer's recipe beside the weights that a Trainer saves, so that `export` can repeat it."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import paddle
+
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.recipe import Recipe, describe, parse
+from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.names import usual_names
+
+VERSION = 1
+
+
+class Record(NamedTuple):
+    recipes: dict[str, Recipe]  # of the converted layers
+    overridden: set[str]  # the layers whose recipe was not the run's main one
+    degree: int  # of tensor parallelism
+
+
+def of_model(model: Any, degree: int = 1) -> Record:
+    """The converted layers, under the names that they have in saved weights."""
+    inner = model.model if hasattr(model, "lora_config") else model
+    names, layers = usual_names(inner), inner.named_sublayers(include_self=True)
+    ours = {names[name]: layer for name, layer in layers if isinstance(layer, QuantizedLinear)}
+    overridden = {name for name, layer in ours.items() if layer.is_overridden}
+    return Record({name: layer.recipe for name, layer in ours.items()}, overridden, degree)
+
+
+def recipes_of(model: Any) -> dict[str, Recipe]:
+    return of_model(model).recipes
+
+
+def write_on_save(trainer: Any, converted: bool) -> None:
+    """Checkpoints go through `save_model` too. Each pipeline stage has a file, so no rank waits.
+
+    An earlier run's files go, also when this one is not quantized.
+    """
+    args = trainer.args
+
+    def save_and_record(save_model: Any, output_dir: str | None = None, *options: Any, **named: Any) -> None:
+        save_model(output_dir, *options, **named)
+        if not args.should_save_model_state or args.tensor_parallel_rank > 0:
+            return
+        folder, stages = Path(output_dir or args.output_dir), _degree(args, "pipeline")
+        own = folder / f"fp4_layers.stage{max(args.pipeline_parallel_rank, 0)}.json"
+        for path in folder.glob("fp4_layers.stage*.json"):
+            if path.name not in [f"fp4_layers.stage{stage}.json" for stage in range(stages)]:
+                path.unlink(missing_ok=True)
+        recipes, overridden, degree = of_model(trainer.model, _degree(args, "tensor"))
+        if not (converted or recipes):
+            return own.unlink(missing_ok=True)
+        layers = {name: describe(recipe) for name, recipe in recipes.items()}
+        record = {"version": VERSION, "tensor_parallel_degree": degree}
+        record |= {"layers": layers, "overridden": sorted(overridden)}
+        partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
+        partial.write_text(json.dumps(record, indent=2) + "\n")
+        partial.replace(own)
+
+    wrap(trainer, "save_model", save_and_record)
+
+
+def _degree(args: Any, kind: str) -> int:
+    # PaddleFormers renamed the arguments.
+    return max(
+        1, *(getattr(args, f"{kind}_{name}", 1) for name in ("parallel_degree", "model_parallel_size"))
+    )
+
+
+def read(folder: Path) -> Record | None:
+    recipes: dict[str, Recipe] = {}
+    overridden, degree = set(), 0
+    for path in folder.glob("fp4_layers.stage*.json"):
+        record = files.read_config(path)
+        if record.get("version") != VERSION:
+            raise ConfigError(
+                f"{path} has version {record.get('version')}, and this release reads version {VERSION}. "
+                "Upgrade paddle_fp4."
+            )
+        recipes |= {name: parse(text) for name, text in record["layers"].items()}
+        overridden |= set(record["overridden"])
+        degree = record["tensor_parallel_degree"]
+    return Record(recipes, overridden, degree) if degree else None
+
+
+def read_summary(folder: Path) -> tuple[Recipe, int] | None:
+    """The recipe and the degree in `train`'s summary, which is all that earlier releases recorded."""
+    path = folder.parent / "summary.json"
+    if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
+        return None
+    summary = files.read_config(path)
+    if not {"recipe", "degrees"} <= summary.keys():
+        return None
+    degree = next(degree for kind, degree in summary["degrees"].items() if kind.startswith("tensor"))
+    return parse(summary["recipe"].partition(":")[0]), degree

@@ -1,0 +1,205 @@
+"""Lets whole fleet models run on the CPU, by supplying what Paddle's gloo backend and CPU kernels lack.
+
+Every patch applies to gloo groups or CPU tensors only, so NCCL and HCCL runs are not affected.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.autograd import PyLayer
+from paddle.base import core
+from paddle.distributed import collective
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+from paddle_fp4.paddle_api import expect_attributes
+from paddle_fp4.paddle_api.stores import give_each_group_a_store, let_ranks_leave_in_any_order
+
+# gloo has one stream, so each of these is its plain namesake, called synchronously.
+_CALC_STREAM_METHODS = (
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "broadcast",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+)
+
+
+@functools.cache
+def enable_cpu_fleet() -> None:
+    """Patch Paddle so that fleet's tensor- and sequence-parallel models train on gloo.
+
+    Call it on every rank, before `fleet.init`. Further calls do nothing.
+    """
+    # A patch under a name that Paddle no longer has would do nothing.
+    expect_attributes(collective, "_new_process_group_impl", "_get_default_group")
+    expect_attributes(mp_ops, "c_split_eager")
+    expect_attributes(hybrid_parallel_util, "broadcast_input_data", "_broadcast_nested_data")
+    expect_attributes(paddle._C_ops, "c_identity", "c_concat", "c_softmax_with_cross_entropy")
+    give_each_group_a_store()
+    let_ranks_leave_in_any_order()
+    _complete_gloo_collectives()
+    _order_pipeline_transfers()
+    _supply_cpu_kernels()
+    _broadcast_inputs_on_cpu()
+
+
+def _complete_gloo_collectives() -> None:
+    gloo = core.ProcessGroupGloo
+    stock_all_reduce = gloo.all_reduce
+
+    @paddle.no_grad()
+    def all_reduce(group: Any, tensor: paddle.Tensor, op: Any, sync_op: bool) -> Any:
+        average = op == core.ReduceOp.AVG
+        # gloo sums fp16 to inf, and needs contiguous memory.
+        half = tensor.dtype == paddle.float16
+        if not (average or half) and tensor.is_contiguous():
+            return stock_all_reduce(group, tensor, op, sync_op)
+        total = tensor.astype("float32").contiguous() if half else tensor.contiguous()
+        task = stock_all_reduce(group, total, core.ReduceOp.SUM if average else op, True)
+        if average:
+            total = (total.astype("float64") / group.size()).astype(tensor.dtype)
+        _write(tensor, total)
+        return task
+
+    def allreduce(group: Any, tensor: paddle.Tensor, op: Any = core.ReduceOp.SUM) -> Any:
+        return all_reduce(group, tensor, op, True)
+
+    @paddle.no_grad()
+    def reduce_scatter_tensor(
+        group: Any, out: paddle.Tensor, x: paddle.Tensor, op: Any, sync_op: bool
+    ) -> Any:
+        total = x.contiguous().clone()
+        task = all_reduce(group, total, op, True)
+        _write(out, total.reshape([group.size(), -1])[group.rank()].reshape(out.shape))
+        return task
+
+    def reduce_scatter(group: Any, out: paddle.Tensor, parts: list, op: Any, sync_op: bool) -> Any:
+        return reduce_scatter_tensor(group, out, paddle.stack(parts), op, sync_op)
+
+    for method in (all_reduce, allreduce, reduce_scatter, reduce_scatter_tensor):
+        setattr(gloo, method.__name__, method)
+    for name in _CALC_STREAM_METHODS:
+        setattr(gloo, f"{name}_on_calc_stream", _synchronous(getattr(gloo, name)))
+
+
+def _order_pipeline_transfers() -> None:
+    """A gloo send blocks until it is received, so two stages that both send first would wait for ever."""
+    gloo = core.ProcessGroupGloo
+    batch: list[tuple[bool, Callable[[], Any]]] | None = None
+
+    def transfer(group: Any, tensor: paddle.Tensor, peer: int, *, sends: bool) -> Any:
+        method = group.send if sends else group.recv
+        call = functools.partial(method, tensor.contiguous() if sends else tensor, peer, True)
+        if batch is None:
+            return call()
+        toward_first_stage = sends == (peer < group.rank())
+        return batch.append((toward_first_stage, call))
+
+    def start_batch(group: Any) -> None:
+        nonlocal batch
+        batch = []
+
+    def end_batch(group: Any, tasks: Any = None) -> None:
+        nonlocal batch
+        calls, batch = sorted(batch or [], key=lambda entry: entry[0]), None
+        for _, call in calls:
+            call()
+
+    gloo.send_on_calc_stream = functools.partialmethod(transfer, sends=True)
+    gloo.recv_on_calc_stream = functools.partialmethod(transfer, sends=False)
+    gloo._start_coalescing, gloo._end_coalescing = start_batch, end_batch
+    # PipelineLayer reads this, and a CPU build never sets it.
+    paddle.distributed.ParallelEnv._device_id = 0
+
+
+def _synchronous(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: method(*args, True)
+
+
+def _write(target: paddle.Tensor, value: paddle.Tensor) -> None:
+    """Store into the target's own memory, which may be a window on a fused buffer."""
+    value = value.astype(target.dtype).contiguous()
+    if target.is_contiguous():
+        target.copy_(value, True)
+    else:
+        target[...] = value
+
+
+def _own_columns(x: paddle.Tensor, group: Any) -> paddle.Tensor:
+    return paddle.split(x, group.nranks, axis=-1)[group.rank].contiguous()
+
+
+def _all_columns(x: paddle.Tensor, group: Any) -> paddle.Tensor:
+    parts: list[paddle.Tensor] = []
+    paddle.distributed.all_gather(parts, x.contiguous(), group=group)
+    return paddle.concat(parts, axis=-1)
+
+
+class _MoveColumns(PyLayer):
+    """Splitting the last axis over a group and gathering it are each other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: paddle.Tensor, group: Any, forward: Any, backward: Any) -> paddle.Tensor:
+        ctx.group, ctx.move_back = group, backward
+        return forward(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: paddle.Tensor) -> paddle.Tensor:
+        return ctx.move_back(grad, ctx.group)
+
+
+def _identity(x: paddle.Tensor, *_: Any) -> paddle.Tensor:
+    return x.clone()
+
+
+def _split(x: paddle.Tensor, group: Any, *_: Any) -> paddle.Tensor:
+    return _MoveColumns.apply(x, group or collective._get_default_group(), _own_columns, _all_columns)
+
+
+def _concat(x: paddle.Tensor, rank: int, nranks: int, ring_id: int, *_: Any) -> paddle.Tensor:
+    return _MoveColumns.apply(x, paddle.distributed.get_group(ring_id), _all_columns, _own_columns)
+
+
+def _softmax_with_cross_entropy(
+    logits: paddle.Tensor, label: paddle.Tensor, ignore_index: int, ring_id: int, rank: int, nranks: int
+) -> tuple[paddle.Tensor, paddle.Tensor]:
+    functional = paddle.nn.functional
+    whole = _concat(logits, rank, nranks, ring_id)
+    loss = functional.cross_entropy(whole, label, ignore_index=ignore_index, reduction="none")
+    return _own_columns(functional.softmax(whole.detach()), paddle.distributed.get_group(ring_id)), loss
+
+
+def _on_cpu(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *args: (replacement if x.place.is_cpu_place() else stock)(x, *args)
+
+
+def _supply_cpu_kernels() -> None:
+    ops = paddle._C_ops
+    ops.c_identity = _on_cpu(_identity, ops.c_identity)
+    ops.c_concat = _on_cpu(_concat, ops.c_concat)
+    ops.c_softmax_with_cross_entropy = _on_cpu(_softmax_with_cross_entropy, ops.c_softmax_with_cross_entropy)
+    # The whole PyLayer is replaced: its stock backward gathers along the first axis, not the last.
+    mp_ops.c_split_eager.apply = staticmethod(_on_cpu(_split, mp_ops.c_split_eager.apply))
+
+
+def _broadcast_inputs_on_cpu() -> None:
+    stock = hybrid_parallel_util.broadcast_input_data
+
+    def broadcast_input_data(hcg: Any, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if paddle.get_device() != "cpu":
+            return stock(hcg, *inputs, **kwargs)
+        hybrid_parallel_util._broadcast_nested_data(hcg, "cpu", paddle.CPUPlace(), (inputs, kwargs))
+        return inputs, kwargs
+
+    # Its callers import it by name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("paddle.distributed") and vars(module).get("broadcast_input_data") is stock:
+            vars(module)["broadcast_input_data"] = broadcast_input_data

@@ -1,0 +1,50 @@
+"""How a `PipelineLayer` has split a model into stages."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import paddle
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import PipelineLayerChunk
+from paddle.nn import Layer
+
+from paddle_fp4.paddle_api import expect_attributes
+
+T = TypeVar("T")
+
+
+def usual_prefixes(pipeline: Any) -> dict[int, str]:
+    """The usual name of each of a stage's layers, by its id. Only PaddleNLP's pipelines record names."""
+    expect_attributes(pipeline, "_layers_desc", "_stage_id", "shared_layers")
+    numbered: dict[int, Any] = {}
+    for key, child in pipeline._sub_layers.items():
+        if isinstance(child, PipelineLayerChunk):  # a virtual stage, named for its first layer
+            numbered |= {int(key) + i: layer for i, layer in enumerate(child.run_function)}
+        elif key.isdecimal():
+            numbered[int(key)] = child
+    numbered = {i: layer for i, layer in numbered.items() if isinstance(layer, Layer)}
+    recorded: dict[str, str] = getattr(pipeline, "get_sequential_name_prefixes", dict)()
+    found = {id(layer): recorded.get(str(i), str(i)) for i, layer in numbered.items()}
+    for i, description in enumerate(pipeline._layers_desc):
+        shared = getattr(description, "layer_name", None)
+        if shared in pipeline.shared_layers and pipeline.get_stage_from_index(i) == pipeline._stage_id:
+            found[id(pipeline.shared_layers[shared])] = recorded.get(str(i), f"shared_layers.{shared}")
+    return found
+
+
+def from_every_stage(model: Layer, value: T) -> list[T]:
+    """Return each pipeline stage's `value`. If the model is split into stages, all of them must call."""
+    layers = model.sublayers(include_self=True)
+    if not any(isinstance(layer, PipelineLayer) and layer._num_stages > 1 for layer in layers):
+        return [value]
+    values: list[T] = []
+    group = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
+    paddle.distributed.all_gather_object(values, value, group)
+    return values
+
+
+def criteria_of(pipeline: Any) -> list[Any]:
+    expect_attributes(pipeline, "_loss_fn")
+    return list(pipeline._loss_fn)

@@ -1,0 +1,96 @@
+"""Lets a forward that `recompute` runs again see the state that it saw the first time.
+
+Paddle gives a layer no sign that it is being recomputed, so this looks for recompute's frames on the stack
+and keeps the first run's values on an object that lives as long as that one recomputation.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from types import CodeType
+from typing import Any, TypeVar
+
+from paddle.distributed.fleet import recompute
+
+from paddle_fp4.integrations.libraries import LIBRARIES
+from paddle_fp4.paddle_api import expect
+
+T = TypeVar("T")
+
+_PYLAYER, _HOOKS = ("forward", "backward"), ("_recompute_without_reentrant", "unpack")
+# The modules that recompute, and their functions that do.
+_MODULES = {
+    "paddle.distributed.fleet.recompute.recompute": _PYLAYER + _HOOKS,
+    "paddle.distributed.fleet.recompute.recompute_hybrid": _PYLAYER,
+    **{module: _HOOKS for library in LIBRARIES for module in library.recompute},
+}
+# For each of those functions: the local that both runs share, and whether this is the second run.
+_FUNCTIONS = {
+    "forward": ("ctx", False),
+    "backward": ("ctx", True),
+    "_recompute_without_reentrant": ("storage", False),
+    "unpack": ("storage", True),
+}
+
+
+def remembered(owner: object, current: Callable[[], T]) -> tuple[T, bool]:
+    """Return `current()`, or in a recomputation what this call returned at first; and whether it is one."""
+    _check_entries()
+    recording, replaying = [], None
+    frame = inspect.currentframe()
+    while frame is not None and replaying is None:
+        module = frame.f_globals.get("__name__")
+        if module in _MODULES and frame.f_code.co_name in _checked_functions(module):
+            local, is_replay = _FUNCTIONS[frame.f_code.co_name]
+            values = _values_of(frame.f_locals[local], owner)
+            if is_replay:
+                replaying = values
+            else:
+                recording.append(values)
+        frame = frame.f_back
+    if replaying:
+        value = replaying[0]
+        replaying.rotate(-1)
+    else:
+        value = current()
+    # Recomputations nest: an inner one records again while an outer one replays.
+    for values in recording:
+        values.append(value)
+    return value, replaying is not None
+
+
+@cache
+def _check_entries() -> None:
+    for entry in (recompute.recompute_sequential, recompute.recompute_hybrid):
+        expect(entry.__module__ in _MODULES, f"{entry.__name__} is in one of {', '.join(_MODULES)}")
+
+
+@cache
+def _checked_functions(module: str) -> tuple[str, ...]:
+    """Under another name a recomputation would pass for a first run, and advance the histories again."""
+    own = [x for x in vars(sys.modules[module]).values() if getattr(x, "__module__", None) == module]
+    own += [member for cls in filter(inspect.isclass, own) for member in vars(cls).values()]
+    functions = (inspect.unwrap(getattr(x, "__func__", x)) for x in own)
+    codes = list(_with_nested(getattr(function, "__code__", None) for function in functions))
+    for name in _MODULES[module]:
+        local = _FUNCTIONS[name][0]
+        names = (c.co_varnames + c.co_cellvars + c.co_freevars for c in codes if c.co_name == name)
+        expect(any(local in found for found in names), f"{module} has a {name} with the local {local}")
+    return _MODULES[module]
+
+
+def _with_nested(constants: Iterable[object]) -> Iterator[CodeType]:
+    for code in constants:
+        if isinstance(code, CodeType):
+            yield code
+            yield from _with_nested(code.co_consts)
+
+
+def _values_of(scope: Any, owner: object) -> deque[Any]:
+    if not hasattr(scope, "fp4_remembered"):
+        scope.fp4_remembered = {}
+    return scope.fp4_remembered.setdefault(id(owner), deque())
