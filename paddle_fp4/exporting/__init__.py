@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting import chat, choice, folder, trained
 from paddle_fp4.exporting import tokenizer as tokenizers
 from paddle_fp4.exporting.layers import Exporter
-from paddle_fp4.nlp import hub
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.integrations import hub
 
 __all__ = ["export"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 _CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
 # A block's linears, by their name when fused. Those of one entry read the same input.

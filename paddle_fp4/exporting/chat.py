@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from paddle_fp4.nlp import files
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 
 JINJA_FILE = "chat_template.jinja"
 _JSON_FILE = "chat_template.json"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import PRESETS, Recipe, describe
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.exporting.trained import Trained
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
 
 OFF = PRESETS["off"]
 
@@ -28,8 +28,7 @@ def choose_recipes(model: Trained, asked: dict[str, str]) -> tuple[dict[str, Rec
     trained = None if model.recipes is None else {n: model.recipes.get(n, OFF) for n in model.linears}
     if trained is not None and not asked:
         return trained, []
-    with config.exported(asked):
-        settings = config.current()
+    settings = Settings.parse(asked)
     if settings.recipe is None:
         raise ConfigError("the model does not record a recipe. Choose one, as in --recipe nvfp4.")
     selection = Selection(settings.recipe).with_settings(settings)

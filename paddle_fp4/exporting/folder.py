@@ -17,9 +17,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting import manifest, saves
 from paddle_fp4.exporting.tokenizer import has_tokenizer
-from paddle_fp4.nlp.errors import ConfigError
 
 SHARD_BYTES = 4 * 10**9
 _STAGING = ".exporting"

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting.architecture import Linear, kind_of
 from paddle_fp4.exporting.choice import OFF
 from paddle_fp4.exporting.coded import Coded, encode, multiplied
 from paddle_fp4.exporting.trained import Trained
-from paddle_fp4.nlp.errors import ConfigError
 
 Weight = Coded | np.ndarray
 

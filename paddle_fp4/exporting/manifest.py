@@ -9,10 +9,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting import saves
 from paddle_fp4.exporting.tokenizer import TOKENIZER_FILES
-from paddle_fp4.nlp import files
-from paddle_fp4.nlp.errors import ConfigError
 
 NAME = "fp4_export.json"
 VERSION = 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe, parse
-from paddle_fp4.nlp import files
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.record import VERSION, Record
+from paddle_fp4.integrations.trainer.record import VERSION, Record
 
 # Files that are written or copied together can be this many seconds apart, in any order.
 _TOGETHER = 1.0

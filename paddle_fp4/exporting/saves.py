@@ -9,8 +9,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from paddle_fp4.nlp import files
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 
 INDEX = "model.safetensors.index.json"
 # In the order in which `from_pretrained` looks for them.

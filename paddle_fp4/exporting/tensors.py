@@ -14,9 +14,9 @@ import numpy as np
 import paddle
 from safetensors import safe_open
 
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting import saves
 from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture
-from paddle_fp4.nlp.errors import ConfigError
 
 # A tensor is read when it is needed, so that a large model is never in memory twice.
 Tensors = dict[str, Callable[[], np.ndarray]]

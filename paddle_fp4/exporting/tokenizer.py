@@ -11,9 +11,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting.chat import JINJA_FILE
-from paddle_fp4.nlp import files
-from paddle_fp4.nlp.errors import ConfigError
 
 _VOCABULARIES = {
     **{name: name for name in ("tokenizer.json", "tokenizer.model", "vocab.json")},

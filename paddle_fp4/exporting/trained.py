@@ -13,14 +13,16 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddle_fp4.config import files
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting import records, saves
 from paddle_fp4.exporting import tensors as reading
 from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture, Linear
 from paddle_fp4.exporting.tensors import NOT_WEIGHTS, Tensors, check_shape
 from paddle_fp4.exporting.tokenizer import read_generation_config
-from paddle_fp4.nlp import files, hub, record
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.integrations import hub
+from paddle_fp4.integrations.trainer import record
 
 _LORA_ROLES = ("lora_A", "lora_AB", "lora_B")
 _LEFT_OVER = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."

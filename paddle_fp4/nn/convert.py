@@ -95,7 +95,9 @@ def convert_under(settings: Settings, model: Layer, selection: Selection) -> Rep
     converts = any(entry.converted for entry in entries)
     if converts and not any(part.kind == "MLP" and not part.reason for part in fusions):
         asked = {"mlp_checkpoint": settings.mlp_checkpoint, "mlp_fp8": settings.mlp_fp8}
-        warnings += [f"{key}={value} has no effect: no MLP is fused." for key, value in asked.items() if value]
+        warnings += [
+            f"{key}={value} has no effect: no MLP is fused." for key, value in asked.items() if value
+        ]
     for warning in warnings:
         _log.warning("%s", warning)
     return Report(selection.recipe, tuple(entries), tuple(warnings), tuple(fusions))

@@ -10,8 +10,10 @@ import pytest
 
 from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli.ranks import free_ports
+from paddle_fp4.config import files
+from paddle_fp4.config.keys import split_config
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config, files
 
 PAGES = {name: (ROOT / "docs" / name).read_text() for name in ("cli.md", "paddlenlp.md")}
 
@@ -32,8 +34,7 @@ def test_every_flag_is_documented():
 
 @pytest.mark.parametrize("name", ["pretrain.json", "sft.yaml", "lora.json", "stock_config.json"])
 def test_example_configs_ask_for_four_bits(name):
-    with config.exported(config.split_config(files.read_config(ROOT / "examples" / name))[0]):
-        assert config.requested_recipe().weight
+    assert Settings.parse(split_config(files.read_config(ROOT / "examples" / name))[0]).recipe.weight
 
 
 @pytest.mark.slow

@@ -14,5 +14,5 @@ def test_stock_fleet_layers_and_collectives_match_one_process():
 
 @pytest.mark.slow
 def test_a_rank_may_disconnect_while_another_is_exiting():
-    result = launch(RANKS / "late_exit.py", check=False)
+    result = launch(RANKS / "late_exit.py", check=False, fork=False)
     assert result.returncode == 0, result.describe()

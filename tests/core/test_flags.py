@@ -4,7 +4,8 @@ import os
 import pytest
 
 from paddle_fp4 import Recipe
-from paddle_fp4.core import flags, settings
+from paddle_fp4.config.settings import Settings, share_with_paddlenlp
+from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import describe, parse
 
 
@@ -14,7 +15,7 @@ def from_env(**variables):
 
 
 def test_the_defaults():
-    assert Recipe.requested() is None
+    assert Settings.parse().recipe is None
     assert dataclasses.astuple(Recipe.from_env()) == ("fp4", True, True, True, 0.99, True)
     assert dataclasses.astuple(Recipe.preset("msamp")) == ("msamp", True, True, True, 0.99, False)
 
@@ -75,31 +76,42 @@ def test_bad_overrides_are_named():
         Recipe.preset(dge="no")
 
 
-def test_config_values_go_over_the_environment_all_or_none():
-    os.environ["FLAGS_FP4_RECIPE"] = "fp8"
-    with pytest.raises(ValueError, match="fp4_comm_timeout=-1"):
-        flags.configure({"fp4_recipe": "nvfp4", "fp4_comm_timeout": -1})
-    assert flags.read("FLAGS_FP4_RECIPE") == "fp8"
-    flags.configure({"FP4_Recipe": False, "npu_mc2_recompute": "true", "flags_fp4_skip": ["a", "b.*"]})
-    names = "FLAGS_FP4_RECIPE", "FLAGS_NPU_MC2_Recompute", "FLAGS_FP4_SKIP"
-    assert [flags.read(name) for name in names] == ["off", True, ("a", "b.*")]
-    assert flags.flag_name("learning_rate") is None
-
-
-def test_a_config_stays_out_of_the_environment_but_for_what_paddlenlp_reads():
+def test_config_values_go_over_the_environment_for_that_config_alone():
+    os.environ.update(FLAGS_FP4_RECIPE="fp8", FLAGS_FP4_KEEP_LAST="1")
     before = dict(os.environ)
-    with flags.restored():
-        flags.configure({"fp4_recipe": "fp8", "fp4_comm": "peer", "npu_mc2": "yes"})
-        assert dict(os.environ) == before | {"FLAGS_NPU_MC2": "1"}
-        found = settings.current()
-        assert (found.recipe.name, found.backend, found.prefer_mc2) == ("fp8", "peer", True)
-    assert dict(os.environ) == before and settings.current() == settings.Settings()
+    with pytest.raises(ValueError, match="fp4_comm_timeout=-1"):
+        Settings.parse({"fp4_recipe": "nvfp4", "fp4_comm_timeout": -1})
+    found = Settings.parse(
+        {
+            "FP4_Recipe": False,
+            "npu_mc2_recompute": "true",
+            "flags_fp4_skip": ["a", "b.*"],
+            "fp4_keep_last": "",
+        }
+    )
+    assert found == Settings(Recipe.preset("off"), regather=True, skip=("a", "b.*"))
+    assert Settings.parse() == Settings.default() == Settings(Recipe.preset("fp8"), keep_last=1)
+    assert dict(os.environ) == before and flags.flag_name("learning_rate") is None
+
+
+def test_only_what_paddlenlp_reads_is_copied_to_the_environment():
+    os.environ.update(FLAGS_NPU_MC2_Recompute="yes")
+    before = dict(os.environ)
+    share_with_paddlenlp({"fp4_recipe": "fp8", "fp4_comm": "peer", "npu_mc2": "yes"})
+    assert dict(os.environ) == before | {"FLAGS_NPU_MC2": "1", "FLAGS_NPU_MC2_Recompute": "1"}
+
+
+def test_a_scripts_command_line_serves_only_calls_with_no_config():
+    with flags.command_line({"FLAGS_FP4_RECIPE": "fp8"}):
+        assert Recipe.from_env().name == Settings.default().recipe.name == "fp8"
+        assert Settings.parse({"fp4_fuse": 0}).recipe is None
+    assert Settings.default().recipe is None
 
 
 def test_settings_follow_the_environment_and_are_frozen():
-    first = settings.current()
+    first = Settings.default()
     os.environ["FLAGS_FP4_COMM_TIMEOUT"] = "7"
-    assert (first.timeout, settings.current().timeout) == (300, 7)
+    assert (first.timeout, Settings.default().timeout) == (300, 7)
     with pytest.raises(dataclasses.FrozenInstanceError):
         first.timeout = 1
 
@@ -113,6 +125,11 @@ OVERRIDES = (("down_proj", Recipe.preset("fp4", dge=False)), ("layers.0", Recipe
         ("fuse", "no", False),
         ("mlp_checkpoint", 2.0, 2),
         ("keep_last", "02", 2),
+        ("mlp_fp8", 1, True),
+        ("reuse_weights", None, "auto"),
+        ("reuse_weights", 0, "off"),
+        ("reuse_weights", True, "operands"),
+        ("reuse_weights", "Packed", "packed"),
         ("weight_gradient", True, "fp8"),
         ("weight_gradient", "FP8", "fp8"),
         ("weight_gradient", 0, "off"),
@@ -128,8 +145,8 @@ OVERRIDES = (("down_proj", Recipe.preset("fp4", dge=False)), ("layers.0", Recipe
     ],
 )
 def test_keys_become_typed_fields(field, written, value):
-    flags.configure({"fp4_switch_step": 5, "fp4_switch_recipe": "fp8", f"fp4_{field}": written})
-    found = getattr(settings.current(), field)
+    settings = Settings.parse({"fp4_switch_step": 5, "fp4_switch_recipe": "fp8", f"fp4_{field}": written})
+    found = getattr(settings, field)
     assert found == value and type(found) is type(value)
 
 
@@ -154,8 +171,7 @@ def test_keys_become_typed_fields(field, written, value):
 )
 def test_bad_keys_are_named(values, message):
     with pytest.raises(ValueError, match=message):
-        flags.configure(values)
-        settings.current()
+        Settings.parse(values)
 
 
 def test_recipe_texts():

@@ -11,7 +11,7 @@ import pytest
 
 from harness.launcher import rank_environment
 from paddle_fp4.exporting import export
-from paddle_fp4.nlp.hub import find_model
+from paddle_fp4.integrations.hub import find_model
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
 

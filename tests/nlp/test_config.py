@@ -1,11 +1,11 @@
 import argparse
-import os
 
 import pytest
 
+from paddle_fp4.config import keys as config
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config
 
 
 @pytest.fixture
@@ -41,19 +41,16 @@ def test_two_spellings_of_a_flag_must_agree():
         config.split_config({"fp4_recipe": "fp4", "FLAGS_FP4_RECIPE": "fp8"})
 
 
-def test_the_config_beats_the_environment_for_as_long_as_it_is_exported(monkeypatch):
+def test_the_config_beats_the_environment(monkeypatch):
     monkeypatch.setenv("FLAGS_FP4_RECIPE", "fp8")
-    monkeypatch.setenv("FLAGS_NPU_MC2_Recompute", "yes")
-    with config.exported({"fp4_recipe": "FP4", "fp4_clip": "0.97", "fp4_dge": "False"}):
-        recipe = config.requested_recipe()
-        assert (recipe.name, recipe.clip, recipe.dge) == ("fp4", 0.97, False)
-        assert os.environ["FLAGS_NPU_MC2_Recompute"] == "1"  # noqa: SIM112
-    assert config.requested_recipe().name == "fp8"
+    recipe = Settings.parse({"fp4_recipe": "FP4", "fp4_clip": "0.97", "fp4_dge": "False"}).recipe
+    assert (recipe.name, recipe.clip, recipe.dge) == ("fp4", 0.97, False)
+    assert Settings.parse().recipe.name == "fp8"
 
 
 def test_nan_is_a_bad_value_not_a_second_one():
     with pytest.raises(ConfigError, match="nan"):
-        config.export(config.split_config({"fp4_clip": float("nan")})[0])
+        Settings.parse(config.split_config({"fp4_clip": float("nan")})[0])
 
 
 def test_the_start_of_a_key_passes_only_where_the_parser_takes_it(parser):

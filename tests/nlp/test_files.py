@@ -8,7 +8,7 @@ from paddle_fp4.config.files import read_config, read_text
 from paddle_fp4.config.keys import config_to_arguments
 
 TEXT = "première ligne\n第二行\n"
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 CONFIG = {"fp4_recipe": "off", "fp4_dge": False, "max_steps": 3, "output_dir": "résultats 1"}
 YAML = "fp4_recipe: off\nfp4_dge: false\nmax_steps: 3\noutput_dir: résultats 1\n"
 
@@ -57,7 +57,15 @@ def test_32_levels_are_allowed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [("one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"), (bytes(64), "NUL bytes")]
+    ("data", "message"),
+    [
+        ("one\ncafé\n".encode("cp1252"), "line 2: not UTF-8"),
+        (b"a\n" * 99_999 + b"\xff", "line 100000: not UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "Save it as UTF-8"),
+        (bytes(64), "line 1: not UTF-8"),
+        *((TEXT.encode(name), "line 1: not UTF-8") for name in ("utf-16-le", "utf-16-be", "utf-32")),
+    ],
+    ids=lambda value: str(value)[:20],
 )
 def test_other_encodings_are_not_guessed(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)

@@ -147,9 +147,7 @@ def check_a_block_of_llama_3s_proportions_keeps_less():
     stock = measure_kept(block, lambda: block(x, positions))[1]
     # The norms and attention keep the same whatever the linears are. Unconverted, the linears keep 6.5
     # widths a token of inputs, and SwiGLU 7, in fp32. Rows this narrow pack into 0.6 to 0.7 bytes a value.
-    weights = (
-        sum(w.size for w in block.self_attn.parameters()) + sum(w.size for w in block.mlp.parameters()) / 2
-    )
+    weights = sum(w.size for w in block.parameters() if w.ndim == 2) / 2
     for level, dropped, packed in ((0, 6.5, 6.5), (2, 13.5, 3)):
         fp4.convert(block, "fp4", mlp_checkpoint=level)
         kept = measure_kept(block, lambda: block(x, positions))[1]

@@ -10,7 +10,6 @@ from paddlenlp.peft import LoRAConfig, LoRAModel
 
 import paddle_fp4 as fp4
 from paddle_fp4.core import passes
-from paddle_fp4.nlp import config
 from paddle_fp4.nn import QuantizedLinear
 from tests.nlp.ranks import runs
 
@@ -55,7 +54,7 @@ def check_each_key_selects_the_same_layers():
         whole, stage = (runs.llama(4, stages, **options) for stages in (False, True))
         if "lora" in options:
             whole, stage = with_lora(whole), with_lora(stage)
-        with config.exported(keys):
+        with runs.started_with(keys):
             expected, report = fp4.convert(whole), fp4.convert(stage)
         first, second = from_both((recipes_by_key(stage), report.entries))
         assert first[0] | second[0] == recipes_by_key(whole), (keys, options)

@@ -5,7 +5,9 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
 
-from paddle_fp4.nlp import config, prepare
+from paddle_fp4.config.settings import texts_of
+from paddle_fp4.core import flags
+from paddle_fp4.nlp import FP4Arguments, prepare
 from paddle_fp4.nn import QuantizedLinear
 
 LENGTH = 8
@@ -34,6 +36,11 @@ def llama(blocks=2, stages=False, **keys):
     return model
 
 
+def started_with(keys):
+    """As under `paddle-fp4 run`."""
+    return flags.command_line(texts_of(keys))
+
+
 def recipes(model):
     return [layer.recipe.name for layer in model.sublayers() if isinstance(layer, QuantizedLinear)]
 
@@ -44,10 +51,10 @@ class Run(TrainerCallback):
     def __init__(self, build, args, keys, resume=None, trainer=Trainer):
         self.losses, self.recipes = {}, {}
         # Checkpoints hold the optimizer's state by parameter name, so every run names them from zero.
-        with config.exported(keys), paddle.utils.unique_name.guard():
+        with paddle.utils.unique_name.guard():
             paddle.seed(0)
             self.trainer = trainer(build(), args=args, train_dataset=SAMPLES, callbacks=[self])
-            self.report = prepare(self.trainer)
+            self.report = prepare(self.trainer, FP4Arguments(**keys))
             self.trainer.train(resume and str(resume))
 
     def on_log(self, args, state, control, logs, model, **_):

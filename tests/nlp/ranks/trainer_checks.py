@@ -26,7 +26,7 @@ from paddlenlp.utils.log import logger
 
 import paddle_fp4 as fp4
 from paddle_fp4.core.flags import FLAGS
-from paddle_fp4.nlp import FP4Arguments, FP4Monitor, config, prepare
+from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
 from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.optim import AdamW
@@ -57,13 +57,14 @@ def new_trainer(**lora):
 
 def check_the_dataclass_and_one_call():
     assert len(vars(fp4_args)) == len(FLAGS)
-    with config.exported({"fp4_recipe": "fp8", "fp4_compensate": 0}):
+    with runs.started_with({"fp4_recipe": "fp8", "fp4_compensate": 0}):
         trainer = new_trainer()
         report = prepare(trainer, fp4_args)
-        regather = fp4.ColumnSequenceParallelLinear(4, 4).site.regather
     layer = trainer.model.llama.layers[0].self_attn.v_proj
     assert layer.recipe == fp4.Recipe.preset("fp4", clip=0.95, compensate=False)
-    assert regather
+    parallel = Trainer(sharded_llama(sequence_parallel=True), args=training_args)
+    prepare(parallel, fp4_args)
+    assert parallel.model.llama.layers[0].self_attn.v_proj.site.regather
     assert len(report.converted) == 5
     assert not any(isinstance(callback, FP4Monitor) for callback in trainer.callback_handler.callbacks)
     with pytest.raises(ValueError, match=r"0\.3"):
@@ -72,7 +73,7 @@ def check_the_dataclass_and_one_call():
 
 def check_what_is_converted_without_a_recipe():
     assert prepare(new_trainer()) is None
-    with config.exported({"npu_mc2": 1}):
+    with runs.started_with({"npu_mc2": 1}):
         assert prepare(new_trainer()).recipe.name == "off"
 
 
@@ -89,7 +90,7 @@ def check_a_foreign_forward_is_kept_and_reported():
 
     trainer = new_trainer()
     trainer.model.llama.layers[0].mlp.up_proj = layer = Doubling(32, 32, r=2)
-    with config.exported({"fp4_recipe": "fp8"}):
+    with runs.started_with({"fp4_recipe": "fp8"}):
         keys_before = list(trainer.model.state_dict())
         (left,) = [entry for entry in prepare(trainer).entries if not entry.converted]
     assert type(layer) is Doubling and left.name.endswith("up_proj") and "own forward" in left.reason
@@ -97,7 +98,7 @@ def check_a_foreign_forward_is_kept_and_reported():
 
 
 def check_freezing():
-    with config.exported({"fp4_recipe": "fp4", "fp4_freeze": 1}):
+    with runs.started_with({"fp4_recipe": "fp4", "fp4_freeze": 1}):
         trainer = new_trainer(r=2)
         prepare(trainer)
         assert trainer.model.model.llama.layers[0].mlp.up_proj.weight is None
@@ -218,7 +219,7 @@ def check_a_mixtral_keeps_its_router():
 def check_the_log_names_an_unquantized_reference_model():
     for reference in (runs.llama(1), None):
         trainer = new_trainer()
-        with config.exported({"fp4_recipe": "fp4"}), mock.patch.object(logger, "info") as log:
+        with runs.started_with({"fp4_recipe": "fp4"}), mock.patch.object(logger, "info") as log:
             prepare(trainer)
             trainer.ref_model = reference  # as DPOTrainer does, after Trainer.__init__
             trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
@@ -281,7 +282,10 @@ def check_a_switch_of_recipe_is_exact_across_a_resume():
 
     ending = runs.Run(sharded_llama, args, keys | {"fp4_switch_step": 3, "fp4_switch_recipe": "off"})
     assert ending.recipes == {1: before, 2: before, 3: before, 4: ["off"] * 6}
-    with config.exported(keys | {"fp4_freeze": 1}), pytest.raises(ValueError, match="not go with fp4_freeze"):
+    with (
+        runs.started_with(keys | {"fp4_freeze": 1}),
+        pytest.raises(ValueError, match="not go with fp4_freeze"),
+    ):
         prepare(new_trainer(r=2))
 
 
@@ -306,29 +310,38 @@ def check_no_weight_is_reused_after_it_may_have_changed():
         assert reused.losses == plain.losses and reused.same_weights(plain), trainer
     with pytest.raises(KeyboardInterrupt):
         runs.Run(sharded_llama, args, {"fp4_recipe": "fp4"}, trainer=Failing)
-    assert reuse._held is None
+    assert reuse.kept_form() is None
 
 
-def check_stage_3_reuses_no_weight():
-    for sharding, reuses in (([], True), ([ShardingOption.FULL_SHARD], False)):
+def check_what_each_key_and_layout_reuses():
+    stage3 = [ShardingOption.FULL_SHARD]
+    for key, batches, sharding, kept in (
+        (None, 1, [], None),
+        (None, 2, [], "packed"),
+        ("packed", 1, [], "packed"),
+        (1, 1, [], "operands"),
+        (0, 2, [], None),
+        (1, 2, stage3, None),
+    ):
         trainer = new_trainer()
-        with config.exported({"fp4_recipe": "fp4"}), mock.patch.object(trainer.args, "sharding", sharding):
-            prepare(trainer)
+        with mock.patch.multiple(trainer.args, sharding=sharding, gradient_accumulation_steps=batches):
+            prepare(trainer, FP4Arguments(fp4_recipe="fp4", fp4_reuse_weights=key))
         trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
-        assert (reuse._held is not None) == reuses
+        assert reuse.kept_form() == kept, (key, batches, sharding)
         trainer.callback_handler.on_optimizer_begin(trainer.args, trainer.state, trainer.control, scaler=None)
-        assert reuse._held is None
+        assert reuse.kept_form() is None
 
 
 def check_the_keys_for_fusion():
     def kept(keys, **options):
         model = sharded_llama(2)
-        with config.exported(keys):
+        with runs.started_with(keys):
             report = fp4.convert(model, **options)
         return report, measure_kept(model, lambda: model(paddle.to_tensor(runs.TOKENS[:2, :-1])))[1]
 
     (fused, level_0), (plain, unfused) = kept({}), kept({"fp4_fuse": 0, "fp4_mlp_checkpoint": 1})
     assert kept({"fp4_mlp_checkpoint": 2})[1] == kept({}, mlp_checkpoint=2)[1] < level_0 < unfused
+    assert kept({"fp4_mlp_fp8": 1})[1] == kept({}, mlp_fp8=True)[1] < level_0
     assert kept({}, fuse=False)[1] == unfused and "Fused 4 of 4 groups" in str(fused)
     assert not plain.fusions and plain.warnings == ("mlp_checkpoint=1 has no effect: no MLP is fused.",)
     lines = str(kept({"fp4_overrides": "down_proj=fp8"})[0]).splitlines()
