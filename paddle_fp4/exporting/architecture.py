@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.integrations.libraries import PADDLENLP
 
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM"}
-# A block's linears, by their name when fused. Those of one entry read the same input.
-_SIBLINGS = {
-    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "self_attn.o_proj": ("self_attn.o_proj",),
-    "mlp.gate_up_fused_proj": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.down_proj": ("mlp.down_proj",),
-}
 FUSED_KINDS = {"qkv_proj": "fuse_attention_qkv", "gate_up_fused_proj": "fuse_attention_ffn"}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
@@ -60,8 +53,10 @@ class Architecture:
     def __init__(self, config: Mapping[str, Any], source: object = "the model's config") -> None:
         """`source` names the config in errors."""
         self.config, self.source, self.prefix = config, source, str(config.get("model_type"))
-        if self.prefix not in _CLASSES:
-            raise ConfigError(f"model_type={self.prefix!r} cannot be exported. It may be: llama, qwen2.")
+        if self.prefix not in PADDLENLP.families:
+            known = ", ".join(PADDLENLP.families)
+            raise ConfigError(f"model_type={self.prefix!r} cannot be exported. It may be: {known}.")
+        self.family = PADDLENLP.families[self.prefix]
         for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None)):
             self._require(key, type(config.get(key)) is int and config[key] > 0, "a size")
         for key in ("rope_scaling", "quantization_config"):
@@ -84,7 +79,7 @@ class Architecture:
     def check_extent(self, tensors: int, size: int) -> None:
         """Refuse at once a config that is far too large for that many tensors and bytes."""
         blocks = self.config["num_hidden_layers"]
-        shapes = [self._shape(kind_of(part)) for parts in _SIBLINGS.values() for part in parts]
+        shapes = [self._shape(kind_of(part)) for parts in self.family.linears.values() for part in parts]
         weights = blocks * sum(outputs * inputs for outputs, inputs in shapes)
         if blocks > tensors or weights > 8 * size:
             raise ConfigError(
@@ -98,7 +93,7 @@ class Architecture:
     def siblings(self, fused: set[str]) -> Iterator[list[Linear]]:
         """Every linear, with those that read the same input. `fused` holds keys of FUSED_KINDS."""
         for block in self._blocks():
-            for whole, parts in _SIBLINGS.items():
+            for whole, parts in self.family.linears.items():
                 names = [f"{block}.{part}" for part in parts]
                 shapes = [self._shape(kind_of(part)) for part in parts]
                 if kind_of(whole) in fused:
@@ -144,12 +139,11 @@ class Architecture:
         """A PaddleNLP config as transformers reads it."""
         config = self.config
         exported = {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
-        exported |= {"architectures": [_CLASSES[self.prefix]], "tie_word_embeddings": self.is_tied}
+        exported |= {"architectures": [self.family.causal_lm], "tie_word_embeddings": self.is_tied}
         for key in ("alibi", "use_long_sequence_strategies"):
             if config.get(key):
                 raise ConfigError(f"a model with {key} cannot be exported: transformers has no such setting")
-        # PaddleNLP's Qwen2 applies no scaling, whatever its config says.
-        if self.prefix != "llama":
+        if not self.family.scales_rope:
             return exported
         scaling = config.get("rope_scaling_type")
         if (config.get("rope_scaling") or {}).get("rope_type") == "llama3":

@@ -53,7 +53,7 @@ def find(folder: Path, names: tuple[str, ...], split_first: bool = False) -> lis
 
 
 def listed_files(index: Path) -> list[Path]:
-    text = files.read_text(index)  # An index can be larger than a config may be.
+    text = files.read_text(index)  # An index can be far larger than a config.
     try:
         paths = sorted({index.parent / Path(name).name for name in json.loads(text)["weight_map"].values()})
     except json.JSONDecodeError as error:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -121,7 +120,7 @@ def from_folder(name: str, base: str | None) -> Trained:
         architecture, config, weights.tensors, weights.fused, lora, weights.degree, notes=weights.notes
     )
     trained.folders = [folder, home]
-    if folder.name.startswith("checkpoint-"):
+    if folder.name == "model" or folder.name.startswith("checkpoint-"):  # as `train` names them
         trained.folders += [folder.parent / "model", *([] if base_folder else _started_from(folder.parent))]
     trained.generation = read_generation_config(trained.folders)
     _add_record(trained, folder, weights.time)
@@ -210,8 +209,7 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
     tensors = reading.from_paddle(state, architecture, is_tied)
     generation = getattr(whole, "generation_config", None)
     source = Path(config.get("_name_or_path") or "")
-    recipes = record.recipes_of(model)
-    main = statistics.mode(recipes.values() or [None])
+    recipes, overridden, _ = record.of_model(model)
     return Trained(
         architecture,
         architecture.exported_config(),
@@ -219,7 +217,7 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
         reading.fused_kinds(tensors),
         lora and lora.to_dict(),
         recipes=recipes or None,
-        overridden={name for name, recipe in recipes.items() if recipe != main},
+        overridden=overridden,
         folders=[source] if source.name else [],
         generation=generation.to_diff_dict() if generation else {},
     )

@@ -46,6 +46,12 @@ def check_stop_tokens(root):
         assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [2, 7]
 
 
+def check_overrides_that_cover_most_layers(root):
+    model = llama()
+    fp4.convert(model, "mxfp4", overrides={"self_attn": "fp8"})
+    assert fp4.export(model, root, "nvfp4")["layers"] == {"fp8": 8, "nvfp4": 6}
+
+
 def check_tied_heads(root):
     for vocabulary in (64, 256):  # a square head does not show which way round it is
         model = llama(tie_word_embeddings=True, vocab_size=vocabulary)

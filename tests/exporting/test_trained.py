@@ -1,5 +1,6 @@
 """`export` on what PaddleNLP's Trainer really saves on 2 ranks."""
 
+import json
 import subprocess
 import sys
 
@@ -19,6 +20,8 @@ STILL = {"learning_rate": 1e-30, "max_steps": 1, "save_steps": 1}
 
 def train(root, runs, **model):
     tensors = make_model(root / "start", **model)
+    generation = {"eos_token_id": [0, 7], "do_sample": True, "temperature": 0.7, "top_p": 0.8}
+    (root / "start/generation_config.json").write_text(json.dumps(generation))
     start = {"model_name_or_path": str(root / "start")}
     train_all(root, {name: start | keys for name, keys in runs.items()}, nproc=2, **STILL)
     return root, tensors
@@ -43,6 +46,7 @@ def test_merged_and_sharded_weights_come_back_as_trained(trained, tmp_path, save
         return as_trained(name, weight, recipe, ranks=2)
 
     assert_holds(tmp_path, tensors, expected)
+    assert json.loads((tmp_path / "generation_config.json").read_text())["eos_token_id"] == [0, 7]
 
 
 def test_another_recipe_replaces_only_the_main_one(trained, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,8 @@ def save_converted_model(folder: Path, source: str) -> None:
     """Write a PyTorch model as Paddle's. PaddleNLP would write into `source`, and could not split it."""
     config = read_model_config(source)
     config.save_pretrained(str(folder))
+    if Path(source, "generation_config.json").is_file():  # A chat model's stop tokens are only there.
+        shutil.copyfile(Path(source, "generation_config.json"), folder / "generation_config.json")
     index = Path(source, "model.safetensors.index.json")
     weights = index if index.is_file() else Path(source, "model.safetensors")
     _model_class(config.model_type, "ForCausalLM").convert(str(weights), config, cache_dir=str(folder))

@@ -1,11 +1,17 @@
 """PaddleNLP 3.0."""
 
-from paddle_fp4.integrations.libraries.rows import GatedMlp, Library, SharedInput
+from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput
 
 _LORA = "paddlenlp.peft.lora.lora_layers"
 _MODELS = "paddlenlp.transformers"
 _REFINED = f"{_MODELS}.refined_recompute"
 _MLP = (("gate_up_fused_proj", "down_proj"), ("gate_proj", "up_proj", "down_proj"))
+_BLOCK = {
+    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "self_attn.o_proj": ("self_attn.o_proj",),
+    "mlp.gate_up_fused_proj": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.down_proj": ("mlp.down_proj",),
+}
 
 PADDLENLP = Library(
     "paddlenlp",
@@ -28,6 +34,10 @@ PADDLENLP = Library(
         f"{_MODELS}.llama.modeling.LlamaMLP": GatedMlp(_MLP, ("swiglu",)),
         f"{_MODELS}.qwen2.modeling.Qwen2Attention": SharedInput(),
         f"{_MODELS}.qwen2.modeling.Qwen2MLP": GatedMlp(_MLP, ("act_fn",)),
+    },
+    families={
+        "llama": Family("LlamaForCausalLM", _BLOCK),
+        "qwen2": Family("Qwen2ForCausalLM", _BLOCK, scales_rope=False),
     },
     recompute=(_REFINED,),
 )

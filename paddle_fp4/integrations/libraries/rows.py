@@ -30,6 +30,16 @@ class StackedExperts:
 
 
 @dataclass(frozen=True)
+class Family:
+    """A kind of model that can be exported."""
+
+    causal_lm: str  # its class in transformers
+    # A block's linears, by their name when fused. Those of one entry read the same input.
+    linears: Mapping[str, tuple[str, ...]]
+    scales_rope: bool = True  # or the library ignores what the config says of that
+
+
+@dataclass(frozen=True)
 class Library:
     package: str
     has_trainer: bool = True  # with `PdArgumentParser` and `TrainingArguments`, under `package.trainer`
@@ -37,4 +47,5 @@ class Library:
     linears: Mapping[str, str] = field(default_factory=dict)
     parents: Mapping[str, SharedInput | GatedMlp] = field(default_factory=dict)
     experts: Mapping[str, StackedExperts] = field(default_factory=dict)
+    families: Mapping[str, Family] = field(default_factory=dict)  # by `model_type`
     recompute: tuple[str, ...] = ()  # modules with a copy of Paddle's `_recompute_without_reentrant`

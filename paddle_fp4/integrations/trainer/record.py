@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_fp4.config import files
-from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core.recipe import Recipe, describe, parse
+from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
@@ -71,31 +69,3 @@ def _degree(args: Any, kind: str) -> int:
     return max(
         1, *(getattr(args, f"{kind}_{name}", 1) for name in ("parallel_degree", "model_parallel_size"))
     )
-
-
-def read(folder: Path) -> Record | None:
-    recipes: dict[str, Recipe] = {}
-    overridden, degree = set(), 0
-    for path in folder.glob("fp4_layers.stage*.json"):
-        record = files.read_config(path)
-        if record.get("version") != VERSION:
-            raise ConfigError(
-                f"{path} has version {record.get('version')}, and this release reads version {VERSION}. "
-                "Upgrade paddle_fp4."
-            )
-        recipes |= {name: parse(text) for name, text in record["layers"].items()}
-        overridden |= set(record["overridden"])
-        degree = record["tensor_parallel_degree"]
-    return Record(recipes, overridden, degree) if degree else None
-
-
-def read_summary(folder: Path) -> tuple[Recipe, int] | None:
-    """The recipe and the degree in `train`'s summary, which is all that earlier releases recorded."""
-    path = folder.parent / "summary.json"
-    if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
-        return None
-    summary = files.read_config(path)
-    if not {"recipe", "degrees"} <= summary.keys():
-        return None
-    degree = next(degree for kind, degree in summary["degrees"].items() if kind.startswith("tensor"))
-    return parse(summary["recipe"].partition(":")[0]), degree
