@@ -86,17 +86,26 @@ def host(_: paddle.Tensor, repeats: int) -> None:
     """At two tokens only the host's work is left, which a GPU would wait for too."""
     makers = {"`nn.Linear`": paddle.nn.Linear}
     makers |= {f"`{name}`": partial(fp4.Linear, recipe=name) for name in ("off", "fp8", "fp4")}
-    chains = {name: paddle.nn.Sequential(*(make(16, 16) for _ in range(16))) for name, make in makers.items()}
-    print("| 16 linears of 16 x 16 | us each, 2 tokens | over `nn.Linear` | with 1 to 64 tokens in turn |")
-    print("| --- | --- | --- | --- |")
+    chains, unbiased = (
+        {
+            name: paddle.nn.Sequential(*(make(16, 16, bias_attr=bias) for _ in range(16)))
+            for name, make in makers.items()
+        }
+        for bias in (None, False)
+    )
+    ratios = "over `nn.Linear` | with 1 to 64 tokens in turn | without a bias"
+    print(f"| 16 linears of 16 x 16 | us each, 2 tokens | {ratios} |\n| --- | --- | --- | --- | --- |")
     x = paddle.randn([64, 16])
-    same = median_milliseconds(chains, [x[:2].detach().requires_grad_()], 30 * repeats)
+    same, bare = (
+        median_milliseconds(each, [x[:2].detach().requires_grad_()], 30 * repeats)
+        for each in (chains, unbiased)
+    )
     varied = median_milliseconds(
         chains, [x[:n].detach().requires_grad_() for n in range(1, 65)], 30 * repeats
     )
     for name in chains:
-        ratios = (f"{times[name] / times['`nn.Linear`']:.1f}" for times in (same, varied))
-        print(f"| {name} | {1e3 * same[name] / 16:.0f} | {' | '.join(ratios)} |")
+        cells = (f"{times[name] / times['`nn.Linear`']:.1f}" for times in (same, varied, bare))
+        print(f"| {name} | {1e3 * same[name] / 16:.0f} | {' | '.join(cells)} |")
 
 
 def main() -> None:

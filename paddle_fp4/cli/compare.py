@@ -55,7 +55,14 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
     baseline_label, baseline = next(iter(summaries.items()))
     change = f"vs {baseline_label}"
     header = ["recipe", "loss", change, "held-out loss", change, "tokens/s"]
-    header += ["kept for backward", "of unconverted", "gathered a step", "bytes a parameter"]
+    header += [
+        "peak memory",
+        change,
+        "kept for backward",
+        "of unconverted",
+        "gathered a step",
+        "bytes a parameter",
+    ]
     rows = []
     for label, summary in summaries.items():
         row = [label]
@@ -64,8 +71,9 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
                 f"{summary[key]:.4f}",
                 f"{summary[key] / baseline[key] - 1:+.2%}" if baseline[key] else "-",
             ]
-        kept = summary["saved_bytes"]
-        row += [f"{summary['tokens_per_second']:,.0f}", display.size(kept)]
+        kept, peak = summary["saved_bytes"], summary["peak_bytes"]
+        row += [f"{summary['tokens_per_second']:,.0f}", display.size(peak)]
+        row += [f"{peak / baseline['peak_bytes'] - 1:+.1%}", display.size(kept)]
         row += [f"{kept / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
         rows.append([*row, f"{summary['bytes_per_parameter']:.1f}"])
     return display.table(header, rows)

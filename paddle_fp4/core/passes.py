@@ -36,6 +36,14 @@ class Block:
     save_fp8: bool = False
 
     @cached_property
+    def communicates(self) -> bool:
+        return any(plan and plan.comm for plan in (self.plan, self.second))
+
+    @cached_property
+    def has_input_history(self) -> bool:
+        return any(spec.delayed for plan in (self.plan, self.second) if plan for spec in plan.scheme.input)
+
+    @cached_property
     def _input_rows(self) -> Size:
         return TOKENS * (self.plan.ranks.size if self.plan.layout == linear.ROW_SEQUENCE else 1)
 

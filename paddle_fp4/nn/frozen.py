@@ -13,9 +13,9 @@ from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import reinterpret
 from paddle_fp4.ops.state import ExactBuffers
+from paddle_fp4.paddle_api.amp import exact_ops
 
 FORMAT_VERSION = 1
 # A header stores positions in these. Only ever append to them.

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import Tensor
 
 from paddle_fp4 import comm
 from paddle_fp4.core import passes, settings
-from paddle_fp4.core.linear import PLAIN, Layout, Needs
+from paddle_fp4.core.linear import NOTHING, PLAIN, Layout, Needs, Plan
 from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.recipe import Recipe, resolve
-from paddle_fp4.nn.main_grad import accumulated_gradient, adds_in_place
 from paddle_fp4.nn.reuse import prepared
 from paddle_fp4.nn.site import ScalingState, Site
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.amp import autocast_dtype
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
+from paddle_fp4.ops.autograd import Step, apply_step, passed_through, run_step
 from paddle_fp4.ops.checks import check_float, check_matrices, check_sizes
 from paddle_fp4.ops.portable.numbers import narrow
-
-_reshape = paddle._C_ops.reshape
+from paddle_fp4.paddle_api.amp import has_grad, linear_dtypes
+from paddle_fp4.paddle_api.kernels import reshape
+from paddle_fp4.paddle_api.main_grad import accumulated_gradient, adds_in_place
+from paddle_fp4.paddle_api.tensors import moved, on_one_device
 
 
 class Part(NamedTuple):
@@ -42,52 +42,55 @@ class _BlockStep(Step):
     saves_bundle = True
 
     def __init__(self, block: passes.Block, parts: Sequence[Part], shape: list[int], residual: bool) -> None:
-        self.block, self.shape, self.residual = block, shape, residual
-        self.parts = parts
-        self.in_place = [
-            needs.weight and adds_in_place(part.weight, part.fused_add)
-            for part, needs in zip(parts, block.needs, strict=True)
-        ]
+        self.block, self.parts, self.shape, self.residual = block, parts, shape, residual
 
     def forward(self, x: Tensor, *parameters: Any) -> tuple[Sequence[Tensor], Bundle]:
         block, parts, shape = self.block, self.parts, self.shape
-        arguments = list(parameters)
+        arguments, self.in_place = list(parameters), []
         for i, part in enumerate(parts):
-            arguments[2 * i] = prepared(
-                block.plan if i + 1 < len(parts) else block.second or block.plan, part.weight
-            )
+            plan = block.plan if i + 1 < len(parts) else block.second or block.plan
+            arguments[2 * i] = prepared(plan, part.weight)
+            self.in_place.append(block.needs[i].weight and adds_in_place(part.weight, part.fused_add))
+        if block.communicates:
+            self._announce()
+        rows = x if len(shape) == 2 else _as_rows(x, shape)
+        if block.has_input_history:
+            saved, outputs = self._forward_with_histories(rows, arguments)
+        else:
+            saved, _, _, *outputs = block.forward(rows, None, None, *arguments)
+        if len(shape) != 2:
+            site = parts[0].site
+            leading = shape[:-1] if block.second else site.layout.output_rows(shape, site.ranks)
+            outputs = [reshape(y, [*leading, y.shape[1]]) for y in outputs]
+        return [*outputs, passed_through(x)] if self.residual else outputs, saved
+
+    def _forward_with_histories(self, x: Tensor, arguments: list[Any]) -> tuple[Bundle, list[Tensor]]:
         # Linears that share an input have one history. Each keeps its copy, as it does when run alone.
-        readers = (parts[:-1], parts[-1:]) if block.second else (parts, ())
+        readers = (self.parts[:-1], self.parts[-1:]) if self.block.second else (self.parts, ())
         lent = [_input_history(group) for group in readers]
-        self._announce()
-        saved, *results = block.forward(_as_rows(x, shape), lent[0][0], lent[1][0], *arguments)
+        saved, *results = self.block.forward(x, lent[0][0], lent[1][0], *arguments)
         for group, (_, advances), history in zip(readers, lent, results, strict=False):
             for part in group if advances else ():
                 part.state.input.advance(history)
-        outputs = results[2:]
-        if len(shape) != 2:
-            site = parts[0].site
-            rows = shape[:-1] if block.second else site.layout.output_rows(shape, site.ranks)
-            outputs = [_reshape(y, [*rows, y.shape[1]]) for y in outputs]
-        return [*outputs, passed_through(x)] if self.residual else outputs, saved
+        return saved, results[2:]
 
     def backward(self, saved: Bundle, *grads: Tensor) -> list[Tensor | None]:
-        matrices = list(grads) if len(self.shape) == 2 else [_as_rows(grad, grad.shape) for grad in grads]
+        block, flat = self.block, len(self.shape) == 2
+        matrices = list(grads) if flat else [_as_rows(grad, grad.shape) for grad in grads]
         addend = matrices.pop() if self.residual else None
         states: list[Tensor | None] = []
-        for part, in_place in zip(self.parts, self.in_place, strict=True):
-            states += (None, None) if part.state is None else part.state.for_gradient()
-            states.append(accumulated_gradient(part.weight) if in_place else None)
-        self._announce()
-        grad_input, *results = self.block.backward(addend, *matrices, saved, *states)
-        if grad_input is not None and len(self.shape) != 2:
-            grad_input = _reshape(grad_input, self.shape)
-        gradients = [grad_input]
         for i, part in enumerate(self.parts):
-            weight, bias, history = results[3 * i : 3 * i + 3]
+            states += (None, None) if part.state is None else part.state.for_gradient()
+            states.append(accumulated_gradient(part.weight) if self.in_place[i] else None)
+        if block.communicates:
+            self._announce()
+        results = block.backward(addend, *matrices, saved, *states)
+        gradients = [results[0] if flat or results[0] is None else reshape(results[0], self.shape)]
+        for i, part in enumerate(self.parts):
+            weight, bias, history = results[3 * i + 1 : 3 * i + 4]
             if history is not None and part.training:
                 part.state.gradient.advance(history)
-            gradients += weight, None if bias is None else narrow(bias, self.block.plan.ops.dtype(part.bias))
+            gradients += weight, None if bias is None else narrow(bias, part.bias.dtype)  # type: ignore[union-attr]
         self.parts = ()  # a computed weight is an activation
         return gradients
 
@@ -107,7 +110,7 @@ def _input_history(parts: Sequence[Part]) -> tuple[Tensor | None, bool]:
 
 
 def _as_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if len(shape) == 2 else _reshape(x, [math.prod(shape[:-1]), shape[-1]])
+    return reshape(x, [math.prod(shape[:-1]), shape[-1]])
 
 
 def apply_block(
@@ -124,25 +127,53 @@ def apply_block(
 
     With `return_residual` the last result is `x`, whose gradient is added inside a GEMM.
     """
-    check_float("x", x)
-    shape, site = list(x.shape), parts[0].site
-    check_sizes(shape, parts[0].shape, ("x", name))
+    first, last = parts[0], parts[-1]
+    dtype, shape, site = check_float("x", x), list(x.shape), first.site
+    check_sizes(shape, first.shape, ("x", name))
     if site.group is not None:
         site.layout.output_rows(shape, site.ranks)
-    ops, wants_input = ops_for(x), needs_gradient(x)
-    dtype = autocast_dtype() or ops.dtype(x)
-    parameters: list[Any] = []
-    needs = []
+    given, weight = x, first.weight[1][0] if isinstance(first.weight, tuple) else first.weight
+    if not on_one_device(x, weight):
+        x = _follow_weight(x, weight, name)
+    cast = linear_dtypes(last.bias, last.site.layout.forward.startswith("matmul_"))
+    parameters: list[Any] = [x]
     for part in parts:
         parameters += part.weight, part.bias
-        needs.append(Needs(wants_input, needs_gradient(part.weight), needs_gradient(part.bias)))
-    second = None
-    if activation:
-        second = parts[-1].site.plan(ops, dtype)
+    wanted = tuple([isinstance(t, Tensor) and not t.stop_gradient for t in parameters] if has_grad() else ())
+    ops, dtype = ops_for(x), cast[0] if cast else dtype
+    mlp = (last.site.plan(ops, dtype), activation, checkpoint_lvl, save_fp8) if activation else ()
+    block = _block(site.plan(ops, dtype), len(parts), wanted, mlp)
+    residual = return_residual and block.needs[0].input
+    outputs = run_step(_BlockStep(block, parts, shape, residual), parameters, True in wanted)
+    if cast and cast[1] != dtype:
+        count = len(outputs) - residual
+        outputs = [*(y.astype(cast[1]) for y in outputs[:count]), *outputs[count:]]
+    return (*outputs, given) if return_residual and not residual else outputs
+
+
+@lru_cache(maxsize=passes.MAX_PROGRAMS)
+def _block(plan: Plan, count: int, wanted: tuple[bool, ...], mlp: tuple[Any, ...]) -> passes.Block:
+    """`wanted` has the input's gradient, then each weight's and bias's. Under `no_grad` it is empty."""
+    needs = [Needs(wanted[0], *wanted[2 * i + 1 : 2 * i + 3]) if wanted else NOTHING for i in range(count)]
+    if mlp:
         needs[-1] = needs[-1]._replace(input=any(map(any, needs[:-1])))
-    block = passes.block(site.plan(ops, dtype), tuple(needs), second, activation, checkpoint_lvl, save_fp8)
-    outputs = apply_step(_BlockStep(block, parts, shape, return_residual and wants_input), x, *parameters)
-    return (*outputs, x) if return_residual and not wants_input else outputs
+    return passes.block(plan, tuple(needs), *mlp)
+
+
+class _Move(Step):
+    """As in Paddle's own layers, the gradient stays on the device."""
+
+    def forward(self, x: Tensor, place: Any) -> tuple[list[Tensor], None]:
+        return [moved(x, place)], None
+
+    def backward(self, _: None, grad: Tensor) -> list[Tensor]:
+        return [grad]
+
+
+def _follow_weight(x: Tensor, weight: Tensor, name: str) -> Tensor:
+    if not (x.place.is_cpu_place() or x.place.is_cuda_pinned_place()):
+        raise ValueError(f"x is on {x.place} and {name} on {weight.place}. Move one to the other's device.")
+    return apply_step(_Move(), x, weight.place)[0]
 
 
 def linear(

@@ -8,12 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle.base.framework import EagerParamBase
-
 from paddle_fp4.core import passes
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.linear import Plan
 from paddle_fp4.ops.replay import remembered
+from paddle_fp4.paddle_api.tensors import Parameter
 
 
 @dataclass
@@ -63,7 +62,7 @@ def kept_form() -> str | None:
 def prepared(plan: Plan, weight: Any) -> Any:
     """Return what a pass should take for the weight: itself, or its quantized form from an earlier use."""
     # A computed weight is a new tensor at each call, and sharding stage 3 must be able to free its own.
-    if not _ever_entered or not isinstance(weight, EagerParamBase) or hasattr(weight, "fw_storage"):
+    if not _ever_entered or not isinstance(weight, Parameter) or hasattr(weight, "fw_storage"):
         return weight
     if not plan.scheme.weight and plan.dtype == plan.ops.dtype(weight):
         return weight

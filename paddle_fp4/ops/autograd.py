@@ -7,10 +7,11 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
 from paddle_fp4.core.nests import Bundle, bundle
-from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.paddle_api.amp import exact_ops, has_grad
+from paddle_fp4.paddle_api.main_grad import on_gradient
+from paddle_fp4.paddle_api.tensors import inplace_version
 
 
 class Step:
@@ -37,7 +38,7 @@ class Step:
 
 
 def needs_gradient(x: object) -> bool:
-    return isinstance(x, Tensor) and not x.stop_gradient and core._has_grad()
+    return isinstance(x, Tensor) and not x.stop_gradient and has_grad()
 
 
 def passed_through(x: Tensor) -> Tensor:
@@ -52,10 +53,11 @@ class _Function(paddle.autograd.PyLayer):
             outputs, saved = step.forward(*arguments)
         form, tensors = saved if step.saves_bundle else bundle(saved)
         # `recompute` would hand a strided tensor back without its strides.
-        tensors = [tensor if tensor.is_contiguous() else tensor.contiguous() for tensor in tensors]
+        if not all(map(Tensor.is_contiguous, tensors)):
+            tensors = tuple(tensor.contiguous() for tensor in tensors)
         # Paddle wants a gradient for each argument that is a tensor, and for no other.
         positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
-        ctx.notes = step, form, positions, [tensor._inplace_version() for tensor in tensors]
+        ctx.notes = step, form, positions, list(map(inplace_version, tensors))
         # Only what Paddle keeps is freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
@@ -64,18 +66,24 @@ class _Function(paddle.autograd.PyLayer):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         step, form, positions, versions = ctx.notes
         saved: Bundle = form, tuple(ctx.saved_tensor())
-        for tensor, version in zip(saved[1], versions, strict=True):
-            if tensor._inplace_version() > version:
-                raise RuntimeError(
-                    f"A tensor of shape {list(tensor.shape)} that a paddle_fp4 layer needs for backward "
-                    "(an input, a weight or a returned residual) was changed by an in-place operation after "
-                    "the forward. Use the out-of-place form, such as `x = x + y` for `x.add_(y)`."
-                )
+        if list(map(inplace_version, saved[1])) != versions:
+            _refuse_changed(saved[1], versions)
         with exact_ops():
             results = step.backward(saved if step.saves_bundle else form.fill(saved[1]), *grads)
-        if core._has_grad():  # create_graph=True
+        if has_grad():  # create_graph=True
             results = [None if result is None else _Final.of(result) for result in results]
         return tuple([results[position] for position in positions])
+
+
+def _refuse_changed(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    # A recomputed tensor may have a lower version.
+    for tensor, version in zip(tensors, versions, strict=True):
+        if inplace_version(tensor) > version:
+            raise RuntimeError(
+                f"A tensor of shape {list(tensor.shape)} that a paddle_fp4 layer needs for backward "
+                "(an input, a weight or a returned residual) was changed by an in-place operation after "
+                "the forward. Use the out-of-place form, such as `x = x + y` for `x.add_(y)`."
+            )
 
 
 class _Final(paddle.autograd.PyLayer):
@@ -100,10 +108,14 @@ class _Final(paddle.autograd.PyLayer):
 
 
 def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
-    if not any(map(needs_gradient, arguments)):
+    return run_step(step, arguments, any(map(needs_gradient, arguments)))
+
+
+def run_step(step: Step, arguments: Sequence[Any], differentiable: bool) -> Sequence[Tensor]:
+    if not differentiable:
         with exact_ops():
             return step.forward(*arguments)[0]
     outputs = _Function.apply(step, *arguments)
     outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-    outputs[0]._register_grad_hook(step.refuse_second_backward)
+    on_gradient(outputs[0], step.refuse_second_backward)
     return outputs

@@ -16,6 +16,7 @@ import paddle
 from filelock import FileLock
 
 from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, native
+from paddle_fp4.paddle_api.kernels import register_custom_ops
 
 _log = logging.getLogger("paddle_fp4")
 _SOURCE = DIRECTORY / "bindings" / "paddle_ops.cc"
@@ -99,7 +100,7 @@ def load_binding() -> int:
             f"The binding can't be written ({error}). Set PADDLE_FP4_CACHE to a writable folder."
         ) from error
     try:
-        paddle.base.core.load_op_meta_info_and_register_op(str(target))
+        register_custom_ops(str(target))
     except (OSError, RuntimeError) as error:
         raise NativeUnavailableError(
             f"{target} did not load. Delete it to have it built again. {error}"

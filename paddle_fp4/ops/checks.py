@@ -27,7 +27,7 @@ def check_float(name: str, x: object, *, quantized: bool = False) -> str:
         raise TypeError(
             f"{name} has dtype {dtype}. It may be: {', '.join(FLOAT_DTYPES)}. Cast it with astype."
         )
-    if x.ndim == 0:
+    if not x.shape:
         raise ValueError(f"{name} is a scalar. It needs at least one axis.")
     return dtype
 

@@ -11,6 +11,7 @@ from paddle_fp4.core import devices
 from paddle_fp4.core.library import NativeRunner, native
 from paddle_fp4.ops.binding import load_binding
 from paddle_fp4.ops.portable import PortableOps
+from paddle_fp4.paddle_api import kernels
 
 
 class NativeOps(NativeRunner, PortableOps):
@@ -37,9 +38,8 @@ class NativeOps(NativeRunner, PortableOps):
     ) -> dict[str, paddle.Tensor]:
         if self.delegates(op, inputs, options):
             return PortableOps.run(self, op, inputs, **options)
-        if (
-            "group" in options
-        ):  # Paddle would turn a CommError, or Ctrl-C during a wait, into an error of its own
+        # Paddle would turn a CommError, or Ctrl-C during a wait, into an error of its own.
+        if "group" in options:
             return super().run(op, inputs, **options)
         return run_custom_op(op, inputs, options)
 
@@ -62,5 +62,5 @@ def run_custom_op(
         raise ValueError(f"fp4_{op}: there is no input named {unknown[0]}. It has: {' '.join(input_names)}.")
     given = ((name, int(value) if isinstance(value, bool) else value) for name, value in options.items())
     text = " ".join(f"{name}={value}" for name, value in given if value is not None)
-    outputs = paddle._C_ops._run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), text)
+    outputs = kernels.run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), text)
     return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}

@@ -11,6 +11,7 @@ import paddle
 from paddle_fp4.core.formats import FP8_FORMATS, check_choice
 from paddle_fp4.core.quantize import History
 from paddle_fp4.ops.replay import remembered
+from paddle_fp4.paddle_api.kernels import assign
 
 
 class ExactBuffers(paddle.nn.Layer):
@@ -54,7 +55,7 @@ class DelayedScaler(ExactBuffers):
 
     def for_forward(self) -> tuple[paddle.Tensor, bool]:
         """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
-        return remembered(self, lambda: paddle._C_ops.assign(self._buffers["amax_bits"]))
+        return remembered(self, lambda: assign(self._buffers["amax_bits"]))
 
     def advance(self, history: paddle.Tensor) -> None:
         # In place, since a state dict or a captured graph may hold the buffer.

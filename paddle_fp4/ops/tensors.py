@@ -15,11 +15,11 @@ from paddle_fp4.core.formats import FP8_FORMATS, Spec, check_choice, check_switc
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Dge
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.autograd import Step, apply_step
 from paddle_fp4.ops.checks import check_float
 from paddle_fp4.ops.select import ops_for
 from paddle_fp4.ops.state import DelayedScaler, draw_seed
+from paddle_fp4.paddle_api.amp import exact_ops
 
 
 class _Default(str):

@@ -14,6 +14,7 @@ from paddle_fp4.paddle_api import expect_attributes
 expect_attributes(
     Tensor, "_slice", "_inplace_version", "_is_initialized", "_offset", "_holder_size", "_copy_to"
 )
+expect_attributes(paddle.base.core.Place, "_equals")
 
 _STRIDES = "FLAGS_use_stride_kernel"
 _flag_lock = threading.Lock()
@@ -37,6 +38,11 @@ def view_as(x: Tensor, dtype: Any) -> Tensor:
             return x.view(dtype)
         finally:
             flags[_STRIDES] = before
+
+
+def on_one_device(x: Tensor, y: Tensor) -> bool:
+    # A third of the time of `==`.
+    return bool(x.place._equals(y.place))
 
 
 def moved(x: Tensor, place: Any) -> Tensor:

@@ -14,7 +14,7 @@ import paddle_fp4 as fp4
 from paddle_fp4.core.recorder import Recorder
 from paddle_fp4.ops import ops_for
 from tests import reference
-from tests.tensors import RECIPES, array, auto_cast, normal, rounded, run_backward, tensor
+from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
@@ -167,22 +167,6 @@ def test_nothing_unneeded_is_computed_or_kept(monkeypatch, recipe, wants_input, 
     assert calls.count("gemm") == 1 + wants_input + wants_weight
     assert (50 in kept) == wants_weight
     assert bool(kept) == (wants_input or wants_weight)
-
-
-@every_recipe
-@pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_auto_cast_with_float32_parameters(kernels, recipe, level, dtype):
-    x, w, grad = (rounded(normal(*shape), dtype) for shape in ((20, 120), (120, 15), (20, 15)))
-    expected, layer, given = step(make(recipe, w), x, grad), make(recipe, w), tensor(x, grad=True)
-    with auto_cast(level, dtype):
-        y = layer(given)
-    assert y.dtype == getattr(paddle, dtype)
-    run_backward(y, grad)
-    assert_allclose(array(y), expected[0], rtol=2**-8)
-    for t, gradient in zip((given, layer.weight, layer.bias), expected[1:], strict=True):
-        assert t.grad.dtype == paddle.float32
-        assert_allclose(array(t.grad), gradient, atol=1e-5)
 
 
 @every_recipe

@@ -210,3 +210,15 @@ def test_a_main_grad_that_is_not_fleets_is_left_to_its_own_hook():
     layer.weight._register_grad_hook(lambda grad: layer.weight.main_grad.add_(3 * grad) * 0)
     layer(tensor(x)).sum().backward()
     assert_allclose(array(layer.weight.main_grad), 3 * x.T @ np.ones([5, 4]), atol=1e-5)
+
+
+@pytest.mark.parametrize("fused_add", [False, True])
+def test_paddle_grad_leaves_main_grad_alone(fused_add):
+    layer, x = fp4.Linear(8, 4, bias_attr=False, recipe="off"), tensor(normal(5, 8), grad=True)
+    layer._fused_add = fused_add
+    MixPrecisionLayer(layer, "bfloat16")
+    layer(x).sum().backward()
+    before = array(layer.weight.main_grad)
+    with pytest.raises(ValueError, match="should return None"):
+        paddle.grad(layer(x).sum(), [x])
+    assert_array_equal(array(layer.weight.main_grad), before)

@@ -1,4 +1,4 @@
-"""The portable ops' temporaries do not grow with the matrix. Pieces are scaled down here, and the bound too."""
+"""The portable ops' temporaries do not grow with the matrix. Pieces and the bound are scaled down here."""
 
 import paddle
 import pytest

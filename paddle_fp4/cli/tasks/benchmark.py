@@ -16,6 +16,7 @@ from paddle_fp4.cli.worker import Worker
 from paddle_fp4.core.meter import meter
 from paddle_fp4.nlp import config, hooks, quality
 from paddle_fp4.nn.memory import measure_kept
+from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
 _WARM_UP_STEPS = 2
 
@@ -49,7 +50,8 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         output, kept = measure_kept(pair, functools.partial(pair, _leaf(x)))
         output.backward(grad)
         row = {"layers": label, "backend": backend, "snr_db": quality.snr_db(expected, output)}
-        rows.append(row | {"saved_bytes": kept, "gathered_bytes": meter.gathered_bytes})
+        row |= {"saved_bytes": kept, "gathered_bytes": meter.gathered_bytes}
+        rows.append(row | {"peak_bytes": _peak_of_a_step(pair, x, grad)})
     # Paddle's own layers gather the input as it is.
     rows[0] |= {"snr_db": None, "gathered_bytes": tokens * hidden * x.element_size() if ranks > 1 else 0}
 
@@ -89,6 +91,15 @@ def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple
     output.backward(grad)
     _synchronize()
     return output.detach(), time.perf_counter() - start
+
+
+def _peak_of_a_step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> int:
+    """Beyond the weights and the inputs, which all contenders have alike."""
+    pair.clear_gradients(set_to_zero=False)
+    before = allocated_bytes()
+    reset_peak()
+    _step(pair, x, grad)
+    return peak_bytes() - before
 
 
 def _synchronize() -> None:

@@ -1,15 +1,17 @@
-"""Measures a run's memory and traffic on this rank, during its first step."""
+"""Measures a run's memory and traffic on this rank."""
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import paddle
 from paddlenlp.trainer import TrainerCallback
 
 from paddle_fp4.core.meter import meter
-from paddle_fp4.nn.memory import measure_kept
+from paddle_fp4.nn.memory import measure_kept, own_bytes
 from paddle_fp4.optim.footprint import bytes_per_parameter
+from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
 
 class Footprint(TrainerCallback):
@@ -19,6 +21,9 @@ class Footprint(TrainerCallback):
         # A pipeline runs the model inside a LoRA wrapper, and anything else the wrapper.
         self._model = base_model if trainer.args.pipeline_parallel_degree > 1 else trainer.model
         parameters = self._model.parameters()
+        # `compare` trains several runs in one process. What the earlier ones left is no part of this one.
+        gc.collect()
+        self._others = max(allocated_bytes() - own_bytes(self._model), 0)
         unconverted = _kept_by_one_pass(trainer, self._model)
         self.figures: dict[str, Any] = {
             "parameters": sum(parameter.size for parameter in parameters),
@@ -38,12 +43,14 @@ class Footprint(TrainerCallback):
         # A pipeline calls `forward` itself, so no hook would run. PaddleNLP's `setattr` would rewrap it.
         vars(model)["forward"] = measured_once
         meter.reset()
+        reset_peak()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.figures.setdefault("gathered_bytes", meter.gathered_bytes)
         self.figures.setdefault("gathered_bf16_bytes", meter.gathered_bf16_bytes)
 
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        self.figures["peak_bytes"] = peak_bytes() - self._others
         # At the end, since loss scaling may skip the first steps, which leaves the optimizer without state.
         self.figures["bytes_per_parameter"] = bytes_per_parameter(self._model.parameters(), optimizer)
 

@@ -10,10 +10,10 @@ from paddle import Tensor
 
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Operand
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable import numbers
 from paddle_fp4.ops.portable.constants import real
 from paddle_fp4.ops.portable.pieces import Span, columns_of, joined, rows_of, spans
+from paddle_fp4.paddle_api.amp import exact_ops
 
 
 class _Side(NamedTuple):

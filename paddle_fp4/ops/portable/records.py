@@ -9,10 +9,10 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.portable.bits import item_bytes, reinterpret
 from paddle_fp4.ops.portable.numbers import pad
 from paddle_fp4.ops.portable.pieces import joined, rows_of, spans
+from paddle_fp4.paddle_api.amp import exact_ops
 
 _RECORD_WORDS = 4  # a record's length is a multiple of this
 
