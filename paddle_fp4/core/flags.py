@@ -22,8 +22,9 @@ SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0",
 
 
 def _switch(name: str, text: str) -> bool:
-    check_choice(name, text.lower(), SWITCHES)
-    return SWITCHES[text.lower()]
+    word = text.lower().removesuffix(".0")
+    check_choice(name, word, SWITCHES)
+    return SWITCHES[word]
 
 
 def _one_of(choices: tuple[str, ...]) -> Callable[[str, str], str]:
@@ -73,12 +74,12 @@ def _level(name: str, text: str) -> int:
 
 
 def _gradient_format(name: str, text: str) -> str:
-    switch = SWITCHES.get(text.lower())
+    switch = SWITCHES.get(text.lower().removesuffix(".0"))
     return _one_of(("off", "fp8"))(name, text) if switch is None else "fp8" if switch else "off"
 
 
 def _reuse(name: str, text: str) -> str:
-    switch = SWITCHES.get(text.lower())
+    switch = SWITCHES.get(text.lower().removesuffix(".0"))
     if switch is None:
         return _one_of(("auto", "packed", "operands", "off"))(name, text)
     return "operands" if switch else "off"

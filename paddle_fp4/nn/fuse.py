@@ -154,11 +154,12 @@ def _is_silu(activation: Any) -> bool:
     return libraries.package_of(activation) == "paddle" and activation.__name__ in ("silu", "swiglu")
 
 
-@cache
 def _known(cls: type) -> Any:
     """The library's class that `cls` is or derives from, and its row; or None."""
-    rows: Any = ((base, libraries.PARENTS.get(libraries.dotted_name(base))) for base in cls.__mro__)
-    return next(((base, row) for base, row in rows if row is not None), None)
+    for base in cls.__mro__:
+        if row := libraries.PARENTS.get(libraries.dotted_name(base)):
+            return base, row
+    return None
 
 
 @cache

@@ -81,6 +81,10 @@ def test_the_hook_imports_nothing_and_disable_leaves_no_trace(environment):
         environment.check("-m", "paddle_fp4", "enable")
     assert environment.files().keys() - files.keys() == {environment.packages / startup.path().name}
     assert modules() == stock_modules
+    # As in the files that earlier releases installed, which the other tests therefore cover.
+    assert (
+        "from paddle_fp4.nlp.startup import watch" in (environment.packages / startup.path().name).read_text()
+    )
     assert "Removed" in environment.check("-m", "paddle_fp4", "disable")
     assert "not enabled" in environment.check("-m", "paddle_fp4", "disable")
     assert environment.files() == files

@@ -201,6 +201,16 @@ def test_a_run_that_died_while_saving_its_model_can_be_finished(clean, planned, 
         assert job["settings"]["resume_from_checkpoint"].endswith(expected)
 
 
+def test_a_rollback_sets_the_later_checkpoints_aside(clean, planned, tmp_path):
+    out = shutil.copytree(clean[0] / "out", tmp_path / "out")
+    paddle_fp4(
+        "train", "--resume", out / "checkpoint-2", "--output-dir", out, "--recipe", "fp8", "--steps", 3
+    )
+    assert checkpoints.fault(out / "abandoned-1" / "checkpoint-4") is None
+    job, _ = planned("train", "--resume", out, "--steps", 8)
+    assert Path(job["settings"]["resume_from_checkpoint"]).name != "checkpoint-4"
+
+
 def test_resume_says_what_an_option_changes(clean, planned, monkeypatch, tmp_path):
     root = clean[0]
     monkeypatch.chdir(root)

@@ -125,7 +125,7 @@ OVERRIDES = (("down_proj", Recipe.preset("fp4", dge=False)), ("layers.0", Recipe
         ("fuse", "no", False),
         ("mlp_checkpoint", 2.0, 2),
         ("keep_last", "02", 2),
-        ("mlp_fp8", 1, True),
+        ("mlp_fp8", 1.0, True),
         ("reuse_weights", None, "auto"),
         ("reuse_weights", 0, "off"),
         ("reuse_weights", True, "operands"),

@@ -69,7 +69,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         if values := [snrs[name][label] for name, recipe in recipes.items() if recipe != _OFF]:
             rows[label] |= {"median_snr_db": statistics.median(values), "worst_snr_db": min(values)}
         worker.progress("loss under recipe", len(rows) - 1, len(variants), label)
-    layers = [{"name": name, "snr_db": snrs[name]} for name in subject.layers]
+    layers: list[dict[str, Any]] = [{"name": name, "snr_db": snrs[name]} for name in subject.layers]
     result: dict[str, Any] = {"tokens": window.shape[1], "recipes": rows, "layers": layers}
     if not sum(harms.values()) > 0:
         return result

@@ -33,6 +33,7 @@ class ModelArguments:
     num_attention_heads: int = 4
     fuse_attention_qkv: bool = False
     fuse_attention_ffn: bool = False
+    use_flash_attention: bool = False
     lora: bool = False
     lora_rank: int = 8
 
@@ -106,7 +107,15 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
         setattr(config, key, value)
     suffix = "ForCausalLMPipe" if overrides.get("pipeline_parallel_degree", 1) > 1 else "ForCausalLM"
     model = _model_class(config.model_type, suffix).from_pretrained(folder, config=config, dtype=dtype)
+    for layer in model.sublayers():
+        if type(layer).__name__.endswith("EmbeddingPipe") and not config.use_flash_attention:
+            layer.register_forward_post_hook(_drop_flash_mask)
     return _save_tied_head_once(model)
+
+
+def _drop_flash_mask(layer: Any, inputs: Any, outputs: Any) -> Any:
+    """On an NPU a pipeline makes a causal mask that only flash attention can read."""
+    return outputs[0] if isinstance(outputs, tuple) and outputs[1].dtype == paddle.bool else outputs
 
 
 def has_torch_weights(folder: str) -> bool:

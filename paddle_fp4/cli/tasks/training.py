@@ -158,6 +158,7 @@ def _load_model(source: str, length: int, model_args: models.ModelArguments, arg
         recompute=args.recompute,
         fuse_attention_qkv=model_args.fuse_attention_qkv,
         fuse_attention_ffn=model_args.fuse_attention_ffn,
+        **({"use_flash_attention": True} if model_args.use_flash_attention else {}),
     )
 
 

@@ -55,7 +55,7 @@ def write_on_save(trainer: Any, converted: bool) -> None:
         if not (converted or recipes):
             return own.unlink(missing_ok=True)
         layers = {name: describe(recipe) for name, recipe in recipes.items()}
-        record = {"version": VERSION, "tensor_parallel_degree": degree}
+        record: dict[str, Any] = {"version": VERSION, "tensor_parallel_degree": degree}
         record |= {"layers": layers, "overridden": sorted(overridden)}
         partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
         partial.write_text(json.dumps(record, indent=2) + "\n")

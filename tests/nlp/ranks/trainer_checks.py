@@ -25,6 +25,7 @@ from paddlenlp.transformers import (
 from paddlenlp.utils.log import logger
 
 import paddle_fp4 as fp4
+from paddle_fp4.comm.backends import wire_of
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
@@ -69,6 +70,19 @@ def check_the_dataclass_and_one_call():
     assert not any(isinstance(callback, FP4Monitor) for callback in trainer.callback_handler.callbacks)
     with pytest.raises(ValueError, match=r"0\.3"):
         FP4Arguments(fp4_clip=0.3)
+
+
+def check_a_model_keeps_its_own_communication_keys_through_a_switch():
+    def model_under(**keys):
+        trainer = Trainer(sharded_llama(sequence_parallel=True), args=training_args)
+        prepare(trainer, FP4Arguments(fp4_recipe="fp4", **keys))
+        return trainer.model.llama.layers[0].self_attn.q_proj
+
+    first, second = model_under(fp4_comm_timeout=77, npu_mc2_recompute=1), model_under()
+    first.recipe = fp4.Recipe.preset("fp8")
+    for layer, expected in ((first, (77, True)), (second, (300, False)), (first, (77, True))):
+        layer(paddle.ones([2, 32]))
+        assert (wire_of(layer.site.group).timeout, layer.site.regather) == expected
 
 
 def check_what_is_converted_without_a_recipe():

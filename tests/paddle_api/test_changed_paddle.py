@@ -1,0 +1,52 @@
+"""A Paddle that has renamed what the package reads from its frames gives an error at once."""
+
+import importlib
+import inspect
+import sys
+import types
+
+import paddle
+import pytest
+
+import paddle_fp4 as fp4
+from paddle_fp4.paddle_api import PaddleChangedError, recompute
+
+RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
+
+
+@pytest.fixture
+def renamed(monkeypatch):
+    def rename(name, old, new):
+        """Run the module's own source again, with a word replaced."""
+        stock, module = importlib.import_module(name), types.ModuleType(name)
+        module.__package__ = stock.__package__
+        exec(inspect.getsource(stock).replace(old, new), vars(module))
+        monkeypatch.setitem(sys.modules, name, module)
+        return module
+
+    recompute._checked_functions.cache_clear()
+    yield rename
+    recompute._checked_functions.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("old", "reentrant"),
+    [("ctx", True), ("storage", False), ("unpack", False), ("_without_reentrant", False)],
+)
+def test_recompute(renamed, old, reentrant):
+    layer, x = fp4.Linear(8, 8, recipe="fp8"), paddle.ones([2, 8]).requires_grad_()
+    with pytest.raises(PaddleChangedError, match=old):
+        renamed(RECOMPUTE, old, f"{old}2").recompute(layer, x, use_reentrant=reentrant)
+    assert layer.fp4_state.input.amax_history == []
+
+
+@pytest.mark.parametrize("old", ["metadata", "flat_state_dict", "load_state_dict_impl"])
+def test_the_sharded_loader(monkeypatch, old):
+    loader = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
+    mlp, scope = fp4.MLP(8, 8, activation="swiglu"), {}
+    assert "fc1.weight" in mlp.sharded_state_dict()
+    source = inspect.getsource(loader.load_state_dict_impl).replace(old, f"{old}2")
+    exec(f"from __future__ import annotations\n{source}", scope)
+    monkeypatch.setattr(loader, "load_state_dict_impl", scope.get("load_state_dict_impl"))
+    with pytest.raises(PaddleChangedError, match=old):
+        mlp.sharded_state_dict()
