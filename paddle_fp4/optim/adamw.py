@@ -12,14 +12,15 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import blocks, state
 from paddle_fp4.optim.clipping import Clipping, Update, clips_by_norm
 from paddle_fp4.optim.gradients import Fp8Gradients, kept_gradient
 from paddle_fp4.optim.state import Betas
 from paddle_fp4.optim.store import Store
 from paddle_fp4.paddle_api import optimizer as stock
+from paddle_fp4.paddle_api.amp import exact_ops
 from paddle_fp4.paddle_api.optimizer import Group
+from paddle_fp4.paddle_api.tensors import has_data
 
 _log = logging.getLogger("paddle_fp4")
 _Pairs = list[tuple[Tensor, Tensor | None]]
@@ -150,7 +151,7 @@ class AdamW(stock.AdamWBase):
     def _collect(self, pairs: _Pairs, chosen: list[Tensor]) -> dict[int, Update]:
         updates = {}
         for parameter, gradient in pairs:
-            if gradient is None or not stock.holds_memory(gradient):
+            if gradient is None or not has_data(gradient):
                 continue
             if not parameter.stop_gradient and 0 not in parameter.shape:
                 _check_gradient(parameter, gradient)

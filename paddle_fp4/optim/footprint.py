@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle_fp4.optim.adamw import AdamW
 from paddle_fp4.optim.blocks import BLOCK
 from paddle_fp4.optim.gradients import kept_gradient
-from paddle_fp4.paddle_api.optimizer import innermost, master_weights
+from paddle_fp4.paddle_api.optimizer import innermost, keeps_gradient, local_part, master_weights
 
 
 def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
@@ -19,17 +19,20 @@ def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
 
     The optimizer, which may be a stock one or wrapped by fleet, must have taken a step.
     """
-    optimizer = innermost(optimizer)
+    trained = [parameter for parameter in parameters if not parameter.stop_gradient]
+    total = sum(map(_bytes, (*_state(innermost(optimizer)), *map(local_part, trained))))
+    total += sum(_gradient_bytes(parameter) for parameter in trained if keeps_gradient(optimizer, parameter))
+    return total / sum(math.prod(parameter.shape) for parameter in trained)
+
+
+def _state(optimizer: Any) -> list[Tensor]:
     if isinstance(optimizer, AdamW):
         # Not its `state_dict`, which may give the stock form.
         states = optimizer._store.states.items()
         held = [tensor for name, moments in states for tensor in moments.own_entries(name).values()]
     else:
-        held = list(optimizer.state_dict().values())
-    held += master_weights(optimizer).values()
-    trained = [parameter for parameter in parameters if not parameter.stop_gradient]
-    total = sum(_bytes(tensor) for tensor in (*held, *trained) if isinstance(tensor, Tensor))
-    return (total + sum(map(_gradient_bytes, trained))) / sum(math.prod(p.shape) for p in trained)
+        held = [value for value in optimizer.state_dict().values() if isinstance(value, Tensor)]
+    return [*held, *master_weights(optimizer).values()]
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -39,4 +42,5 @@ def _bytes(tensor: Tensor) -> int:
 def _gradient_bytes(parameter: Tensor) -> int:
     if kept := kept_gradient(parameter):
         return kept.block_count * (BLOCK + 4)
-    return 4 * math.prod(parameter.shape) if hasattr(parameter, "main_grad") else _bytes(parameter)
+    part = local_part(parameter)
+    return 4 * math.prod(part.shape) if hasattr(parameter, "main_grad") else _bytes(part)

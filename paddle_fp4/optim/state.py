@@ -12,9 +12,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import blocks
 from paddle_fp4.optim.blocks import Blocks
+from paddle_fp4.paddle_api.amp import exact_ops
 
 VERSION = 1
 # Rounding would save little on vectors, or on tensors with fewer values than this.

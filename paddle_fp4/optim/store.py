@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.optim import state
 from paddle_fp4.optim.state import Betas, Entries, State
-from paddle_fp4.paddle_api.optimizer import holds_memory
+from paddle_fp4.paddle_api.amp import exact_ops
+from paddle_fp4.paddle_api.tensors import has_data
 
 _log = logging.getLogger("paddle_fp4")
 
@@ -20,7 +20,7 @@ _log = logging.getLogger("paddle_fp4")
 class Loaded(NamedTuple):
     states: dict[str, State]
     masters: dict[str, Tensor]
-    absent_slices: set[str]
+    undecided: set[str]  # absent, but perhaps another rank's
 
 
 class Store:
@@ -29,8 +29,10 @@ class Store:
     def __init__(self, parameters: list[Tensor], masters: dict[str, Tensor]) -> None:
         self.states: dict[str, State] = {}
         self.masters = masters
+        # Sharding stage 2 leaves the optimizer every parameter, and gives it gradients for only some.
+        self.is_a_share = False
         self._whole = {parameter.name: parameter for parameter in parameters}
-        self._absent_slices: set[str] = set()
+        self._undecided: set[str] = set()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """`deepcopy` gives parameters new names."""
@@ -48,7 +50,7 @@ class Store:
     def state_of(self, parameter: Tensor, betas: Betas) -> State:
         name = parameter.name
         if name not in self.states:
-            if name in self._absent_slices:
+            if name in self._undecided:
                 _warn_of_absent([name])
             self.states[name] = State.start(parameter, self._packs(parameter), betas)
         if (shape := self.states[name].moment2.shape) != parameter.shape:
@@ -71,7 +73,7 @@ class Store:
         for parameter in parameters:
             if (moments := self.states.get(parameter.name)) and not moments.loan:
                 with exact_ops():
-                    half = holds_memory(parameter) and moments.half_weight
+                    half = has_data(parameter) and moments.half_weight
                     weight = parameter if half and self.master_of(parameter) is None else None
                     moments.lend(parameter.name, weight, on_host)
 
@@ -93,14 +95,14 @@ class Store:
     ) -> Loaded:
         """Check and copy a state of either form. Stock AdamW puts its own `name` after a parameter's."""
         saved, saved_masters = state.by_parameter(entries), entries.get("master_weights") or {}
-        states, masters, absent, slices = {}, {}, [], set()
+        states, masters, absent, undecided = {}, {}, [], set()
         for parameter, betas in parameters:
             name, packed = parameter.name, self._packs(parameter)
             # A slice is empty until the first step, so it is not yet known which of them this rank has.
-            shape = parameter.shape if holds_memory(parameter) else None
+            shape = parameter.shape if has_data(parameter) else None
             if (fields := saved.pop(name, None) or saved.pop(f"{name}_{suffix}", None)) is None:
-                if shape is None:
-                    slices.add(name)
+                if shape is None or self.is_a_share:
+                    undecided.add(name)
                 elif not parameter.stop_gradient:
                     absent.append(name)
             elif "beta1_pow_acc" in fields:
@@ -118,10 +120,10 @@ class Store:
             )
         if absent and (states or self.states):
             _warn_of_absent(absent)
-        return Loaded(states, masters, slices if states else set())
+        return Loaded(states, masters, undecided if states else set())
 
     def adopt(self, loaded: Loaded) -> None:
-        self._absent_slices = loaded.absent_slices
+        self._undecided = loaded.undecided
         # In place, since the FP8 gradients hold one dict and fleet the other.
         self.states.clear()
         self.states.update(loaded.states)

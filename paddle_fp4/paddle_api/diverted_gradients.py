@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 
 from paddle_fp4.paddle_api import expect, expect_attributes
+from paddle_fp4.paddle_api.tensors import Parameter, has_data
 
 _CLIPS = (paddle.nn.utils.clip_grad_norm_, paddle.nn.utils.clip_grad_value_)
 _CLIP_IN_FILE = {inspect.unwrap(clip).__code__.co_filename: clip.__name__ for clip in _CLIPS}
@@ -41,7 +41,7 @@ def divert(weight: Tensor, sink: Sink) -> None:
     owner = weakref.ref(weight)
 
     def hook(gradient: Tensor | None) -> None:
-        if gradient is not None and gradient._is_initialized():
+        if gradient is not None and has_data(gradient):
             sink.add(gradient)
             gradient._clear_data()
 
@@ -76,8 +76,8 @@ def _follow_the_clearing_of_main_grad() -> None:
 def _guard_the_clips() -> None:
     """The guard is on the attributes that they read, since a script may have imported them by name."""
     for name in ("grad", "grad_"):
-        setattr(EagerParamBase, name, _guarded(inspect.getattr_static(EagerParamBase, name)))
-    probe = EagerParamBase([1], "float32", name="probe")
+        setattr(Parameter, name, _guarded(inspect.getattr_static(Parameter, name)))
+    probe = Parameter([1], "float32", name="probe")
     probe._fp8_gradient = object()
     for clip in _CLIPS:
         try:

@@ -125,10 +125,23 @@ def loss_scale(scaler: Any) -> Tensor:
 
 def innermost(optimizer: Any) -> Any:
     """Return the optimizer inside fleet's wrappers."""
-    while inner := vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim"):
+    while (inner := vars(optimizer).get("_inner_opt", vars(optimizer).get("_optim"))) is not None:
+        if inner is optimizer:  # as under sharding stage 3
+            break
         optimizer = inner
     expect_attributes(optimizer, "_parameter_list")
     return optimizer
+
+
+def keeps_gradient(optimizer: Any, parameter: Tensor) -> bool:
+    """Sharding stage 2 leaves a gradient only on the rank that updates its parameter."""
+    owners = getattr(optimizer, "param2rank", None)
+    return owners is None or bool(owners[parameter.name] == optimizer._rank)
+
+
+def local_part(parameter: Tensor) -> Tensor:
+    """Sharding stage 3 keeps a slice of a large parameter, whose `shape` stays that of the whole."""
+    return getattr(parameter, "fw_storage", parameter)
 
 
 def innermost_clip(clip: Any) -> Any:
@@ -136,10 +149,6 @@ def innermost_clip(clip: Any) -> Any:
     while hasattr(clip, "_clip"):
         clip = clip._clip
     return clip
-
-
-def holds_memory(tensor: Tensor) -> bool:
-    return bool(tensor._is_initialized())
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:

@@ -6,9 +6,9 @@ import paddle
 import pytest
 
 import paddle_fp4 as fp4
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.optimizer import install
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.integrations.trainer.optimizer import install
 from paddle_fp4.optim import AdamW
 
 BOTH = {"fp4_optimizer": True, "fp4_weight_gradient": "fp8"}
@@ -24,8 +24,7 @@ def installed(keys, model=None, cls=paddle.optimizer.AdamW, **arguments):
         do_grad_scaling=False,
         add_callback=lambda callback: None,
     )
-    with config.exported(keys):
-        install(trainer)
+    install(trainer, Settings.parse(keys))
     return trainer
 
 

@@ -14,12 +14,11 @@ from paddle_fp4.config.settings import Settings, texts_of
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.selection import Selection
-from paddle_fp4.integrations.trainer import checkpoint, record
+from paddle_fp4.integrations.trainer import checkpoint, optimizer, record
 from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
 from paddle_fp4.integrations.trainer.schedule import RecipeSwitch
-from paddle_fp4.nlp import optimizer
 from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.report import Report
 from paddle_fp4.paddle_api.pipeline import from_every_stage
@@ -49,8 +48,7 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     report = None if recipe is None else _convert(trainer, recipe, settings)
     record.write_on_save(trainer, report is not None)
     checkpoint.replace_state_on_save(trainer)
-    with flags.command_line(texts_of(keys)):
-        optimizer.install(trainer)
+    optimizer.install(trainer, settings)
     if report is None and not settings.optimizer:
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
     return report

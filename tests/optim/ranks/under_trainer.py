@@ -10,7 +10,7 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import paddle_fp4 as fp4
-from paddle_fp4.nlp import config, prepare
+from paddle_fp4.integrations.trainer.prepare import prepare_with
 from paddle_fp4.optim.footprint import bytes_per_parameter
 
 fp4.enable_cpu_fleet()
@@ -31,7 +31,7 @@ data = [{"input_ids": row[:-1], "labels": row[1:]} for row in tokens]
 def train(keys, output, resume=None):
     """Return the trainer, and how far its weights have moved."""
     args.output_dir = args.output_signal_dir = str(folder / output)
-    with config.exported(keys), paddle.utils.unique_name.guard():
+    with paddle.utils.unique_name.guard():
         sizes = {
             "hidden_size": 128,
             "intermediate_size": 128,
@@ -46,7 +46,7 @@ def train(keys, output, resume=None):
             weight.set_value(generator.normal(weight.ndim == 1, 0.05, weight.shape).astype("float32"))
         start = [weight.numpy().copy() for weight in model.parameters()]
         trainer = Trainer(model, args=args, train_dataset=data)
-        prepare(trainer)
+        prepare_with(keys, trainer)
         trainer.train(resume and str(folder / resume / "checkpoint-2"))
     paddle.distributed.barrier()
     return trainer, [weight.numpy() - first for weight, first in zip(model.parameters(), start, strict=True)]

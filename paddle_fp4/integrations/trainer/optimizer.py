@@ -8,9 +8,9 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.nlp import config
-from paddle_fp4.nlp.errors import ConfigError
-from paddle_fp4.nlp.library import Callback, logger
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.optim import AdamW
 from paddle_fp4.paddle_api.optimizer import arguments
 
@@ -46,9 +46,8 @@ _DEGREES_AGAINST_GRADIENTS = (
 )
 
 
-def install(trainer: Any) -> None:
+def install(trainer: Any, settings: Settings) -> None:
     """Call it once the model is converted. With the keys off, stock AdamW learns to load our state."""
-    settings = config.current()
     fp8 = settings.weight_gradient == "fp8"
     if fp8 and not settings.optimizer:
         raise ConfigError('fp4_weight_gradient=fp8 needs "fp4_optimizer": true, as no other can read them')
@@ -129,6 +128,7 @@ def _adopt(trainer: Any, fp8: bool) -> None:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"fp4_optimizer: {error}") from None
     _suit_the_checkpoints(optimizer, trainer.args)
+    optimizer._store.is_a_share = any(stage.value == "stage2" for stage in trainer.args.sharding or ())
     trainer.add_callback(_OptimizerCallback(optimizer))
     if fp8:
         try:
