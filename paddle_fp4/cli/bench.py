@@ -9,8 +9,8 @@ import argparse
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core import flags
-from paddle_fp4.nlp.errors import ConfigError
 
 _SIZES = {
     "nproc": (1, "ranks"),

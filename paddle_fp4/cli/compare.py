@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.cli import display, inputs, jobs, ranks, results
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from paddle_fp4.cli import display
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.config.errors import ConfigError
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"

@@ -91,7 +91,7 @@ def freeze(model: paddle.nn.Layer) -> list[str]:
     names = []
     for name, layer in model.named_sublayers(include_self=True):
         if isinstance(layer, MLP):
-            layer._settle_load()
+            layer.settle()
         if not isinstance(layer, QuantizedLinear):
             continue
         if layer.packed_weight is None:

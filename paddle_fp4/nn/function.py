@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from paddle_fp4 import comm
-from paddle_fp4.core import passes, settings
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.core import passes
 from paddle_fp4.core.linear import NOTHING, PLAIN, Layout, Needs, Plan
 from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.recipe import Recipe, resolve
@@ -189,5 +190,5 @@ def linear(
     check_float("weight", weight)
     check_matrices(x, weight, bias, names=("x", "weight"))
     recipe, group = resolve(recipe), None if layout == PLAIN else comm.backends.resolve_group(group)
-    site = Site.of(recipe, layout, group, comm.resolve_backend(backend), settings.current())
+    site = Site.of(recipe, layout, group, comm.resolve_backend(backend), Settings.default())
     return apply_block([Part(site, weight, list(weight.shape), bias, ScalingState(recipe))], x)[0]

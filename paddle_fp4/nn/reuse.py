@@ -11,7 +11,7 @@ from typing import Any
 from paddle_fp4.core import passes
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.linear import Plan
-from paddle_fp4.ops.replay import remembered
+from paddle_fp4.paddle_api.recompute import remembered
 from paddle_fp4.paddle_api.tensors import Parameter
 
 

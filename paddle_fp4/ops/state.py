@@ -10,8 +10,8 @@ import paddle
 
 from paddle_fp4.core.formats import FP8_FORMATS, check_choice
 from paddle_fp4.core.quantize import History
-from paddle_fp4.ops.replay import remembered
 from paddle_fp4.paddle_api.kernels import assign
+from paddle_fp4.paddle_api.recompute import remembered
 
 
 class ExactBuffers(paddle.nn.Layer):

@@ -16,25 +16,26 @@ from paddle_fp4.paddle_api import expect, expect_attributes
 expect_attributes(core, *(f"host_memory_stat_{name}_value" for name in ("current", "peak", "reset_peak")))
 
 
+# With no argument, Paddle reads the first device of a plugin, whichever is current.
 def allocated_bytes() -> int:
     """The bytes that tensors take on the current device."""
     if paddle.get_device() == "cpu":
         return int(core.host_memory_stat_current_value("Allocated", 0))
-    return int(paddle.device.memory_allocated())
+    return int(paddle.device.memory_allocated(paddle.get_device()))
 
 
 def peak_bytes() -> int:
     """The most that tensors have taken on the current device since `reset_peak`."""
     if paddle.get_device() == "cpu":
         return int(core.host_memory_stat_peak_value("Allocated", 0))
-    return int(paddle.device.max_memory_allocated())
+    return int(paddle.device.max_memory_allocated(paddle.get_device()))
 
 
 def reset_peak() -> None:
     if paddle.get_device() == "cpu":
         core.host_memory_stat_reset_peak_value("Allocated", 0)
     else:
-        paddle.device.reset_max_memory_allocated()
+        paddle.device.reset_max_memory_allocated(paddle.get_device())
 
 
 @contextlib.contextmanager

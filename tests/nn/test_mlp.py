@@ -1,5 +1,6 @@
 from itertools import product
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
@@ -103,6 +104,24 @@ def saved_bytes(mlp):
 def test_saved_bytes_fall_from_level_to_level(activation, recipe):
     first, second, third = (saved_bytes(make(recipe, activation, level)) for level in range(3))
     assert first - second >= 256 * 301 // 2 and second - third >= 256 * 300 * 4
+
+
+@every_activation
+@pytest.mark.parametrize("level", [0, 1])
+def test_saving_in_fp8_rounds_only_what_backward_reads(kernels, activation, level):
+    mlp, width = make("off", activation, level, save_fp8=True), 301 * (2 if activation == "swiglu" else 1)
+    x, grad = normal(2, 9, 110).reshape(18, 110), normal(2, 9, 15).reshape(18, 15)
+    hidden = x @ array(mlp.fc1.weight) + array(mlp.fc1.bias)
+    scale = np.abs(hidden).max(1, keepdims=True) / 448
+    saved = tensor((hidden / scale).astype(ml_dtypes.float8_e4m3fn).astype("float32") * scale, grad=True)
+    ACTIVATIONS[activation](saved).backward(tensor(grad @ array(mlp.fc2.weight).T))
+
+    y, _, first_weight, *_ = results(mlp)
+    plain = results(make("off", activation, level))
+    assert_array_equal(y, plain[0])
+    assert reference.relative_error(first_weight, x.T @ array(saved.grad)) < 1e-3
+    assert 0.005 < reference.relative_error(first_weight, plain[2]) < 0.05
+    assert saved_bytes(make("off", activation, level)) - saved_bytes(mlp) == 256 * (3 * width - 4)
 
 
 @pytest.mark.parametrize("recipe", ["fp4", "mxfp4", "off"])

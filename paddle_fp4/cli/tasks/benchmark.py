@@ -11,10 +11,13 @@ import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
-import paddle_fp4 as fp4
 from paddle_fp4.cli.worker import Worker
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.meter import meter
-from paddle_fp4.nlp import config, hooks, quality
+from paddle_fp4.core.selection import Selection
+from paddle_fp4.integrations import patches
+from paddle_fp4.nn import quality
+from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
@@ -26,7 +29,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     device = paddle.get_device().partition(":")[0]
     dtype = "float32" if device == "cpu" else "bfloat16"
     if ranks > 1:
-        hooks.enable_fleet_on_cpu()
+        patches.enable_fleet_on_cpu()
         strategy = fleet.DistributedStrategy()
         strategy.hybrid_configs = {"mp_degree": ranks, "dp_degree": 1, "pp_degree": 1}
         fleet.init(is_collective=True, strategy=strategy)
@@ -40,8 +43,8 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         for backend in request["backends"]:
             pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
             pair.set_state_dict(stock.state_dict())
-            with config.exported(flags):
-                fp4.convert(pair, skip=(), backend=None if backend == "auto" else backend)
+            settings = Settings.parse(flags if backend == "auto" else flags | {"FLAGS_FP4_COMM": backend})
+            convert_under(settings, pair, Selection(settings.recipe, skip=()))
 
     rows = []
     expected = _step(stock, x, grad)[0]

@@ -1,0 +1,58 @@
+"""Count the bytes that a linear's kernels read and write in one bf16 step, from their shapes alone.
+
+Usage: python -m scripts.bench_traffic. Each array counts once for each kernel that takes or gives it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from paddle_fp4.core import linear
+from paddle_fp4.core.library import native
+from paddle_fp4.core.nests import Hole
+from paddle_fp4.core.protocols import ITEM_BYTES
+from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.source import Source
+
+SHAPES = [
+    (8192, 4096, 6144),
+    (8192, 4096, 4096),
+    (8192, 4096, 28672),
+    (8192, 14336, 4096),
+    (16384, 8192, 7168),
+]
+
+
+class CountingOps:
+    """Ops that work out shapes and run nothing."""
+
+    native = True
+    bytes = 0
+
+    def dtype(self, array: Hole) -> str:
+        return array.dtype
+
+    def run(self, op: str, inputs: Mapping[str, Any], **options: object) -> dict[str, Hole]:
+        given = {name: (x.shape, x.dtype) for name, x in inputs.items() if x is not None}
+        made = native().infer(op, given, options)
+        self.bytes += sum(
+            math.prod(shape) * ITEM_BYTES[dtype] for shape, dtype in [*given.values(), *made.values()]
+        )
+        return {name: Hole(*described) for name, described in made.items()}
+
+
+def step_bytes(tokens: int, width: int, out: int) -> int:
+    ops, needs = CountingOps(), linear.Needs()
+    plan = linear.Plan(ops, Recipe.preset("fp4").scheme, "bfloat16")
+    x, weight = Hole([tokens, width], "bfloat16"), Hole([width, out], "bfloat16")
+    y, saved = linear.forward(plan, Source(x), weight, None, needs)
+    linear.backward(plan, saved, Source(y), needs)
+    return ops.bytes
+
+
+if __name__ == "__main__":
+    print("| tokens, in, out | MB under `fp4` |\n| --- | ---: |")
+    for shape in SHAPES:
+        print(f"| {', '.join(map(str, shape))} | {step_bytes(*shape) / 1e6:.0f} |")
