@@ -65,6 +65,7 @@ def describe(summary: dict[str, Any]) -> str:
         + (f" (mean of the last {steps} steps)" if steps > 1 else ""),
         "held-out loss": f"{summary['held_out_loss']:.4f}" + (f" (before: {before:.4f})" if before else ""),
         "tokens a second": f"{summary['tokens_per_second']:,.0f}",
+        "peak memory": display.size(summary["peak_bytes"]) if "peak_bytes" in summary else "not recorded",
         "kept for backward": _beside(
             summary["saved_bytes"], "unconverted", summary["saved_unconverted_bytes"]
         ),

@@ -18,7 +18,7 @@ from paddle_fp4.core import flags
 from paddle_fp4.core.agreement import Description, Terms, check_same
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.protocols import Comm
-from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.paddle_api.amp import exact_ops
 
 
 def resolve_backend(backend: str | None, settings: Settings | None = None) -> str:

@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 
 from paddle_fp4.core.agreement import CommError, Description, check_same, timeout
-from paddle_fp4.paddle_api.collectives import ReduceOp, empty, row_view
+from paddle_fp4.paddle_api.collectives import ReduceOp, empty
+from paddle_fp4.paddle_api.tensors import row_view
 
 T = TypeVar("T")
 Wait = Callable[[], T]
@@ -125,7 +126,8 @@ class GlooWire(Wire):
         # gloo has no reduce_scatter. A scatter from each rank moves as few bytes as one would.
         rows, cols = partial.shape
         parts = empty([self.size, rows // self.size, cols], partial)
-        slots = [row_view(parts, root) for root in range(self.size)] if parts.size else []
+        # Indexing would give copies where stride kernels are off.
+        slots = [row_view(parts, root, root + 1) for root in range(self.size)] if parts.size else []
 
         def scatter() -> None:
             for root, slot in enumerate(slots):

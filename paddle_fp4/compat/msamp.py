@@ -6,8 +6,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.formats import check_choice, check_clip
-from paddle_fp4.ops.amp import exact_ops
 from paddle_fp4.ops.tensors import dge, quantize
+from paddle_fp4.paddle_api.amp import exact_ops
 
 __all__ = ["FP4_QUANTIZER"]
 

@@ -15,7 +15,7 @@ from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.exporting.architecture import Linear
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.paddle_api.amp import exact_ops
 
 _E2M1 = np.outer([1.0, -1.0], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
 _E4M3 = np.arange(256, dtype=np.uint8).view(float8_e4m3fn).astype(np.float32)

@@ -18,7 +18,7 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import texts_of
 from paddle_fp4.core import flags
 from paddle_fp4.integrations import patches
-from paddle_fp4.integrations.trainer.library import logger
+from paddle_fp4.integrations.trainer.callback import logger
 
 Stock = Callable[..., Any]
 

@@ -1,3 +1,3 @@
 """Has moved."""
 
-from paddle_fp4.integrations.trainer.library import *  # noqa: F403
+from paddle_fp4.integrations.trainer.callback import *  # noqa: F403

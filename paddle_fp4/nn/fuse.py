@@ -20,7 +20,7 @@ from paddle_fp4.core.mlp import check_level
 from paddle_fp4.integrations import libraries
 from paddle_fp4.integrations.libraries.rows import GatedMlp
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.blocks import run_mlp, run_on_one_input, why_not_plain
+from paddle_fp4.nn.fused_steps import run_mlp, run_on_one_input, why_not_plain
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.paddle_api.layers import sublayers_of
 

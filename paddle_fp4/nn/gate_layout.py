@@ -14,7 +14,7 @@ import numpy as np
 
 from paddle_fp4 import comm
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.paddle_api.amp import exact_ops
 from paddle_fp4.paddle_api.sharded_load import NotingEntry  # noqa: F401
 
 

@@ -14,7 +14,7 @@ from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.amp import exact_ops
+from paddle_fp4.paddle_api.amp import exact_ops
 
 
 def snr_db(exact: Tensor, approximate: Tensor) -> float:

@@ -7,17 +7,11 @@ from paddle.base.core import ReduceOp
 
 from paddle_fp4.paddle_api import expect_attributes
 
-__all__ = ["ReduceOp", "empty", "row_view"]
+__all__ = ["ReduceOp", "empty"]
 
 expect_attributes(paddle._C_ops, "empty")
-expect_attributes(paddle.Tensor, "_slice")
 
 
 def empty(shape: list[int], like: paddle.Tensor) -> paddle.Tensor:
     """`paddle.empty` knows only the current device."""
     return paddle._C_ops.empty(shape, like.dtype, like.place)
-
-
-def row_view(x: paddle.Tensor, row: int) -> paddle.Tensor:
-    """Indexing would give a copy where stride kernels are off."""
-    return x._slice(row, row + 1)

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from paddle_fp4.cli import checkpoints, inputs, results, resume
-from paddle_fp4.cli.tasks import corpus, models, settings
+from paddle_fp4.cli.tasks import corpus, models, train_keys
 from paddle_fp4.cli.tasks.footprint import Footprint
 from paddle_fp4.cli.tasks.metrics import Metrics
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, wait_for_ranks
@@ -34,7 +34,7 @@ def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
 
 
 def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]:
-    model_args, data_args, args, keys = settings.parse(job["settings"])
+    model_args, data_args, args, keys = train_keys.parse(job["settings"])
     texts = flags.environment() | texts_of(job["flags"])
     texts["FLAGS_FP4_RECIPE"] = inputs.recipe_of(texts).name
     options = {resume.flag_key(name): texts[name] for name in flags.FLAGS if texts.get(name)}
@@ -120,7 +120,7 @@ def _check_checkpoint(checkpoint: Path, model_config: Any, args: Any) -> None:
         raise ConfigError(f"{checkpoint} has already done {step} steps. Raise --steps.")
     config_path = checkpoint / "config.json"
     saved = files.read_config(config_path) if config_path.exists() else {}
-    pairs = {key: (saved[key], getattr(model_config, key)) for key in settings.SHAPE if key in saved}
+    pairs = {key: (saved[key], getattr(model_config, key)) for key in train_keys.SHAPE if key in saved}
     for path in checkpoint.glob("rng_state*.pth"):
         pairs["nproc"] = (int(path.stem.removeprefix("rng_state").strip("_") or 1), args.world_size)
     for key, (old, new) in pairs.items():

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 
 from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops.state import ExactBuffers
 from paddle_fp4.paddle_api.layers import buffers_of, leave_out_of_state_dict

@@ -15,7 +15,7 @@ from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.integrations.trainer import checkpoint, optimizer, record
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
 from paddle_fp4.integrations.trainer.schedule import RecipeSwitch

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.nn.reuse import reuse_weights
 
 

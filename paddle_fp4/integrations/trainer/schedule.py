@@ -9,8 +9,8 @@ from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import describe
+from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import best_checkpoint, detach_state
-from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Report
 
