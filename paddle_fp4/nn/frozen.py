@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import paddle
 
@@ -14,8 +13,9 @@ from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.portable import reinterpret
-from paddle_fp4.ops.state import ExactBuffers
 from paddle_fp4.paddle_api.amp import exact_ops
+from paddle_fp4.paddle_api.layers import buffers_of
+from paddle_fp4.paddle_api.stateful_layers import ExactBuffers
 
 FORMAT_VERSION = 1
 # A header stores positions in these. Only ever append to them.
@@ -30,6 +30,8 @@ class PackedWeight(ExactBuffers):
 
     float32 scales are held as int32 bits, so that checkpoint code which casts floats leaves them whole.
     """
+
+    on_host = ("header",)
 
     def __init__(self, packed: QuantizedTensor) -> None:
         super().__init__()
@@ -54,7 +56,7 @@ class PackedWeight(ExactBuffers):
 
     def _arrays(self) -> dict[str, paddle.Tensor]:
         self._check_header()
-        buffers = {name: self._buffers[name] for name in self._names}
+        buffers = {name: buffers_of(self)[name] for name in self._names}
         return {
             name: reinterpret(b, "float32") if b.dtype == paddle.int32 else b for name, b in buffers.items()
         }
@@ -66,10 +68,6 @@ class PackedWeight(ExactBuffers):
             packed = self.tensor()
             _forms[kind] = bundle(packed, packed.ops)[0]
         return _forms[kind], tuple(self._arrays().values())
-
-    def _apply(self, *args: Any, **named: Any) -> None:
-        super()._apply(*args, **named)
-        self.keep("header", self.header.cpu())
 
     def _check_header(self) -> None:
         # Paddle tells a layer nothing of a load, so the header is read at each use. On the host that is free.

@@ -12,7 +12,7 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.fused_steps import run_mlp
 from paddle_fp4.ops.checks import check_float
-from paddle_fp4.paddle_api.state_dicts import SettlingLayer
+from paddle_fp4.paddle_api.stateful_layers import SettlingLayer
 
 
 class MLP(SettlingLayer):

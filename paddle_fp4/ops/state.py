@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import paddle
 
 from paddle_fp4.core.formats import FP8_FORMATS, check_choice
 from paddle_fp4.core.quantize import History
 from paddle_fp4.paddle_api.kernels import assign
+from paddle_fp4.paddle_api.layers import buffers_of
 from paddle_fp4.paddle_api.recompute import remembered
-
-
-class ExactBuffers(paddle.nn.Layer):
-    """A layer whose buffers follow a model to another device, but never to another dtype."""
-
-    def keep(self, name: str, value: paddle.Tensor) -> None:
-        value.stop_gradient = True
-        value.no_sync = True  # each rank has its own, so fleet must not broadcast it
-        self.register_buffer(name, value)
-
-    def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
-        super()._apply(func, device, None, *args, **kwargs)
+from paddle_fp4.paddle_api.stateful_layers import ExactBuffers
 
 
 def _check_count(name: str, value: object, low: int, high: int) -> None:
@@ -55,11 +44,11 @@ class DelayedScaler(ExactBuffers):
 
     def for_forward(self) -> tuple[paddle.Tensor, bool]:
         """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
-        return remembered(self, lambda: assign(self._buffers["amax_bits"]))
+        return remembered(self, lambda: assign(buffers_of(self)["amax_bits"]))
 
     def advance(self, history: paddle.Tensor) -> None:
         # In place, since a state dict or a captured graph may hold the buffer.
-        self._buffers["amax_bits"].copy_(history, False)
+        buffers_of(self)["amax_bits"].copy_(history, False)
 
     @contextmanager
     def _advancing(self) -> Iterator[History]:

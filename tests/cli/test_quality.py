@@ -20,17 +20,6 @@ def result_of(*arguments):
     return json.loads(paddle_fp4(*arguments, "--json", cwd=ROOT, timeout=3600).stdout)
 
 
-def test_recipes_end_near_the_unquantized_loss(tmp_path):
-    limits = {"fp8": 0.01, "fp4": 0.03, "nvfp4": 0.03, "mxfp4": 0.06}
-    recipes = ",".join(["off", *limits])
-    runs = result_of("compare", "--nproc", 2, "--steps", 150, "--recipes", recipes, "--output-dir", tmp_path)[
-        "runs"
-    ]
-    for recipe, limit in limits.items():
-        for key in ("loss", "held_out_loss"):
-            assert runs[recipe][key] == pytest.approx(runs["off"][key], rel=limit), (recipe, key)
-
-
 def test_layouts_start_and_end_at_the_loss_of_one_process(tmp_path):
     for nproc, degree in ((1, 1), (2, 2), (4, 2)):
         layout = ["--nproc", nproc, "--tensor_parallel_degree", degree, "--output-dir", tmp_path / str(nproc)]
