@@ -15,7 +15,6 @@ import numpy as np
 from paddle_fp4 import comm
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.paddle_api.amp import exact_ops
-from paddle_fp4.paddle_api.sharded_load import NotingEntry  # noqa: F401
 
 
 def reorder(layer: QuantizedLinear, saved: int) -> None:
