@@ -45,6 +45,7 @@ def rank_environment(env: Mapping[str, str] | None = None) -> dict[str, str]:
     """This process's environment, set for one-thread gloo ranks that import this checkout."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     ours = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    ours["PYTHONDONTWRITEBYTECODE"] = ""  # or each rank would compile the package again
     return {**os.environ, **ours, **(env or {})}
 
 

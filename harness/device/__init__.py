@@ -30,6 +30,7 @@ def launch(
     kernels: str = "portable",
     env: Mapping[str, str] | None = None,
     preload: Sequence[str] | None = None,
+    fork: bool = True,
     **options: Any,
 ) -> launcher.Launched:
     """Run `SCRIPT ARGS...` or `-m MODULE ARGS...` on `nproc` devices. The rest is as in `launcher.launch`.
@@ -46,13 +47,14 @@ def launch(
             "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
             "PADDLE_XCCL_BACKEND": "npu",
             "NPU_SIM_MAIL": mail,
+            # Python's orderly exit would take as long as a small training run. Launched ranks make it.
+            "NPU_SIM_TEARDOWN": str(int(not fork)),
             "PADDLE_FP4_KERNELS": "native" if kernels == "native" else "auto",
             "PYTHONPATH": f"{launcher.rank_environment()['PYTHONPATH']}{os.pathsep}{_HERE / 'site'}",
             **(env or {}),
         }
-        return launcher.launch(
-            _HERE / "rank.py", kernels, *command, nproc=nproc, env=variables, preload=preload, **options
-        )
+        options |= {"nproc": nproc, "env": variables, "preload": preload, "fork": fork}
+        return launcher.launch(_HERE / "rank.py", kernels, *command, **options)
 
 
 def call(function: Callable[..., T], *args: object, **options: Any) -> list[T]:

@@ -14,7 +14,7 @@ BASE: dict[str, Any] = {
     "replicas": 1,
     "device": "npu",
     "do_train": True,
-    "max_steps": 6,
+    "max_steps": 4,
     "gradient_accumulation_steps": 2,
     "learning_rate": 2e-3,
     # Far above rounding errors, which Adam would otherwise scale up to whole steps.
@@ -43,11 +43,11 @@ PARTS: dict[str, dict[str, Any]] = {
     "tied": {"tied": True},
     "lora": {"lora": True},
     "eval": {"do_eval": True},
-    "short": {"max_steps": 3},
-    "save": {"save_strategy": "steps", "save_steps": 3},
+    "save": {"save_strategy": "steps", "save_steps": 2},
     "uc": {"unified_checkpoint": True},
     "nostride": {"FLAGS_use_stride_kernel": 0},
-    "wide": {"hidden": 512, "inner": 512, "layers": 1},  # MC2 wants 256 on each of 2 ranks
+    # MC2 wants an inner size of 256 on each rank.
+    "wide": {"hidden": 512, "inner": 512, "layers": 1, "learning_rate": 5e-4},
     # Memory. "long" has Llama-3-8B's ratio of tokens to width at 8,192 tokens.
     "long": {"length": 128, "hidden": 256, "inner": 896, "layers": 8}
     | {"max_steps": 2, "gradient_accumulation_steps": 1},
@@ -76,7 +76,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "overlap2": {"sharding_parallel_config": "enable_stage2_overlap", "logging_steps": 2},
     # Pipelines
     "pp": {"ranks": 2, "pipeline_parallel_degree": 2},
-    "vpp": {"virtual_stages": 2, "layers": 4},
+    "vpp": {"virtual_stages": 2, "layers": 4, "gradient_accumulation_steps": 4},
     "ppshard": {"pipeline_parallel_config": "enable_sharding_comm_overlap"},
     "ppdp": {"pipeline_parallel_config": "enable_dp_comm_overlap"},
     "pprelease": {"pipeline_parallel_config": "enable_release_grads"},

@@ -108,6 +108,7 @@ def _widened(values: np.ndarray) -> np.ndarray:
 def main() -> None:
     own, args = PdArgumentParser((ScriptArguments, TrainingArguments)).parse_args_into_dataclasses()
     set_seed(args.seed)
+    paddle.seed(args.seed)  # so that replicas start from the weights that one device would draw
     model = build_model(own, args)
     first = weights(model)
     texts = [Text(size, own.length, args.pipeline_parallel_degree > 1) for size in (2**17 // own.length, 8)]
@@ -117,7 +118,7 @@ def main() -> None:
     if args.do_eval:
         trainer.evaluate()
     paddle.device.synchronize()
-    peak = paddle.device.max_memory_allocated()
+    peak = paddle.device.max_memory_allocated(paddle.get_device())  # The default is device 0.
     if hasattr(trainer.model_wrapped, "get_all_parameters"):  # sharding stage 3
         trainer.model_wrapped.get_all_parameters()
     result = {

@@ -1,5 +1,6 @@
 """`rank.py KERNELS COMMAND...`: makes this rank's device ready, then runs the command."""
 
+import os
 import sys
 
 import paddle
@@ -24,4 +25,11 @@ if __name__ == "__main__":
     paddle.set_device(f"npu:{paddle.distributed.get_rank()}")
     if sys.argv[1] == "native":
         lend_native_kernels()
-    run_as_main(sys.argv[2:])
+    try:
+        run_as_main(sys.argv[2:])
+    except SystemExit as ending:
+        if ending.code:
+            raise
+    paddle.device.synchronize()  # Other ranks may be waiting for what is still queued here.
+    if os.environ["NPU_SIM_TEARDOWN"] == "0":
+        os._exit(0)

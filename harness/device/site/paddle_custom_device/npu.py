@@ -28,6 +28,7 @@ def _checked_group(op: str, x1: Tensor, x2: Tensor, hcom: str, comm_turn: int) -
     assert x1.ndim == x2.ndim == 2 and x1.shape[1] == x2.shape[0] and x1.size and x2.size
     assert x1.dtype == x2.dtype and x1.dtype in (paddle.float16, paddle.bfloat16), (x1.dtype, x2.dtype)
     assert x1.place.is_custom_place() and x2.place.is_custom_place() and comm_turn == 0
+    assert hcom in _groups, "hcom comes from get_comm_name"
     calls[op] += 1
     return _groups[hcom]
 
@@ -36,14 +37,21 @@ def _check_sharded(group: Any, x1: Tensor, bias: Tensor | None, world_size: int)
     assert bias is None and world_size == group.size() in (2, 4, 8) and 256 <= x1.shape[1] < 65535
 
 
+def _product(x1: Tensor, x2: Tensor) -> Tensor:
+    """Ascend does not document the dtype in which the ranks' parts are added. Here it is float32."""
+    with paddle.amp.auto_cast(False):
+        return x1.astype("float32") @ x2.astype("float32")
+
+
 def fused_mm_allreduce(
     x1: Tensor, x2: Tensor, bias: Tensor | None, hcom: str, reduce_op: str, comm_turn: int
 ) -> Tensor:
     group = _checked_group("allreduce", x1, x2, hcom, comm_turn)
     assert reduce_op == "sum"
-    total = x1 @ x2
+    assert bias is None or (bias.shape == x2.shape[1:] and bias.dtype == x1.dtype)
+    total = _product(x1, x2)
     group.all_reduce_on_calc_stream(total, ReduceOp.SUM)
-    return total if bias is None else total + bias
+    return (total if bias is None else total + bias).astype(x1.dtype)
 
 
 def fused_allgather_mm(
@@ -71,6 +79,6 @@ def fused_mm_reduce_scatter(
     group = _checked_group("reduce_scatter", x1, x2, hcom, comm_turn)
     _check_sharded(group, x1, bias, world_size)
     assert reduce_op == "sum" and x1.shape[0] % world_size == 0
-    own = paddle.empty([x1.shape[0] // world_size, x2.shape[1]], x1.dtype)
-    group.reduce_scatter_tensor_on_calc_stream(own, x1 @ x2, ReduceOp.SUM)
-    return own
+    own = paddle.empty([x1.shape[0] // world_size, x2.shape[1]], "float32")
+    group.reduce_scatter_tensor_on_calc_stream(own, _product(x1, x2), ReduceOp.SUM)
+    return own.astype(x1.dtype)
