@@ -36,18 +36,6 @@ def run_backward(y, grad):
 
 
 @contextmanager
-def auto_cast(level, dtype):
-    """Paddle switches auto_cast off on the CPU, so this sets the state that it sets on a GPU."""
-    state = paddle.base.core._get_amp_attrs()
-    before = state._amp_level, state._amp_dtype
-    state._amp_level, state._amp_dtype = getattr(paddle.base.core.AmpLevel, level), dtype
-    try:
-        yield
-    finally:
-        state._amp_level, state._amp_dtype = before
-
-
-@contextmanager
 def stride_kernels(on):
     """Ascend's standard setting turns them off."""
     before = paddle.get_flags("FLAGS_use_stride_kernel")

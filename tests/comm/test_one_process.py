@@ -1,8 +1,6 @@
 """What can be checked with no second rank."""
 
 import os
-import sys
-import types
 from itertools import pairwise
 from unittest import mock
 
@@ -15,7 +13,6 @@ from paddle_fp4 import comm
 from paddle_fp4.comm import collective, pipelined
 from paddle_fp4.compat import mc2
 from paddle_fp4.core.flags import BACKENDS
-from tests.comm import mc2_stand_in
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
 W = np.arange(20, dtype="float32").reshape(4, 5) - 9
@@ -74,16 +71,6 @@ def test_describe_says_why_not(kernels):
     assert reasons == {"collective": None, "pipelined": None}
 
 
-def test_mc2_is_valid_only_with_its_flag_and_its_ops():
-    with mc2_stand_in.installed():
-        assert not mc2.is_mc2_valid()
-        os.environ["FLAGS_NPU_MC2"] = "1"
-        assert mc2.is_mc2_valid()
-        del sys.modules["paddle_custom_device"].npu.fused_mm_allreduce
-        assert "no fused_mm_allreduce" in dict(comm.describe())["mc2"]
-    assert not mc2.is_mc2_valid()
-
-
 def test_paddlenlps_mc2_names_work_on_one_rank_and_quantize_only_if_asked():
     x, w = paddle.to_tensor(X), paddle.to_tensor(W)
     for name in (name for name in mc2.__all__ if "Core" in name):
@@ -91,31 +78,6 @@ def test_paddlenlps_mc2_names_work_on_one_rank_and_quantize_only_if_asked():
     assert mc2.MC2RowSeqParallelLinear(4, 4).recipe.name == "off"
     os.environ["FLAGS_FP4_DGE"] = "0"
     assert mc2.MC2ColumnSeqParallelLinear(4, 4).recipe == fp4.Recipe.preset("fp4", dge=False)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"x1": ([2, 256], "float32"), "x2": ([256, 3], "float32")},
-        {"x1": ([2, 256], "float16")},
-        {"x1": ([2, 255], "bfloat16"), "x2": ([255, 3], "bfloat16")},
-        {"x1": ([3, 256], "bfloat16")},
-        {"x1": ([1, 2, 256], "bfloat16")},
-        {"bias": ([3], "bfloat16")},
-        {"hcom": "unknown"},
-        {"world_size": 4},
-        {"reduce_op": "max"},
-        {"comm_turn": 1},
-    ],
-)
-def test_the_mc2_stand_in_refuses_what_a_card_would(change):
-    hcom = mc2_stand_in.get_comm_name(types.SimpleNamespace(size=lambda: 2), 0)
-    valid = {"x1": ([2, 256], "bfloat16"), "x2": ([256, 3], "bfloat16"), "bias": None, "hcom": hcom}
-    arguments = valid | {"world_size": 2, "reduce_op": "sum", "comm_turn": 0} | change
-    with pytest.raises(AssertionError, match="MC2 would refuse"):
-        mc2_stand_in.fused_mm_reduce_scatter(
-            **{name: paddle.ones(*v) if isinstance(v, tuple) else v for name, v in arguments.items()}
-        )
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@ import pytest
 
 from tests.distributed.checks import assert_clean_exit, assert_passed, names_in
 
-BACKENDS = ("collective", "pipelined", "peer", "mc2")
-# nccl_calls is `collective` making NCCL's calls. Only the launch of 4 patches gloo to take them.
-# npu_path is `mc2` on the portable kernels.
-LAUNCHES = {2: (*BACKENDS, "npu_path"), 3: BACKENDS, 4: (*BACKENDS, "nccl_calls")}
+BACKENDS = ("collective", "pipelined", "peer")  # tests/device has MC2, and the calls that NCCL gets
 GROUPS = {"2 ranks": 2, "3 ranks": 3, "4 ranks": 4, "2 of 4 ranks": 4}
+
+
+def stress_calls(nproc, backend):
+    return 2000 if nproc == 2 or backend == "peer" else 250
 
 
 def on_ranks(nproc, *values):
@@ -14,14 +15,14 @@ def on_ranks(nproc, *values):
 
 
 @pytest.mark.parametrize("check", names_in("conformance.py"))
-@pytest.mark.parametrize(
-    ("group", "backend"), [on_ranks(n, g, b) for g, n in GROUPS.items() for b in LAUNCHES[n]]
-)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("group", [on_ranks(nproc, group) for group, nproc in GROUPS.items()])
 def test_conformance(group, backend, check):
     nproc = GROUPS[group]
-    assert_passed("conformance.py", nproc, *LAUNCHES[nproc], check=check, case=f"{group}, {backend}")
+    assert_passed("conformance.py", nproc, backend, stress_calls(nproc, backend), check=check, case=group)
 
 
-@pytest.mark.parametrize("nproc", [on_ranks(n, n) for n in LAUNCHES])
-def test_every_rank_exits_cleanly(nproc):
-    assert_clean_exit("conformance.py", nproc, *LAUNCHES[nproc])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("nproc", [on_ranks(nproc, nproc) for nproc in (2, 3, 4)])
+def test_every_rank_exits_cleanly(nproc, backend):
+    assert_clean_exit("conformance.py", nproc, backend, stress_calls(nproc, backend))

@@ -1,5 +1,6 @@
 """What the scripts that run on every rank share."""
 
+import collections
 import contextlib
 import os
 import time
@@ -8,9 +9,9 @@ from unittest import mock
 import numpy as np
 import paddle
 
+from paddle_fp4 import comm
 from paddle_fp4.comm import pipelined
 from paddle_fp4.core import peer
-from tests.comm import mc2_stand_in
 
 # The largest relative error of one rounding.
 ROUNDING = {"float32": 2.0**-24, "bfloat16": 2.0**-8, "float16": 2.0**-11}
@@ -42,17 +43,36 @@ def assert_equal(got, expected, what=""):
 def split_small_problems():
     """Make the chunked schedules run at sizes that a test can afford. Few rows still take one GEMM."""
     pipelined.MIN_CHUNK_BYTES, pipelined.MIN_CHUNK_ROWS, pipelined.MAX_CHUNKS = 1, 4, 3
-    peer.SPLIT_ROWS["cpu"] = 3
+    peer.SPLIT_ROWS.update(dict.fromkeys(peer.SPLIT_ROWS, 3))
+
+
+def on_a_device():
+    return paddle.get_device() != "cpu"
 
 
 @contextlib.contextmanager
 def using(backend):
-    """Yield the argument that selects a backend. MC2 is the stand-in, chosen call by call."""
-    if backend != "mc2":
+    """Yield the argument that selects a backend. MC2, on the simulated device, is chosen call by call."""
+    if backend == "mc2":
+        with mock.patch.dict(os.environ, FLAGS_NPU_MC2="1"):
+            yield "auto"
+    elif backend == "peer" and on_a_device():
+        # The device's memory is the host's, so the CPU's transport can reach it.
+        shared = peer.find_transport("cpu")
+        with mock.patch.multiple(comm.peer, why_unavailable=lambda *_: None, find_transport=lambda _: shared):
+            yield backend
+    else:
         yield backend
-        return
-    with mc2_stand_in.installed(), mock.patch.dict(os.environ, FLAGS_NPU_MC2="1"):
-        yield "auto"
+
+
+def count_mc2_calls():
+    """Return a counter of the calls that Ascend's fused ops get from now on."""
+    if not on_a_device():
+        return collections.Counter()
+    from paddle_custom_device import npu
+
+    npu.calls.clear()
+    return npu.calls
 
 
 def run_checks(namespace, case, *args):

@@ -1,12 +1,9 @@
 """What every backend must do. Each rank draws all inputs from one seed, and computes the result alone."""
 
-import contextlib
 import itertools
-import os
 import sys
 import time
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -17,15 +14,15 @@ from paddle_fp4 import comm
 from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.peer import Peer
 from paddle_fp4.comm.pipelined import Pipelined
-from paddle_fp4.comm.wire import Wire
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.ops.portable import decode_operand
-from tests.comm import mc2_stand_in
 from tests.distributed.ranks.common import (
     ROUNDING,
     array,
     assert_equal,
     assert_within,
+    count_mc2_calls,
+    on_a_device,
     run_checks,
     split_small_problems,
     tensor,
@@ -142,9 +139,9 @@ def compare_all_three(world, lead, depth, cols, dtype, x_options=None, w_options
 def check_the_backend_asked_for_is_the_one_in_use(world):
     kinds = {"pipelined": Pipelined, "peer": Peer, "mc2": comm.mc2.Mc2}
     assert type(world.connect()) is kinds.get(world.name, Collective)
-    mc2_stand_in.calls.clear()
+    calls = count_mc2_calls()
     compare_all_three(world, [4], 256, 8, "bfloat16")
-    assert len(mc2_stand_in.calls) == (0 if world.name != "mc2" else 1 if world.size == 3 else 3)
+    assert len(calls) == (0 if world.name != "mc2" else 1 if world.size == 3 else 3)
 
 
 def check_plain_operands(world):
@@ -329,47 +326,27 @@ def check_bad_input_is_refused_before_any_collective(world):
     assert_equal(world.reduce(x, w), np.full([world.size, 4], 8 * world.size))
 
 
-@contextlib.contextmanager
-def as_on_nccl(group):
-    """Make the calls that NCCL and HCCL get. `enable_cpu_fleet` has given gloo the missing ones."""
-    ranks = Collective(Wire(group or paddle.distributed.get_group(0)), "a test")
-    with mock.patch("paddle_fp4.comm.functions.connect", return_value=ranks):
-        yield "collective"
-
-
-@contextlib.contextmanager
-def as_on_npu():
-    """MC2, with the portable path in place of the native kernels."""
-    with using("mc2") as backend, mock.patch.dict(os.environ, PADDLE_FP4_KERNELS="portable"):
-        yield backend
-
-
-def run_on(group, label, cases):
+def run_on(group, label, name, calls):
     size = group.nranks if group else paddle.distributed.get_world_size()
     rank = group.rank if group else paddle.distributed.get_rank()
-    for case in cases:
-        variants = {"nccl_calls": ("collective", as_on_nccl(group)), "npu_path": ("mc2", as_on_npu())}
-        name, setting = variants.get(case, (case, using(case)))
-        calls = 2000 if case == "peer" or (label == "2 ranks" and case not in variants) else 250
-        with setting as backend:
-            run_checks(globals(), f"{label}, {case}", World(group, size, rank, name, backend, calls))
+    with using(name) as backend:
+        run_checks(globals(), label, World(group, size, rank, name, backend, calls))
 
 
-def main():
-    backends = sys.argv[1:]
-    if paddle.distributed.get_world_size() == 4:
+def main(name, calls):
+    size, rank = paddle.distributed.get_world_size(), paddle.distributed.get_rank()
+    if size == 4 and not on_a_device():
         fp4.enable_cpu_fleet()  # Without it, making two gloo groups races.
     paddle.distributed.init_parallel_env()
     split_small_problems()
-    size, rank = paddle.distributed.get_world_size(), paddle.distributed.get_rank()
-    run_on(None, f"{size} ranks", backends)
+    run_on(None, f"{size} ranks", name, calls)
     if size == 4:
         halves = [paddle.distributed.new_group(ranks) for ranks in ([0, 1], [2, 3])]
         with pytest.raises(ValueError, match="not in group"):
             fp4.matmul_all_reduce(tensor([[1]]), tensor([[1]]), halves[rank < 2])
-        run_on(halves[rank // 2], "2 of 4 ranks", backends)
+        run_on(halves[rank // 2], "2 of 4 ranks", name, calls)
     paddle.distributed.barrier()
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1], int(sys.argv[2]))

@@ -18,7 +18,6 @@ import paddle_fp4 as fp4
 from paddle_fp4 import comm
 from paddle_fp4.comm import collective, fallback, peer
 from paddle_fp4.core.operand import as_operand
-from tests.comm import mc2_stand_in
 from tests.distributed.ranks.common import assert_equal, run_checks, tensor
 
 BACKENDS = ("collective", "pipelined", "peer")
@@ -171,24 +170,6 @@ def check_the_mc2_flag_without_an_npu_logs_one_line():
             assert_reduces(new_group(), "auto")
     with pytest.raises(ValueError, match="backend='mc2' can't run here: the device is cpu"):
         assert_reduces(None, "mc2")
-
-
-def check_mc2_is_chosen_call_by_call():
-    group = new_group()
-    with mc2_stand_in.installed():
-        assert_reduces(group, "auto", 256, "bfloat16")
-        assert not mc2_stand_in.calls, "MC2 ran without its flag"
-        with mock.patch.dict(os.environ, FLAGS_NPU_MC2="1"):
-            for depth, dtype, words in ((255, "float16", "not 255"), (256, "float32", "not float32")):
-                with one_fallback(words):
-                    assert_reduces(group, "auto", depth, dtype)
-                    assert_reduces(group, "auto", depth, dtype)
-                with pytest.raises(ValueError, match=words):
-                    assert_reduces(group, "mc2", depth, dtype)
-            assert not mc2_stand_in.calls
-            assert_reduces(group, "auto", 256, "bfloat16")
-        assert_reduces(group, "mc2", 256, "float16")
-    assert mc2_stand_in.calls == {"fused_mm_reduce_scatter": 2}
 
 
 def lose_a_rank():

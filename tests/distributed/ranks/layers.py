@@ -1,4 +1,4 @@
-"""The parallel layers under every recipe, on each backend, with gloo as Paddle ships it."""
+"""The parallel layers under every recipe, on one backend: on gloo as Paddle ships it, or on a device."""
 
 import gc
 import itertools
@@ -18,10 +18,10 @@ from paddle_fp4.compat import mc2
 from paddle_fp4.core import linear
 from paddle_fp4.core.meter import meter
 from paddle_fp4.ops import ops_for
-from tests.comm import mc2_stand_in
 from tests.distributed.ranks.common import (
     array,
     assert_equal,
+    count_mc2_calls,
     run_checks,
     split_small_problems,
     tensor,
@@ -39,7 +39,7 @@ from tests.distributed.ranks.layer_parts import (
     rounding_limit,
     step,
 )
-from tests.tensors import auto_cast, stride_kernels
+from tests.tensors import stride_kernels
 
 # From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
 # Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
@@ -78,11 +78,11 @@ def compare_with_plain_layers(problem, name, steps=1):
 
 
 def check_each_layer_equals_plain_layers_on_its_shards(world):
-    mc2_stand_in.calls.clear()
+    calls = count_mc2_calls()
     for kind, name in itertools.product(KINDS, RECIPES):
         compare_with_plain_layers(Problem.draw(world, kind, cols=112), name, steps=2)
         compare_with_plain_layers(Problem.draw(world, kind), name)
-    assert bool(mc2_stand_in.calls) == (world.name == "mc2")
+    assert bool(calls) == (world.name == "mc2")
 
 
 def check_odd_shapes(world):
@@ -160,9 +160,7 @@ def check_a_non_finite_value_on_one_rank_stops_every_rank(world):
 
 
 def check_every_stop_gradient_pattern(world):
-    # A backend sees only whether an operand is packed.
-    recipes = RECIPES if world.name == "collective" else ("off", "fp4")
-    for kind, name in itertools.product(KINDS, recipes):
+    for kind, name in itertools.product(KINDS, RECIPES):
         problem = Problem.draw(world, kind, (2,), depth=32, cols=16)
         paddle.seed(0)
         expected = problem.run(problem.layer(RECIPES[name]))
@@ -261,7 +259,7 @@ def check_backward_computes_while_collectives_are_in_flight(world):
     ops_for(x).programs.clear()
     with mock.patch.object(linear.Plan, "on", logging_plan), mock.patch.object(linear, "gemm", logged_gemm):
         y.backward(tensor(problem.grad, world.dtype))
-    spare = 0 if world.name == "peer" else 16
+    spare = 0 if world.name == "peer" else 32
     assert events == ["start gather", "start dx", "wait gather", f"dw with {spare} spare", "wait dx"]
 
 
@@ -315,28 +313,6 @@ def check_whole_inputs_and_outputs(world):
     assert_close(step(column, x, grad), whole | {"dw": world.own(dw, 1), "db": world.own(db)}, 1e-5)
     row = parallel_layer(world, "row", world.own(weight), bias, "off", input_is_parallel=False)
     assert_close(step(row, x, grad), whole | {"dw": world.own(dw), "db": db}, 1e-5)
-
-
-def check_auto_cast_gives_each_gradient_its_tensors_dtype(world):
-    for kind, name, (level, dtype) in itertools.product(
-        KINDS, RECIPES, [("O1", "float16"), ("O2", "bfloat16")]
-    ):
-        problem = Problem.draw(world, kind, (4,), depth=32, cols=16)
-        paddle.seed(0)
-        expected = problem.run(problem.layer(RECIPES[name]), "float32")
-        paddle.seed(0)
-        layer, x = problem.layer(RECIPES[name]), tensor(problem.own_x, grad=True)
-        with auto_cast(level, dtype):
-            y = layer(x)
-        y.backward(tensor(problem.own_grad, dtype))
-        assert y.dtype == getattr(paddle, dtype)
-        grads = {"dx": x.grad, "dw": layer.weight.grad, "db": layer.bias.grad}
-        assert {grad.dtype for grad in grads.values()} == {paddle.float32}
-        got = {part: array(values) for part, values in (grads | {"y": y}).items()}
-        if (kind, name) == ("row_sequence", "nvfp4"):
-            # The gathered gradient is unpacked to its own dtype and rounded at random again.
-            del expected["dw"]
-        assert_close(got, expected, rounding_limit(dtype), f"{kind}, {name}, {dtype}")
 
 
 def check_frozen_layers_pass_the_same_gradient(world):
@@ -442,11 +418,10 @@ def main():
     logging.disable(logging.WARNING)  # recompute warns at each call without an input gradient
     split_small_problems()
     group = comm.backends.resolve_group(None)
-    backends, *only = sys.argv[1:]
-    checks = {name: check for name, check in globals().items() if name in only or not only}
-    for name in backends.split(","):
-        with using(name) as backend:
-            run_checks(checks, name, World(group, name, backend))
+    name, *only = sys.argv[1:]
+    checks = {key: check for key, check in globals().items() if key in only or not only}
+    with using(name) as backend:
+        run_checks(checks, name, World(group, name, backend))
     paddle.distributed.barrier()
 
 

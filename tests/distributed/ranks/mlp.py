@@ -137,9 +137,9 @@ def check_eval_mode_keeps_nothing(world):
 def main():
     paddle.distributed.init_parallel_env()
     split_small_problems()
-    for name in sys.argv[1].split(","):
-        with using(name) as backend:
-            run_checks(globals(), name, World(comm.backends.resolve_group(None), name, backend))
+    name = sys.argv[1]
+    with using(name) as backend:
+        run_checks(globals(), name, World(comm.backends.resolve_group(None), name, backend))
     paddle.distributed.barrier()
 
 
