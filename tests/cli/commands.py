@@ -5,9 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.launcher import launch, rank_environment
+from harness.launcher import PADDLENLP, launch, rank_environment
 from paddle_fp4.cli import inputs
-from paddle_fp4.nlp import config
+from paddle_fp4.config.keys import split_config
 
 COMMAND = [sys.executable, "-m", "paddle_fp4"]
 # Shards stay 128 wide on 2 ranks, so that clamping has work to do.
@@ -60,17 +60,13 @@ def train_all(root, runs, nproc=1, **shared):
     jobs = {}
     for name, keys in runs.items():
         data = root / ("sft.jsonl" if "sft" in name else "text.txt")
-        flags, settings = config.split_config(SMALL | shared | {"data": str(data)} | keys)
+        flags, settings = split_config(SMALL | shared | {"data": str(data)} | keys)
         jobs[name] = {"flags": flags, "settings": settings | {"output_dir": str(root / name)}, "nproc": nproc}
         jobs[name] |= {"text_checksum": "", "model_folder": keys.get("model_name_or_path")}
     (root / "jobs.json").write_text(json.dumps(jobs))
     script = Path(__file__).with_name("train_ranks.py")
-    if nproc > 1:
-        log = launch(script, root, nproc=nproc, timeout=1800).rank_logs[0]
-        assert "using standard collectives" not in log
-    else:
-        done = subprocess.run([sys.executable, script, root], env=rank_environment(), capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()[-3000:]
+    log = launch(script, root, nproc=nproc, timeout=1800, preload=PADDLENLP).rank_logs[0]
+    assert "using standard collectives" not in log
     summaries = json.loads((root / "summaries.json").read_text())
     for name, summary in summaries.items():
         assert ("error" in summary) == name.startswith("refused"), (name, summary)

@@ -34,7 +34,6 @@ LINEARS_A_BLOCK = {
 EACH_MODEL = {
     f"{name}-{r}": keys | {"fp4_recipe": r} for name, keys in MODELS.items() for r in ("off", "fp4")
 }
-TENSOR_ONLY = ("llama", "qwen2-fused", "gpt-fused", "lora")  # also run without sequence parallelism
 ACCUMULATE = {"gradient_accumulation_steps": 2}
 # None of these may change the result of `accumulate`.
 SWITCHES = {
@@ -73,11 +72,7 @@ def one(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
-    tensor_only = {
-        f"tensor-{name}": keys | {"sequence_parallel": False}
-        for name, keys in EACH_MODEL.items()
-        if name.rpartition("-")[0] in TENSOR_ONLY
-    }
+    tensor_only = {f"tensor-{name}": keys | {"sequence_parallel": False} for name, keys in EACH_MODEL.items()}
     runs = EACH_MODEL | tensor_only | {"accumulate": ACCUMULATE} | SWITCHES | BACKENDS
     runs["peer"] = runs["peer"] | {"save_steps": 2, "save_total_limit": 1}
     return train_all(root, runs | save_and_resume(root, SAVED), nproc=2)
@@ -101,7 +96,7 @@ def assert_trains_alike(runs, name, reference, linears_a_block):
 @pytest.mark.parametrize("model", MODELS)
 def test_each_model_trains_alike_in_each_layout(one, two, model):
     reference = one[f"{model}-off"]
-    for runs, prefix in [(one, ""), (two, "")] + [(two, "tensor-")] * (model in TENSOR_ONLY):
+    for runs, prefix in ((one, ""), (two, ""), (two, "tensor-")):
         assert_trains_alike(runs, prefix + model, reference, LINEARS_A_BLOCK[model])
 
 
