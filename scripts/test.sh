@@ -3,5 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/setup.sh cpu,nlp,test
+# Many tests start Python processes, each of which would otherwise compile the package again.
+unset PYTHONDONTWRITEBYTECODE
 # Whole files to each worker, since the tests of one file share their launches.
 exec python -m pytest --numprocesses 2 --dist loadfile "$@"
