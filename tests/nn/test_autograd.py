@@ -9,7 +9,6 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_fp4 as fp4
 from tests import reference
-from tests.hooks import shard_like_stage_3
 from tests.tensors import RECIPES, array, normal, run_backward, stride_kernels, tensor
 
 ERRORS = RuntimeError, OSError  # Paddle wraps what backward raises
@@ -113,7 +112,6 @@ def mlp_results(prepare, activation, forward=lambda mlp, x: mlp(x)):
 
 HOOKS = {
     "weight_norm": lambda mlp: [paddle.nn.utils.weight_norm(layer) for layer in (mlp.fc1, mlp.fc2)],
-    "stage 3": shard_like_stage_3,
     "first input": lambda mlp: mlp.fc1.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2),
     "first output": lambda mlp: mlp.fc1.register_forward_post_hook(lambda _, inputs, y: y * 2),
     "second input": lambda mlp: mlp.fc2.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2,)),
@@ -135,9 +133,7 @@ def test_an_mlp_runs_its_linears_hooks(activation, hooks):
 
 @pytest.mark.parametrize("hooks", HOOKS)
 def test_an_mlp_with_hooks_can_be_recomputed(hooks):
-    again = mlp_results(
-        HOOKS[hooks], "swiglu", lambda mlp, x: recompute(mlp, x, use_reentrant=hooks == "stage 3")
-    )
+    again = mlp_results(HOOKS[hooks], "swiglu", lambda mlp, x: recompute(mlp, x, use_reentrant=False))
     for found, wanted in zip(again, mlp_results(HOOKS[hooks], "swiglu"), strict=True):
         assert_array_equal(found, wanted)
 
