@@ -23,7 +23,7 @@ class Blocks(NamedTuple):
 
     def values(self, shape: list[int]) -> Tensor:
         with exact_ops():
-            return portable.trim(portable.read_blocks(*self), shape)
+            return portable.block_values(*self, shape)
 
 
 def block_count(size: int, multiple: int = 1) -> int:

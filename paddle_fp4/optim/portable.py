@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -19,6 +20,9 @@ from paddle_fp4.ops.portable.numbers import (
     power_of_two,
     to_bits,
 )
+from paddle_fp4.ops.portable.pieces import Span, joined, rows_of, spans, stacked
+from paddle_fp4.paddle_api import expect
+from paddle_fp4.paddle_api.tensors import row_view
 
 BLOCK = 128
 _LARGEST_FLOAT = (2 - 2.0**-23) * 2.0**127
@@ -36,9 +40,34 @@ def trim(rows: Tensor, shape: list[int]) -> Tensor:
     return rows.flatten()[: math.prod(shape)].reshape(shape).contiguous()
 
 
-def _noise(seed: int, salt: int, blocks: int) -> tuple[Tensor, Tensor, Tensor]:
+def _spans(blocks: int) -> list[Span]:
+    # The random bits take twice as much memory as in the other ops.
+    return spans(blocks, 2 * BLOCK)
+
+
+def _piece(values: Tensor, span: Span) -> Tensor:
+    """Return the values of a dense tensor that lie in a span of blocks, in its own memory."""
+    if span is None:
+        return values
+    flat = values.detach().reshape([-1])
+    expect(flat.data_ptr() == values.data_ptr(), "reshape shares a dense tensor's memory")
+    return row_view(flat, span[0] * BLOCK, min(span[1] * BLOCK, flat.shape[0]))
+
+
+def _read_piece(values: Tensor, scales: Tensor | None, span: Span) -> Tensor:
+    if scales is None:
+        return read_blocks(_piece(values, span))
+    return read_blocks(rows_of(values, span), rows_of(scales, span))
+
+
+def _count_blocks(values: Tensor) -> int:
+    return int(-(-math.prod(values.shape) // BLOCK))
+
+
+def _noise(seed: int, salt: int, blocks: int, span: Span) -> tuple[Tensor, Tensor, Tensor]:
     """Return the random bits of the weight, the second moment and the code."""
-    halves = rounding_noise(paddle.full([1], seed, "int64"), salt, 1, 2 * blocks * BLOCK)
+    first = 2 * BLOCK * span[0] if span else 0
+    halves = rounding_noise(paddle.full([1], seed, "int64"), salt, 1, 2 * BLOCK * blocks, first_col=first)
     halves = halves.astype("int32").reshape([blocks, BLOCK, 2])
     low, high = halves[:, :, 0], halves[:, :, 1]
     return high, low, (high & whole(0xFF)) * whole(1 << 12) + low // whole(1 << 4)
@@ -78,7 +107,17 @@ def _inverse_root(x: Tensor, epsilon: float) -> Tensor:
     return paddle.where(real(_LARGEST_FLOAT) < x, real(0), guess)
 
 
-def adamw(
+def adamw(weight: Tensor, gradient: Tensor, **rest: Any) -> dict[str, Tensor]:
+    # A piece of a strided weight would be a copy.
+    parts = _spans(_count_blocks(weight)) if weight.is_contiguous() else [None]
+    gradient = gradient.contiguous()
+    for span in parts:
+        _adamw_on(span, weight, gradient, **rest)
+    return {}
+
+
+def _adamw_on(
+    span: Span,
     weight: Tensor,
     gradient: Tensor,
     moment1: Tensor,
@@ -94,27 +133,28 @@ def adamw(
     epsilon: float,
     decay: float,
     seed: int,
-) -> dict[str, Tensor]:
+) -> None:
+    weight, moment2 = _piece(weight, span), _piece(moment2, span)
+    master = None if master is None else _piece(master, span)
     values = read_blocks(weight if master is None else master)
-    gradient = read_blocks(gradient, gradient_scales)[: values.shape[0]]
+    gradient = _read_piece(gradient, gradient_scales, span)[: values.shape[0]]
     if factor is not None:
         gradient = gradient * factor
-    first = real(beta1) * read_blocks(moment1, moment1_scales) + (real(1) - real(beta1)) * gradient
+    first = real(beta1) * _read_piece(moment1, moment1_scales, span) + (real(1) - real(beta1)) * gradient
     second = real(beta2) * read_blocks(moment2) + (real(1) - real(beta2)) * gradient * gradient
     decay, step_size = (paddle.full([], number, "float32") for number in (decay, step_size))
     values = values - (decay * values + step_size * (first * _inverse_root(second, epsilon)))
 
-    weight_noise, moment2_noise, code_noise = _noise(seed, 0, values.shape[0])
+    weight_noise, moment2_noise, code_noise = _noise(seed, 0, values.shape[0], span)
     _store(values, weight, weight_noise if master is None else None)
     if master is not None:
         _store(values, master)
     _store(second, moment2, moment2_noise)
     if moment1_scales is None:
-        _store(first, moment1)
+        _store(first, _piece(moment1, span))
     else:
         for new, old in zip(_write_blocks(first, code_noise, True), (moment1, moment1_scales), strict=True):
-            old.copy_(new, False)
-    return {}
+            rows_of(old, span).copy_(new, False)
 
 
 def pack_blocks(
@@ -128,16 +168,32 @@ def pack_blocks(
     seed: int = 0,
     salt: int = 0,
 ) -> dict[str, Tensor]:
-    total = (
-        paddle.zeros([blocks, BLOCK], "float32") if values is None else pad(read_blocks(values), blocks, 0)
-    )
-    if addends is not None:
-        for part in read_blocks(addends, addend_scales).reshape([-1, blocks, BLOCK]):
-            total = total + part
-    codes, scales = _write_blocks(total * real(alpha), _noise(seed, salt, blocks)[2], flush)
-    return {"codes": codes, "scales": scales}
+    values = None if values is None else values.contiguous()
+
+    def pack(span: Span) -> dict[str, Tensor]:
+        start, stop = span or (0, blocks)
+        if values is None or start >= _count_blocks(values):
+            total = paddle.zeros([stop - start, BLOCK], "float32")
+        else:
+            total = pad(_read_piece(values, None, span), stop - start, 0)
+        if addends is not None:
+            for part in range(0, addends.shape[0], blocks):
+                total = total + _read_piece(addends, addend_scales, (part + start, part + stop))
+        codes, scales = _write_blocks(total * real(alpha), _noise(seed, salt, stop - start, span)[2], flush)
+        return {"codes": codes, "scales": scales}
+
+    return stacked(pack, _spans(blocks))
 
 
 def block_squares(gradient: Tensor, gradient_scales: Tensor | None = None) -> dict[str, Tensor]:
-    rows = read_blocks(gradient, gradient_scales)
-    return {"out": (rows * rows).sum(1)}
+    gradient = gradient.contiguous()
+
+    def squares(span: Span) -> Tensor:
+        rows = _read_piece(gradient, gradient_scales, span)
+        return (rows * rows).sum(1)
+
+    return {"out": joined(squares, _spans(_count_blocks(gradient)))}
+
+
+def block_values(codes: Tensor, scales: Tensor, shape: list[int]) -> Tensor:
+    return trim(joined(lambda span: _read_piece(codes, scales, span), _spans(codes.shape[0])), shape)

@@ -3,6 +3,7 @@ import paddle
 import pytest
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 
+from harness import device
 from paddle_fp4.optim import AdamW
 from paddle_fp4.optim.footprint import bytes_per_parameter
 from tests.optim.common import Reference, enabled_scaler, give_gradients, moment, parameter, relative_error
@@ -178,6 +179,19 @@ def test_stock_adamw_holds_16_bytes_a_parameter_and_ours_11_with_float32_weights
         give_gradients(weights, 0)
         optimizer.step()
         assert bytes_per_parameter(weights, optimizer) == pytest.approx(expected, abs=0.01)
+
+
+def peak_of_a_step():
+    weight = parameter(np.zeros((4096, 2048)), "bfloat16")
+    weight.main_grad = paddle.ones(weight.shape)
+    AdamW(parameters=[weight], grad_clip=CLIPS["global"]()).step()
+    return paddle.device.max_memory_allocated() - 9.03 * weight.size
+
+
+@pytest.mark.slow
+def test_the_portable_steps_temporaries_stay_under_256_mib():
+    print(peak := device.call(peak_of_a_step)[0] / 2**20)
+    assert peak < 256
 
 
 def test_what_it_lacks_is_refused_by_name():

@@ -6,6 +6,7 @@ from harness.numpy_ops import NumpyOps
 from paddle_fp4.core import devices
 from paddle_fp4.core.library import library_path, load_device
 from paddle_fp4.ops import ops_for
+from paddle_fp4.ops.portable import pieces
 from paddle_fp4.optim import blocks
 from tests.ops.test_portable_on_npu import kernels_of, on_the_host  # noqa: F401
 from tests.optim import calls
@@ -47,6 +48,26 @@ def test_paddles_two_paths_give_the_librarys_bits(kernels, strides):
             got = {name: x.numpy() for name, x in (blocks.run(op, placed, **options) | placed).items()}
         got = {name: x.view(BF16) if x.dtype == np.uint16 else x for name, x in got.items()}
         calls.assert_same(got, calls.results(NumpyOps().run, op, inputs, options), f"call {number}, {op}")
+
+
+@pytest.mark.parametrize("strides", [True, False])
+def test_the_portable_ops_give_the_same_bits_in_pieces(monkeypatch, strides):
+    monkeypatch.setenv("PADDLE_FP4_KERNELS", "portable")
+    monkeypatch.setattr(pieces, "PIECE", 1)  # so 32 blocks a piece
+    count = 70 * 128 + 5
+    addends = dict(zip(("addends", "addend_scales"), calls.to_blocks(spread(200 * 128, 4), 200), strict=True))
+    forms = [(BF16, "blocks", True), (np.float16, np.float16, True), (BF16, np.float32, False)]
+    cases = [("adamw", calls.adamw_inputs(count, *form), RULE | {"seed": 3}) for form in forms]
+    cases += [("pack_blocks", {"values": spread(count, 5).reshape(5, -1)} | addends, {"blocks": 100})]
+    cases += [("block_squares", calls.gradient_inputs(count, form), {}) for form in (BF16, "blocks")]
+    for op, inputs, options in cases:
+        placed = {name: upload(array) for name, array in inputs.items()}
+        with stride_kernels(strides):
+            got = {name: x.numpy() for name, x in (blocks.run(op, placed, **options) | placed).items()}
+        got = {name: x.view(BF16) if x.dtype == np.uint16 else x for name, x in got.items()}
+        calls.assert_same(got, calls.results(NumpyOps().run, op, inputs, options), op)
+    values = blocks.Blocks(*map(upload, addends.values())).values([199, 128]).numpy()
+    np.testing.assert_array_equal(values.ravel(), from_blocks(*addends.values())[: values.size])
 
 
 def test_the_step_is_a_paddle_custom_op_too():
