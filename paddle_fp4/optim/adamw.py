@@ -146,7 +146,7 @@ class AdamW(stock.AdamWBase):
                         self._store.state_of(update.parameter, _betas(group))
                 else:
                     clipping.apply()
-                    self._apply(group, clipping.updates)
+                    self._run_kernels(group, clipping.updates)
 
     def _collect(self, pairs: _Pairs, chosen: list[Tensor]) -> dict[int, Update]:
         updates = {}
@@ -188,7 +188,7 @@ class AdamW(stock.AdamWBase):
             _log.warning("fp4.AdamW skips a step: a gradient's norm is NaN or Inf, here or on another rank.")
         return skip
 
-    def _apply(self, group: Group, updates: list[Update]) -> None:
+    def _run_kernels(self, group: Group, updates: list[Update]) -> None:
         betas, base_rate = _betas(group), float(self.get_lr())
         epsilon, decay = float(group.epsilon), float(group.weight_decay)
         ratio, decays = stock.argument(self, "lr_ratio"), stock.argument(self, "apply_decay_param_fun")

@@ -37,7 +37,7 @@ def weights(model):
 
 own, args = PdArgumentParser((ScriptArguments, TrainingArguments)).parse_args_into_dataclasses()
 set_seed(args.seed)
-dtype = "bfloat16" if args.bf16 else "float32"
+dtype = "bfloat16" if args.fp16_opt_level == "O2" else "float32"
 # Sharding pads a matrix of 131 x 128, and cuts one in the middle of a row.
 sizes = {"vocab_size": 131, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1}
 config = LlamaConfig(**sizes, num_attention_heads=4, dtype=dtype, fuse_rms_norm=False, use_cache=False)
