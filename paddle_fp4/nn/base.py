@@ -24,12 +24,22 @@ class QuantizedLinear(LeafWithHolders):
     holder_names = ("fp4_state", "packed_weight")
     layout: Layout = PLAIN
     recipe: Recipe
+    returns_bias = False  # whether `forward` returns the product and `bias_to_add()`, and does no more
     is_overridden = False  # whether one of `convert`'s overrides chose the recipe
     _configured: Recipe | None = None  # differs from `recipe` once that has been assigned to
     fp4_state: ScalingState | None = None
     packed_weight: Any = None  # a PackedWeight, once the layer is frozen
     # While a fused parent runs: what answers this layer's call.
     _answer: Callable[..., Any] | None = None
+
+    @classmethod
+    def why_not(cls, layer: Any) -> str:
+        """Say why `convert` must leave a stock layer alone instead of giving it this class, if it must."""
+        return ""
+
+    @classmethod
+    def check_convertible(cls, name: str, layer: Any) -> None:
+        """Raise if this layer shows that the whole model must not be converted."""
 
     def configure(
         self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
@@ -81,7 +91,8 @@ class QuantizedLinear(LeafWithHolders):
         return f"weight={list(self.matrix.shape)}, recipe={self.recipe.name}"
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
-        if self.packed_weight is not None and self.site.group is not None:
+        # Under a Trainer the packed weight is left out of the state, and a LoRA adapter is saved this way.
+        if self.site.group is not None and "packed_weight.header" in self.state_dict():
             raise ValueError(
                 "A frozen tensor-parallel layer has no sharded state dict: each rank packs its own shard. "
                 "Save each rank's state_dict(), or save before freeze."

@@ -27,8 +27,9 @@ from paddle_fp4.nn import fuse as fusion
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
-from paddle_fp4.nn.report import Entry, Report
-from paddle_fp4.paddle_api.pipeline import from_every_stage
+from paddle_fp4.nn.report import Entry, Report, largest_left, percent, quantized_share
+from paddle_fp4.nn.weights import weigh
+from paddle_fp4.paddle_api.pipeline import from_every_stage, is_one_stage_of_many
 
 _log = logging.getLogger("paddle_fp4")
 
@@ -88,6 +89,9 @@ def convert_under(settings: Settings, model: Layer, selection: Selection) -> Rep
         if (target := _target(layer)) is not None
     ]
     choices, warnings = _choose(model, selection, [name for name, _, _ in linears], list(names.values()))
+    for name, layer, target in linears:
+        if not (isinstance(target, str) or choices[name].reason):
+            target.check_convertible(name, layer)
     entries = [_apply(name, layer, target, choices[name], settings) for name, layer, target in linears]
     fusion.unfuse(model)
     fusions = fusion.fuse(model, settings.mlp_checkpoint, settings.mlp_fp8) if settings.fuse else []
@@ -98,9 +102,21 @@ def convert_under(settings: Settings, model: Layer, selection: Selection) -> Rep
         warnings += [
             f"{key}={value} has no effect: no MLP is fused." for key, value in asked.items() if value
         ]
+    sized, others = weigh(model, names, entries, [layer for _, layer, _ in linears])
+    if selection.recipe.name != "off":
+        warnings += _warn_of_small_share(model, selection, (*sized, *others))
     for warning in warnings:
         _log.warning("%s", warning)
-    return Report(selection.recipe, tuple(entries), tuple(warnings), tuple(fusions))
+    return Report(selection.recipe, sized, tuple(warnings), tuple(fusions), others)
+
+
+def _warn_of_small_share(model: Layer, selection: Selection, entries: tuple[Entry, ...]) -> list[str]:
+    whose = "this pipeline stage's" if is_one_stage_of_many(model) else "the"
+    if _needs_every_stage(selection):
+        whose, entries = "the", sum(from_every_stage(model, entries), ())
+    if not any(entry.size for entry in entries) or (share := quantized_share(entries)) >= 0.5:
+        return []
+    return [f"Only {percent(share)} of {whose} matrix parameters are quantized. {largest_left(entries)}"]
 
 
 def _patterns(skip: Iterable[str] | str | None) -> tuple[str, ...]:
@@ -122,11 +138,17 @@ def _overrides(overrides: Mapping[str, Recipe | str] | None) -> tuple[tuple[str,
     return tuple((pattern, resolve(recipe)) for pattern, recipe in overrides.items())
 
 
+def _needs_every_stage(selection: Selection) -> bool:
+    """With nothing to count or to look for, a pipeline stage can decide without the others."""
+    return bool(
+        selection.keep_first or selection.keep_last or selection.overrides or set(selection.skip) - {HEAD}
+    )
+
+
 def _choose(
     model: Layer, selection: Selection, linears: list[str], names: list[str]
 ) -> tuple[dict[str, Choice], list[str]]:
-    # With nothing to count or to look for, a pipeline stage can decide without the others.
-    if selection.keep_first or selection.keep_last or selection.overrides or set(selection.skip) - {HEAD}:
+    if _needs_every_stage(selection):
         stages = from_every_stage(model, (linears, names))
         linears, names = ([name for stage in stages for name in stage[i]] for i in (0, 1))
     choices = selection.choose(linears, names)
@@ -168,6 +190,8 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
         return "has its own forward, which would be lost"
     if getattr(layer, "weight", None) is None or dtype_name(layer.weight.dtype) not in FLOAT_DTYPES:
         return f"has no weight in {', '.join(FLOAT_DTYPES)}"
+    if reason := target.why_not(layer):
+        return reason
     return target if issubclass(target, cls) else _joined(target, cls)  # type: ignore[arg-type]
 
 

@@ -6,10 +6,12 @@ A parent keeps its class, parameters and hooks, and gets a `forward` of its own 
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from paddle import Tensor
@@ -21,11 +23,18 @@ from paddle_fp4.integrations import libraries
 from paddle_fp4.integrations.libraries.rows import GatedMlp
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.fused_steps import run_mlp, run_on_one_input, why_not_plain
+from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.nn.names import usual_names
-from paddle_fp4.paddle_api.layers import sublayers_of
+from paddle_fp4.paddle_api.layers import post_hooks_of, sublayers_of
 
 # The layout of an MLP's second linear, for that of its first.
 _SECOND = {PLAIN: PLAIN, COLUMN: ROW, COLUMN_SEQUENCE: ROW_SEQUENCE}
+# What marks a layer that no adapter lists: its class's name or its own, and its least number of linears.
+# Attention with only two has one qkv_proj, and nothing to share.
+_UNKNOWN = {
+    "shared input": (re.compile("attention|attn", re.IGNORECASE), 3),
+    "MLP": (re.compile("mlp|ffn|feed_?forward", re.IGNORECASE), 2),
+}
 
 
 @dataclass(frozen=True)
@@ -132,7 +141,7 @@ class _SwiGlu(_Forward):
         )
 
     def reason(self, linears: dict[str, Any]) -> str:
-        if reason := super().reason(linears):
+        if reason := super().reason(linears) or self._unmet_need():
             return reason
         *first, second = linears.values()
         if reason := self._reason_not_to_share(first):
@@ -140,11 +149,38 @@ class _SwiGlu(_Forward):
         alike = second.site.layout == _SECOND[first[0].site.layout]
         return "" if alike else "they are not parallel in the same way"
 
+    def _unmet_need(self) -> str:
+        for name, needed in _known(type(self.parent))[1].needs.items():
+            try:
+                if (found := attrgetter(name)(self.parent)) != needed:
+                    return f"its {name} is {found!r}"
+            except AttributeError:
+                return f"it lacks {name}"
+        return ""
+
     def __call__(self, *args: Any, **named: Any) -> Any:
         inputs = (*args, *named.values())
         if not (linears := self.fusable()) or len(inputs) != 1:
             return self.__wrapped__(*args, **named)
         return run_mlp(linears, inputs[0], "swiglu", self.checkpoint_lvl, save_fp8=self.save_fp8)[0]
+
+
+class _SwiGluWithBias(_SwiGlu):
+    """It and its linears return `(output, bias)`."""
+
+    def reason(self, linears: dict[str, Any]) -> str:
+        if reason := super().reason(linears):
+            return reason
+        first = next(iter(linears))
+        if linears[first].bias is not None:  # which its `part()` leaves out
+            return f"{first} has a bias"
+        hooked = next((name for name, layer in linears.items() if post_hooks_of(layer)), None)
+        return f"a hook on {hooked} needs its output" if hooked else ""
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        y = super().__call__(*args, **named)
+        # Where it could not run as one step, its last linear has given both.
+        return y if isinstance(y, tuple) else (y, [*self.linears().values()][-1].bias_to_add())
 
 
 def _is_silu(activation: Any) -> bool:
@@ -168,22 +204,42 @@ def _report_departure(parent: str, departure: str) -> None:
 
 
 def fuse(model: Layer, mlp_checkpoint: int = 0, mlp_fp8: bool = False) -> list[Fusion]:
-    """Fuse each layer that a library's adapter lists, and say how it will run."""
+    """Fuse each layer that a library's adapter lists, and say how each attention and MLP layer will run."""
     check_level(mlp_checkpoint, "mlp_checkpoint")
     unfuse(model)
     fusions, names = [], usual_names(model)
     for name, parent in model.named_sublayers(include_self=True):
         if (known := _known(type(parent))) is None:
+            fusions += _unknown(names[name], parent, f"paddle_fp4 has no adapter for {type(parent).__name__}")
             continue
-        kind = _SwiGlu if isinstance(known[1], GatedMlp) else _SharedInput
-        forward = kind(parent, mlp_checkpoint, mlp_fp8)
-        if not (linears := forward.linears()):  # such as attention with one qkv_proj
+        forward = _forward_class(known[1])(parent, mlp_checkpoint, mlp_fp8)
+        if not (linears := forward.linears()):
+            fusions += _unknown(names[name], parent, "its linears are not those that paddle_fp4 expects")
             continue
         replaced = "forward" in vars(parent)
         reason = "its forward has been replaced" if replaced else forward.reason(linears)
         fusions.append(Fusion(names[name], forward.kind, reason))
         vars(parent).setdefault("forward", forward)
     return fusions
+
+
+def _forward_class(row: Any) -> type[_SwiGlu | _SharedInput]:
+    if not isinstance(row, GatedMlp):
+        return _SharedInput
+    return _SwiGluWithBias if row.returns_bias else _SwiGlu
+
+
+def _unknown(name: str, parent: Layer, reason: str) -> list[Fusion]:
+    """One unfused entry if this looks like an attention or MLP layer with something to fuse."""
+    if isinstance(parent, MLP):  # which fuses itself
+        return []
+    titles = f"{type(parent).__name__} {name.rpartition('.')[2]}"
+    count = sum(
+        isinstance(child, QuantizedLinear) or getattr(getattr(child, "weight", None), "ndim", 0) == 2
+        for child in parent.children()
+    )
+    kinds = (kind for kind, (mark, least) in _UNKNOWN.items() if count >= least and mark.search(titles))
+    return [Fusion(name, kind, reason) for kind in kinds][:1]
 
 
 def unfuse(model: Layer) -> None:

@@ -25,7 +25,8 @@ def why_not_plain(linears: Mapping[str, Any]) -> str:
         if not isinstance(layer, QuantizedLinear):
             return f"{name} is not converted"
         own = vars(layer)
-        if type(layer).forward not in (QuantizedLinear.forward, Linear.forward) or "forward" in own:
+        is_product = layer.returns_bias or type(layer).forward in (QuantizedLinear.forward, Linear.forward)
+        if not is_product or "forward" in own:
             return f"{name} has a forward of its own, as under LoRA or refined_recompute"
         moves = own.get("is_mp") and (own.get("gather_output") or not own.get("input_is_parallel", True))
         if moves or own.get("return_residual"):

@@ -34,10 +34,14 @@ def usual_prefixes(pipeline: Any) -> dict[int, str]:
     return found
 
 
+def is_one_stage_of_many(model: Layer) -> bool:
+    layers = model.sublayers(include_self=True)
+    return any(isinstance(layer, PipelineLayer) and layer._num_stages > 1 for layer in layers)
+
+
 def from_every_stage(model: Layer, value: T) -> list[T]:
     """Return each pipeline stage's `value`. If the model is split into stages, all of them must call."""
-    layers = model.sublayers(include_self=True)
-    if not any(isinstance(layer, PipelineLayer) and layer._num_stages > 1 for layer in layers):
+    if not is_one_stage_of_many(model):
         return [value]
     values: list[T] = []
     group = fleet.get_hybrid_communicate_group().get_pipe_parallel_group()

@@ -27,6 +27,7 @@ _MODULES = {
     "paddle.distributed.fleet.recompute.recompute": _PYLAYER + _HOOKS,
     "paddle.distributed.fleet.recompute.recompute_hybrid": _PYLAYER,
     **{module: _HOOKS for library in LIBRARIES for module in library.recompute},
+    **{module: ("forward", "_recompute") for library in LIBRARIES for module in library.recompute_on_hook},
 }
 # For each of those functions: the local that both runs share, and whether this is the second run.
 _FUNCTIONS = {
@@ -34,6 +35,7 @@ _FUNCTIONS = {
     "backward": ("ctx", True),
     "_recompute_without_reentrant": ("storage", False),
     "unpack": ("storage", True),
+    "_recompute": ("self.ctx", True),
 }
 
 
@@ -46,7 +48,9 @@ def remembered(owner: object, current: Callable[[], T]) -> tuple[T, bool]:
         module = frame.f_globals.get("__name__")
         if module in _MODULES and frame.f_code.co_name in _checked_functions(module):
             local, is_replay = _FUNCTIONS[frame.f_code.co_name]
-            values = _values_of(frame.f_locals[local], owner)
+            local, _, attribute = local.partition(".")
+            scope = frame.f_locals[local]
+            values = _values_of(getattr(scope, attribute) if attribute else scope, owner)
             if is_replay:
                 replaying = values
             else:
@@ -78,8 +82,11 @@ def _checked_functions(module: str) -> tuple[str, ...]:
     codes = list(_with_nested(getattr(function, "__code__", None) for function in functions))
     for name in _MODULES[module]:
         local = _FUNCTIONS[name][0]
-        names = (c.co_varnames + c.co_cellvars + c.co_freevars for c in codes if c.co_name == name)
-        expect(any(local in found for found in names), f"{module} has a {name} with the local {local}")
+        names = (
+            c.co_varnames + c.co_cellvars + c.co_freevars + c.co_names for c in codes if c.co_name == name
+        )
+        found = any({*local.split(".")} <= {*used} for used in names)
+        expect(found, f"{module} has a {name} with the local {local}")
     return _MODULES[module]
 
 

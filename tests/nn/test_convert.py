@@ -51,7 +51,10 @@ def test_the_report_gives_each_linear_its_fate():
         and "own forward" in left["doubled"]
         and "own forward" in left["patched"]
     )
-    assert str(report).splitlines()[0] == "Converted 14 of 17 linear layers to fp8:"
+    assert str(report).splitlines()[:2] == [
+        "Quantized 82.4% of 1,088 matrix parameters.",
+        "Converted 14 of 17 linear layers to fp8:",
+    ]
     assert type(model["doubled"]) is Doubled and type(model["lm_head"]) is paddle.nn.Linear
     assert isinstance(model["named"], fp4.Linear) and model["named"].title() == "kept"
 
@@ -100,14 +103,14 @@ def test_blocks_are_kept_and_overridden_and_the_report_groups_them(monkeypatch):
     report = fp4.convert(model, keep_first=1, overrides={"blocks.[04]": "fp4:dge=0"})
     assert [type(block[0]) is fp4.Linear for block in model["blocks"]] == [False, *[True] * 8, False, False]
     assert (model["blocks"][4][0].recipe.dge, model["first"].recipe.name) == (False, "fp8")
-    assert [" ".join(line.split()) for line in str(report).splitlines()[4:]] == [
-        "1 x blocks.0.0 Linear left alone: is in a block that keep_first=1 keeps",
-        "2 x blocks.{9-10}.0 Linear left alone: is in a block that keep_last=2 keeps",
-        "1 x first Linear converted to fp8 by the override 'first'",
-        "1 x blocks.4.0 Linear converted to fp4:dge=0 by the override 'blocks.[04]'",
-        "1 x not_lm_head Linear converted",
-        "1 x named Named converted",
-        "7 x blocks.{1-3,5-8}.0 Linear converted",
+    assert [" ".join(line.split()) for line in str(report).splitlines()[5:]] == [
+        "1 x blocks.0.0 Linear 5.9% left alone: is in a block that keep_first=1 keeps",
+        "2 x blocks.{9-10}.0 Linear 11.8% left alone: is in a block that keep_last=2 keeps",
+        "1 x first Linear 5.9% converted to fp8 by the override 'first'",
+        "1 x blocks.4.0 Linear 5.9% converted to fp4:dge=0 by the override 'blocks.[04]'",
+        "1 x not_lm_head Linear 5.9% converted",
+        "1 x named Named 5.9% converted",
+        "7 x blocks.{1-3,5-8}.0 Linear 41.2% converted",
     ]
 
 

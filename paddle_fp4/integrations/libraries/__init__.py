@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from paddle_fp4.integrations.libraries.paddlefleet import PADDLEFLEET
 from paddle_fp4.integrations.libraries.paddleformers import PADDLEFORMERS
 from paddle_fp4.integrations.libraries.paddlenlp import PADDLENLP
 
-LIBRARIES = (PADDLENLP, PADDLEFORMERS)
+LIBRARIES = (PADDLENLP, PADDLEFORMERS, PADDLEFLEET)
 
 WITH_TRAINER = tuple(library.package for library in LIBRARIES if library.has_trainer)
 LINEARS = {name: row for library in LIBRARIES for name, row in library.linears.items()}

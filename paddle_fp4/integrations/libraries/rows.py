@@ -19,6 +19,9 @@ class GatedMlp:
 
     linears: tuple[tuple[str, ...], ...]  # each arrangement: gate, up and down, or both in one and down
     activations: tuple[str, ...]  # what `forward` may call: attributes of the layer, or else of its module
+    # Attributes of the layer, such as "config.use_bias", and the value with which `forward` is no more.
+    needs: Mapping[str, object] = field(default_factory=dict)
+    returns_bias: bool = False  # it and its linears return `(output, bias)`
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,4 @@ class Library:
     experts: Mapping[str, StackedExperts] = field(default_factory=dict)
     families: Mapping[str, Family] = field(default_factory=dict)  # by `model_type`
     recompute: tuple[str, ...] = ()  # modules with a copy of Paddle's `_recompute_without_reentrant`
+    recompute_on_hook: tuple[str, ...] = ()  # modules with a `RecomputeWithoutOutput`

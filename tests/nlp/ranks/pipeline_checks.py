@@ -61,7 +61,8 @@ def check_each_key_selects_the_same_layers():
         assert len(expected.converted) == count, keys
         assert set(first[1] + second[1]) == set(expected.entries), keys
         assert set(sum(from_both(report.fusions), ())) == set(expected.fusions), keys
-        assert report.warnings == expected.warnings and len(report.warnings) == 2 * ("down_prj" in str(keys))
+        assert report.warnings == expected.warnings, keys
+        assert len(report.warnings) == 2 * ("down_prj" in str(keys)) + (count < 14), keys
 
 
 def check_fleets_own_pipeline_counts_blocks_over_all_stages():

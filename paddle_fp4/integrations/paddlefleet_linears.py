@@ -1,0 +1,156 @@
+"""PaddleFleet's three linears, which return `(output, bias)` and choose their collectives by attributes."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from typing import Any
+
+from paddle import Tensor
+from paddle.nn import Layer
+
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.core import linear
+from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.nn import QuantizedLinear
+from paddle_fp4.nn.features import gather_features, split_features
+from paddle_fp4.nn.function import Part, apply_block
+
+_BYPASSES = "reads weights without calling their layers"
+# Options of the config that a converted layer could not honour, and what PaddleFleet does under each.
+_OPTIONS = {
+    "cpu_offloading": "offloads the layer's input",
+    "defer_embedding_wgrad_compute": "computes the weight's gradient later, by itself",
+    "gpt_model_use_experimental_version": _BYPASSES,
+    "p2p_overlap_dw_calc": _BYPASSES,
+    "use_accuracy_compatible": _BYPASSES,
+}
+_ACCURACY_FLAG = "FLAGS_use_accuracy_compatible_kernel"
+
+
+class _FleetLinear(QuantizedLinear):
+    """`convert` joins one of these with PaddleFleet's class, which supplies the parameters."""
+
+    returns_bias = True
+    _relied_on: tuple[str, ...] = ("config", "bias", "skip_bias_add")
+    _sizes = ("input_size", "output_size_per_partition")  # the attributes that give the weight's shape
+    __repr__ = Layer.__repr__  # PaddleFleet's would hide the recipe
+
+    @classmethod
+    def why_not(cls, layer: Any) -> str:
+        return cls._departure(layer) or _unsupported_option(layer)
+
+    @classmethod
+    def _departure(cls, layer: Any) -> str:
+        """Say how the layer differs from the PaddleFleet that this was written for."""
+        if missing := [name for name in (*cls._relied_on, *cls._sizes) if not hasattr(layer, name)]:
+            return f"lacks {', '.join(missing)}, which paddle_fp4 relies on"
+        if list(layer.weight.shape) != [getattr(layer, size) for size in cls._sizes]:
+            return f"has a weight that is not [{', '.join(cls._sizes)}]"
+        theirs, ours = (inspect.signature(owner.forward).parameters for owner in (type(layer), cls))
+        if new := [name for name in theirs if name not in ours]:
+            return f"has a forward that takes {', '.join(new)}, which paddle_fp4 does not know"
+        return ""
+
+    @classmethod
+    def check_convertible(cls, name: str, layer: Any) -> None:
+        if fp8 := getattr(layer.config, "fp8", None) or getattr(layer, "fp8", None):
+            raise ConfigError(
+                f"{name or 'The layer'} has fp8={fp8!r}, which is PaddleFleet's own FP8 and does not mix "
+                "with paddle_fp4. Remove fp8 from the config, or leave the model unconverted."
+            )
+
+    def configure(
+        self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
+    ) -> None:
+        super().configure(recipe, backend, settings)
+        self._fused_add = getattr(self, "gradient_accumulation_fusion", False)
+
+    def part(self) -> Part:
+        part = super().part()
+        return part._replace(bias=None) if self.skip_bias_add else part
+
+    def bias_to_add(self) -> Tensor | None:
+        """The second of the results: the bias, where adding it is left to the caller."""
+        return self.bias.clone() if self.skip_bias_add and self.bias is not None else None
+
+    def _product(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        part = self.part()
+        if weight is not None:
+            if list(weight.shape) != list(part.shape):
+                raise RuntimeError(f"weight has shape {list(weight.shape)}, and the layer's is {part.shape}.")
+            part = part._replace(weight=weight)
+        return apply_block([part], x)[0]
+
+
+def _unsupported_option(layer: Any) -> str:
+    config = layer.config
+    found = [(option, effect) for option, effect in _OPTIONS.items() if getattr(config, option, None)]
+    if os.environ.get(_ACCURACY_FLAG) == "1":
+        found.append((_ACCURACY_FLAG, _BYPASSES))
+    # The all-to-all dispatcher switches that option off.
+    spread = getattr(layer, "is_expert", False) and getattr(config, "expert_model_parallel_size", 1) > 1
+    dispatcher = getattr(config, "moe_token_dispatcher_type", None)
+    if spread and getattr(config, "moe_use_fusion_node", False) and dispatcher != "alltoall":
+        found.append(("moe_use_fusion_node", _BYPASSES))
+    return "; ".join(f"has {option} on, under which PaddleFleet {effect}" for option, effect in found)
+
+
+class Linear(_FleetLinear):
+    def forward(
+        self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        return self._product(input_, weight), self.bias_to_add()
+
+
+class _ParallelLinear(_FleetLinear):
+    _relied_on: tuple[str, ...] = (
+        *_FleetLinear._relied_on,
+        *("tp_group", "world_size", "sequence_parallel", "explicit_expert_comm"),
+        "gradient_accumulation_fusion",
+    )
+
+    def configure(
+        self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
+    ) -> None:
+        self.is_mp = self.world_size > 1
+        self.model_parallel_group = self.tp_group if self.is_mp else None
+        # An expert's collectives are its token dispatcher's.
+        self.layout = linear.PLAIN if self.explicit_expert_comm else self._own_layout()
+        super().configure(recipe, backend, settings)
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    _relied_on = (*_ParallelLinear._relied_on, "gather_output", "disable_grad_reduce")
+
+    def _own_layout(self) -> linear.Layout:
+        if self.sequence_parallel:
+            return linear.COLUMN_SEQUENCE
+        return linear.PLAIN if self.disable_grad_reduce else linear.COLUMN
+
+    def forward(
+        self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        y = self._product(input_, weight)
+        gathers = self.gather_output if runtime_gather_output is None else runtime_gather_output
+        return gather_features(y, self.tp_group) if gathers and self.is_mp else y, self.bias_to_add()
+
+
+class RowParallelLinear(_ParallelLinear):
+    _relied_on = (*_ParallelLinear._relied_on, "input_is_parallel")
+    _sizes = ("input_size_per_partition", "output_size")
+
+    def _own_layout(self) -> linear.Layout:
+        return linear.ROW_SEQUENCE if self.sequence_parallel else linear.ROW
+
+    @classmethod
+    def why_not(cls, layer: Any) -> str:
+        if reason := super().why_not(layer):
+            return reason
+        unsummed = layer.explicit_expert_comm and not layer.skip_bias_add
+        return "has explicit_expert_comm without skip_bias_add, which PaddleFleet refuses" if unsummed else ""
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        whole = self.is_mp and not self.input_is_parallel
+        return self.project(split_features(input_, self.tp_group) if whole else input_), self.bias_to_add()
