@@ -1,8 +1,8 @@
 """The training script with a planted fault: fused steps skip the hooks in which sharding waits."""
 
 from harness.device import pretrain
-from paddle_fp4.nn import blocks
+from paddle_fp4.nn import fused_steps
 
-assert hasattr(blocks, "run_pre_hooks")
-blocks.run_pre_hooks = lambda layer, x: x
+assert hasattr(fused_steps, "run_pre_hooks")
+fused_steps.run_pre_hooks = lambda layer, x: x
 pretrain.main()

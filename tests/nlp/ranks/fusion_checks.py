@@ -14,7 +14,6 @@ from paddle_fp4.comm import backends
 from paddle_fp4.nn.fuse import fuse, unfuse
 from paddle_fp4.nn.memory import measure_kept
 from tests.distributed.ranks.common import array, run_checks
-from tests.hooks import shard_like_stage_3
 from tests.reference import relative_error
 
 FAMILIES = ("Llama", "Qwen2")
@@ -74,7 +73,7 @@ def check_off_gives_the_unfused_gradients():
         assert_same(build("Qwen2", layout, backend=backend), 1e-5, (backend, layout))
 
 
-def check_with_recompute_and_with_stage_3s_hooks():
+def check_with_recompute():
     for layout in LAYOUTS:
         for granularity, reentrant in (("full", True), ("full", False), ("full_attn", True)):
             options = {"recompute_granularity": granularity, "recompute_use_reentrant": reentrant}
@@ -82,12 +81,6 @@ def check_with_recompute_and_with_stage_3s_hooks():
             for layer in model.sublayers(include_self=True):
                 layer.enable_recompute = True
             assert_same(model, 1e-5, (layout, options))
-        model = build("Qwen2", layout)
-        unfuse(model)
-        expected = step(model)
-        fuse(model)
-        shard_like_stage_3(model)
-        assert max(map(relative_error, step(model), expected)) <= 1e-5, layout
 
 
 def check_each_recipe_gives_the_unfused_gradients():

@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from paddle_fp4.integrations.trainer.callback import *  # noqa: F403
