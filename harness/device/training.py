@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from harness import device, launcher
+from harness import device
 from harness.device.cases import keys_of
+from harness.launcher import PADDLENLP
 
 SCRIPT = Path(__file__).resolve().with_name("pretrain.py")
 
@@ -59,8 +60,9 @@ def train(
         else:
             command = ["-m", "paddle_fp4", "run", str(script), "--fp4_recipe", recipe]
         command += [word for key, value in keys.items() for word in (f"--{key}", str(value))]
-        options = {"env": env, "preload": launcher.PADDLENLP, "fork": fork, "timeout": timeout}
-        launched = device.launch(*command, nproc=nproc, kernels=kernels, **options)
+        launched = device.launch(
+            *command, nproc=nproc, kernels=kernels, env=env, preload=PADDLENLP, fork=fork, timeout=timeout
+        )
         results = [pickle.loads(Path(folder, f"rank{rank}.pickle").read_bytes()) for rank in range(nproc)]
     return Run(
         losses=results[0]["losses"],

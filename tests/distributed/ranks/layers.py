@@ -1,5 +1,6 @@
 """The parallel layers under every recipe, on one backend: on gloo as Paddle ships it, or on a device."""
 
+import contextlib
 import gc
 import itertools
 import logging
@@ -46,8 +47,12 @@ from tests.tensors import stride_kernels
 INT8_WEIGHTS, ROUGH_SHARE = 1 << 15, 2.0**-6
 
 
+@contextlib.contextmanager
 def regathering(on=True):
-    return mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute=str(int(on)))
+    """Not `mock.patch.dict`, which is slow: it rewrites the whole environment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLAGS_NPU_MC2_Recompute", str(int(on)))
+        yield
 
 
 def compare_with_plain_layers(problem, name, steps=1):
