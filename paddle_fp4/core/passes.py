@@ -114,11 +114,11 @@ def prepare(plan: Plan, weight: Array, keep: str = "operands") -> Bundle:
 
 
 def _operands(plan: Plan, weight: Array) -> Sequence[Any]:
-    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ("forward", "backward")),)
+    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ["forward", "backward"]),)
 
 
 def _packed(plan: Plan, weight: Array) -> Sequence[Any]:
-    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ("packed",)),)
+    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ["packed"]),)
 
 
 def _history(value: Array | None) -> History | None:

@@ -14,6 +14,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.meter import meter
+from paddle_fp4.core.recipe import resolve
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.integrations import patches
 from paddle_fp4.nn import quality
@@ -44,7 +45,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
             pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
             pair.set_state_dict(stock.state_dict())
             settings = Settings.parse(flags if backend == "auto" else flags | {"FLAGS_FP4_COMM": backend})
-            convert_under(settings, pair, Selection(settings.recipe, skip=()))
+            convert_under(settings, pair, Selection(resolve(settings.recipe), skip=()))
 
     rows = []
     expected = _step(stock, x, grad)[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import paddle
 from paddle import Tensor
@@ -30,7 +30,7 @@ def columns_of(x: Tensor, span: Span) -> Tensor:
 
 
 def stacked(
-    make: Callable[[Span], dict[str, Tensor]], parts: list[Span], shared: Collection[str] = ()
+    make: Callable[[Span], dict[str, Tensor]], parts: Sequence[Span], shared: Collection[str] = ()
 ) -> dict[str, Tensor]:
     """Join each of `make`'s results along axis 0. The `shared` ones are the same for every span.
 
@@ -52,6 +52,6 @@ def stacked(
     return whole
 
 
-def joined(make: Callable[[Span], Tensor], parts: list[Span]) -> Tensor:
+def joined(make: Callable[[Span], Tensor], parts: Sequence[Span]) -> Tensor:
     """`stacked`, for one result."""
     return stacked(lambda span: {"out": make(span)}, parts)["out"]

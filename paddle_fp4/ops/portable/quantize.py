@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
@@ -45,7 +45,8 @@ def quantize(
     operand: bool = False,
     transposed_operand: bool = False,
 ) -> dict[str, Tensor]:
-    cols, clamps, out = source.shape[1], below + above > 0, {}
+    cols, clamps = source.shape[1], below + above > 0
+    out: dict[str, Tensor] = {}
     # A quantile of a column or of the tensor needs all of its values at once.
     parts = [None] if clamps and granularity != "token" else source.row_spans()
     # The transposed operand's rows span all pieces, so it is then made from the codes.
@@ -69,9 +70,10 @@ def quantize(
     def piece(span: Span) -> dict[str, Tensor]:
         scaled, noise = scale(source.read(span, None)), None
         if rounding == "stochastic" and 0 not in source.shape:
-            noise = rounding_noise(seed, salt, *scaled.values.shape, first_row=span[0] if span else 0)
+            noise = rounding_noise(seed, salt, scaled.values.shape[0], cols, span[0] if span else 0)
         codes = numbers.encode("e2m1" if format in BLOCK_WIDTHS else format, scaled.values, rounding, noise)
-        buffers, made = scaled.buffers, {}
+        buffers = scaled.buffers
+        made: dict[str, Tensor] = {}
         if keeps_codes or from_codes:
             buffers["codes"] = codes.astype("uint8") if format in FP8_FORMATS else numbers.pack_pairs(codes)
         if transposes := [False] * operand + [True] * (transposed_operand and not from_codes):
@@ -88,7 +90,7 @@ def quantize(
     out |= stacked(piece, parts, ["tensor_scale"] + ["scales"] * (largest is not None))
     if from_codes:
         packed = {name: out[name] for name in BUFFERS if name in out}
-        told = {"capacity": (below + above) * compensate, "outlier_dtype": source.dtype}
+        told: dict[str, Any] = {"capacity": (below + above) * compensate, "outlier_dtype": source.dtype}
         expanded = expand(
             format, granularity, cols, "operand", transpose=True, as_bytes=not keeps_codes, **told, **packed
         )
