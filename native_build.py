@@ -28,6 +28,8 @@ X86_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
 }
+# Ada has an instruction for that, which sm_80's code does without. The other sources would gain nothing.
+CONVERTING_TO_FP8 = ("cast", "expand_operand", "quantize", "quantize_blocks", "quantize_rows")
 
 
 @dataclass(frozen=True)
@@ -83,31 +85,44 @@ def nvcc_release(nvcc: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
+def gpu_targets(source: Path, release: tuple[int, int]) -> list[str]:
+    """Return a source's targets. A card runs the code of an earlier one of its major version."""
+    if source.stem.endswith("_sm90"):
+        return ["-gencode=arch=compute_90a,code=sm_90a"]
+    if "__global__" not in source.read_text():
+        return ["-gencode=arch=compute_80,code=sm_80"]  # host code only
+    codes = {80: ["sm_80"]}
+    if source.stem in CONVERTING_TO_FP8:
+        codes[89] = ["sm_89"]
+    if release >= (12, 0):
+        # Blackwell's code is assembled from Hopper's PTX, which spares two passes of the compiler.
+        codes[90] = ["sm_90", *(("sm_100", "sm_120") if release >= (12, 8) else ())]
+    # Any later card compiles the newest PTX as it loads.
+    codes[max(codes)].append(f"compute_{max(codes)}")
+    return [f"-gencode=arch=compute_{arch},code=[{','.join(names)}]" for arch, names in codes.items()]
+
+
 def cuda_library(nvcc: str) -> Library:
     release = nvcc_release(nvcc)
     named = f"{nvcc} is CUDA {release[0]}.{release[1]}"
     if release < (11, 8):
         sys.exit(f"{named}, and the kernels need 11.8 or later. Upgrade it, or set PADDLE_FP4_BUILD_CUDA=0.")
     sources = find("cuda/*.cu", "peer/*.cu")
-    ampere_and_later = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
-    hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
     common = [*COMMON, "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     if release < (12, 0):
         print(
-            f"warning: {named}, so the kernels are built for sm_80 only. A Hopper GPU runs them with the "
-            "16-bit GEMM; for its FP8 GEMM, install with CUDA 12 or later.",
+            f"warning: {named}, so the kernels are built for sm_80 and sm_89 only. Hopper then multiplies "
+            "through cuBLASLt; for its own, faster kernels, install with CUDA 12 or later.",
             file=sys.stderr,
         )
         sources = [source for source in sources if not source.stem.endswith("_sm90")]
-        hopper = []
         common.append("-DFP4_WITHOUT_HOPPER")
 
     def compile_command(source: Path) -> list[str]:
-        targets = hopper if source.stem.endswith("_sm90") else ampere_and_later + hopper
         arithmetic = cutlass_includes() if source.stem.startswith("gemm") else ["--fmad=false"]
-        return [nvcc, *common, *targets, *arithmetic]
+        return [nvcc, *common, *gpu_targets(source, release), *arithmetic]
 
-    link = [nvcc, "-shared", "-cudart=static", *(hopper or ampere_and_later)]
+    link = [nvcc, "-shared", "-cudart=static", "-arch=sm_80"]
     link.append(f"-Xlinker=--version-script={SOURCES / 'exports.map'}")
     return Library("cuda", sources, compile_command, link)
 

@@ -1,4 +1,4 @@
-"""The kernels and steps on one GPU, beside bf16 and torchao, as Markdown. It needs torch and no Paddle.
+"""The kernels and steps on one GPU, beside the peers that suit it, as Markdown. It needs torch and no Paddle.
 
 python -m scripts.bench_gpu [SECTION ...] [--dry-run]
 """
@@ -6,17 +6,18 @@ python -m scripts.bench_gpu [SECTION ...] [--dry-run]
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import HADAMARD_SIGNS
 from scripts.gpu.bench import Bench, check, print_table, relative_error
+from scripts.gpu.cards import HAS_TORCHAO, Card, using_gemm
 from scripts.gpu.model import (
     Bf16Linear,
     Block,
@@ -26,7 +27,7 @@ from scripts.gpu.model import (
     normalize,
     torchao_linear,
 )
-from scripts.gpu.steps import LinearProblem, MlpProblem, record_calls
+from scripts.gpu.steps import LinearProblem, MlpProblem, Step, record_calls
 
 # Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
 SHAPES = [
@@ -44,50 +45,71 @@ USES = {
 }
 FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 MICRO_BATCHES = 8
-REUSED = f"fp4, weight reused {MICRO_BATCHES} times"
-TORCHAO_RECIPES = ("tensorwise", "rowwise") if importlib.util.find_spec("torchao") else ()
 
 
 def name_of(shape: tuple[int, ...]) -> str:
     return ", ".join(map(str, shape))
 
 
+class Contender(NamedTuple):
+    make: Callable[[], Step]
+    gemm: str | None = None  # PADDLE_FP4_GEMM
+    once: Callable[[], Step] | None = None  # makes what runs once for all the micro-batches
+
+
+def contenders(problem: LinearProblem, card: Card) -> dict[str, Contender]:
+    found, recipe = {"bf16": Contender(problem.bf16)}, card.recipe
+    if card.has_fp8:
+        found["three FP8 GEMMs alone"] = Contender(problem.bare_gemms)
+    found |= {f"torchao {name}": Contender(partial(problem.torchao, name)) for name in card.torchao_recipes}
+    found |= {name: Contender(partial(problem.product, name)) for name in ("fp8", "fp4", recipe)}
+    for gemm in card.fp8_gemms[1:]:
+        found |= {f"{name}, {gemm}": found[name]._replace(gemm=gemm) for name in ("fp8", "fp4")}
+    for keep in ("packed", "operands"):
+        found[f"{recipe}, weight kept {keep} for {MICRO_BATCHES}"] = Contender(
+            partial(problem.product, recipe, keep), once=partial(problem.preparation, recipe, keep)
+        )
+    found[f"{recipe}, into main_grad"] = Contender(partial(problem.product, recipe, main_grad=True))
+    return found
+
+
 def linear(bench: Bench) -> None:
     timers = {"one step from a rested card": bench.time, "steps back to back, host included": bench.wall_time}
     tables: dict[str, dict[str, list[float]]] = {title: {} for title in timers}
     for shape in SHAPES:
-        problem = LinearProblem(bench, shape)
-        makers = {"bf16": problem.bf16, "three FP8 GEMMs alone": problem.bare_gemms}
-        makers |= {f"torchao {recipe}": partial(problem.torchao, recipe) for recipe in TORCHAO_RECIPES}
-        makers |= {recipe: partial(problem.product, recipe) for recipe in ("fp8", "fp4")}
-        makers[REUSED] = partial(problem.product, "fp4", reused=True)
-        makers["fp4, into main_grad"] = partial(problem.product, "fp4", main_grad=True)
-        for name, make in makers.items():
-            step = make()
-            for title, timer in timers.items():
-                share = timer(problem.preparation("fp4")) / MICRO_BATCHES if name == REUSED else 0
-                tables[title].setdefault(name, []).append(timer(step) + share)
+        for name, (make, gemm, once) in contenders(LinearProblem(bench, shape), bench.card).items():
+            with using_gemm(gemm):
+                step = make()
+                for title, timer in timers.items():
+                    share = timer(once()) / MICRO_BATCHES if once else 0
+                    tables[title].setdefault(name, []).append(timer(step) + share)
     for title, times in tables.items():
-        speeds = [[a / b for a, b in zip(times["bf16"], ms, strict=True)] for ms in times.values()]
+        speeds = {name: [a / b for a, b in zip(times["bf16"], ms, strict=True)] for name, ms in times.items()}
+        means = {name: statistics.geometric_mean(ratios) for name, ratios in speeds.items()}
         rows = [[name_of(shape), *(ms[i] for ms in times.values())] for i, shape in enumerate(SHAPES)]
-        rows.append(["speed over bf16, geometric mean", *map(statistics.geometric_mean, speeds)])
-        rows.append(["speed over bf16, worst shape", *map(min, speeds)])
+        rows.append(["speed over bf16, geometric mean", *means.values()])
+        rows.append(["speed over bf16, worst shape", *map(min, speeds.values())])
         print_table(f"Linear forward and backward, {title}, ms", ["tokens, in, out", *times], rows)
+        print()
+        for recipe, peer, goal in bench.card.goals:
+            print(f"- {recipe} runs at {means[recipe] / means[peer]:.2f} x {peer}. The goal is {goal}.")
 
 
 def profile(bench: Bench) -> None:
     for shape in SHAPES:
         rows = []
-        for call in record_calls(LinearProblem(bench, shape), "fp4"):
+        for call in record_calls(LinearProblem(bench, shape), bench.card.recipe):
             ms, share = bench.time_op(call.op, call.inputs, call.options)
             rate = f"{share:.0%} of copy"
             if call.op == "gemm":
-                work = 2 * len(call.inputs["a"]) * len(call.inputs["b"]) * call.options["depth"]
+                a, b = call.inputs["a"], call.inputs["b"]
+                work = 2 * len(a) * len(b) * (call.options["depth"] or 2 * a.shape[1])
                 rate = f"{work / ms / 1e9:.0f} TFLOP/s"
             rows.append((call.label, ms, rate))
         total = sum(ms for _, ms, _ in rows)
         rows = [(label, ms, f"{ms / total:.0%}", rate) for label, ms, rate in rows]
-        print_table(f"An fp4 step at {name_of(shape)}", ["call", "ms", "of the step", "rate"], rows)
+        title = f"An {bench.card.recipe} step at {name_of(shape)}"
+        print_table(title, ["call", "ms", "of the step", "rate"], rows)
 
 
 def clamping(bench: Bench) -> None:
@@ -147,7 +169,7 @@ def kernels(bench: Bench) -> None:
             bench.check_against_cpu(op, {"x": x[:1024], **inputs}, options)
             ms, share = bench.time_op(op, {"x": x, **inputs}, options)
             yield name, ms, f"{share:.0%}"
-        if not TORCHAO_RECIPES:
+        if not HAS_TORCHAO:
             return
         from torchao.prototype.mx_formats.mx_tensor import to_mx
         from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
@@ -182,13 +204,15 @@ def peak_megabytes(bench: Bench, work: Callable[[], object]) -> object:
 
 
 def tokens(bench: Bench) -> None:
+    recipe = bench.card.recipe
+
     def row(count: int) -> tuple[object, ...]:
         problem = LinearProblem(bench, (count, 4096, 4096))
-        step = problem.product("fp4")
+        step = problem.product(recipe)
         plain, ms = bench.time(problem.bf16()), bench.time(step)
         return count, plain, ms, plain / ms, peak_megabytes(bench, step)
 
-    header = ["tokens", "bf16, ms", "fp4, ms", "speed over bf16", "fp4's peak, MB"]
+    header = ["tokens", "bf16, ms", f"{recipe}, ms", "speed over bf16", f"{recipe}'s peak, MB"]
     print_table("A 4096 x 4096 linear by tokens", header, map(row, (512, 2048, 8192, 81920)))
 
 
@@ -202,7 +226,7 @@ def recipes(bench: Bench) -> None:
 def mlp(bench: Bench) -> None:
     problem = MlpProblem(bench, (8192, 4096, 14336))
     times = {"bf16, compiled": bench.time(problem.bf16())}
-    times |= {recipe: bench.time(problem.product(recipe)) for recipe in ("fp8", "fp4")}
+    times |= {recipe: bench.time(problem.product(recipe)) for recipe in ("fp8", bench.card.recipe)}
     rows = [(name, ms, times["bf16, compiled"] / ms) for name, ms in times.items()]
     print_table("A 4096 by 14336 SwiGLU MLP at 8192 tokens", ["recipe", "ms", "speed over bf16"], rows)
 
@@ -225,16 +249,19 @@ def kept_bytes(block: torch.nn.Module, forward: Callable[[], torch.Tensor]) -> i
 def block(bench: Bench) -> None:
     width, hidden = bench.size(4096), bench.size(14336)
     x, times = bench.random(2, width, width).requires_grad_(), {}
-    contenders = {"bf16": (Bf16Linear, 0), "bf16, compiled": (Bf16Linear, 0)}
-    contenders |= {
-        f"torchao {name}, compiled": (partial(torchao_linear, name), 0) for name in TORCHAO_RECIPES
-    }
-    for recipe, level in (("fp8", 0), ("fp4", 0), ("fp4", 2)):
-        contenders[f"{recipe}, MLP level {level}"] = partial(KernelLinear, bench.ops, recipe), level
+    kinds = {"bf16": (Bf16Linear, {}), "bf16, compiled": (Bf16Linear, {})}
+    for name in bench.card.torchao_recipes:
+        kinds[f"torchao {name}, compiled"] = partial(torchao_linear, name), {}
+    kinds["fp8, MLP level 0"] = partial(KernelLinear, bench.ops, "fp8"), {}
+    for how, options in {"0": {}, "0, in FP8": {"save_fp8": True}, "2": {"checkpoint_lvl": 2}}.items():
+        kinds[f"{bench.card.recipe}, MLP level {how}"] = (
+            partial(KernelLinear, bench.ops, bench.card.recipe),
+            options,
+        )
 
     def row(name: str) -> tuple[object, ...]:
-        make, level = contenders[name]
-        model = initialize(Block(make, width, hidden, 32, 8, level)).to(bench.device, torch.bfloat16)
+        make, options = kinds[name]
+        model = initialize(Block(make, width, hidden, 32, 8, **options)).to(bench.device, torch.bfloat16)
         # All have the same attention kernel and compiled norms. torch can't compile our passes.
         if not name.endswith("compiled"):
             model.normalize = bench.compile(normalize)
@@ -253,7 +280,7 @@ def block(bench: Bench) -> None:
         )
 
     header = ["linears", "ms", "speed over bf16", "MB kept for backward", "peak MB above weights and input"]
-    print_table("A Llama-3-8B block's forward and backward at 8192 tokens", header, map(row, contenders))
+    print_table("A Llama-3-8B block's forward and backward at 8192 tokens", header, map(row, kinds))
 
 
 def fp8_product(
@@ -269,20 +296,25 @@ def fp8_product(
 
 
 def gemms(bench: Bench) -> None:
+    if not bench.card.has_fp8:
+        return print("\nThis card has no FP8 GEMM to time.")
     one = torch.ones((), device=bench.device)
 
     def row(use: str, tokens: int, width: int, out: int) -> Iterator[object]:
         shapes = (tokens, out, width), (tokens, width, out), (width, out, tokens)
         a, b, own = fp8_product(bench, use, dict(zip(USES, shapes, strict=True))[use])
         peer = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
-        check(f"the {use}", own(), peer(), 0.01)
         yield from (name_of((tokens, width, out)), use)
-        for work in (own, partial(peer, use_fast_accum=True), peer):
-            yield f"{2 * a.numel() * len(b) / bench.time(work) / 1e9:.0f}"
+        ours = [(own, gemm) for gemm in bench.card.fp8_gemms]
+        for work, gemm in (*ours, (partial(peer, use_fast_accum=True), None), (peer, None)):
+            with using_gemm(gemm):
+                check(f"the {use}", work(), peer(), 0.01)
+                rate = 2 * a.numel() * len(b) / bench.time(work)
+            yield f"{rate / 1e9:.0f}"
 
     # Llama-2-7B's 11008 is an odd number of wide tiles, which can't go in bands that share the L2 cache.
     rows = (list(row(use, *shape)) for shape in (*SHAPES, (8192, 4096, 11008)) for use in USES)
-    header = ["tokens, in, out", "product", "ours", "torch, fast sums", "torch, promoted sums"]
+    header = ["tokens, in, out", "product", *bench.card.fp8_gemms, "torch, fast sums", "torch, promoted sums"]
     print_table("FP8 GEMMs with one scale a side, TFLOP/s", header, rows)
 
 
@@ -306,17 +338,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, at tiny sizes")
+    parser.add_argument("--sm", type=int, help="the card whose peers a dry run takes (default: 90)")
     arguments = parser.parse_args()
+    if arguments.sm and not arguments.dry_run:
+        parser.error("--sm goes with --dry-run. A real run asks the card.")
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"{', '.join(sorted(unknown))} is not one of: {', '.join(sections)}")
     if not arguments.dry_run and not torch.cuda.is_available():
         parser.error("torch finds no GPU. --dry-run tries the script without one.")
 
     torch.manual_seed(0)
-    bench = Bench(arguments.dry_run)
+    bench = Bench(arguments.dry_run, arguments.sm or 90)
     print(f"# {'DRY RUN, not a measurement: ' * bench.dry_run}{bench.ops.description}\n")
     print(f"torch {torch.__version__}. Copy bandwidth: {bench.copy_rate / 1e9:.2f} TB/s.")
-    if not TORCHAO_RECIPES:
+    if not HAS_TORCHAO:
         print("torchao is not installed, so its figures are left out: pip install torchao==0.17.0.")
     for name in arguments.sections or sections:
         sections[name](bench)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
 from itertools import pairwise
 
 import paddle
@@ -68,14 +68,12 @@ class Pipelined(Unrecorded):
     ) -> Wait[Array]:
         copies = self.size if scatters else 1
         chunks = split(a.rows // copies, copies, a.rows * b.rows * ITEM_BYTES[partial_dtype(dtype)])
-        if len(chunks) == 1 or a.transposed or a.depth == 0 or not self._can_slice(a.values):
+        if len(chunks) == 1 or not a.has_separate_rows or a.depth == 0 or not self._can_slice(a.values):
             return super()._sum(scatters, a, b, dtype, bias, addend, partial, call)
         waits: list[Wait[Array]] = []
-        by_row = a.scales is not None and a.scales.shape[0] > 1
-        for chunk in chunks:
-            scales = _of_each(a.scales, copies, *chunk) if by_row else a.scales
-            rows = replace(a, values=_of_each(a.values, copies, *chunk), scales=scales)
-            terms = _of_each(addend, 1, *chunk), _of_each(partial, copies, *chunk)
+        for start, stop in chunks:
+            select = functools.partial(_of_each, copies=copies, start=start, stop=stop)
+            rows, terms = a.select_rows(select), (_of_each(addend, 1, start, stop), select(partial))
             waits.append(super()._sum(scatters, rows, b, dtype, bias, *terms, None if waits else call))
         return lambda: paddle.concat([wait() for wait in waits])
 

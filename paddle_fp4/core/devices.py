@@ -24,6 +24,14 @@ def find_onednn() -> str:
     return next((str(path) for folder in folders or () for path in Path(folder).glob("libs/libdnnl.so*")), "")
 
 
+def find_cublaslt() -> str:
+    """Return the path of the newest cuBLASLt from NVIDIA's wheels, which no library path holds, or ""."""
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = nvidia.submodule_search_locations if nvidia else None
+    found = (path for folder in folders or () for path in Path(folder).glob("*/lib/libcublasLt.so.*"))
+    return str(max(found, key=lambda path: path.name, default=""))
+
+
 @cache
 def load_cpu() -> str:
     """Load the device "cpu" with the widest instruction set that this CPU has, and describe it."""
@@ -40,4 +48,4 @@ def load_cuda() -> str:
         raise NativeUnavailableError(
             "The CUDA kernels were not built. Install the package again with nvcc on the PATH."
         )
-    return load_device("cuda", library_path("cuda"))
+    return load_device("cuda", library_path("cuda"), find_cublaslt())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,11 @@ class NativeRunner:
         self.device = device
         self.runner = native().Device(device, arrays)
         self.programs: dict[object, Any] = {}
+
+    @cached_property
+    def multiplies(self) -> tuple[bool, ...]:
+        """The fields of `operand.Multiplies`. They are asked once, since recorded programs depend on them."""
+        return native().multiplies(self.device)
 
     def delegates(self, op: str, inputs: Mapping[str, Array | None], options: Mapping[str, object]) -> bool:
         """Whether the framework computes this call itself."""

@@ -1,11 +1,15 @@
-"""GEMM operands: a matrix in a form that multiplies exactly, with its scales left outside the sum."""
+"""GEMM operands: a matrix in a form that multiplies exactly, with its scales left outside the sum.
+
+This module alone knows what a device multiplies, and so which form a packed matrix takes there.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from paddle_fp4.core.formats import FP8_FORMATS
+from paddle_fp4.core.formats import BLOCK_WIDTHS, FP8_FORMATS, Spec
 from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor
@@ -19,23 +23,63 @@ _ENCODINGS = {"e5m2": "e5m2", "mxfp4": "e5m2", "nvfp4": None}
 _GRADIENT_CAST = {"format": "e5m2", "scaling": "sampled"}
 
 
+class Multiplies(NamedTuple):
+    """What a device's tensor cores take; see the struct of this name in include/kernels.h."""
+
+    fp4: bool = False
+    fp8: bool = False
+    e5m2_pairs: bool = True
+
+
+def multiplies(ops: Ops) -> Multiplies:
+    """A recorder answers for the device that will replay it. The portable ops have no narrow product."""
+    runner: Any = getattr(ops, "target", ops)
+    return Multiplies(*runner.multiplies) if ops.native else Multiplies()
+
+
+def product_bits(device: Multiplies, a: str, b: str) -> int:
+    """Return the width at which an accelerator multiplies two formats whose blocks lie along the sum."""
+    if device.fp4 and a in BLOCK_WIDTHS and b in BLOCK_WIDTHS:
+        return 4
+    return 8 if device.fp8 and "nvfp4" not in (a, b) else 16
+
+
 @dataclass(frozen=True)
 class Operand:
     """Stands for the [rows, depth] matrix `alpha * scales[:, None] * values * summed_scales[None, :]`."""
 
     values: Array  # [rows, depth and zero padding], or [depth, rows] if transposed
     depth: int
-    encoding: str | None = None  # e4m3 or e5m2, for uint8 values
+    encoding: str | None = None  # e4m3 or e5m2, for uint8 values; or a block format, which stays packed
     scales: Array | None = None  # [rows] or [1]
     alpha: float = 1.0
     transposed: bool = False
     # These do not factor out of the sum. `gemm` ignores them: the other side must have taken them in.
     summed_scales: Array | None = None
     rough: bool = False  # a gradient just rounded to e5m2, which a CPU may round a little further
+    # A packed operand's values are records, or codes with these scales beside them.
+    block_scales: Array | None = None
+    tiled: bool = False  # 16 rows share each of those
+    swizzled: Array | None = None  # the scales as tensor cores read them; else the GEMM makes this
 
     @property
     def rows(self) -> int:
         return self.values.shape[int(self.transposed)]
+
+    @property
+    def has_separate_rows(self) -> bool:
+        return not (self.transposed or self.tiled)
+
+    def select_rows(self, select: Callable[[Array], Array]) -> Operand:
+        """Return some of the separate rows. `select` takes them from any array with an entry for each."""
+        by_row = self.scales is not None and self.scales.shape[0] > 1
+        return replace(
+            self,
+            values=select(self.values),
+            scales=select(self.scales) if by_row else self.scales,
+            block_scales=None if self.block_scales is None else select(self.block_scales),
+            swizzled=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -50,7 +94,7 @@ class Dge:
 class _Rule(NamedTuple):
     """How a packed matrix becomes an operand."""
 
-    expansion: str  # "values", "operand", or "none" where the codes are the operand
+    expansion: str  # "values", "operand", "packed", or "none" where the codes are the operand
     encoding: str | None = None
     alpha: float = 1.0
     scales: Array | None = None  # unless the expansion gives them
@@ -62,6 +106,38 @@ def codes_are_operand(format: str, cols: int) -> bool:
     return format in FP8_FORMATS and cols % ALIGNMENT == 0
 
 
+def _stays_packed(ops: Ops, format: str, granularity: str, flipped: bool) -> bool:
+    """FP4 tensor cores need the blocks to lie along the sum, which square tiles do both ways."""
+    return format in BLOCK_WIDTHS and (not flipped or granularity == "tile") and multiplies(ops).fp4
+
+
+def _narrowing(ops: Ops, format: str) -> dict[str, bool]:
+    """Return the option that makes mxfp4's FP8 operand e4m3, where e5m2 can't meet an e5m2 gradient."""
+    return {"mxfp4_as_e4m3": True} if format == "mxfp4" and not multiplies(ops).e5m2_pairs else {}
+
+
+def quantizer_options(ops: Ops, spec: Spec, operands: Collection[bool], codes: bool) -> dict[str, bool]:
+    """Return the options that make the op `quantize` write these operands. True is the transposed one."""
+    packed = {flip for flip in operands if _stays_packed(ops, spec.format, spec.granularity, flip)}
+    widened = set(operands) - packed
+    return {
+        "with_codes": codes or bool(packed),
+        "operand": False in widened,
+        "transposed_operand": True in widened,
+        **({"swizzle": True} if False in packed and spec.format == "nvfp4" else {}),
+        **_narrowing(ops, spec.format),
+    }
+
+
+def quantizer_operands(out: dict[str, Array]) -> Expansions:
+    """Read what `quantizer_options` asked for from the op's outputs."""
+    made = {False: {"out_swizzled": out["swizzled"]}} if "swizzled" in out else {}
+    for flip, name in ((False, "operand"), (True, "transposed_operand")):
+        if name in out:
+            made[flip] = {"out": out[name], "out_scales": out.get(f"{name}_scales")}
+    return made
+
+
 def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, made: bool = False) -> _Rule:
     """`flipped` says that the operand is the transpose of the buffers."""
     if x.format == "nvfp4":
@@ -69,13 +145,17 @@ def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, made: bool = Fal
         scales = x.tensor_scale if shared or x.tensor_scale is None else x.tensor_scale.reshape([-1])
         summed = flipped and not shared
     else:
+        shared = True
         scales = None if x.format == "mxfp4" else x.buffers.get("folded_scales", x.buffers.get("scales"))
         summed = x.granularity == ("token" if flipped else "channel")
+    if shared and _stays_packed(x.ops, x.format, x.granularity, flipped):
+        return _Rule("packed", x.format, scales=scales)
     folds = x.format not in FP8_FORMATS and x.granularity == "token"
     if (summed and not keep_summed) or (x.capacity and not folds):
         return _Rule("values")
     ready = not (made or flipped) and "codes" in x.buffers and codes_are_operand(x.format, x.layout["cols"])
-    encoding, alpha = _ENCODINGS.get(x.format, "e4m3"), FOLD_FACTOR if x.capacity else 1.0
+    encoding = "e4m3" if _narrowing(x.ops, x.format) else _ENCODINGS.get(x.format, "e4m3")
+    alpha = FOLD_FACTOR if x.capacity else 1.0
     return _Rule("none" if ready else "operand", encoding, alpha, scales, summed)
 
 
@@ -93,17 +173,29 @@ def as_operand(
     rule = _rule(x, flipped, keep_summed, flipped in made)
     if rule.expansion == "values":
         return Operand(x.expand("values", transpose, x.dtype), depth)
+    if rule.expansion == "packed":
+        return _packed_operand(x, rule, depth, flipped, made)
     if rule.expansion == "none":
-        values, scales = x.buffers["codes"], None
-    elif flipped in made:
-        values, scales = made[flipped]
+        out: Mapping[str, Array] = {"out": x.buffers["codes"]}
     else:
-        out = x.run_expand(expansion="operand", transpose=flipped)
-        values, scales = out["out"], out.get("out_scales")
-    scales = rule.scales if scales is None else scales
+        out = made.get(flipped) or x.run_expand(
+            expansion="operand", transpose=flipped, **_narrowing(x.ops, x.format)
+        )
+    values, scales = out["out"], rule.scales if out.get("out_scales") is None else out["out_scales"]
     if rule.summed:
         return Operand(values, depth, rule.encoding, alpha=rule.alpha, summed_scales=scales)
     return Operand(values, depth, rule.encoding, scales, rule.alpha)
+
+
+def _packed_operand(x: QuantizedTensor, rule: _Rule, depth: int, flipped: bool, made: Expansions) -> Operand:
+    if flipped:
+        out = x.run_expand(expansion="packed", transpose=True)
+        values, blocks, swizzled = out["out"], out["out_blocks"], out["out_swizzled"]
+    else:
+        values, blocks = x.buffers.get("records", x.buffers.get("codes")), x.buffers.get("scales")
+        swizzled = made.get(False, {}).get("out_swizzled")
+    tiled = x.granularity == "tile"
+    return Operand(values, depth, x.format, rule.scales, block_scales=blocks, tiled=tiled, swizzled=swizzled)
 
 
 def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:
@@ -133,10 +225,22 @@ def left_operand(ops: Ops, x: Matrix, w: Operand) -> Operand:
     return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], rough=True)
 
 
+def _side_arguments(side: str, x: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
+    inputs = {side: x.values, f"{side}_scales": x.scales}
+    options = {f"{side}_encoding": x.encoding, f"{side}_transposed": x.transposed, f"{side}_rough": x.rough}
+    if x.encoding not in BLOCK_WIDTHS:
+        return inputs, options
+    inputs |= {f"{side}_blocks": x.block_scales, f"{side}_swizzled": x.swizzled}
+    return inputs, options | {f"{side}_tiled": x.tiled}
+
+
 def left_operand_arguments(x: Matrix, w: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the inputs and options that make the gathering op multiply `left_operand(x, w)` by `w`."""
-    inputs = {"b": w.values, "b_scales": w.scales, "column_factors": w.summed_scales}
-    options = {"depth": w.depth, "alpha": w.alpha, "b_encoding": w.encoding, "b_transposed": w.transposed}
+    inputs, options = _side_arguments("b", w)
+    inputs, options = (
+        inputs | {"column_factors": w.summed_scales},
+        options | {"depth": w.depth, "alpha": w.alpha},
+    )
     if not isinstance(x, QuantizedTensor):
         return inputs, options if w.summed_scales is None else options | {"prepare": "cast"} | _GRADIENT_CAST
     rule = _rule(x, flipped=False, keep_summed=False)
@@ -146,18 +250,10 @@ def left_operand_arguments(x: Matrix, w: Operand) -> tuple[dict[str, Any], dict[
 
 def gemm_arguments(a: Operand, b: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the inputs and options by which an op takes two operands."""
-    inputs = {"a": a.values, "b": b.values, "a_scales": a.scales, "b_scales": b.scales}
-    options = {
-        "depth": a.depth,
-        "alpha": a.alpha * b.alpha,
-        "a_encoding": a.encoding,
-        "b_encoding": b.encoding,
-        "a_transposed": a.transposed,
-        "b_transposed": b.transposed,
-        "a_rough": a.rough,
-        "b_rough": b.rough,
-    }
-    return inputs, options
+    (a_inputs, a_options), (b_inputs, b_options) = _side_arguments("a", a), _side_arguments("b", b)
+    # A program finds a depth of tokens in some array's shape. With codes on both sides, only the op can.
+    depth = a.depth if a.block_scales is None or b.block_scales is None else None
+    return a_inputs | b_inputs, a_options | b_options | {"depth": depth, "alpha": a.alpha * b.alpha}
 
 
 def gemm(

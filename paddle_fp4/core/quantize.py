@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from paddle_fp4.core.formats import Spec
+from paddle_fp4.core.operand import quantizer_operands, quantizer_options
 from paddle_fp4.core.protocols import Array, Comm, Ops
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import BUFFERS, Expansions, QuantizedTensor
@@ -67,9 +68,7 @@ def quantize(
         corrects=not spec.saturates,
         salt=noise and noise.salt,
         joined=joined,
-        with_codes=codes,
-        operand=False in operands,
-        transposed_operand=True in operands,
+        **quantizer_options(ops, spec, operands, codes),
     )
     if history:
         history.value = out["next_history"]
@@ -78,8 +77,7 @@ def quantize(
     packed = QuantizedTensor(
         spec.format, spec.granularity, source.shape, ops.dtype(source.data), buffers, ops, capacity=capacity
     )
-    names = {False: "operand", True: "transposed_operand"}
-    return packed, {flip: (out[names[flip]], out.get(f"{names[flip]}_scales")) for flip in operands}
+    return packed, quantizer_operands(out)
 
 
 def cast_transpose(

@@ -23,8 +23,8 @@ BUFFERS = (
     "folded_scales",
     "records",
 )
-# The operands that a quantizer made, by whether they are transposed: their values and their scales.
-Expansions = Mapping[bool, tuple[Array, Array]]
+# The operands that a quantizer made, by whether they are transposed, each as the outputs of `expand`.
+Expansions = Mapping[bool, Mapping[str, Array]]
 
 
 @dataclass(frozen=True, eq=False)

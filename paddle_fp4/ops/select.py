@@ -10,6 +10,7 @@ import paddle
 
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.library import NativeUnavailableError
+from paddle_fp4.core.operand import Multiplies, multiplies
 from paddle_fp4.ops.native import NativeOps, native_ops
 from paddle_fp4.ops.portable import PortableOps
 
@@ -27,6 +28,12 @@ def ops_on(device: str) -> PortableOps:
     """Take a name such as "gpu:0"."""
     kind = device.partition(":")[0]
     return _choose(kind if kind in ("cpu", "gpu") else "other", _requested_path())
+
+
+def accelerator() -> Multiplies | None:
+    """Return what the current device multiplies, or None if it is the CPU."""
+    device = paddle.get_device()
+    return None if device == "cpu" else multiplies(ops_on(device))
 
 
 def _requested_path() -> str:

@@ -11,13 +11,16 @@ import torch
 from harness.guarded import guarded_torch_ops
 from harness.mirror import Mirror
 from harness.torch_ops import TorchOps
+from scripts.gpu.cards import Card
 
 
 class Bench:
     """A dry run takes the CPU's kernels and 1/64 of each size. Its times mean nothing."""
 
-    def __init__(self, dry_run: bool) -> None:
+    def __init__(self, dry_run: bool, posing_as: int = 90) -> None:
         self.dry_run = dry_run
+        major, minor = divmod(posing_as, 10) if dry_run else torch.cuda.get_device_capability()
+        self.card = Card(10 * major + minor)
         self.device = "cpu" if dry_run else "cuda"
         self.ops = TorchOps(self.device)
         self.mirror = Mirror(guarded_torch_ops(self.device))

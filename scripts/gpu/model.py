@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,9 +25,11 @@ def new_history(device: str) -> torch.Tensor:
 class Passes:
     """The passes that the product's layers replay: a linear's, or with two weights a SwiGLU MLP's."""
 
-    def __init__(self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0) -> None:
+    def __init__(
+        self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0, save_fp8: bool = False
+    ) -> None:
         self.plan = plan = Plan(ops, resolve(recipe).scheme, "bfloat16")
-        mlp = (plan, "swiglu", checkpoint_lvl) if weights == 2 else ()
+        mlp = (plan, "swiglu", checkpoint_lvl, save_fp8) if weights == 2 else ()
         self.block = passes.block(plan, (Needs(),) * weights, *mlp)
         delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
         self.inputs = [new_history(ops.device) if delayed and i < weights else None for i in range(2)]
@@ -101,20 +104,20 @@ class Block(nn.Module):
     """The product's linears are fused as `convert` fuses them."""
 
     def __init__(
-        self, make: MakeLinear, width: int, hidden: int, heads: int, kv_heads: int, checkpoint_lvl: int = 0
+        self, make: MakeLinear, width: int, hidden: int, heads: int, kv_heads: int, **mlp_options: Any
     ) -> None:
         super().__init__()
         self.heads, self.head_width = [heads, kv_heads, kv_heads], width // heads
         self.qkv, self.out = make(width, sum(self.heads) * self.head_width), make(width, width)
         self.gate_up, self.down = make(width, 2 * hidden), make(hidden, width)
-        self.normalize, self.mlp, self.checkpoint_lvl = normalize, None, checkpoint_lvl
+        self.normalize, self.mlp, self.mlp_options = normalize, None, mlp_options
         if isinstance(self.down, KernelLinear):
             self.set_recipe(self.down.recipe)
 
     def set_recipe(self, recipe: str) -> None:
         ops = self.down.passes.plan.ops
         self.qkv.passes, self.out.passes = Passes(ops, recipe), Passes(ops, recipe)
-        self.mlp = Passes(ops, recipe, 2, self.checkpoint_lvl)
+        self.mlp = Passes(ops, recipe, 2, **self.mlp_options)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         qkv = self.qkv(self.normalize(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)

@@ -78,11 +78,11 @@ class LinearProblem:
 
         return self._checked("the bare GEMMs", step, self._exact(x, weight), [0.08] * 3)
 
-    def product(self, recipe: str, reused: bool = False, main_grad: bool = False) -> Step:
+    def product(self, recipe: str, keep: str | None = None, main_grad: bool = False) -> Step:
         """Checked against exact products of the quantized values, and those against the originals."""
         layer = Passes(self.bench.ops, recipe)
         plan, total = layer.plan, torch.zeros_like(self.weight, dtype=torch.float32) if main_grad else None
-        given = passes.prepare(plan, self.weight) if reused else self.weight
+        given = passes.prepare(plan, self.weight, keep) if keep else self.weight
 
         def step() -> tuple[torch.Tensor, ...]:
             y, saved = layer.forward(self.x, [given])
@@ -104,9 +104,9 @@ class LinearProblem:
         gradient_limit = 0.25 if plan.scheme.hadamard else 0.08  # a 4-bit gradient
         return self._checked(recipe, step, wanted, [0.02, gradient_limit, gradient_limit])
 
-    def preparation(self, recipe: str) -> Step:
+    def preparation(self, recipe: str, keep: str) -> Step:
         """What a reused weight costs once for all its micro-batches."""
-        return partial(passes.prepare, Passes(self.bench.ops, recipe).plan, self.weight)
+        return partial(passes.prepare, Passes(self.bench.ops, recipe).plan, self.weight, keep)
 
 
 class MlpProblem:

@@ -1,14 +1,15 @@
 """The emulator notices the faults that it is there to find, and can play GPUs other than Hopper."""
 
 import ctypes
+import re
 
 import numpy as np
 import pytest
 
 from harness.guarded import SANITIZED
 from harness.mirror import Mirror
-from paddle_fp4.core.library import NativeUnavailableError, load_device
-from tests.gpu.devices import EmulatorOps, build_emulator
+from paddle_fp4.core.library import NativeUnavailableError
+from tests.gpu.devices import EmulatorOps, build_emulator, last_gemm
 from tests.gpu.samples import normal
 from tests.gpu.test_arithmetic import FP8, error_of_sums, multiply
 
@@ -47,17 +48,53 @@ def test_a_missing_barrier_gives_a_wrong_answer():
     assert (run_planted("swap_without_barrier")[1] != swapped).sum() == 32
 
 
-@pytest.mark.parametrize(("sm", "switch"), [(80, "0"), (89, "0"), (100, "0"), (120, "0"), (90, "1")])
-def test_only_hopper_takes_the_fp8_gemm(monkeypatch, sm, switch):
-    assert load_device("emulator", build_emulator()).endswith("(sm_90), CUTLASS FP8 GEMM")
+@pytest.mark.parametrize(
+    ("sm", "variable", "value"),
+    [
+        (80, "GEMM", "auto"),
+        (90, "NO_FP8", "1"),
+        (90, "GEMM", "16bit"),
+        (89, "GEMM", "16BIT"),
+        (100, "NO_FP8", "1"),
+    ],
+)
+def test_the_16_bit_gemm_is_amperes_and_any_cards_on_request(monkeypatch, sm, variable, value):
+    assert "(sm_90), CUTLASS FP8 GEMM;" in EmulatorOps().description
     monkeypatch.setenv("EMULATED_SM", str(sm))
-    monkeypatch.setenv("PADDLE_FP4_NO_FP8", switch)
-    reason = ", as PADDLE_FP4_NO_FP8 asks" * (sm == 90)
-    assert load_device("emulator", build_emulator()).endswith(f"(sm_{sm}), CUTLASS 16-bit GEMM{reason}")
-    codes = np.arange(96, dtype=np.uint8).reshape(6, 16)
-    Mirror(EmulatorOps()).run(
-        "gemm", {"a": codes, "b": codes}, depth=16, a_encoding="e4m3", b_encoding="e4m3"
+    monkeypatch.setenv(f"PADDLE_FP4_{variable}", value)
+    reason = f", as PADDLE_FP4_{variable} asks" * (sm != 80)
+    assert f"(sm_{sm}), CUTLASS 16-bit GEMM{reason};" in EmulatorOps().description
+    assert gemm_chosen("e4m3 e4m3") == "ampere"
+
+
+@pytest.mark.parametrize(
+    ("sm", "choice", "choices"),
+    [(80, "cublaslt", ""), (89, "cutlass", "cublaslt, "), (90, "fast", "cutlass, cublaslt, ")],
+)
+def test_a_gemm_that_the_card_lacks_is_refused_with_those_that_it_has(monkeypatch, sm, choice, choices):
+    monkeypatch.setenv("EMULATED_SM", str(sm))
+    monkeypatch.setenv("PADDLE_FP4_GEMM", choice)
+    with pytest.raises(ValueError, match=f"GEMM={choice} is not a GEMM of .*sm_{sm}.*: auto, {choices}16bit"):
+        EmulatorOps()
+
+
+@pytest.mark.parametrize(
+    ("sm", "kernel", "next_gemm"),
+    [
+        *((90, kernel, "CUTLASS 16-bit") for kernel in ("wide", "promoted", "into_fp32", "general")),
+        (80, "ampere", "fp32"),
+    ],
+)
+def test_the_self_check_catches_each_broken_kernel(monkeypatch, caplog, sm, kernel, next_gemm):
+    monkeypatch.setenv("EMULATED_SM", str(sm))
+    monkeypatch.setenv("EMULATED_BROKEN_GEMM", kernel)
+    ops = EmulatorOps()
+    assert f"(sm_{sm}), {next_gemm} GEMM;" in ops.description
+    assert re.search(
+        rf"Emulator \(sm_{sm}\), since the build with CUDA [\d.]+ failed .* is off by", caplog.text
     )
+    for kinds, dtype in [(("e4m3", "e4m3"), "bfloat16"), (("e4m3", "e5m2"), "float32")]:
+        multiply(Mirror(ops), kinds, (3, 256, 16), dtype=dtype)
 
 
 @pytest.mark.parametrize(("depth", "measured"), [(4096, 0.024), (8192, 0.06)])
@@ -70,9 +107,7 @@ def gemm_chosen(kinds, shape=(3, 256, 16), dtypes=None, **options):
     rows, cols, _ = shape
     inputs = {name: np.zeros([rows, cols], dtype) for name, dtype in (dtypes or {}).items()}
     multiply(Mirror(EmulatorOps()), kinds.split(), shape, inputs=inputs, **{"dtype": "bfloat16"} | options)
-    last_gemm = ctypes.CDLL(str(build_emulator())).fp4_last_gemm
-    last_gemm.restype = ctypes.c_char_p
-    return last_gemm().decode()
+    return last_gemm()
 
 
 @pytest.mark.parametrize(
@@ -110,11 +145,12 @@ def test_the_gemm_fills_the_multiprocessors_that_it_may_use(monkeypatch):
     monkeypatch.setenv("EMULATED_PROCESSORS", "6")
     assert gemm_chosen("e4m3 e4m3", (3, 768, 16)) == "wide on 6"
     assert gemm_chosen("e4m3 e4m3", (3, 384, 16)) == "promoted on 6"
-    assert gemm_chosen("e4m3 e4m3", (3, 768, 16), spare_processors=1) == "wide on 4"
+    assert gemm_chosen("e4m3 e4m3", (3, 1024, 16), spare_processors=1) == "wide on 4"
+    assert gemm_chosen("e4m3 e4m3", (3, 768, 16), spare_processors=1) == "promoted on 4"
     assert gemm_chosen("e4m3 e4m3", (3, 768, 16), spare_processors=99) == "wide on 2"
 
 
 def test_an_old_gpu_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("EMULATED_SM", "75")
     with pytest.raises(NativeUnavailableError, match=r"Emulator \(sm_75\) is too old.*sm_80"):
-        load_device("emulator", build_emulator())
+        EmulatorOps()

@@ -8,9 +8,8 @@ import pytest
 
 from harness.mirror import assert_close, assert_same_bits
 from harness.numpy_ops import NumpyOps, numpy_dtype
-from paddle_fp4.core.library import load_device
 from paddle_fp4.core.tensor import BUFFERS
-from tests.gpu.devices import build_emulator
+from tests.gpu.devices import EmulatorOps
 from tests.gpu.samples import normal
 
 SKIPPED_ROWS, COLS = 1 << 21, 2048
@@ -34,9 +33,8 @@ class SparseOps(NumpyOps):
 @pytest.fixture
 def ops(monkeypatch):
     monkeypatch.setenv("EMULATED_EDGE", "40")
-    sparse = SparseOps("emulator")
-    load_device("emulator", build_emulator())
-    return sparse
+    EmulatorOps()
+    return SparseOps("emulator")
 
 
 def assert_ends_with(large, small, label, transposed=False):

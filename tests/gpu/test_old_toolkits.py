@@ -1,13 +1,12 @@
 """What the install does with each nvcc. A script that prints a version stands in for it."""
 
-import ctypes
+import re
 
 import pytest
 
 import native_build
 from harness.mirror import Mirror
-from paddle_fp4.core.library import load_device
-from tests.gpu.devices import EmulatorOps, build_emulator
+from tests.gpu.devices import EmulatorOps, build_cublaslt_stand_in, build_emulator, last_gemm
 from tests.gpu.test_arithmetic import multiply
 
 
@@ -22,26 +21,37 @@ def planned_build(tmp_path, monkeypatch, version_line):
 def test_cuda_12_builds_for_hopper(tmp_path, monkeypatch, capsys):
     plan = planned_build(tmp_path, monkeypatch, "Cuda compilation tools, release 12.0, V12.0.76")
     assert "code=sm_90a" in plan and "gemm_wide_sm90.cu" in plan and "FP4_WITHOUT_HOPPER" not in plan
-    assert not capsys.readouterr().err
+    assert "sm_100" not in plan and not capsys.readouterr().err
+
+
+def test_cuda_12_8_builds_for_blackwell_and_every_converting_source_for_ada(tmp_path, monkeypatch):
+    plan = planned_build(tmp_path, monkeypatch, "Cuda compilation tools, release 12.8, V12.8.61")
+    assert "code=[sm_90,sm_100,sm_120,compute_90]" in plan
+    converts = re.compile("nearest_fp8|convert_pair|cuda_fp8|Encoder |for_mxfp4")
+    found = [source.stem for source in native_build.find("cuda/*.cu") if converts.search(source.read_text())]
+    assert plan.count("code=[sm_89]") == len(found) and set(found) == set(native_build.CONVERTING_TO_FP8)
 
 
 def test_cuda_11_8_builds_for_sm_80_and_says_so(tmp_path, monkeypatch, capsys):
     plan = planned_build(tmp_path, monkeypatch, "Cuda compilation tools, release 11.8, V11.8.89")
-    assert "code=[sm_80,compute_80]" in plan and "-DFP4_WITHOUT_HOPPER" in plan
+    assert "code=[sm_80,compute_80]" in plan and "sm_89" in plan and "-DFP4_WITHOUT_HOPPER" in plan
     assert "sm_90" not in plan and "_sm90.cu" not in plan
-    assert "is CUDA 11.8, so the kernels are built for sm_80 only" in capsys.readouterr().err
+    assert "is CUDA 11.8, so the kernels are built for sm_80 and sm_89 only" in capsys.readouterr().err
 
 
 def test_the_emulator_without_hoppers_kernels_takes_the_16_bit_gemm_and_says_why():
-    ops, library = EmulatorOps(), build_emulator().with_name("without_hopper.so")
-    description = load_device("emulator", library)
-    assert description.endswith(
-        "(sm_90), CUTLASS 16-bit GEMM: the FP8 one needs an install with nvcc 12 or later"
+    ops = EmulatorOps(library="without_hopper.so")
+    assert (
+        "(sm_90), CUTLASS 16-bit GEMM; CUTLASS's FP8 kernels need an install with nvcc 12 or later"
+        in ops.description
     )
     multiply(Mirror(ops), ("e4m3", "e4m3"), (3, 256, 16), dtype="bfloat16")
-    last_gemm = ctypes.CDLL(str(library)).fp4_last_gemm
-    last_gemm.restype = ctypes.c_char_p
-    assert last_gemm() == b"ampere"
+    assert last_gemm(build_emulator().with_name("without_hopper.so")) == "ampere"
+
+
+def test_without_hoppers_kernels_cublaslt_takes_their_place():
+    ops = EmulatorOps(build_cublaslt_stand_in(), "without_hopper.so")
+    assert "(sm_90), cuBLASLt 13.3.0 FP8 GEMM" in ops.description
 
 
 @pytest.mark.parametrize(

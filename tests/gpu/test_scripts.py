@@ -1,6 +1,7 @@
 """The GPU scripts' dry runs, wherever torch is installed."""
 
 import importlib.util
+import re
 import subprocess
 import sys
 
@@ -8,9 +9,10 @@ import pytest
 
 from tests.gpu.devices import ROOT
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch"), reason="needs torch; its CPU build will do"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch; its CPU build will do"),
+]
 
 
 def dry_run(script, *arguments):
@@ -20,6 +22,20 @@ def dry_run(script, *arguments):
 
 def test_the_benchmark_passes_its_own_checks():
     assert "## Relative error of the FP8 GEMM's sums" in dry_run("bench_gpu")
+
+
+def test_the_optimizers_benchmark_passes_its_own_checks():
+    assert "| of copy bandwidth |" in dry_run("bench_gpu_optimizer")
+
+
+def test_the_peer_benchmark_passes_its_own_checks():
+    assert "Measured on one card" in dry_run("bench_gpu_peer")
+
+
+def test_a_blackwell_gets_its_own_goals():
+    assert re.search(
+        r"nvfp4 runs at [\d.]+ x bf16. The goal is 2.2", dry_run("bench_gpu", "linear", "--sm", "120")
+    )
 
 
 def test_training_lowers_the_loss():

@@ -20,9 +20,10 @@ const OptimizerKernels& optimizer_kernels();
 // `evaluate` into rows that are padded with zeros to `stride`.
 void evaluate_padded(const Context&, const EvaluateArgs&, int64_t stride);
 
-// The two halves of `expand`.
+// The parts of `expand`.
 void expand_operand(const Context&, const ExpandArgs&);
 void expand_to_floats(const Context&, const ExpandArgs&);
+void transpose_packed(const Context&, const ExpandArgs&);
 
 // The quantizers that read their source once. Those for rows need each to fit shared memory.
 bool fits_shared_memory(const Source&);
@@ -48,7 +49,31 @@ void multiply_in_fp32(const Context&, const GemmArgs&);    // takes a depth of 0
 // For a persistent grid: the multiprocessors that are not to be spared, in whole clusters.
 int gemm_processors(const GemmArgs&, int cluster_size);
 
-// Which tensor-core GEMM this GPU takes and, if it is a Hopper without FP8, why.
-std::string describe_gemm();
+// Whether FP8 sums may be left to truncate, as they do on Ada and Hopper unless they are promoted.
+bool may_sum_fast(const GemmArgs&);
+
+// For two packed operands, or two FP8 ones that are as above and not both e5m2. The output's width is a
+// multiple of 8. Returns how many of its first rows are queued: not all, if the library lacks an algorithm.
+int64_t multiply_with_cublaslt(const Context&, const GemmArgs&);
+
+// Of a row of mxfp4: its largest block scale, and whether any block lies too far below that for e4m3.
+struct RowRange {
+  uint8_t largest;
+  bool omits;
+};
+struct RowRanges {
+  const RowRange *a, *b;  // null for a side that is not mxfp4
+};
+
+// Gives a packed operand swizzled scales, if it has none. mxfp4 gets row scales too, and returns its ranges.
+const RowRange* swizzle_scales(const Context&, Operand&, int64_t depth);
+// Adds, to the unscaled sums in the output, the products of the blocks that were omitted.
+void add_omitted_blocks(const Context&, const GemmArgs&, const RowRanges&);
+void zero_swizzled_padding(const Context&, uint8_t* swizzled, int64_t rows, int64_t depth);
+
+// Such as "NVIDIA L40S (sm_89)".
+std::string gpu_name();
+// Only a topic's first message is passed on, when the running call ends.
+void warn_once(const std::string& topic, const std::string& message);
 
 }  // namespace fp4::gpu

@@ -26,6 +26,8 @@ struct StagedSums {
 
 class StripWriter {
  public:
+  static constexpr int kLanesPerRow = kGemmTile / kChunk;
+
   FP4_DEVICE StripWriter(const GemmArgs& args, int64_t first_col)
       : args_(args),
         col_(first_col + lane_index() % kLanesPerRow * kChunk),
@@ -50,9 +52,15 @@ class StripWriter {
     }
   }
 
- private:
-  static constexpr int kLanesPerRow = kGemmTile / kChunk;
+  // For sums that lie in a matrix of the output's shape. `row` is inside it.
+  FP4_DEVICE void write_row(Input sums, int64_t row) const {
+    if (count_ == 0) return;
+    const int64_t index = row * args_.b.rows + col_;
+    write_chunk(load_values(sums, index, count_), index, args_.a.scales[row],
+                args_.dge.by_row ? args_.dge.scales[row] : 1.f);
+  }
 
+ private:
   FP4_DEVICE void write_chunk(Values out, int64_t index, float row_scale, float dge_scale) const {
     const Dge& dge = args_.dge;
     const Chunk<float> weight = dge.weight.data ? fetch(dge.weight, index, count_) : Chunk<float>{};

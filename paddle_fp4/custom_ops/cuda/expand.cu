@@ -113,6 +113,7 @@ void expand_to_floats(const Context& context, const ExpandArgs& args) {
 }
 
 void expand(const Context& context, const ExpandArgs& args) {
+  if (args.expansion == Expansion::packed) return transpose_packed(context, args);
   args.expansion == Expansion::operand ? expand_operand(context, args) : expand_to_floats(context, args);
 }
 

@@ -123,8 +123,9 @@ struct RunScales {
     return {to_bits(scale_of(in, row)), to_bits(folded_scale_of(in, row))};
   }
 
-  FP4_DEVICE OperandTable table(Format format, OperandTable usual) const {
-    return format == Format::mxfp4 ? OperandTable::for_mxfp4(own, wider)
+  FP4_DEVICE OperandTable table(const ExpandArgs& args, OperandTable usual) const {
+    const Format format = args.in.format;
+    return format == Format::mxfp4 ? OperandTable::for_mxfp4(own, wider, args.out.dtype)
                                    : usual.for_row(format, from_bits(own), from_bits(wider));
   }
 };
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(ByteTile::kThreads, 4)
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     const uint32_t* words = codes[turn].words;
-    const OperandTable table = kFourBit ? scales[turn].table(args.in.format, usual_table) : usual_table;
+    const OperandTable table = kFourBit ? scales[turn].table(args, usual_table) : usual_table;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       Codes& to = tile.at(first_row + turn * ByteTile::kDown, chunk + i);
@@ -205,8 +206,8 @@ __global__ void survey_rows(const __grid_constant__ ExpandArgs args, const Lines
   if (lane_index() != 0) return;
   if (lines.largest) lines.largest[row] = uint8_t(largest);
   if (!args.scales) return;
-  args.scales[row] = lines.largest               ? mxfp4_operand_scale(largest)
-                     : in.tensor_scale           ? in.tensor_scale[row * in.tensor_scale_stride]
+  args.scales[row] = lines.largest     ? mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype)
+                     : in.tensor_scale ? in.tensor_scale[row * in.tensor_scale_stride]
                      : in.outliers.folded_scales ? folded_scale_of(in, row)
                                                  : scale_of(in, row);
 }
@@ -235,7 +236,7 @@ __global__ void __launch_bounds__(kColumnThreads)
   largest = 0;
   for (const uint32_t part : warp_largest[warp_index()]) largest = larger(largest, part);
   if (lane_index() == 0) lines.largest[col / 32] = uint8_t(largest);
-  if (args.scales) args.scales[col] = mxfp4_operand_scale(largest);
+  if (args.scales) args.scales[col] = mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype);
 }
 
 }  // namespace

@@ -1,8 +1,6 @@
 // Picks a GEMM kernel, and gives it operands in the dtype and alignment that it needs.
-#include <strings.h>
-
-#include <cstdlib>
-
+#include "gemm_paths.h"
+#include "operands.h"
 #include "tma_epilogue.cuh"
 
 namespace fp4::gpu {
@@ -53,24 +51,28 @@ Operand conform(const Context& context, const Operand& in, int64_t depth, DType 
   return {{out.data, dtype}, in.rows, stride, false, in.scales};
 }
 
-bool fp8_is_turned_off() {
-  const char* value = std::getenv("PADDLE_FP4_NO_FP8");
-  if (!value) return false;
-  for (const char* word : {"1", "true", "on", "yes"}) {
-    if (strcasecmp(value, word) == 0) return true;
-  }
-  for (const char* word : {"", "0", "false", "off", "no"}) {
-    if (strcasecmp(value, word) == 0) return false;
-  }
-  throw std::invalid_argument(std::string("PADDLE_FP4_NO_FP8=") + value + " is not a boolean. Use 1 or 0.");
+// A packed operand as the FP8 or bf16 one that `expand` gives.
+Operand widen(const Context& context, const Operand& in, int64_t depth) {
+  if (!is_packed(in)) return in;
+  const bool is_mx = in.blocks.format == Format::mxfp4;
+  const DType dtype = is_mx ? DType::e5m2 : DType::bf16;
+  const int64_t stride = round_up(depth, kOperandAlignment);
+  const Output out{context.scratch<char>(in.rows * stride * size_of(dtype)), dtype};
+  float* const scales = is_mx ? context.scratch<float>(in.rows) : nullptr;
+  expand(context, {packed_matrix(in, depth), Expansion::operand, false, out, stride, scales});
+  return {{out.data, dtype}, in.rows, stride, false, is_mx ? Factors{scales, 1} : in.scales};
 }
 
-bool is_hopper() { return gpu_attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
-bool uses_hopper_gemm() { return !fp8_is_turned_off() && kHasHopperKernels && is_hopper(); }
+GemmArgs conformed(const Context& context, GemmArgs args, DType a, DType b) {
+  args.a = conform(context, args.a, args.depth, a);
+  args.b = conform(context, args.b, args.depth, b);
+  args.depth = aligned_depth(args.depth, a);
+  return args;
+}
 
 // A wide tile does twice the work in 5/3 of the time, but few tiles leave multiprocessors idle.
 bool wide_tiles_are_faster(const GemmArgs& args) {
-  const int processors = gpu_attribute(cudaDevAttrMultiProcessorCount);
+  const int processors = gemm_processors(args, 2);
   const auto waves = [&](int cols) {
     return ceil_div(round_up(ceil_div(args.a.rows, 128), 2) * ceil_div(args.b.rows, cols), processors);
   };
@@ -86,26 +88,66 @@ TmaKernel tma_kernel_for(const TmaGemm& gemm, DType a, DType b) {
     if (!gemm.is_possible() || !(is_fp8(a) || a == DType::bf16)) return nullptr;
     if (args.out.dtype == DType::f32) return b == DType::e4m3 ? nullptr : multiply_into_fp32;
     if (a == DType::bf16) return args.dge.weight.data ? nullptr : multiply_wide;
-    const bool is_weight_gradient =
-        args.promote || args.dge.weight.data || (a == DType::e4m3 && b == DType::e5m2);
-    const bool is_deep = args.depth > (a == DType::e5m2 ? kFastGradientDepth : kFastDepth);
-    return is_weight_gradient || is_deep || !wide_tiles_are_faster(args) ? multiply_promoted : multiply_wide;
+    return may_sum_fast(args) && wide_tiles_are_faster(args) ? multiply_wide : multiply_promoted;
   }
   return nullptr;
 }
 
+void multiply_with_cutlass_on_hopper(const Context& context, const GemmArgs& given) {
+  DType a = given.a.values.dtype, b = given.b.values.dtype;
+  if (!(is_fp8(a) && is_fp8(b))) a = b = common_float(a, b);
+  const TmaKernel tma_kernel = tma_kernel_for(TmaGemm(given), a, b);
+  if (!tma_kernel && a == DType::e5m2 && b == DType::e5m2) a = b = DType::bf16;
+  const GemmArgs args = conformed(context, given, a, b);
+  if (tma_kernel) return tma_kernel(context, TmaGemm(args));
+  if constexpr (kHasHopperKernels) multiply_on_hopper(context, args);
+}
+
+bool takes(Path path, const GemmArgs& args) {
+  const DType a = args.a.values.dtype, b = args.b.values.dtype;
+  if (path == Path::cublaslt_fp4) return is_packed(args.a) && is_packed(args.b);
+  if (path == Path::cublaslt_fp8) return is_fp8(a) && is_fp8(b) && (a == DType::e4m3 || b == DType::e4m3);
+  return common_float(a, b) != DType::f32;
+}
+
+void warn_of_refusal(const GemmArgs& args) {
+  const bool is_odd = args.b.rows % 8 != 0;
+  warn_once(
+      is_odd ? "width" : "algorithm",
+      "cuBLASLt can't give a product of " + std::to_string(args.a.rows) + " x " +
+          std::to_string(args.b.rows) + " at a depth of " + std::to_string(args.depth) + " on " + gpu_name() +
+          ", since " +
+          (is_odd ? "its width is not a multiple of 8" : "it has no algorithm that is known to be right") +
+          ". A slower GEMM takes this product, and others like it.");
+}
+
 }  // namespace
+
+bool has_hopper_kernels() { return kHasHopperKernels; }
+
+bool may_sum_fast(const GemmArgs& args) {
+  const DType a = args.a.values.dtype, b = args.b.values.dtype;
+  const bool is_weight_gradient =
+      args.promote || args.dge.weight.data || (a == DType::e4m3 && b == DType::e5m2);
+  return !is_weight_gradient && args.depth <= (a == DType::e5m2 ? kFastGradientDepth : kFastDepth);
+}
 
 int gemm_processors(const GemmArgs& args, int cluster_size) {
   const int free = gpu_attribute(cudaDevAttrMultiProcessorCount) - larger(args.spare_processors, 0);
   return larger(free / cluster_size, 1) * cluster_size;
 }
 
-std::string describe_gemm() {
-  if (uses_hopper_gemm()) return "CUTLASS FP8 GEMM";
-  if (!is_hopper()) return "CUTLASS 16-bit GEMM";
-  return kHasHopperKernels ? "CUTLASS 16-bit GEMM, as PADDLE_FP4_NO_FP8 asks"
-                           : "CUTLASS 16-bit GEMM: the FP8 one needs an install with nvcc 12 or later";
+int64_t multiply_by(Path path, const Context& context, const GemmArgs& args) {
+  const DType a = args.a.values.dtype, b = args.b.values.dtype;
+  if (path == Path::hopper) {
+    multiply_with_cutlass_on_hopper(context, args);
+  } else if (path == Path::ampere) {
+    multiply_on_ampere(context, conformed(context, args, common_float(a, b), common_float(a, b)));
+  } else {
+    if (args.b.rows % 8 != 0) return 0;
+    return multiply_with_cublaslt(context, is_packed(args.a) ? args : conformed(context, args, a, b));
+  }
+  return args.a.rows;
 }
 
 void gemm(const Context& context, const GemmArgs& given) {
@@ -119,20 +161,17 @@ void gemm(const Context& context, const GemmArgs& given) {
                             std::to_string(kLongestSide) + ". Split the product.");
   }
 
-  const bool hopper = uses_hopper_gemm();
-  DType a = args.a.values.dtype, b = args.b.values.dtype;
-  if (!(hopper && is_fp8(a) && is_fp8(b))) a = b = common_float(a, b);
-  const TmaKernel tma_kernel = hopper ? tma_kernel_for(TmaGemm(given), a, b) : nullptr;
-  if (!tma_kernel && a == DType::e5m2 && b == DType::e5m2) a = b = DType::bf16;
-  args.a = conform(context, given.a, given.depth, a);
-  args.b = conform(context, given.b, given.depth, b);
-  args.depth = aligned_depth(given.depth, a);
-  if (tma_kernel) return tma_kernel(context, TmaGemm(args));
-  if (a == DType::f32) return multiply_in_fp32(context, args);
-  if constexpr (kHasHopperKernels) {
-    if (hopper) return multiply_on_hopper(context, args);
+  for (const Path path : gemm_paths()) {
+    if (path != Path::cublaslt_fp4) {
+      args.a = widen(context, args.a, args.depth), args.b = widen(context, args.b, args.depth);
+    }
+    if (!takes(path, args) || !is_sound(path)) continue;
+    const int64_t done = multiply_by(path, context, args);
+    if (done == args.a.rows) return;
+    warn_of_refusal(args);
+    args = rows_of(args, done, args.a.rows - done);
   }
-  multiply_on_ampere(context, args);
+  multiply_in_fp32(context, conformed(context, args, DType::f32, DType::f32));
 }
 
 }  // namespace fp4::gpu

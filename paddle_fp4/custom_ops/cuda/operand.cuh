@@ -6,6 +6,9 @@
 
 namespace fp4::gpu {
 
+// mxfp4's operand is made for e5m2 (see scales.h). As e4m3 it is this much smaller, and its scale larger.
+FP4_INLINE float mxfp4_narrowing(DType operand) { return operand == DType::e4m3 ? 128.f : 1.f; }
+
 // A byte for each of a 4-bit format's 8 magnitudes. One instruction looks up four codes.
 class OperandTable {
  public:
@@ -28,9 +31,11 @@ class OperandTable {
     return of(nearest_fp8(Format::e4m3, times(sizes, fold_multiplier(scale, folded))));
   }
 
-  // The e5m2 table of a block, given its scale and the largest in its row of the operand.
-  static FP4_DEVICE OperandTable for_mxfp4(uint32_t byte, uint32_t largest) {
-    return of(nearest_fp8(Format::e5m2, times(e2m1_sizes(), mxfp4_operand_multiplier(byte, largest))));
+  // The table of a block, given its scale and the largest in its row of the operand.
+  static FP4_DEVICE OperandTable for_mxfp4(uint32_t byte, uint32_t largest, DType operand) {
+    const float multiplier = mxfp4_operand_multiplier(byte, largest) * (1.f / mxfp4_narrowing(operand));
+    return of(
+        nearest_fp8(operand == DType::e4m3 ? Format::e4m3 : Format::e5m2, times(e2m1_sizes(), multiplier)));
   }
 
   // `sizes` are nibbles without their signs, which are the top bits of the bytes of `signs`.

@@ -3,6 +3,7 @@
 // That is also the width of the Hadamard transform, so the source is staged as it is stored, and each
 // run is rotated in registers.
 #include "operand.cuh"
+#include "operands.h"
 #include "survey.cuh"
 
 namespace fp4::gpu {
@@ -122,6 +123,7 @@ __global__ void __launch_bounds__(Tile<T>::kThreads, 4)
     const BlockScale scale =
         is_mx ? mxfp4_scale(from_bits(peak), args.scaling) : nvfp4_scale(from_bits(peak), tensor_scale);
     const Words<2> codes = run.encode(out, encoder, scale, row, col);
+    if (args.swizzled) args.swizzled[swizzled_index(row, col >> 4, out.cols)] = scale.byte;
     if (!args.straight.out.data && !args.transposed.out.data) continue;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -174,7 +176,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
   Pair<T> sizes = Pair<T>::twice(0);
   for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
   const uint32_t largest = mxfp4_scale(from_bits(block_max(peak_of(sizes), warp_peaks)), args.scaling).byte;
-  if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest);
+  const DType dtype = args.straight.out.dtype;
+  if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
 
   uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
   for (int first = 0; first < runs; first += blockDim.x) {
@@ -183,7 +186,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 2)
     const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.peak())), args.scaling);
     if (col >= out.cols) continue;
     const Words<2> codes = run.encode(out, encoder, scale, row, col);
-    const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest);
+    const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest, dtype);
     const Codes halves[2] = {table(codes.words[0]), table(codes.words[1])};
     store_words(operand + col, bit_cast<Words<4>>(halves), kRun);
   }
@@ -201,6 +204,7 @@ void survey_rotated(const Context& context, const Source& source, const Survey& 
 }
 
 void quantize_blocks(const Context& context, const QuantizeArgs& args) {
+  zero_swizzled_padding(context, args.swizzled, args.out.rows, args.out.cols);
   const float* tensor_amax = args.range.amax;
   if (args.out.format == Format::nvfp4 && !tensor_amax) {
     float* const measured = context.scratch<float>(1);

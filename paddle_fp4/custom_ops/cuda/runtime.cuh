@@ -29,6 +29,12 @@ inline int gpu_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// Such as 89 for Ada.
+inline int compute_capability() {
+  return 10 * gpu_attribute(cudaDevAttrComputeCapabilityMajor) +
+         gpu_attribute(cudaDevAttrComputeCapabilityMinor);
+}
+
 template <typename T>
 T* fill_bytes(const Context& context, T* data, int64_t count, int byte) {
   if (count > 0) check(cudaMemsetAsync(data, byte, count * sizeof(T), stream_of(context)), "fill memory");

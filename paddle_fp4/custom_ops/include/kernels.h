@@ -157,6 +157,7 @@ struct QuantizeArgs {
   TensorRange range;  // tensor granularity; nvfp4 reads `amax` alone
   Packed out;         // `codes` may be null where there are no outliers
   OperandOutput straight, transposed;
+  uint8_t* swizzled = nullptr;  // nvfp4: a second copy of the block scales; see `Blocks`
 };
 
 enum class Expansion : int32_t {
@@ -164,7 +165,10 @@ enum class Expansion : int32_t {
   values,
   // Exact codes, with the f32 scales left to the GEMM. nvfp4 gives bf16 (decode * block scale), mxfp4
   // (see scales.h) and e5m2 give e5m2, and the rest e4m3, folded where there are `folded_scales`.
+  // A GPU gives mxfp4 as e4m3 too.
   operand,
+  // The transpose of nvfp4 tiles, still packed. Only a GPU has it.
+  packed,
 };
 
 struct ExpandArgs {
@@ -176,6 +180,7 @@ struct ExpandArgs {
   // For an operand. mxfp4 must have it: one for each row of the output. Otherwise a dense copy of the scale
   // that each row of `in` leaves to the GEMM: its folded scale, its scale, or its own tensor scale.
   float* scales = nullptr;
+  uint8_t *block_scales = nullptr, *swizzled = nullptr;  // of a packed output
 };
 
 // One FP8 copy of the source, with one scale: that of source * factors, or the one `range` gives.
@@ -204,15 +209,26 @@ struct EvaluateArgs {
   float* column_sums;
 };
 
+// The rest of an operand whose values are the codes of a block format. The first fields are a Packed's.
+struct Blocks {
+  Format format;
+  Granularity granularity;
+  const uint8_t* scales;
+  int64_t record_bytes;
+  // nvfp4's scales as tensor cores read them (see operands.h). Where this is null, the GEMM makes it.
+  const uint8_t* swizzled;
+};
+
 // [rows, depth], or [depth, rows] if transposed (f32, bf16 and f16 only). Elements of a row past
 // `depth` and before `stride` are zero.
 struct Operand {
-  Input values;  // e4m3, e5m2, bf16, f16 or f32; the two sides may differ
+  Input values;  // e4m3, e5m2, bf16, f16, f32 or, on a GPU, e2m1; the two sides may differ
   int64_t rows, stride;
   bool transposed;
   Factors scales;
   // A gradient that has just been rounded to e5m2. A device may move each row by a further 1/64 of its norm.
   bool rough = false;
+  Blocks blocks{};  // for e2m1, whose stride counts bytes and whose rows have no padding
 };
 
 // Multiplies element (i, j) by weight_dge(weight[i, j], scale), the scale being that of i or of j.
@@ -255,6 +271,12 @@ struct SumArgs {
   Output out;
 };
 
+// What a device's tensor cores take. Its GEMM accepts the other operands too, but widens them first.
+struct Multiplies {
+  bool fp4 = false, fp8 = false;
+  bool e5m2_pairs = true;  // as fast as any other pair of FP8 operands
+};
+
 class OptimizerKernels;
 
 class Kernels {
@@ -272,6 +294,12 @@ class Kernels {
   virtual void sum(const Context&, const SumArgs&) const = 0;
   virtual const OptimizerKernels& optimizer() const = 0;
 
+  // Whether it knows the operands that this file marks as a GPU's.
+  virtual bool has_gpu_operands() const { return false; }
+  virtual Multiplies multiplies() const { return {}; }
+  // `warn` is told of each fall-back, once, and is never called under a lock of the device's.
+  virtual void warn_through(void (*warn)(const char*)) const {}
+
  protected:
   ~Kernels() = default;
 };
@@ -281,5 +309,5 @@ class Kernels {
 #define FP4_EXPORT extern "C" __attribute__((visibility("default")))
 
 // The one symbol of a device library. `setting` is for the device to read: the CPU takes the path of
-// oneDNN. Throws, with the reason, where the device can't be used.
+// oneDNN, and a GPU that of cuBLASLt. Throws, with the reason, where the device can't be used.
 FP4_EXPORT const fp4::Kernels* fp4_device_kernels(const char* setting);

@@ -12,8 +12,8 @@
 
 namespace fp4 {
 
-// e4m3 and e5m2 name what the bytes of a GEMM operand mean; frameworks hold them as u8.
-enum class DType : int32_t { f32, bf16, f16, u8, i16, i32, i64, e4m3, e5m2 };
+// The last three name what the bytes of a GEMM operand mean; frameworks hold them as u8. e2m1 is two codes.
+enum class DType : int32_t { f32, bf16, f16, u8, i16, i32, i64, e4m3, e5m2, e2m1 };
 enum class Format : int32_t { e2m1, e1m2, e4m3, e5m2, mxfp4, nvfp4 };
 // block: 1x32 (mxfp4) or 1x16 (nvfp4). tile: 16x16 (nvfp4).
 enum class Granularity : int32_t { tensor, token, channel, block, tile };

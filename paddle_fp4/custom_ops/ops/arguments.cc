@@ -140,14 +140,48 @@ int64_t operand_scale_count(const Packed& p, bool transpose) {
   return p.record_bytes && (p.granularity == Granularity::token || p.tensor_scale_stride) ? p.rows : -1;
 }
 
-Operand read_operand(const Call& call, const std::string& side) {
-  const int encoding = call.choice<int>(side + "_encoding", "plain e4m3 e5m2");
+Shape swizzled_shape(int64_t rows, int64_t depth) {
+  return {ceil_div(rows, kSwizzledRows), swizzled_band_bytes(depth)};
+}
+
+void require_gpu(const Call& call, const char* what) {
+  if (!call.inferring() && !call.kernels().has_gpu_operands())
+    call.fail(std::string("only a GPU has ") + what);
+}
+
+static Operand read_packed_operand(const Call& call, const std::string& side, Format format, int64_t depth) {
+  require_gpu(call, "packed operands");
+  const bool is_tiled = call.integer(side + "_tiled"), is_joined = !call.has(side + "_blocks");
+  call.require(depth >= 0 && !call.integer(side + "_transposed") && !(is_tiled && is_joined),
+               "a packed operand can't be transposed, and its tiles can't be records");
+  call.require(
+      format == Format::nvfp4 || !(is_tiled || call.has(side + "_scales") || call.has(side + "_swizzled")),
+      "an mxfp4 operand has only its blocks' scales");
+  Packed in{format, is_tiled ? Granularity::tile : Granularity::block, 0, depth};
+  if (is_joined) {
+    place_records(in, false, call.input(side).data);
+    in.rows = call.input(side, {DType::i32}, {-1, in.record_bytes / 4}).shape[0];
+  } else {
+    const Fp4Tensor& codes = call.input(side, {DType::u8}, {-1, code_bytes(format, depth)});
+    in.rows = codes.shape[0];
+    in.codes = static_cast<uint8_t*>(codes.data);
+    in.scales = call.input(side + "_blocks", {DType::u8}, scales_shape(in)).data;
+  }
+  Operand out = packed_operand(in, call.factors(side + "_scales", in.rows));
+  out.blocks.swizzled = static_cast<const uint8_t*>(
+      call.optional(side + "_swizzled", {DType::u8}, swizzled_shape(in.rows, depth)).data);
+  return out;
+}
+
+Operand read_operand(const Call& call, const std::string& side, int64_t depth) {
+  const int encoding = call.choice<int>(side + "_encoding", "plain e4m3 e5m2 mxfp4 nvfp4");
+  if (encoding > 2)
+    return read_packed_operand(call, side, encoding == 3 ? Format::mxfp4 : Format::nvfp4, depth);
   const Fp4Tensor& values =
       encoding ? call.input(side, {DType::u8}, {-1, -1}) : call.input(side, kFloats, {-1, -1});
   const bool transposed = call.integer(side + "_transposed");
   call.require(!(encoding && transposed), "an FP8 operand can't be transposed");
-  const int64_t rows = values.shape[transposed], width = values.shape[!transposed],
-                depth = call.integer("depth");
+  const int64_t rows = values.shape[transposed], width = values.shape[!transposed];
   call.require(depth >= 0 && (width == depth || (!transposed && width == round_up(depth, kOperandAlignment))),
                "an operand's summed axis must have the length `depth`, or that padded to 16");
   const DType dtype = encoding == 1 ? DType::e4m3 : encoding == 2 ? DType::e5m2 : values.dtype;
@@ -160,7 +194,8 @@ Operand read_operand(const Call& call, const std::string& side) {
 }
 
 GemmArgs read_product(const Call& call) {
-  GemmArgs args{read_operand(call, "a"), read_operand(call, "b"), call.integer("depth"),
+  const int64_t depth = call.integer("depth", call.has("a_blocks") ? 2 * call.input("a").shape[1] : 0);
+  GemmArgs args{read_operand(call, "a", depth), read_operand(call, "b", depth), depth,
                 call.real("alpha", 1.f)};
   args.spare_processors = int32_t(call.integer("spare_processors"));
   return args;

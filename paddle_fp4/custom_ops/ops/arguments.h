@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.h"
+#include "operands.h"
 
 namespace fp4 {
 
@@ -10,8 +11,12 @@ namespace fp4 {
 #define FP4_PACKED_BUFFERS \
   "codes scales tensor_scale outlier_index outlier_value bounds folded_scales records"
 #define FP4_PACKED_OPTIONS "format granularity cols capacity outlier_dtype"
+// One side of a GEMM, "a" or "b".
+#define FP4_OPERAND_INPUTS(side) side " " side "_scales " side "_blocks " side "_swizzled "
+#define FP4_OPERAND_OPTIONS(side) side "_encoding " side "_transposed " side "_rough " side "_tiled "
+#define FP4_GEMM_INPUTS FP4_OPERAND_INPUTS("a") FP4_OPERAND_INPUTS("b")
 #define FP4_GEMM_OPTIONS \
-  "depth alpha dtype spare_processors a_encoding a_transposed a_rough b_encoding b_transposed b_rough"
+  FP4_OPERAND_OPTIONS("a") FP4_OPERAND_OPTIONS("b") "depth alpha dtype spare_processors"
 
 Format read_format(const Call& call);
 Granularity read_granularity(const Call& call, Format format);
@@ -36,9 +41,14 @@ DType operand_dtype(Format format);
 OperandOutput operand_layout(const Call& call, const Packed& packed, bool transpose);
 // How many scales `expand` gives beside an operand; -1 where the packed matrix's own dense ones serve.
 int64_t operand_scale_count(const Packed& packed, bool transpose);
-// For `side` "a": inputs a and a_scales; options a_encoding, a_transposed, a_rough and depth.
-Operand read_operand(const Call& call, const std::string& side);
-// Both operands, and the options depth, alpha and spare_processors.
+// Of a packed operand's swizzled scales.
+Shape swizzled_shape(int64_t rows, int64_t depth);
+// For what only a GPU has; see kernels.h.
+void require_gpu(const Call& call, const char* what);
+// FP4_OPERAND_INPUTS and FP4_OPERAND_OPTIONS. With the encoding mxfp4 or nvfp4, the values are records, or
+// codes beside their block scales.
+Operand read_operand(const Call& call, const std::string& side, int64_t depth);
+// Both operands, and the options depth, alpha and spare_processors. Codes alone can give the depth.
 GemmArgs read_product(const Call& call);
 
 }  // namespace fp4

@@ -54,7 +54,7 @@ void sum(Call& call) {
 }
 
 const Op kOps[] = {
-    {"gemm", "a b a_scales b_scales bias addend dge_weight dge_scales", "out",
+    {"gemm", FP4_GEMM_INPUTS "bias addend dge_weight dge_scales", "out",
      FP4_GEMM_OPTIONS " promote in_place dge_by_row dge_k dge_limit", gemm},
     {"dge", "dge_weight dge_scales values", "out", "dge_by_row dge_k dge_limit", dge},
     {"sum", "parts bias addend", "out", "dtype", sum},

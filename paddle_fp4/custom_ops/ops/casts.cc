@@ -49,12 +49,27 @@ void declare_records(Call& call, Packed& out) {
 OperandOutput declare_operand(Call& call, const char* name, const char* scales, const Packed& in,
                               bool transpose) {
   OperandOutput operand = operand_layout(call, in, transpose);
+  if (call.integer("mxfp4_as_e4m3") && in.format == Format::mxfp4) {
+    require_gpu(call, "mxfp4 as e4m3");
+    operand.out.dtype = DType::e4m3;
+  }
   const int64_t rows = transpose ? in.cols : in.rows;
   if (name) operand.out = call.output(name, operand.out.dtype, {rows, operand.stride});
   if (const int64_t count = operand_scale_count(in, transpose); count >= 0) {
     operand.scales = call.output_as<float>(scales, DType::f32, {count});
   }
   return operand;
+}
+
+void declare_packed_transpose(Call& call, ExpandArgs& args) {
+  const Packed& in = args.in;
+  call.require(args.transpose && in.granularity == Granularity::tile, "expansion=packed transposes tiles");
+  require_gpu(call, "packed operands");
+  args.stride = code_bytes(in.format, in.rows);
+  args.out = call.output("out", DType::u8, {in.cols, args.stride});
+  args.block_scales =
+      call.output_as<uint8_t>("out_blocks", DType::u8, {ceil_div(in.cols, 16), ceil_div(in.rows, 16)});
+  args.swizzled = call.output_as<uint8_t>("out_swizzled", DType::u8, swizzled_shape(in.cols, in.rows));
 }
 
 void amax(Call& call) {
@@ -104,13 +119,18 @@ void quantize(Call& call) {
   if (call.integer("transposed_operand")) {
     args.transposed = declare_operand(call, "transposed_operand", "transposed_operand_scales", out, true);
   }
+  if (call.integer("swizzle")) {
+    call.require(out.format == Format::nvfp4, "only nvfp4's scales are swizzled as they are");
+    require_gpu(call, "swizzled scales");
+    args.swizzled = call.output_as<uint8_t>("swizzled", DType::u8, swizzled_shape(out.rows, out.cols));
+  }
   if (!call.inferring()) call.kernels().quantize(call.context(), args);
 }
 
 void expand(Call& call) {
   ExpandArgs args{};
   args.in = read_packed(call);
-  args.expansion = call.choice<Expansion>("expansion", "values operand");
+  args.expansion = call.choice<Expansion>("expansion", "values operand packed");
   args.transpose = call.integer("transpose");
   if (args.expansion == Expansion::operand) {
     const char* name = call.integer("values", 1) ? "out" : nullptr;
@@ -118,6 +138,8 @@ void expand(Call& call) {
     args.out = operand.out;
     args.stride = operand.stride;
     args.scales = operand.scales;
+  } else if (args.expansion == Expansion::packed) {
+    declare_packed_transpose(call, args);
   } else {
     const int64_t rows = args.transpose ? args.in.cols : args.in.rows;
     args.stride = args.transpose ? args.in.rows : args.in.cols;
@@ -167,12 +189,13 @@ void evaluate(Call& call) {
 const Op kOps[] = {
     {"amax", "x saved up", "amax", "transform signs finite_only", amax},
     {"quantize", "x saved up amax history seed",
-     FP4_PACKED_BUFFERS " operand operand_scales transposed_operand transposed_operand_scales next_history",
+     FP4_PACKED_BUFFERS
+     " operand operand_scales transposed_operand transposed_operand_scales swizzled next_history",
      "transform signs format granularity scaling rounding salt margin corrects below above compensate "
-     "group_size joined with_codes operand transposed_operand",
+     "group_size joined with_codes operand transposed_operand swizzle mxfp4_as_e4m3",
      quantize},
-    {"expand", FP4_PACKED_BUFFERS, "out out_scales", FP4_PACKED_OPTIONS " expansion transpose values dtype",
-     expand},
+    {"expand", FP4_PACKED_BUFFERS, "out out_scales out_blocks out_swizzled",
+     FP4_PACKED_OPTIONS " expansion transpose values dtype mxfp4_as_e4m3", expand},
     {"cast_transpose", "x saved up column_factors row_factors amax history",
      "straight straight_scale transposed transposed_scale column_sums next_history",
      "transform signs format scaling margin corrects straight transposed pad sums", cast_transpose},

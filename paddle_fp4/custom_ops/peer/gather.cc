@@ -8,13 +8,15 @@
 namespace fp4::peer {
 namespace {
 
-// As they are; what `expand` gives as values or as an operand; or a gradient's cast.
-enum class Prepare { none, values, operand, cast };
+// As they are; what `expand` gives as values or as an operand; a gradient's cast; or as a packed operand.
+enum class Prepare { none, values, operand, cast, packed };
 
 class Gather {
  public:
   explicit Gather(Call& call)
-      : call_(call), operation_(call), prepare_(call.choice<Prepare>("prepare", "none values operand cast")) {
+      : call_(call),
+        operation_(call),
+        prepare_(call.choice<Prepare>("prepare", "none values operand cast packed")) {
     call.require(call.has("x") + call.has("codes") + call.has("records") == 1,
                  "one of x, codes and records must be given");
     own_ = call.input(call.has("x") ? "x" : call.has("codes") ? "codes" : "records");
@@ -33,8 +35,8 @@ class Gather {
 
  private:
   void read_product() {
-    gemm_.b = read_operand(call_, "b");
     gemm_.depth = call_.integer("depth");
+    gemm_.b = read_operand(call_, "b", gemm_.depth);
     gemm_.alpha = call_.real("alpha", 1.f);
     gemm_.bias = call_.optional("bias", kFloats, {gemm_.b.rows});
     if (call_.has("x")) {
@@ -52,6 +54,11 @@ class Gather {
       call_.require(prepare_ != Prepare::cast, "only plain rows can be cast");
       call_.require(prepare_ != Prepare::none || (!packed_.record_bytes && !is_four_bit(packed_.format)),
                     "these rows must be expanded");
+      if (prepare_ == Prepare::packed) {
+        call_.require(is_block(packed_.format) && !packed_.tensor_scale_stride,
+                      "these rows can't stay packed");
+        require_gpu(call_, "packed operands");
+      }
     }
     gemm_.a.scales = call_.factors("a_scales", 1);
     if (!operation_.finishes()) return;
@@ -122,6 +129,10 @@ class Gather {
     in.rows = a.rows;
     in.codes = static_cast<uint8_t*>(data);
     if (in.record_bytes) place_records(in, in.tensor_scale_stride, data);
+    if (prepare_ == Prepare::packed) {
+      a = packed_operand(in, a.scales);
+      return;
+    }
     a.values = {data, operand_dtype(in.format)};
     a.stride = in.cols;
     if (prepare_ == Prepare::none) return;
@@ -150,10 +161,11 @@ class Gather {
   GemmArgs gemm_{};
 };
 
-const Op kOp{"all_gather_matmul", "x " FP4_PACKED_BUFFERS " a_scales b b_scales column_factors bias",
+const Op kOp{"all_gather_matmul",
+             "x " FP4_PACKED_BUFFERS " a_scales " FP4_OPERAND_INPUTS("b") "column_factors bias",
              "out gathered",
              FP4_PEER_OPTIONS " " FP4_PACKED_OPTIONS
-                              " keep prepare scaling depth alpha dtype b_encoding b_transposed b_rough",
+                              " " FP4_OPERAND_OPTIONS("b") "keep prepare scaling depth alpha dtype",
              [](Call& call) { Gather(call).run(); }};
 
 }  // namespace

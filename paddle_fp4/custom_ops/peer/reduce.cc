@@ -36,18 +36,12 @@ class Reduction {
   int64_t first_row(int rank) const { return gemm_.a.rows * rank / operation_.size; }
   int64_t row_count(int rank) const { return first_row(rank + 1) - first_row(rank); }
 
-  // For a matrix as wide as the product.
-  template <typename Pointer>
-  Typed<Pointer> from_row(Typed<Pointer> matrix, int64_t row) const {
-    if (matrix.data) matrix.data = (char*)matrix.data + row * gemm_.b.rows * size_of(matrix.dtype);
-    return matrix;
-  }
-
   void start() {
     Window& window = operation_.window();
     const int rank = operation_.rank();
     const int size = operation_.size;
-    const int team = gemm_.a.transposed ? size : operation_.team_size(gemm_.a.rows / size, row_bytes_, gemm_);
+    const int team =
+        has_separate_rows(gemm_.a) ? operation_.team_size(gemm_.a.rows / size, row_bytes_, gemm_) : size;
     for (int step = team; step < size + team; ++step) {
       const int to = operation_.partner(step, team), leader = to / team * team;
       if (step % team == 0) multiply(first_row(leader), first_row(leader + team) - first_row(leader));
@@ -95,8 +89,8 @@ class Reduction {
   // Adds the bias and the addend, into the output's rows from `first` on.
   void write(SumArgs args, int64_t first) const {
     args.bias = bias_;
-    args.addend = from_row(addend_, first);
-    args.out = from_row(out_, first);
+    args.addend = from_row(addend_, first, args.cols);
+    args.out = from_row(out_, first, args.cols);
     call_.kernels().sum(call_.context(), args);
   }
 
@@ -112,12 +106,7 @@ class Reduction {
   }
 
   void multiply(int64_t first, int64_t rows) const {
-    GemmArgs args = gemm_;
-    Operand& a = args.a;
-    a.rows = rows;
-    a.values.data = static_cast<const char*>(a.values.data) + first * a.stride * size_of(a.values.dtype);
-    if (a.scales.data) a.scales.data += first * a.scales.stride;
-    args.addend = from_row(args.addend, first);
+    GemmArgs args = rows_of(gemm_, first, rows);
     args.out = {operation_.window().at(product_ + first * row_bytes_), part_dtype_};
     call_.kernels().gemm(call_.context(), args);
   }
@@ -134,7 +123,7 @@ class Reduction {
   int64_t row_bytes_, product_, parts_[kMaxRanks], total_ = 0;
 };
 
-constexpr const char* kInputs = "a b a_scales b_scales partial bias addend";
+constexpr const char* kInputs = FP4_GEMM_INPUTS "partial bias addend";
 constexpr const char* kOptions = FP4_PEER_OPTIONS " " FP4_GEMM_OPTIONS;
 const Op kOps[] = {
     {"matmul_reduce_scatter", kInputs, "out", kOptions, [](Call& call) { Reduction(call, false).run(); }},

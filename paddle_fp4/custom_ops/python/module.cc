@@ -45,7 +45,17 @@ int cpu_level() {
 void bind_ops(py::module_& module) {
   module.def("cpu_level", cpu_level);
   module.def("load_device", [](const std::string& name, const std::string& path, const std::string& setting) {
-    return load_device(name, path, setting).describe();
+    const Kernels& kernels = load_device(name, path, setting);
+    kernels.warn_through([](const char* message) {
+      const py::gil_scoped_acquire gil;
+      py::module_::import("logging").attr("getLogger")("paddle_fp4").attr("warning")("%s", message);
+    });
+    return kernels.describe();
+  });
+  module.def("describe", [](const std::string& name) { return find_device(name).describe(); });
+  module.def("multiplies", [](const std::string& name) {
+    const Multiplies found = find_device(name).multiplies();
+    return std::tuple(found.fp4, found.fp8, found.e5m2_pairs);
   });
   module.def("signature", [](const std::string& name) {
     return std::pair(Op::named(name).inputs.words, Op::named(name).outputs.words);

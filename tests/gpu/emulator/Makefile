@@ -4,9 +4,10 @@ OPS := ../../../paddle_fp4/custom_ops
 KERNELS := $(filter-out %_sm80.cu %_sm90.cu,$(notdir $(wildcard $(OPS)/cuda/*.cu)))
 OBJECTS := $(addprefix $(OUT)/,$(addsuffix .o,$(KERNELS) machine.cc mainloops.cc faults.cc))
 
+# Little scratch for sums, so that small products take several bands.
 FLAGS := -std=c++17 -O1 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -fcf-protection=none \
   -Wall -Werror -Wno-unknown-pragmas -Wno-maybe-uninitialized \
-  -Iinclude -I$(OPS)/include -I$(OPS)/cuda -isystem $(CUDA_INCLUDE)
+  -DFP4_MOST_SUMS_BYTES=100000 -Iinclude -I$(OPS)/include -I$(OPS)/cuda -isystem $(CUDA_INCLUDE)
 # Fibers' stacks are heap blocks, which AddressSanitizer's stack checks can't follow.
 SANITIZE := $(if $(ASAN),-g1 -fsanitize=address --param=asan-stack=0)
 
@@ -14,7 +15,7 @@ vpath %.cu $(OPS)/cuda
 
 COMPILE = $(CXX) $(FLAGS) $(SANITIZE) $(if $(findstring machine,$<),-U_FORTIFY_SOURCE,-fsanitize=alignment) \
   -MMD -MP -x c++ -c $< -o $@
-LINK = $(CXX) -shared $(SANITIZE) -Wl,--version-script=$(OPS)/exports.map $^ -o $@
+LINK = $(CXX) -shared $(SANITIZE) -Wl,--version-script=$(OPS)/exports.map $^ -o $@ -ldl
 
 all: $(OUT)/emulator.so $(OUT)/without_hopper.so
 

@@ -228,18 +228,18 @@ cudaError_t cudaGetDevice(int* gpu) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   strcpy(properties->name, "Emulator");
-  properties->major = emulator::compute_capability() / 10;
-  properties->minor = emulator::compute_capability() % 10;
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   // One multiprocessor unless a test asks, so that small tests make a persistent grid loop.
-  *value = attribute == cudaDevAttrMultiProcessorCount ? emulator::setting("EMULATED_PROCESSORS", 1)
-                                                       : emulator::compute_capability() / 10;
-  const bool known =
-      attribute == cudaDevAttrMultiProcessorCount || attribute == cudaDevAttrComputeCapabilityMajor;
-  return known ? cudaSuccess : cudaErrorInvalidValue;
+  const std::map<cudaDeviceAttr, int> known{
+      {cudaDevAttrMultiProcessorCount, emulator::setting("EMULATED_PROCESSORS", 1)},
+      {cudaDevAttrComputeCapabilityMajor, emulator::compute_capability() / 10},
+      {cudaDevAttrComputeCapabilityMinor, emulator::compute_capability() % 10}};
+  if (!known.count(attribute)) return cudaErrorInvalidValue;
+  *value = known.at(attribute);
+  return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
@@ -253,4 +253,31 @@ cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t) {
   memset(data, byte, bytes);
   return cudaSuccess;
 }
+
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                              size_t height, cudaMemcpyKind, cudaStream_t) {
+  if (width > to_pitch || width > from_pitch) return cudaErrorInvalidPitchValue;
+  for (size_t row = 0; row < height; ++row) {
+    memcpy(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width);
+  }
+  return cudaSuccess;
+}
+
+// The rest are the self-check's. Those that may wait for the GPU are counted.
+static int waits;
+__attribute__((visibility("default"))) int fp4_waits() { return waits; }
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  ++waits;
+  if (posix_memalign(data, 256, bytes)) return cudaErrorMemoryAllocation;
+  return cudaMemsetAsync(*data, emulator::kGarbage, bytes, nullptr);
+}
+cudaError_t cudaFree(void* data) { return ++waits, free(data), cudaSuccess; }
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  return ++waits, memcpy(to, from, bytes), cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return ++waits, cudaSuccess; }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 }

@@ -68,8 +68,10 @@ double value_at(const Operand& operand, int64_t row, int64_t k) {
 
 // Of the running GEMM; 0 where its sums are exact.
 int64_t promote_every;
+bool is_spoilt;  // EMULATED_BROKEN_GEMM names it
 
 float sum_at(const GemmArgs& args, int64_t row, int64_t col) {
+  if (is_spoilt && row == args.a.rows - 1) return 0.f;
   if (promote_every) return truncated_sum(args, row, col, promote_every);
   double sum = 0;
   for (int64_t k = 0; k < args.depth; ++k) sum += value_at(args.a, row, k) * value_at(args.b, col, k);
@@ -147,6 +149,7 @@ void begin(const char* name, const GemmArgs& args, Pairs compiled) {
     require(args.depth <= operand.stride, "a depth within the stride");
   }
   last_gemm = name;
+  is_spoilt = std::getenv("EMULATED_BROKEN_GEMM") && last_gemm == std::getenv("EMULATED_BROKEN_GEMM");
   // Tests of the epilogues' arithmetic turn the truncation off, as it would hide small errors.
   const bool truncates = size_of(dtypes.first) == 1 && !std::getenv("EMULATED_EXACT_SUMS");
   promote_every = !truncates ? 0 : last_gemm == "wide" ? INT64_MAX : kPromoteEvery;

@@ -1,0 +1,26 @@
+"""Whether a recipe can save time on an accelerator, going by the width at which that multiplies it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from paddle_fp4.core.operand import Multiplies, product_bits
+from paddle_fp4.core.recipe import Recipe, describe
+
+
+def fastest_recipe(device: Multiplies) -> str:
+    """On FP8 tensor cores, `fp8` has the least to do around the same products."""
+    return "nvfp4" if device.fp4 else "fp8" if device.fp8 else "off"
+
+
+def cost_notes(device: Multiplies | None, recipes: Iterable[Recipe]) -> tuple[str, ...]:
+    """Return a line for each recipe that quantizes, only to multiply in 16 bits. None is a CPU."""
+    if device is None:
+        return ()
+    return tuple(
+        f"{describe(recipe)} costs time on this device, which multiplies it in 16 bits: it saves only memory "
+        f"and traffic here. The fastest recipe here is {fastest_recipe(device)}."
+        for recipe in dict.fromkeys(recipes)
+        if (scheme := recipe.scheme).input
+        and product_bits(device, scheme.input[-1].format, scheme.weight[-1].format) == 16
+    )

@@ -1,0 +1,30 @@
+// The ways in which a GPU can multiply, and which of them this one may use.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+
+namespace fp4::gpu {
+
+// Behind them all stands the fp32 kernel.
+enum class Path { cublaslt_fp4, hopper, cublaslt_fp8, ampere };
+
+// Those that the current GPU has and the environment allows, best first.
+std::vector<Path> gemm_paths();
+// Whether a path loads and passes its self-check. The first call for a GPU finds out, and warns if not.
+bool is_sound(Path);
+// What `is_sound` has found is forgotten.
+void reset_gemm_paths();
+// Which path this GPU takes and, if it has a faster one, why.
+std::string describe_gemm();
+Multiplies multiplies();
+
+bool has_hopper_kernels();
+// For operands that the path takes, none empty. Returns how many of the output's first rows it has queued.
+int64_t multiply_by(Path, const Context&, const GemmArgs&);
+// Returns how the path's products differ from the fp32 kernel's; empty if they don't. It waits for the GPU.
+std::string self_check(Path);
+
+}  // namespace fp4::gpu
