@@ -1,7 +1,8 @@
 """Show the device, the Paddle build, the kernels and backends in use, and why the others are not.
 
 It also checks one quantized layer against Paddle's own, warns of settings that would have no effect,
-and exits with 1 if something is wrong.
+and exits with 1 if something is wrong. With --verify it compares every recipe, and the optimizer, with a
+reference on the CPU.
 """
 
 from __future__ import annotations
@@ -14,12 +15,15 @@ import platform
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
-from paddle_fp4.nlp import config, startup
-from paddle_fp4.nlp.errors import ConfigError
+from paddle_fp4.core.recipe import describe
+from paddle_fp4.integrations import startup
 from paddle_fp4.version import __version__
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_SWITCHES = (_CONNECTIONS, "PADDLE_FP4_GEMM", "PADDLE_FP4_NO_FP8")
 _DISTRIBUTIONS = ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "paddleformers")
 
 
@@ -31,24 +35,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ask the backends on N ranks (default: 1)",
     )
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="run every recipe and the optimizer beside a reference on the CPU",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def execute(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {
         "versions": _versions(),
-        "flags": {name: os.environ[name] for name in (*flags.FLAGS, _CONNECTIONS) if name in os.environ},
+        "flags": {name: os.environ[name] for name in (*flags.FLAGS, *_SWITCHES) if name in os.environ},
         "startup_hook": startup.state(),
         "problems": [],
     }
     try:
-        report["recipe"] = inputs.recipe_of({}).name
-        report |= ranks.run_task("diagnosis", None, args.nproc)
+        recipe = inputs.recipe_of({})
+        report["recipe"] = recipe.name
+        report |= ranks.run_task("diagnosis", {"recipe": describe(recipe), "verify": args.verify}, args.nproc)
     except (ConfigError, ranks.WorkerError) as error:
         report["problems"].append(" ".join(str(error).split()))
     if {"paddlepaddle", "paddlepaddle-gpu"} <= report["versions"].keys():
         report["problems"].append("Two Paddle builds overwrite each other. Uninstall both, then install one.")
-    report["warnings"], report["notes"] = _warnings(report), _notes(report)
+    report["warnings"], report["notes"] = _warnings(report), [*report.get("notes", ()), *_notes(report)]
     if args.json:
         display.print_json(report)
     else:
@@ -74,7 +84,7 @@ def _warnings(report: dict[str, Any]) -> list[str]:
             f"A stock PaddleNLP script won't read {', '.join(ours)}, since the start-up hook is off. "
             "Run `paddle-fp4 enable`, or start the script with `paddle-fp4 run`."
         )
-    if ours and "recipe" in report and config.requested_recipe() is None:
+    if ours and "recipe" in report and Settings.parse().recipe is None:
         warnings.append(
             "No flag selects a recipe, so a script's Trainer quantizes nothing unless its config does. "
             "Set FLAGS_FP4_RECIPE."
@@ -99,17 +109,34 @@ def _notes(report: dict[str, Any]) -> list[str]:
 
 def _gpu_backend(report: dict[str, Any]) -> str | None:
     """None where the device is not a GPU."""
-    return (config.current().backend or "auto") if report.get("device", "").startswith("gpu") else None
+    return (Settings.parse().backend or "auto") if report.get("device", "").startswith("gpu") else None
+
+
+def _checks_table(checks: list[dict[str, Any]]) -> str:
+    parts = list(dict.fromkeys(part for row in checks for part in row["errors"]))
+    rows = [
+        [
+            row["name"],
+            "MISMATCH" if row["fault"] else "ok",
+            *(f"{row['errors'][part]:.1e}" if part in row["errors"] else "" for part in parts),
+        ]
+        for row in checks
+    ]
+    return display.table(["error against the CPU", "result", *parts], rows, 2)
 
 
 def _describe(report: dict[str, Any]) -> str:
     setup = report["versions"] | {key: report[key] for key in ("build", "device", "recipe") if key in report}
+    if "fastest_recipe" in report:
+        setup["fastest recipe here"] = report["fastest_recipe"]
     setup["start-up hook"] = report["startup_hook"]
     sections = {"setup": setup | report["flags"], "kernels": report.get("kernels", {})}
     sections["backend"] = {
         name: why_not or "available" for name, why_not in report.get("backends", {}).items()
     }
     parts = [display.table([title, ""], list(rows.items()), 2) for title, rows in sections.items() if rows]
+    if report.get("checks"):
+        parts.append(_checks_table(report["checks"]))
     if "self_test_snr_db" in report:
         parts.append(
             f"An FP4 layer's output is at {report['self_test_snr_db']:.1f} dB SNR against Paddle's own."

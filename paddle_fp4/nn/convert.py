@@ -18,6 +18,7 @@ from paddle_fp4 import comm
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.formats import check_switch
 from paddle_fp4.core.mlp import check_level
+from paddle_fp4.core.payoff import cost_notes
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.selection import HEAD, Choice, Selection
@@ -29,6 +30,7 @@ from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Entry, Report, largest_left, percent, quantized_share
 from paddle_fp4.nn.weights import weigh
+from paddle_fp4.ops.select import accelerator
 from paddle_fp4.paddle_api.pipeline import from_every_stage, is_one_stage_of_many
 
 _log = logging.getLogger("paddle_fp4")
@@ -107,7 +109,8 @@ def convert_under(settings: Settings, model: Layer, selection: Selection) -> Rep
         warnings += _warn_of_small_share(model, selection, (*sized, *others))
     for warning in warnings:
         _log.warning("%s", warning)
-    return Report(selection.recipe, sized, tuple(warnings), tuple(fusions), others)
+    notes = cost_notes(accelerator(), (entry.recipe for entry in entries if entry.recipe))
+    return Report(selection.recipe, sized, tuple(warnings), tuple(fusions), others, notes)
 
 
 def _warn_of_small_share(model: Layer, selection: Selection, entries: tuple[Entry, ...]) -> list[str]:

@@ -34,6 +34,7 @@ class Report:
     warnings: tuple[str, ...] = ()
     fusions: tuple[Fusion, ...] = ()
     others: tuple[Entry, ...] = ()  # the owners of the matrices that `entries` does not count
+    notes: tuple[str, ...] = ()  # of recipes that cost time on this device
 
     @property
     def converted(self) -> list[str]:
@@ -62,7 +63,7 @@ class Report:
                 for part in fusions
             )
             lines += _table(_grouped(rows))
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
 class _Row(NamedTuple):

@@ -2,11 +2,21 @@
 
 import json
 import sys
+from dataclasses import replace
 
+import paddle
 import pytest
 
+from harness import device as simulated
+from paddle_fp4 import convert
 from paddle_fp4.cli import main, ranks
-from paddle_fp4.nlp import startup
+from paddle_fp4.cli.tasks import diagnosis
+from paddle_fp4.cli.worker import Worker
+from paddle_fp4.core import operand
+from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.recorder import Buffer
+from paddle_fp4.integrations import startup
+from paddle_fp4.ops import ops_on
 from tests.cli.commands import SMALL, as_arguments, losses, paddle_fp4
 
 PNG = b"\x89PNG"
@@ -93,3 +103,54 @@ def test_bench_checks_and_measures_each_contender():
     assert stock["saved_bytes"] == 4 * 32 * (256 + 128)
     rows = table_rows(paddle_fp4("bench", *sizes, "--recipes", "fp8,fp8:skip=0,1").stdout)
     assert rows["fp8:skip=0,1"][4] == rows["paddle"][4] != rows["fp8"][4]
+
+
+def test_doctor_verifies_every_recipe_and_the_optimizer():
+    rows = table_rows(paddle_fp4("doctor", "--verify").stdout)
+    assert [rows[name][0] for name in (*PRESETS, "AdamW")] == ["ok"] * (len(PRESETS) + 1)
+    # The two sides share no kernel, so their sums differ a little.
+    assert 0 < float(rows["fp4"][2]) < 0.03
+
+
+def test_doctor_verifies_an_npu_and_says_that_fp4_costs_time_there():
+    (log,) = simulated.launch("-m", "paddle_fp4", "doctor", "--verify").rank_logs
+    rows = table_rows(log)
+    assert rows["device"] == ["npu:0"] and rows["fastest recipe here"] == ["off"]
+    assert [rows[name][0] for name in (*PRESETS, "AdamW")] == ["ok"] * (len(PRESETS) + 1)
+    assert "fp4 costs time on this device" in log
+
+
+def report_of_a_conversion():
+    model = paddle.nn.Sequential(*(paddle.nn.Linear(16, 16) for _ in range(3)))
+    return str(convert(model, "fp8", overrides={"2": "off"}))
+
+
+def test_converts_report_says_so_too_but_not_on_a_cpu():
+    (report,) = simulated.call(report_of_a_conversion)
+    assert report.count("costs time") == 1 and report.splitlines()[-1].startswith("fp8 costs time")
+    assert "costs time" not in report_of_a_conversion()
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_doctor_exits_with_1_on_a_mismatch(fault, monkeypatch, capsys, tmp_path):
+    def spoilt(a, b):
+        if a.encoding == "e5m2" and fault == "raises":
+            raise RuntimeError("no such kernel")
+        return operand_arguments(replace(a, alpha=1.1 * a.alpha) if a.encoding == "e5m2" else a, b)
+
+    def in_this_process(_, asked, nproc):
+        return diagnosis.run(asked, Worker(0, tmp_path))
+
+    # Only the native kernels' passes are recorded.
+    operand_arguments = operand.gemm_arguments
+    monkeypatch.setattr(
+        operand,
+        "gemm_arguments",
+        lambda a, b: (spoilt if isinstance(a.values, Buffer) else operand_arguments)(a, b),
+    )
+    monkeypatch.setattr(ops_on("cpu"), "programs", {})
+    monkeypatch.setattr(ranks, "run_task", in_this_process)
+    assert main(["doctor", "--verify"]) == 1
+    text = capsys.readouterr().out
+    assert [table_rows(text)[name][0] for name in ("fp8", "nvfp4")] == ["MISMATCH", "ok"]
+    assert {"wrong": "dx is off by 0.1,", "raises": "no such kernel"}[fault] in text
