@@ -11,6 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_fp4 as fp4
 from harness import device, launcher
+from paddle_fp4.integrations.trainer.checkpoint import detach_state
 from tests.paddlefleet.library import MLP, RecomputeWithoutOutput
 from tests.paddlefleet.parts import KINDS, assert_same, config, converted, linear, step
 from tests.reference import relative_error
@@ -110,6 +111,13 @@ def compare_recipes_with_our_own_layers():
         twin.register_forward_post_hook(lambda _, inputs, y: (y, None))
         x = input_for(layer, sequence or "Row" in kind)
         assert_same(step(layer, x), step(twin, x), f"{recipe}, {name}", tolerance=0)
+    layer.weight.stop_gradient = True
+    fp4.convert(layer, "fp4")
+    fp4.freeze(layer)
+    with pytest.raises(ValueError, match="no sharded state dict"):
+        layer.sharded_state_dict()
+    detach_state(paddle.nn.Sequential(layer))  # as under a Trainer, which saves no packed weight
+    assert list(layer.sharded_state_dict()) == ["bias"]
 
 
 def test_every_recipe_runs_as_in_our_own_parallel_layers():
@@ -140,12 +148,16 @@ def test_frozen_weights_and_copies(kind):
         assert_array_equal(array(twin(tensor(X))[0]), y)
 
 
-def test_its_own_accumulation_goes_past_the_weights_hooks():
-    layer, seen = converted(as_trained(linear(KINDS[1], bias=False), fused=True), "fp4"), []
-    main_grad = layer.weight.main_grad
-    layer.weight.register_hook(lambda grad: seen.append(grad is not None and grad._is_initialized()))
-    step(layer, X)
-    assert not any(seen) and layer.weight.main_grad is main_grad and (array(main_grad) != 1).any()
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_its_own_accumulation_needs_no_hook_on_the_weight(kind):
+    def build():
+        layer = linear(kind)
+        layer.gradient_accumulation_fusion, layer.weight.main_grad = True, paddle.ones([32, 64])
+        return layer
+
+    found = step(converted(build()), X)
+    assert found["weight.grad"] is None
+    assert_same(found, step(build(), X))
 
 
 @pytest.mark.parametrize("shape", [(12, 32), (6, 2, 32)])

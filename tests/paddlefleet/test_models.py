@@ -1,11 +1,15 @@
 """What is refused, what is fused, what the report says, and the keys, all on PaddleFleet's stand-in."""
 
+import json
+from types import SimpleNamespace
+
 import paddle
 import pytest
 
 import paddle_fp4 as fp4
 from harness.launcher import launch
 from paddle_fp4.integrations import startup
+from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.nn.memory import measure_kept
 from tests.paddlefleet.library import FOLDER, MLP, GroupedMLPExpert, layers
 from tests.paddlefleet.parts import KINDS, assert_same, config, converted, linear, step
@@ -142,6 +146,24 @@ def test_the_report_names_stacked_experts_with_their_share():
         "1 x grouped GroupedMLPExpert 87.5% left alone: holds stacked experts, which are not quantized"
     )
     assert "Only 12.5%" in report.warnings[0] and "grouped, with 87.5%" in report.warnings[0]
+
+
+def test_its_copy_of_paddleformers_has_the_originals_rows():
+    experts = type("MoeExperts", (paddle.nn.Layer,), {"__module__": "paddlefleet.nn.experts"})()
+    assert "stacked experts" in refusal(experts)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_the_monitor_measures_its_linears(tmp_path, fuse):
+    mlp, monitor = converted(MLP(config()), "fp4", fuse=fuse), FP4Monitor(1)
+    state = SimpleNamespace(global_step=0, is_world_process_zero=True)
+    events = SimpleNamespace(output_dir=tmp_path), state, None
+    monitor.on_step_begin(*events, model=mlp)
+    step(mlp, X)
+    monitor.on_step_end(*events)
+    rows = map(json.loads, (tmp_path / "fp4_monitor.jsonl").read_text().splitlines())
+    snrs = {row["layer"]: row["snr_db"] for row in rows}
+    assert snrs.keys() == {"up_gate_proj", "down_proj"} and all(10 < snr < 25 for snr in snrs.values())
 
 
 def test_its_command_takes_the_keys_once_the_hook_is_enabled(tmp_path, monkeypatch):
