@@ -16,7 +16,7 @@ STREAM_SYMBOL = "_ZNK6paddle6Tensor6streamEv"
 
 
 def check_ops(device):
-    """Paddle 2.6 refuses an empty output, so these are calls that produce all of theirs."""
+    """Paddle 2.6 refuses an empty output, so the custom ops get only calls that produce all of theirs."""
     reference, x = NumpyOps(), normal([50, 256])
     layout = {"format": "e2m1", "granularity": "token"}
     packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, joined=True, **layout)
@@ -25,6 +25,7 @@ def check_ops(device):
     calls = [
         ("amax", {"x": x}, {}),
         ("expand", packed, layout),
+        ("evaluate", {"x": x}, {"transpose": True, "sums": True}),
         ("cast_transpose", {"x": x, "history": bits_of(3, 5)}, copies),
         ("dge", {"dge_weight": x}, {}),
         ("gemm", {"a": x, "b": x[:9]}, {"depth": 256}),
@@ -34,12 +35,15 @@ def check_ops(device):
         input_names, output_names = native().signature(op)
         text = " ".join(f"{name}={1 if value is True else value}" for name, value in options.items())
         tensors = [paddle.to_tensor(inputs[name]) if name in inputs else None for name in input_names]
-        outputs = paddle.base.core.eager._run_custom_op(f"fp4_{op}", *tensors, text)
-        wanted = reference.run(op, inputs, **options)
+        wanted, outputs = reference.run(op, inputs, **options), []
+        if op != "expand":
+            outputs = zip(
+                output_names, paddle.base.core.eager._run_custom_op(f"fp4_{op}", *tensors, text), strict=True
+            )
         # Recorded programs reach Paddle's tensors by another way than the custom ops.
         given = dict(zip(input_names, tensors, strict=True))
         direct = native().Device("cpu" if device == "cpu" else "cuda", load_binding()).run(op, given, options)
-        for name, got in [*zip(output_names, outputs, strict=True), *direct.items()]:
+        for name, got in [*outputs, *direct.items()]:
             if op == "gemm" or name == "column_sums":
                 assert_close(got.numpy(), wanted[name], 1e-5, name)
             else:

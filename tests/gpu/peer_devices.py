@@ -1,6 +1,7 @@
 """The devices on which the peer ops are tested."""
 
 import ctypes
+import os
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from harness.numpy_ops import NumpyOps, numpy_dtype
 from harness.peers import ROOT, Torch
 from paddle_fp4.core.library import library_path, load_device
 from paddle_fp4.core.peer import find_transport
+from tests.gpu.devices import EmulatorOps, build_cublaslt_stand_in
 
 STAND_IN = ROOT / "build" / "peer_stand_in.so"
 
@@ -44,8 +46,16 @@ class StandIn(Cpu):
         self.library.stand_in_stall(seconds)
 
 
+class Blackwell(Cpu):
+    """The emulator as sm_100, over the stand-in for cuBLASLt."""
+
+    def __init__(self):
+        os.environ["EMULATED_SM"] = "100"
+        self.ops, self.transport = EmulatorOps(build_cublaslt_stand_in()), find_transport("cpu")
+
+
 def open_device(name, rank):
-    """`name` is cpu, stand_in, torch_cpu or torch_cuda."""
+    """`name` is cpu, stand_in, blackwell, torch_cpu or torch_cuda."""
     if name.startswith("torch_"):
         return Torch(name.removeprefix("torch_"), rank)
-    return {"cpu": Cpu, "stand_in": StandIn}[name]()
+    return {"cpu": Cpu, "stand_in": StandIn, "blackwell": Blackwell}[name]()

@@ -16,7 +16,8 @@ from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.operand import as_operand, gemm, left_operand
 from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.core.tensor import QuantizedTensor, message_of, with_message
+from tests.gpu.devices import journal
 from tests.gpu.peer_devices import open_device
 
 BY_CHANNEL = Spec("e2m1", "channel")
@@ -146,6 +147,27 @@ def run_ahead(rank):
     queued = time.monotonic()
     assert all((rank.values(y) == 16 * rank.size).all() for y in results)
     assert queued - start < time.monotonic() - queued
+
+
+def stay_packed(rank):
+    """A rank's rows start inside a tile of swizzled scales, and then on one."""
+    for spec, rows in itertools.product((Spec("nvfp4", "block"), Spec("mxfp4", "block", "floor")), (70, 128)):
+        random, total = np.random.default_rng(0), rank.size * rows
+        x, made = quantize(
+            rank.ops,
+            Source(rank.matrix(random.normal(size=[total, 64]), "float32")),
+            spec,
+            operands=[False],
+            joined=True,
+        )
+        w = rank.matrix(random.normal(size=[24, 64]), "float32", spec)
+        a, b, whole = as_operand(x, made=made), as_operand(w), rank.values(x) @ rank.values(w).T
+        assert a.encoding == b.encoding == spec.format
+        own = with_message(x, rank.own(message_of(x)))
+        rank.assert_close(rank.comm.all_gather_matmul(own, b, "float32")[0], whole, "float32", spec)
+        summed = rank.comm.matmul_reduce_scatter(a, b, "float32")()
+        rank.assert_close(summed, rank.size * rank.own(whole), "float32", spec)
+    assert {line for line in journal()[-8:] if line != "search"} == {"e2m1 e2m1 f32"}
 
 
 def list_segments(rank):

@@ -13,9 +13,10 @@ import pytest
 
 from harness.mirror import Mirror, assert_close
 from harness.numpy_ops import NumpyOps
+from paddle_fp4.core import passes
+from paddle_fp4.core.linear import Needs, Plan
 from paddle_fp4.core.operand import as_operand, multiplies
 from paddle_fp4.core.payoff import cost_notes
-from paddle_fp4.core.peer import PeerComm, PeerGroup
 from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.recipe import PRESETS, resolve
 from paddle_fp4.core.source import Source
@@ -32,7 +33,15 @@ from tests.gpu.devices import (
 )
 from tests.gpu.samples import normal
 from tests.gpu.test_arithmetic import multiply
-from tests.gpu.test_packed import MXFP4, NVFP4, TILES, compare_products, operand_of, step, step_on_the_cpu
+from tests.gpu.test_packed import (
+    NVFP4,
+    TILES,
+    ExactOps,
+    compare_products,
+    operand_of,
+    step,
+    step_on_the_cpu,
+)
 
 SHAPE = (32, 64, 48)
 
@@ -248,21 +257,22 @@ def test_the_swizzle_is_torchaos(monkeypatch, tmp_path):
         np.testing.assert_array_equal(ours.reshape(-1), theirs)
 
 
-@pytest.mark.parametrize("spec", [NVFP4, MXFP4], ids=lambda spec: spec.format)
-def test_the_peer_ops_multiply_rows_that_are_still_packed(monkeypatch, spec):
-    ops = pose(monkeypatch, 100)
-    group = PeerGroup(ops, "", 0, 1, split_rows=3)
-    group.connect([group.address])
-    comm, values = PeerComm(group, "a test"), (normal([130, 64]), normal([24, 64], seed=1))
-    _, wanted = compare_products(ops, *values, (spec, spec))
-    x, w = quantize(ops, Source(values[0]), spec, joined=True)[0], operand_of(ops, values[1], spec)
-    journal()
-    for got in (
-        comm.all_gather_matmul(x, w, "float32")[0],
-        comm.matmul_reduce_scatter(as_operand(x), w, "float32")(),
-    ):
-        assert_close(got, wanted, 1e-5, spec.format)
-    assert products() == ["e2m1 e2m1 f32"] * 2
+@pytest.mark.parametrize("recipe", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("sm", [89, 100])
+def test_an_mlp_that_multiplies_its_saved_input_again(monkeypatch, sm, recipe):
+    """In fp32, so that no value between the two linears is rounded to another code."""
+
+    def results(ops):
+        plan = Plan(ops, PRESETS[recipe].scheme, "float32")
+        block, seed = passes.block(plan, (Needs(),) * 2, plan, "swiglu", 2), np.array([5])
+        saved, _, _, y = block.forward(
+            normal([20, 32]), None, None, normal([32, 96]), None, normal([48, 24]), None
+        )
+        dx, *rest = block.backward(None, normal([20, 24]), saved, *[None, seed, None] * 2)
+        return y, dx, *rest[::3]
+
+    for got, wanted in zip(results(pose(monkeypatch, sm)), results(ExactOps()), strict=True):
+        assert_close(got, wanted, 1e-5, recipe)
 
 
 def test_the_cpu_refuses_a_gpus_operands(monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 from harness.peers import ROOT, run_ranks
 from paddle_fp4.core.library import DIRECTORY
-from tests.gpu.devices import skip_without_gpu
+from tests.gpu.devices import build_cublaslt_stand_in, build_emulator, skip_without_gpu
 from tests.gpu.peer_devices import STAND_IN
 
 QUEUEING = ("stand_in", "torch_cuda")
@@ -66,6 +66,11 @@ def assert_stopped(rank, words):
 )
 def test_results_equal_the_unfused_ones(device, size):
     assert_all_done(run(device, size, "conform"))
+
+
+def test_rows_stay_packed_on_the_emulator_over_cublas():
+    build_emulator(), build_cublaslt_stand_in()
+    assert_all_done(run("blackwell", 2, "stay_packed"))
 
 
 @pytest.mark.parametrize("device", QUEUEING)

@@ -87,17 +87,19 @@ paddle::Tensor allocate_output(const Fp4Tensor& tensor, const paddle::Place& pla
   return made;
 }
 
-// Paddle's `empty` and `stream()` take the current card whatever the tensor's is, and so do the kernels.
-void require_current_device(const paddle::Tensor& tensor) {
+// Paddle's `stream()` takes the current card whatever the tensor's is, and so do the kernels.
+void make_current(const paddle::Tensor& tensor) {
   if (tensor.is_cpu()) return;
-  const paddle::Place current = phi::TransToPhiPlace(phi::TransToPhiBackend(tensor.place()));
-  if (current == tensor.place()) return;
+  const auto current = [&] { return phi::TransToPhiPlace(phi::TransToPhiBackend(tensor.place())); };
+  // Paddle 3.3 changes the card as it allocates. Where a build does not, the call is refused.
+  if (current() != tensor.place()) paddle::empty({1}, DataType::UINT8, tensor.place());
+  if (current() == tensor.place()) return;
   refuse("An fp4 op got a tensor on " + tensor.place().DebugString() + ", but the current device is " +
-         current.DebugString() + ". Call paddle.set_device with the tensor's device first.");
+         current().DebugString() + ". Call paddle.set_device with the tensor's device first.");
 }
 
 void* stream_of(const paddle::Tensor& tensor) {
-  require_current_device(tensor);
+  make_current(tensor);
   if (!tensor.is_gpu()) return nullptr;
   if (!tensor_stream) refuse("This build of Paddle does not give a tensor's stream.");
   return tensor_stream(&tensor);
