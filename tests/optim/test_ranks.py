@@ -28,8 +28,10 @@ def test_data_parallel(ranks, strides):
     assert_passes("data_parallel.py", nproc=ranks, env={"FLAGS_use_stride_kernel": strides})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS)
+FIRST, *OTHERS = LAYOUTS
+
+
+@pytest.mark.parametrize("layout", [FIRST, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
 def test_the_trainer_follows_stock_adamw_and_resumes(tmp_path, layout):
     ranks, arguments = LAYOUTS[layout]
     assert_passes("under_trainer.py", tmp_path, json.dumps(arguments), nproc=ranks)

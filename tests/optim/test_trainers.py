@@ -45,7 +45,7 @@ def assert_same(run, wanted):
 def test_sharded_paddlenlp_follows_stock_and_resumes(case, kernels, tmp_path):
     ours = training.train(f"{case}+opt+save", "off", kernels, output_dir=tmp_path)
     assert_near(ours, training.train(case))
-    resumed = training.train(f"{case}+opt", "off", kernels, resume_from_checkpoint=tmp_path / "checkpoint-3")
+    resumed = training.train(f"{case}+opt", "off", kernels, resume_from_checkpoint=tmp_path / "checkpoint-2")
     assert_same(resumed, ours)
 
 
@@ -53,7 +53,7 @@ def test_sharded_paddlenlp_follows_stock_and_resumes(case, kernels, tmp_path):
 def test_two_stages_keep_a_tied_weight_alike_though_they_cut_it_at_different_places():
     def differences(recipe):
         """Each rank's move is from its own first draw, so even in a stock run they differ by a constant."""
-        moved = training.train("o2+mg+s1+split+pp+tied+opt+short", recipe, "native").moved
+        moved = training.train("o2+mg+s1+split+pp+tied+opt", recipe, "native").moved
         first, *others = (values for (_, name), values in moved.items() if "shared_layers" in name)
         assert len(others) == 3
         return np.stack(others) - first
@@ -77,7 +77,7 @@ def test_paddleformers_follows_stock_and_either_resumes_from_the_others_checkpoi
     stock = train("+save", "stock", output_dir=tmp_path / "stock")
     ours = train("+save+opt", "off", output_dir=tmp_path / "ours")
     assert_near(ours, stock)
-    from_stock, from_ours = (tmp_path / name / "checkpoint-3" for name in ("stock", "ours"))
+    from_stock, from_ours = (tmp_path / name / "checkpoint-2" for name in ("stock", "ours"))
     assert_same(train("+opt", "off", resume_from_checkpoint=from_ours), ours)
     assert_near(train("+opt", "off", resume_from_checkpoint=from_stock), stock)
     assert_near(train("", "stock", resume_from_checkpoint=from_ours), ours)
@@ -95,4 +95,4 @@ def test_paddleformers_trains_and_saves_under_stage_2(formers):
 def test_paddleformers_averages_fp8_gradients_over_micro_batches_as_it_does_the_others(formers):
     # Against so large an epsilon, an update shows the size of the gradient.
     keys = {"adam_epsilon": 1.0, "learning_rate": 0.3, "max_grad_norm": 100}
-    assert_near(formers("o1+mg+short+save+g8", "off", "native", **keys), formers("o1+mg+short", **keys))
+    assert_near(formers("o1+mg+save+g8", "off", "native", **keys), formers("o1+mg", **keys))
