@@ -31,6 +31,7 @@ class Store:
         self.masters = masters
         # Sharding stage 2 leaves the optimizer every parameter, and gives it gradients for only some.
         self.is_a_share = False
+        self.shared_by_stages: set[str] = set()
         self._whole = {parameter.name: parameter for parameter in parameters}
         self._undecided: set[str] = set()
 
@@ -133,7 +134,7 @@ class Store:
     def _packs(self, parameter: Tensor) -> bool:
         whole = self._whole.get(parameter.name, parameter)
         # Two pipeline stages cut a tied weight at different places, so they would round it differently.
-        tied_slice = whole is not parameter and hasattr(whole, "is_firstly_shared")
+        tied_slice = whole is not parameter and parameter.name in self.shared_by_stages
         return not state.is_small(whole) and not tied_slice
 
 

@@ -53,7 +53,8 @@ def test_sharded_paddlenlp_follows_stock_and_resumes(case, kernels, tmp_path):
 def test_two_stages_keep_a_tied_weight_alike_though_they_cut_it_at_different_places():
     def differences(recipe):
         """Each rank's move is from its own first draw, so even in a stock run they differ by a constant."""
-        moved = training.train("o2+mg+s1+split+pp+tied+opt", recipe, "native").moved
+        # The layers are so small that the table lies across the middle of each stage's buffer.
+        moved = training.train("o2+mg+s1+split+pp+tied+opt", recipe, "native", hidden=32, inner=32).moved
         first, *others = (values for (_, name), values in moved.items() if "shared_layers" in name)
         assert len(others) == 3
         return np.stack(others) - first

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
@@ -129,6 +130,7 @@ def _adopt(trainer: Any, fp8: bool) -> None:
         raise ConfigError(f"fp4_optimizer: {error}") from None
     _suit_the_checkpoints(optimizer, trainer.args)
     optimizer._store.is_a_share = any(stage.value == "stage2" for stage in trainer.args.sharding or ())
+    optimizer._store.shared_by_stages = _shared_by_stages(trainer.model)
     trainer.add_callback(_OptimizerCallback(optimizer))
     if fp8:
         try:
@@ -145,6 +147,12 @@ def _adopt(trainer: Any, fp8: bool) -> None:
 def _sums_micro_batches(trainer: Any) -> bool:
     """PaddleFormers does not divide the loss by their number, but later each gradient that it can see."""
     return any(cls.__module__.startswith("paddleformers.") for cls in type(trainer).__mro__)
+
+
+def _shared_by_stages(model: paddle.nn.Layer) -> set[str]:
+    pipelines = (layer for layer in model.sublayers(include_self=True) if isinstance(layer, PipelineLayer))
+    shared = [each for pipeline in pipelines for each in pipeline.shared_comm.values()]
+    return {getattr(each["layer"], name).name for each in shared for name in each["weight_attr"]}
 
 
 def _like(stock: Any) -> AdamW:
