@@ -1,18 +1,27 @@
 """Run by scripts/check_gpu_binding.sh under a GPU build of Paddle."""
 
 import ctypes
+import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import paddle
 
 from harness.mirror import assert_close, assert_same_bits
 from harness.numpy_ops import NumpyOps
 from paddle_fp4.core.devices import load_cuda
-from paddle_fp4.core.library import NativeUnavailableError, library_path, native
-from paddle_fp4.ops.binding import binding_path, load_binding
+from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, library_path, native
 from tests.gpu.samples import bits_of, normal
 
 STREAM_SYMBOL = "_ZNK6paddle6Tensor6streamEv"
+
+# The package needs Paddle 3, so only the file that builds the binding is run, and given its one call.
+sys.modules["paddle_fp4.paddle_api.kernels"] = SimpleNamespace(
+    register_custom_ops=paddle.base.core.load_op_meta_info_and_register_op
+)
+_binding = runpy.run_path(str(DIRECTORY.parent / "ops/binding.py"))
+binding_path, load_binding = _binding["binding_path"], _binding["load_binding"]
 
 
 def check_ops(device):
