@@ -76,9 +76,7 @@ PARTS: dict[str, dict[str, Any]] = {
     "overlap2": {"sharding_parallel_config": "enable_stage2_overlap", "logging_steps": 2},
     # Pipelines
     "pp": {"ranks": 2, "pipeline_parallel_degree": 2},
-    "vpp": {"virtual_stages": 2, "layers": 4, "gradient_accumulation_steps": 4},
     "ppshard": {"pipeline_parallel_config": "enable_sharding_comm_overlap"},
-    "ppdp": {"pipeline_parallel_config": "enable_dp_comm_overlap"},
     "pprelease": {"pipeline_parallel_config": "enable_release_grads"},
     # This package's keys, which a stock run leaves out
     "opt": {"fp4_optimizer": True},

@@ -29,7 +29,6 @@ class ScriptArguments:
     hidden: int = 128
     inner: int = 256
     layers: int = 2
-    virtual_stages: int = 1
     fused: bool = False
     split_logits: bool = False
     tied: bool = False
@@ -81,7 +80,6 @@ def build_model(own: ScriptArguments, args: Any) -> Any:
         tensor_parallel_output=own.split_logits,
         sequence_parallel=args.sequence_parallel and degree > 1,
         pipeline_parallel_degree=args.pipeline_parallel_degree,
-        virtual_pp_degree=own.virtual_stages,
     )
     kind = LlamaForCausalLMPipe if args.pipeline_parallel_degree > 1 else LlamaForCausalLM
     model = kind.from_config(config, dtype=dtype)

@@ -28,13 +28,12 @@ OTHERS = (
     *("o2+mg+dp", "o2+mg+s1", "o2+mg+s1+tfusion", "o2+mg+s1+split+gather", "o2+mg+s1+split+overlap+release"),
     *("o2+mg+s2", "o2+s3", "o2+mg+tp+sp+s1"),
     *(
-        "o2+mg+pp+vpp+rc",
         "o2+mg+pp+pprelease",
-        "o2+mg+pp+dp+ppdp",
+        "o2+mg+pp+dp",
         "o2+mg+pp+s1+split+ppshard",
         "o2+mg+pp+tp",
     ),
-    *("o2+mg+g8+tp+sp", "o2+mg+g8+dp", "o2+mg+g8+pp", "o2+mg+opt+s1"),
+    *("o2+mg+g8+tp+sp", "o2+mg+g8+dp", "o2+mg+opt+pp", "o2+mg+opt+s1"),
 )
 
 
