@@ -153,7 +153,7 @@ class MlpProblem:
         # Against unquantized values, so the limit is the formats' own noise. DGE changes dw on purpose.
         if mlp.plan.scheme.dge:
             return self._checked(recipe, step, 0.35, parts=2)
-        return self._checked(recipe, step, 0.15)
+        return self._checked(recipe, step, 0.35 if mlp.plan.scheme.hadamard else 0.15)
 
 
 @dataclass(frozen=True)

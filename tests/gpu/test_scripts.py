@@ -34,7 +34,7 @@ def test_the_peer_benchmark_passes_its_own_checks():
 
 def test_a_blackwell_gets_its_own_goals():
     assert re.search(
-        r"nvfp4 runs at [\d.]+ x bf16. The goal is 2.2", dry_run("bench_gpu", "linear", "--sm", "120")
+        r"nvfp4 runs at [\d.]+ x bf16. The goal is 2.2", dry_run("bench_gpu", "linear", "mlp", "--sm", "120")
     )
 
 
