@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# These need an environment of their own: see scripts/test_formers.sh.
+collect_ignore = ["formers"]
+
 
 @pytest.fixture(autouse=True)
 def isolated_flags():

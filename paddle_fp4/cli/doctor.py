@@ -14,7 +14,7 @@ import os
 import platform
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.cli import display, inputs, libraries, ranks
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
@@ -56,6 +56,7 @@ def execute(args: argparse.Namespace) -> int:
         report |= ranks.run_task("diagnosis", {"recipe": describe(recipe), "verify": args.verify}, args.nproc)
     except (ConfigError, ranks.WorkerError) as error:
         report["problems"].append(" ".join(str(error).split()))
+    report["problems"] += libraries.import_problems()
     if {"paddlepaddle", "paddlepaddle-gpu"} <= report["versions"].keys():
         report["problems"].append("Two Paddle builds overwrite each other. Uninstall both, then install one.")
     report["warnings"], report["notes"] = _warnings(report), [*report.get("notes", ()), *_notes(report)]

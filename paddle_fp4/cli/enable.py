@@ -1,4 +1,4 @@
-"""Let PaddleNLP scripts in this Python environment take the FP4 keys, from their usual launch line.
+"""Let PaddleNLP and PaddleFormers in this environment take the FP4 keys, from their usual launch line.
 
 It writes one .pth file into site-packages. A run with no FP4 key or FLAGS_FP4_* variable is not changed.
 """

@@ -1,4 +1,4 @@
-"""Write a Llama or Qwen2 with its quantized weights, as a folder that transformers and vLLM read.
+"""Write a model with its quantized weights, as a folder that transformers and vLLM read.
 
 The format is compressed-tensors. nvfp4 and mxfp4 weights are packed; those of other recipes go as FP8.
 """
@@ -17,7 +17,7 @@ from paddle_fp4.cli import display, ranks
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a train folder, a PaddleNLP checkpoint or a Hugging Face name"
+        "model", metavar="MODEL", help="a train folder, a Trainer's save or a Hugging Face name"
     )
     parser.add_argument("--output-dir", required=True, type=Path, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--recipe", help="such as nvfp4 or nvfp4:skip=down_proj (default: as trained)")

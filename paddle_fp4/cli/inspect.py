@@ -11,7 +11,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.cli import display, inputs, libraries, ranks
 from paddle_fp4.cli.tasks.advice import place_of
 from paddle_fp4.integrations import hub
 
@@ -20,7 +20,7 @@ _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,mxfp4,fp8"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a folder or Hugging Face name: Llama, Qwen2 or GPT, or a LoRA adapter"
+        "model", metavar="MODEL", help="a folder or Hugging Face name: a language model, or a LoRA adapter"
     )
     parser.add_argument("--base", metavar="MODEL", help="an adapter's base model (default: as recorded)")
     parser.add_argument("--data", metavar="FILE", help="text (default: Python's language reference)")
@@ -54,11 +54,16 @@ def _share(text: str) -> float:
 def execute(args: argparse.Namespace) -> None:
     variants = inputs.parse_recipes(args.recipes)
     variants.pop("off", None)  # It is always the baseline.
-    ranks.require("paddlenlp", "nlp")
     inputs.check_plot_path(args.plot, args.overwrite)
     inputs.check_text(args.data)
     model = hub.find_model(args.model)
-    request = {"model": model, "base": hub.find_base(Path(model), args.base), "variants": variants}
+    base = hub.find_base(Path(model), args.base)
+    request = {
+        "model": model,
+        "base": base,
+        "variants": variants,
+        "library": libraries.loader_of(model, base).package,
+    }
     result = ranks.run_task(
         "inspection", request | {key: vars(args)[key] for key in ("data", "tokens", "budget")}
     )

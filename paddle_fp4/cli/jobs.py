@@ -7,12 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import inputs, ranks, results, resume
+from paddle_fp4.cli import inputs, libraries, ranks, results, resume
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_config
 from paddle_fp4.core import flags
 from paddle_fp4.integrations import hub
+from paddle_fp4.integrations.libraries import PADDLENLP
 
 Keys = dict[str, Any]  # A config, with its keys in lower case and its flags as `fp4_recipe` and the like.
 
@@ -47,7 +48,7 @@ def read_keys(args: argparse.Namespace) -> Keys:
     for layer in layers:
         ours, others = split_config(layer)
         keys |= as_keys(ours) | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
-    ranks.require("paddlenlp", "nlp")
+    libraries.require(PADDLENLP, "this command")
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):
             raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")

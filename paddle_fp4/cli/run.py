@@ -1,4 +1,4 @@
-"""Run an unmodified PaddleNLP script, with the FP4 keys of its config and command line applied.
+"""Run an unmodified training script, with the FP4 keys of its config and command line applied.
 
 For several ranks, put this command where the script would go:
 python -m paddle.distributed.launch --nproc_per_node 2 paddle-fp4 run script.py config.json
@@ -19,9 +19,7 @@ from paddle_fp4.integrations.script import hook
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "script", type=Path, metavar="SCRIPT", help="a script that builds a PaddleNLP Trainer"
-    )
+    parser.add_argument("script", type=Path, metavar="SCRIPT", help="a script that builds a Trainer")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script")
 
 

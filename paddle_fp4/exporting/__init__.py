@@ -34,7 +34,7 @@ def export(
     vllm: bool = False,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Export a PaddleNLP Llama or Qwen2: the model itself, its folder, or its Hugging Face name.
+    """Export a Llama, ERNIE 4.5, Qwen2 or Qwen3: the model itself, its folder, or its Hugging Face name.
 
     With no `recipe`, each layer takes the one that it was trained with. `base` is an adapter's base model,
     and `tokenizer` a folder to take one from. `vllm` gives up exactness where vLLM's kernels need it.

@@ -1,4 +1,4 @@
-"""The tensors of Llama and Qwen2: their shapes, how PaddleNLP fuses and splits them, and their config."""
+"""The tensors of a model: their shapes, how its library fuses and splits them, and their config."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.libraries import PADDLENLP
+from paddle_fp4.integrations.libraries import LIBRARIES, library_of
+from paddle_fp4.integrations.libraries.rows import Library
 
-FUSED_KINDS = {"qkv_proj": "fuse_attention_qkv", "gate_up_fused_proj": "fuse_attention_ffn"}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
 HEAD = "lm_head.weight"
-# The keys that mean the same to PaddleNLP and to transformers.
+# The keys that mean the same to the libraries and to transformers.
 _SHARED_KEYS = (
     *("model_type", *_SIZES, "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
     *("hidden_act", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id"),
@@ -45,21 +45,26 @@ class Linear:
 
     def rows_by_rank(self, ranks: int) -> np.ndarray:
         """The rows of each rank of a column-parallel layer: a rank has its share of gate, then of up."""
-        halves = 2 if kind_of(self.name) == "gate_up_fused_proj" else 1
+        halves = 2 if len(self.parts) == 2 else 1
         return np.arange(self.outputs).reshape(halves, ranks, -1).swapaxes(0, 1).reshape(ranks, -1)
 
 
 class Architecture:
-    def __init__(self, config: Mapping[str, Any], source: object = "the model's config") -> None:
-        """`source` names the config in errors."""
-        self.config, self.source, self.prefix = config, source, str(config.get("model_type"))
-        if self.prefix not in PADDLENLP.families:
-            known = ", ".join(PADDLENLP.families)
-            raise ConfigError(f"model_type={self.prefix!r} cannot be exported. It may be: {known}.")
-        self.family = PADDLENLP.families[self.prefix]
+    def __init__(
+        self, config: Mapping[str, Any], source: object = "the model's config", library: Library | None = None
+    ) -> None:
+        """`source` names the config in errors. By default, the config tells the `library`."""
+        self.library, self.model_type = library or library_of(config), str(config.get("model_type"))
+        if self.model_type not in self.library.families:
+            known = ", ".join(sorted({name for each in LIBRARIES for name in each.families}))
+            raise ConfigError(f"model_type={self.model_type!r} cannot be exported. It may be: {known}.")
+        self.family = self.library.families[self.model_type]
+        config = {**self.family.defaults, **config}
+        self.config, self.source, self.prefix = config, source, self.family.prefix
+        self.fusable = {kind_of(whole) for whole, parts in self.family.linears.items() if len(parts) > 1}
         for key in (*_SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None)):
             self._require(key, type(config.get(key)) is int and config[key] > 0, "a size")
-        for key in ("rope_scaling", "quantization_config"):
+        for key in ("rope_scaling", "rope_parameters", "quantization_config"):
             self._require(key, isinstance(config.get(key), dict | None), "keys and values")
         self._require(
             "tie_word_embeddings", config.get("tie_word_embeddings") in (None, 0, 1), "true or false"
@@ -91,7 +96,7 @@ class Architecture:
         return [f"{self.prefix}.layers.{index}" for index in range(self.config["num_hidden_layers"])]
 
     def siblings(self, fused: set[str]) -> Iterator[list[Linear]]:
-        """Every linear, with those that read the same input. `fused` holds keys of FUSED_KINDS."""
+        """Every linear, with those that read the same input. `fused` holds kinds in `fusable`."""
         for block in self._blocks():
             for whole, parts in self.family.linears.items():
                 names = [f"{block}.{part}" for part in parts]
@@ -130,19 +135,33 @@ class Architecture:
         norms = [f"{self.prefix}.norm"]
         norms += [f"{b}.{norm}_layernorm" for b in self._blocks() for norm in ("input", "post_attention")]
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (self.hidden,) for name in norms}
+        for block in self._blocks():
+            shapes |= {f"{block}.{norm}.weight": (self.head_size,) for norm in self.family.head_norms}
         return shapes | {f"{name}.weight": (self.config["vocab_size"], self.hidden) for name in tables}
+
+    def usual_name(self, name: str) -> str:
+        """A stored tensor's name with this family's prefix, and without its aliases."""
+        for alias, usual in self.family.aliases.items():
+            name = name.replace(alias, usual)
+        return f"{self.prefix}.{name.removeprefix('model.')}" if name.startswith("model.") else name
 
     def exported_name(self, name: str) -> str:
         return name.replace(f"{self.prefix}.", "model.", 1)
 
     def exported_config(self) -> dict[str, Any]:
-        """A PaddleNLP config as transformers reads it."""
-        config = self.config
-        exported = {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
+        """The library's config as transformers reads it."""
+        config, keys = self.config, (*_SHARED_KEYS, *self.family.config_keys)
+        exported = {key: config[key] for key in keys if config.get(key) is not None}
         exported |= {"architectures": [self.family.causal_lm], "tie_word_embeddings": self.is_tied}
         for key in ("alibi", "use_long_sequence_strategies"):
             if config.get(key):
                 raise ConfigError(f"a model with {key} cannot be exported: transformers has no such setting")
+        if rope := dict(exported.pop("rope_parameters", {})):
+            # In the older form, which transformers 4 and 5 both read.
+            exported |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+            return exported | (
+                {} if rope.get("rope_type", "default") == "default" else {"rope_scaling": rope}
+            )
         if not self.family.scales_rope:
             return exported
         scaling = config.get("rope_scaling_type")

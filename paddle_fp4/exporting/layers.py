@@ -78,7 +78,7 @@ class Exporter:
 
     def _parts(self, linear: Linear) -> dict[str, Weight]:
         model, scheme = self._model, self._recipes[linear.name].scheme
-        base, delta = model.weight(linear), model.adapter(linear)
+        base, delta = model.joined(linear), model.adapter(linear)
         master = base if delta is None else base.astype(np.float32) + delta
         if not scheme.weight:
             return {name: master[rows].astype(base.dtype) for name, rows in linear.parts.items()}

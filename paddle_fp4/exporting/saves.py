@@ -1,4 +1,4 @@
-"""Finds the saves in a folder. PaddleNLP removes little of an earlier one, so there may be several."""
+"""Finds the saves in a folder. The libraries remove little of an earlier one, so there may be several."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ from pathlib import Path
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.integrations.hub import FLEX_FOLDER
 
 INDEX = "model.safetensors.index.json"
-# In the order in which `from_pretrained` looks for them.
-MODEL = (INDEX, "model.safetensors", "model_state.pdparams.index.json", "model_state.pdparams")
-ADAPTER = ("peft_model.safetensors.index.json", "lora_model_state.pdparams", "peft_model.safetensors")
+# In the order in which `from_pretrained` looks for them. Only a resume reads the last.
+MODEL = (INDEX, "model.safetensors", "model_state.pdparams.index.json", "model_state.pdparams", FLEX_FOLDER)
+ADAPTER = (
+    "peft_model.safetensors.index.json",
+    "lora_model_state.pdparams",
+    "peft_model.safetensors",
+    FLEX_FOLDER,
+)
 # A rank puts its place before the last suffix, as in model_state.tp01_pp00.pdparams.
 _PLACE = re.compile(r"\.(?:(?:tp|pp|shard|moe)\d+_?)+(?=\.\w+$)")
 
@@ -23,7 +29,7 @@ _PLACE = re.compile(r"\.(?:(?:tp|pp|shard|moe)\d+_?)+(?=\.\w+$)")
 @dataclass(frozen=True)
 class Save:
     axes: tuple[str, ...]  # what it is split along, such as ("tp", "pp")
-    paths: list[Path]  # a weight file or an index for each rank
+    paths: list[Path]  # a weight file or an index for each rank, or the index of a flex checkpoint
 
     def __str__(self) -> str:
         return self.paths[0].name + (" (with its other ranks)" if len(self.paths) > 1 else "")
@@ -49,6 +55,8 @@ def find(folder: Path, names: tuple[str, ...], split_first: bool = False) -> lis
         if (name := _PLACE.sub("", path.name)) in names and path.is_file():
             axes = tuple(re.findall(r"([a-z]+)\d", path.name))
             groups[names.index(name), ("tp" in axes) != split_first, axes].append(path)
+    if indexes := sorted((folder / FLEX_FOLDER).glob("*.metadata")):
+        groups[names.index(FLEX_FOLDER), False, ()] = indexes[-1:]
     return [Save(key[-1], groups[key]) for key in sorted(groups)]
 
 

@@ -1,9 +1,8 @@
-"""Reads a folder's weight files as whole NumPy arrays under PaddleNLP's names, with linears as [out, in]."""
+"""Reads weight files as whole NumPy arrays under its library's names, with linears as [out, in]."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,12 +15,14 @@ from safetensors import safe_open
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting import saves
-from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture
+from paddle_fp4.exporting.architecture import HEAD, Architecture, Linear, kind_of
+from paddle_fp4.paddle_api.flex_checkpoint import files_of_shards
 
 # A tensor is read when it is needed, so that a large model is never in memory twice.
 Tensors = dict[str, Callable[[], np.ndarray]]
 
 NOT_WEIGHTS = (".fp4_state.", ".rotary_emb.")
+LORA_ROLES = ("lora_A", "lora_AB", "lora_B")
 _GATHER = "The folder needs every rank's files from one save, and none from an earlier one."
 
 
@@ -39,10 +40,10 @@ class Weights:
 def read(
     folder: Path, architecture: Architecture, names: tuple[str, ...] = saves.MODEL, split_first: bool = False
 ) -> Weights:
-    """The weights that PaddleNLP would load, unless the folder holds others that are more likely meant."""
-    found = saves.find(folder, names, split_first)
+    """The weights that the library would load, unless the folder holds others that are more likely meant."""
+    found, loader = saves.find(folder, names, split_first), architecture.library.title
     if not found:
-        raise ConfigError(f"{folder} has no weights that PaddleNLP would load: expected {' or '.join(names)}")
+        raise ConfigError(f"{folder} has no weights that {loader} would load: expected {' or '.join(names)}")
     chosen, *others = found
     read_save = partial(_read_save, architecture=architecture, is_whole=names == saves.MODEL)
     weights = read_save(chosen)
@@ -56,7 +57,7 @@ def read(
                 "Move the one that is not meant out of the folder."
             )
         if not is_rival:
-            weights.notes.append(f"The export read {chosen}, as PaddleNLP does, and not the older {other}.")
+            weights.notes.append(f"The export read {chosen}, as {loader} does, and not the older {other}.")
     return weights
 
 
@@ -80,30 +81,52 @@ def is_same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _read_save(save: saves.Save, architecture: Architecture, is_whole: bool) -> Weights:
-    paths, by_rank, is_torch = save.files_by_rank(), {}, False
-    for rank in paths:
-        by_rank[rank], is_torch = _read_files(paths[rank])
-    facts = [path.stat() for held in paths.values() for path in held]
+    if save.paths[0].suffix == ".metadata":
+        (by_rank, paths), is_torch = _read_flex(save.paths[0]), False
+    else:
+        by_rank, paths, label = {}, [], None
+        for rank, held in save.files_by_rank().items():
+            by_rank[rank], label = _read_files(held)
+            paths += held
+        # PaddleFormers writes Hugging Face's layout without saying so, but leaves an adapter as it holds it.
+        is_torch = label == "pt" or (label == "" and is_whole and architecture.library.saves_as_torch)
+    facts = [path.stat() for path in paths]
     degree, size, time = len(by_rank), sum(f.st_size for f in facts), min(f.st_mtime for f in facts)
     if sorted(by_rank) != list(range(degree)) or any(t.keys() != by_rank[0].keys() for t in by_rank.values()):
         raise ConfigError(f"the ranks' files in {save.paths[0].parent} do not make one model. {_GATHER}")
     if is_whole:
         architecture.check_extent(len(by_rank[0]), size)
-    if is_torch:
-        prefix = f"{architecture.prefix}."
-        tensors = {re.sub(r"^model\.", prefix, name): load for name, load in by_rank[0].items()}
-    else:
-        shards = [from_paddle(by_rank[rank], architecture, architecture.is_tied) for rank in range(degree)]
-        tensors = shards[0] if degree == 1 else _joined(shards, architecture)
-    return Weights(unfused(tensors, architecture), fused_kinds(tensors), degree, is_torch, time, size)
+    shards = [
+        from_stored(by_rank[rank], architecture, architecture.is_tied, is_torch) for rank in range(degree)
+    ]
+    tensors = shards[0] if degree == 1 else _joined(shards, architecture)
+    fused = fused_kinds(tensors, architecture)
+    return Weights(unfused(tensors, architecture), fused, degree, is_torch, time, size)
 
 
-def _read_files(paths: list[Path]) -> tuple[Tensors, bool]:
+def _read_flex(index: Path) -> tuple[dict[int, Tensors], list[Path]]:
+    """Each tensor-parallel rank's tensors, and their files. Replicas have shared out the writing."""
+    try:
+        shards = files_of_shards(index)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise ConfigError(f"cannot read {index}: {error}. Is the file whole?") from None
+    held = {path: _read_file(path)[0] for path in set().union(*shards.values())}
+    degree = max(map(len, shards.values()), default=0)
+    if not degree or any(name not in held[path] for name, paths in shards.items() for path in paths):
+        raise ConfigError(f"the files in {index.parent} do not hold what its index lists. {_GATHER}")
+    by_rank = {
+        rank: {name: held[paths[rank % len(paths)]][name] for name, paths in shards.items()}
+        for rank in range(degree)
+    }
+    return by_rank, list(held)
+
+
+def _read_files(paths: list[Path]) -> tuple[Tensors, str | None]:
     """One rank's tensors. Pipeline stages may share one, but a stage of an earlier save has other values."""
     holders: dict[str, dict[Path, Callable[[], np.ndarray]]] = {}
-    is_torch = False
+    label = None
     for path in paths:
-        tensors, is_torch = _read_file(path)
+        tensors, label = _read_file(path)
         for name, loader in tensors.items():
             holders.setdefault(name, {})[path] = loader
 
@@ -115,37 +138,61 @@ def _read_files(paths: list[Path]) -> tuple[Tensors, bool]:
                 raise ConfigError(f"{first} and {path.name} hold different values of {name}. {_GATHER}")
         return array
 
-    return {name: partial(load, name) for name in holders}, is_torch
+    return {name: partial(load, name) for name in holders}, label
 
 
-def _read_file(path: Path) -> tuple[Tensors, bool]:
+def _read_file(path: Path) -> tuple[Tensors, str | None]:
+    """Its tensors, and the format that it names: empty if none, and None for a pickle."""
     try:
         if path.suffix == ".safetensors":
             file = safe_open(path, framework="np")
             names = file.keys()
-            is_torch = (file.metadata() or {}).get("format") == "pt"
-            return {name: partial(file.get_tensor, name) for name in names}, is_torch
+            label = (file.metadata() or {}).get("format", "")
+            return {name: partial(file.get_tensor, name) for name in names}, label
         state = paddle.load(str(path), return_numpy=True)
-        return {name: partial(np.asarray, value) for name, value in state.items()}, False
+        return {name: partial(np.asarray, value) for name, value in state.items()}, None
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ConfigError(f"cannot read {path}: {error}. Is the file whole?") from None
 
 
-def from_paddle(tensors: Mapping[str, Callable[[], Any]], architecture: Architecture, tied: bool) -> Tensors:
+def from_stored(
+    tensors: Mapping[str, Callable[[], Any]], architecture: Architecture, tied: bool, is_torch: bool = False
+) -> Tensors:
     """Paddle holds a linear as [in, out], but for a `tied` head, and gives bfloat16 to NumPy as uint16."""
 
     def load(name: str) -> np.ndarray:
         array = tensors[name]()
         array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
-        if name == HEAD:
+        layer, _, role = name.rpartition(".")
+        # A save for transformers turns only the weights that transformers has.
+        if is_torch and role not in LORA_ROLES and kind_of(layer) not in architecture.fusable:
+            return array
+        if name == HEAD and architecture.family.head_is_linear:
             return array if tied and array.shape[1:] == (architecture.hidden,) else array.T
         return array.T if "_proj." in name else array
 
-    return {name: partial(load, name) for name in tensors}
+    return {architecture.usual_name(name): partial(load, name) for name in tensors}
+
+
+def in_order_of_parts(tensors: Tensors, architecture: Architecture, degree: int) -> Tensors:
+    """Mend an adapter whose ranks were merely put end to end: each had its share of gate, then of up."""
+
+    def load(name: str, linear: Linear) -> np.ndarray:
+        return _reordered(name, tensors[name](), linear, degree)
+
+    linears = {
+        f"{name}.lora_B": linear for name, linear in architecture.linears(architecture.fusable).items()
+    }
+    return tensors | {name: partial(load, name, linears[name]) for name in linears.keys() & tensors.keys()}
+
+
+def _reordered(name: str, stacked: np.ndarray, linear: Linear, degree: int) -> np.ndarray:
+    check_shape(name, stacked, (linear.outputs, *stacked.shape[1:]))
+    return stacked[np.argsort(linear.rows_by_rank(degree).ravel())]
 
 
 def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
-    linears = architecture.linears(set()) | architecture.linears(set(FUSED_KINDS))
+    linears = architecture.linears(set()) | architecture.linears(architecture.fusable)
     whole_shapes, degree = architecture.other_shapes(), len(shards)
     whole_shapes[HEAD] = whole_shapes[architecture.embedding]
 
@@ -161,15 +208,14 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
             return np.concatenate(pieces, axis=1) if role in ("weight", "lora_A") else pieces[0]
         if role not in ("weight", "bias", "lora_B") or architecture.ranks_of(linear, degree) == 1:
             return pieces[0]
-        stacked = np.concatenate(pieces)
-        check_shape(name, stacked, (linear.outputs, *stacked.shape[1:]))
-        return stacked[np.argsort(linear.rows_by_rank(degree).ravel())]
+        return _reordered(name, np.concatenate(pieces), linear, degree)
 
     return {name: partial(load, name) for name in shards[0]}
 
 
-def fused_kinds(tensors: Tensors) -> set[str]:
-    return {kind for kind in FUSED_KINDS if any(f".{kind}." in name for name in tensors)}
+def fused_kinds(names: Collection[str], architecture: Architecture) -> set[str]:
+    """Those among these names of tensors or layers."""
+    return {kind for kind in architecture.fusable if any(kind in name.split(".") for name in names)}
 
 
 def without_tied_head(tensors: Tensors, architecture: Architecture) -> Tensors:
@@ -189,7 +235,7 @@ def unfused(tensors: Tensors, architecture: Architecture) -> Tensors:
         return check_shape(name, array, (outputs, *array.shape[1:]))[rows]
 
     result = dict(tensors)
-    for linear in architecture.linears(set(FUSED_KINDS)).values():
+    for linear in architecture.linears(architecture.fusable).values():
         for role in ("weight", "bias"):
             name = f"{linear.name}.{role}"
             if len(linear.parts) > 1 and name in result:

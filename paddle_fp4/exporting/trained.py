@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,15 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting import records, saves
 from paddle_fp4.exporting import tensors as reading
-from paddle_fp4.exporting.architecture import FUSED_KINDS, HEAD, Architecture, Linear
-from paddle_fp4.exporting.tensors import NOT_WEIGHTS, Tensors, check_shape
+from paddle_fp4.exporting.architecture import HEAD, Architecture, Linear
+from paddle_fp4.exporting.tensors import LORA_ROLES, NOT_WEIGHTS, Tensors, check_shape
 from paddle_fp4.exporting.tokenizer import read_generation_config
 from paddle_fp4.integrations import hub
+from paddle_fp4.integrations.libraries import PADDLEFORMERS, library_of, saver_of
+from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.trainer import record
 
-_LORA_ROLES = ("lora_A", "lora_AB", "lora_B")
+_DEGREES = ("tensor_parallel_degree", "tensor_model_parallel_size")  # PaddleNLP's key, and PaddleFormers'
 _LEFT_OVER = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
 
 
@@ -45,7 +47,8 @@ class Trained:
         self.tensors = reading.without_tied_head(self.tensors, self.architecture)
         if self.architecture.is_tied and HEAD in self.tensors:
             untied = {"tie_word_embeddings": False}
-            self.architecture = Architecture({**self.architecture.config, **untied}, self.architecture.source)
+            tied = self.architecture
+            self.architecture = Architecture({**tied.config, **untied}, tied.source, tied.library)
             self.config = self.config | untied
             self.notes.append(
                 f"The config ties the head to the embedding, but {HEAD} differs from it. "
@@ -54,17 +57,18 @@ class Trained:
         linears = self.architecture.linears(set())
         needed = {*self.architecture.other_shapes(), *(f"{name}.weight" for name in linears)}
         allowed = {f"{name}.bias" for name in linears}
-        allowed |= {f"{name}.{role}" for name in self.linears for role in _LORA_ROLES if self.lora}
+        allowed |= {f"{name}.{role}" for name in self.linears for role in LORA_ROLES if self.lora}
         for name in sorted(self.tensors.keys() - needed - allowed):
             if ".packed_weight." in name:
                 raise ConfigError("a frozen model has lost its master weights. Export it before `freeze`.")
             if not any(part in name for part in NOT_WEIGHTS):
-                raise ConfigError(f"{name} is no part of a causal {self.architecture.prefix} model")
+                raise ConfigError(f"{name} is no part of a causal {self.architecture.model_type} model")
         if missing := needed - self.tensors.keys():
             raise ConfigError(f"{min(missing)} is missing. Gather every rank's files in one folder.")
         for option in ("pissa", "loraga", "use_mora"):
             if self.lora and self.lora.get(option):
-                raise ConfigError(f"an adapter with {option} cannot be merged here. Merge it with PaddleNLP.")
+                library = self.architecture.library.title
+                raise ConfigError(f"an adapter with {option} cannot be merged here. Merge it with {library}.")
 
     @cached_property
     def linears(self) -> dict[str, Linear]:
@@ -76,8 +80,10 @@ class Trained:
             raise ConfigError(f"{name} holds NaN or Inf. Export a checkpoint from before the run diverged.")
         return array
 
-    def weight(self, linear: Linear) -> np.ndarray:
-        parts = [self.tensor(f"{n}.weight", (len(rows), linear.inputs)) for n, rows in linear.parts.items()]
+    def joined(self, linear: Linear, role: str = "weight") -> np.ndarray:
+        """The weight or the bias of a layer that may be fused."""
+        columns = (linear.inputs,) if role == "weight" else ()
+        parts = [self.tensor(f"{name}.{role}", (len(rows), *columns)) for name, rows in linear.parts.items()]
         return np.concatenate(parts)[np.argsort(np.concatenate(list(linear.parts.values())))]
 
     def adapter(self, linear: Linear) -> np.ndarray | None:
@@ -93,22 +99,26 @@ class Trained:
         return product
 
 
-def from_folder(name: str, base: str | None) -> Trained:
+def from_folder(name: str, base: str | None, library: Library | None = None) -> Trained:
+    """`library` is the one whose names the result has; by default, the one that saved the model."""
     folder = Path(hub.find_model(name))
     base_folder = hub.find_base(folder, base)
     home = Path(base_folder or folder)
-    architecture = _architecture_in(home)
+    own = folder if (folder / "config.json").is_file() else home
+    library = library or library_of(files.read_config(own / "config.json"))
+    architecture = _architecture_in(home, library)
     if "quant_method" in (architecture.config.get("quantization_config") or {}):
         raise ConfigError(f"{home} is already quantized. Export the model that it was made from.")
     weights = reading.read(home, architecture)
-    config = dict(architecture.config) if weights.is_torch else {}
+    is_for_transformers = weights.is_torch and saver_of(architecture.config) is not PADDLEFORMERS
+    config = dict(architecture.config) if is_for_transformers else {}
     lora = None
     if base_folder:
         lora = _read_lora_config(folder / hub.ADAPTER_CONFIG)
         weights.tensors = reading.without_tied_head(weights.tensors, architecture)
-        if (folder / "config.json").is_file() and folder != home:
+        if own != home:
             # The adapter was trained under this config, which may set another rope or length than its base's.
-            architecture = _architecture_in(folder)
+            architecture = _architecture_in(folder, library)
             architecture.check_extent(len(weights.tensors), weights.size)
             config = {key: value for key, value in config.items() if not key.startswith("rope_")}
             config |= architecture.exported_config()
@@ -116,24 +126,35 @@ def from_folder(name: str, base: str | None) -> Trained:
         if not base and folder != home:
             weights.notes += _check_adapter_is_meant(folder, weights.time)
     config = config or architecture.exported_config()
+    found, notes = records.read(folder, weights.time)
+    if found:  # A save for transformers has split the layers that training held fused.
+        weights.fused |= reading.fused_kinds(found.recipes, architecture)
     trained = Trained(
-        architecture, config, weights.tensors, weights.fused, lora, weights.degree, notes=weights.notes
+        architecture,
+        config,
+        weights.tensors,
+        weights.fused,
+        lora,
+        weights.degree,
+        notes=weights.notes + notes,
     )
     trained.folders = [folder, home]
     if folder.name == "model" or folder.name.startswith("checkpoint-"):  # as `train` names them
         trained.folders += [folder.parent / "model", *([] if base_folder else _started_from(folder.parent))]
     trained.generation = read_generation_config(trained.folders)
-    _add_record(trained, folder, weights.time)
+    _add_record(trained, folder, found)
     return trained
 
 
-def _architecture_in(folder: Path) -> Architecture:
-    return Architecture(files.read_config(folder / "config.json"), folder / "config.json")
+def _architecture_in(folder: Path, library: Library) -> Architecture:
+    return Architecture(files.read_config(folder / "config.json"), folder / "config.json", library)
 
 
 def _read_lora_config(path: Path) -> dict[str, Any]:
-    lora = {"r": 8, "lora_alpha": 8, "tensor_parallel_degree": 1} | files.read_config(path)  # as PaddleNLP
-    for key, kinds in (("r", int), ("lora_alpha", int | float), ("tensor_parallel_degree", int)):
+    lora = {"r": 8, "lora_alpha": 8, **dict.fromkeys(_DEGREES, 1)} | files.read_config(
+        path
+    )  # as the libraries
+    for key, kinds in (("r", int), ("lora_alpha", int | float), *((key, int) for key in _DEGREES)):
         if not isinstance(lora[key], kinds) or not math.isfinite(lora[key]) or (key == "r" and lora[key] < 1):
             raise ConfigError(f"{path} has {key}={lora[key]!r}. It must be the number that training used.")
     return lora
@@ -142,15 +163,32 @@ def _read_lora_config(path: Path) -> dict[str, Any]:
 def _with_adapter(
     base: reading.Weights, folder: Path, architecture: Architecture, lora: Mapping[str, Any]
 ) -> reading.Weights:
-    adapter = reading.read(folder, architecture, saves.ADAPTER, lora["tensor_parallel_degree"] > 1)
+    degree = max(lora[key] for key in _DEGREES)
+    adapter = reading.read(folder, architecture, saves.ADAPTER, degree > 1)
+    if adapter.degree == 1 < degree and architecture.library is PADDLEFORMERS:
+        if architecture.heads % degree:
+            raise ConfigError(
+                f"{folder / hub.ADAPTER_CONFIG} has {degree} ranks, and its model does not fit."
+            )
+        adapter.tensors = reading.in_order_of_parts(adapter.tensors, architecture, degree)
+    dtype = lora.get("dtype")
+    if dtype in ("bfloat16", "float16") and dtype in map(architecture.config.get, ("dtype", "torch_dtype")):
+        # Training rounded the base to that before it quantized it.
+        base.tensors = {name: partial(_cast, load, dtype) for name, load in base.tensors.items()}
     adapter.tensors, adapter.notes = base.tensors | adapter.tensors, base.notes + adapter.notes
     if architecture.source == folder / "config.json":
-        adapter.fused |= {kind for kind, key in FUSED_KINDS.items() if architecture.config.get(key)}
+        keys = architecture.family.fusing_keys
+        adapter.fused |= {kind for kind, key in keys.items() if architecture.config.get(key)}
     return adapter
 
 
+def _cast(load: Callable[[], np.ndarray], dtype: str) -> np.ndarray:
+    return load().astype(dtype, copy=False)
+
+
 def _check_adapter_is_meant(folder: Path, saved_at: float) -> list[str]:
-    whole = saves.find(folder, saves.MODEL)
+    adapters = saves.find(folder, saves.ADAPTER)  # A flex checkpoint is among both.
+    whole = [save for save in saves.find(folder, saves.MODEL) if save not in adapters]
     for save in whole:
         if save.time > saved_at:
             raise ConfigError(
@@ -166,10 +204,8 @@ def _started_from(run: Path) -> list[Path]:
     return [Path(str(start))] if start else []
 
 
-def _add_record(trained: Trained, folder: Path, saved_at: float) -> None:
+def _add_record(trained: Trained, folder: Path, found: record.Record | None) -> None:
     ranks = trained.degree
-    found, notes = records.read(folder, saved_at)
-    trained.notes += notes
     if found:
         trained.recipes, trained.overridden, trained.degree = found
         if strangers := trained.recipes.keys() - trained.linears.keys():
@@ -195,18 +231,22 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
     whole = model.model if lora else model
     if not hasattr(getattr(whole, "config", None), "to_dict"):
         raise ConfigError(
-            f"a {type(model).__name__} cannot be exported: it is not a PaddleNLP Llama or Qwen2"
+            f"a {type(model).__name__} cannot be exported: it is no model of PaddleNLP's or PaddleFormers'. "
+            "Save it, and export the saved folder."
         )
     config = whole.config.to_dict()
     architecture = Architecture(config)
-    if max(config.get(f"{kind}_parallel_degree", 1) for kind in ("tensor", "pipeline")) > 1:
+    if (
+        max(config.get(key.replace("tensor", kind), 1) for key in _DEGREES for kind in ("tensor", "pipeline"))
+        > 1
+    ):
         raise ConfigError("this rank holds a part of the model. Save it, and export the saved folder.")
     state = {name: tensor.numpy for name, tensor in whole.state_dict().items()}
     for name, layer in whole.named_sublayers():
         if getattr(layer, "merged", False) or getattr(layer, "disable_lora", False):
             state.pop(f"{name}.lora_A", None)
     is_tied = getattr(getattr(whole, "lm_head", None), "transpose_y", architecture.is_tied)
-    tensors = reading.from_paddle(state, architecture, is_tied)
+    tensors = reading.from_stored(state, architecture, is_tied)
     generation = getattr(whole, "generation_config", None)
     source = Path(config.get("_name_or_path") or "")
     recipes, overridden, _ = record.of_model(model)
@@ -214,7 +254,7 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
         architecture,
         architecture.exported_config(),
         reading.unfused(tensors, architecture),
-        reading.fused_kinds(tensors),
+        reading.fused_kinds(tensors, architecture),
         lora and lora.to_dict(),
         recipes=recipes or None,
         overridden=overridden,

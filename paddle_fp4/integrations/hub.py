@@ -9,6 +9,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 
 ADAPTER_CONFIG = "lora_config.json"
+FLEX_FOLDER = "model_state"  # where the weights are in PaddleFormers' checkpoints
 _MODEL_FILES = [
     *("*config.json", "*.index.json", "*.safetensors", "*.pdparams"),
     *("*token*", "vocab*", "merges.txt", "chat_template.*"),
@@ -27,9 +28,11 @@ def find_model(name: str) -> str:
         folder = _download(name)
     if not _has_config(folder) and _has_config(folder / "model"):  # the output of `train`
         folder /= "model"
+    is_flex = (folder / FLEX_FOLDER).is_dir()
     if not _has_config(folder):
-        raise ConfigError(f"{name} is not a model's folder: it has no config.json")
-    if not any(file.suffix in (".safetensors", ".pdparams") for file in folder.iterdir()):
+        way_out = f". Copy the run's into it, and its {ADAPTER_CONFIG} if it has one." if is_flex else ""
+        raise ConfigError(f"{name} is not a model's folder: it has no config.json{way_out}")
+    if not is_flex and not any(file.suffix in (".safetensors", ".pdparams") for file in folder.iterdir()):
         raise ConfigError(f"{name} has no weights: expected a .safetensors or .pdparams file")
     return str(folder.resolve())
 

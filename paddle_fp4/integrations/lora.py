@@ -1,4 +1,4 @@
-"""PaddleNLP's LoRA linears. The base product is quantized, and the low-rank branch is not."""
+"""The libraries' LoRA linears. The base product is quantized, and the low-rank branch is not."""
 
 from __future__ import annotations
 
@@ -34,7 +34,12 @@ class _LoRA(nn.QuantizedLinear):
         super().merge()
 
 
-class Plain(_LoRA, nn.Linear):  # type: ignore[misc]  # Paddle names the argument `input`.
+class Basic(_LoRA, nn.Linear): ...  # type: ignore[misc]  # Paddle names the argument `input`.
+
+
+class Plain(Basic):
+    """PaddleNLP's, with its variants of LoRA."""
+
     apply_pissa: bool
 
     def project(self, x: Tensor) -> Tensor:
@@ -79,3 +84,25 @@ class ColumnSequence(_LoRA, nn.ColumnSequenceParallelLinear):
 class RowSequence(_LoRA, nn.RowSequenceParallelLinear):
     def _communicate(self, low_rank: Tensor) -> Tensor:
         return ReduceScatterOp.apply(low_rank) if self.is_mp else low_rank
+
+
+class _ForFleet(_LoRA):
+    """PaddleFleet's layers expect the output and a bias that is yet to be added. Ours has been."""
+
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
+        return super().forward(x), None
+
+
+class FleetBasic(_ForFleet, Basic): ...
+
+
+class FleetColumn(_ForFleet, Column): ...
+
+
+class FleetRow(_ForFleet, Row): ...
+
+
+class FleetColumnSequence(_ForFleet, ColumnSequence): ...
+
+
+class FleetRowSequence(_ForFleet, RowSequence): ...

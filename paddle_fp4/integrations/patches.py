@@ -75,6 +75,20 @@ def stop_download_counter() -> None:
     patch_libraries({"utils.downloader": mark_as_reported, "taskflow.utils": mark_as_reported})
 
 
+@functools.cache
+def mend_visualdl() -> None:
+    """PaddleNLP gives it the Trainer's switches as booleans, which protobuf 7 refuses as integers."""
+    from visualdl import LogWriter
+
+    def with_integers(add_hparams: Any, writer: Any, hparams_dict: Any, *args: Any, **named: Any) -> Any:
+        values = {
+            key: int(value) if isinstance(value, bool) else value for key, value in hparams_dict.items()
+        }
+        return add_hparams(writer, values, *args, **named)
+
+    wrap(LogWriter, "add_hparams", with_integers)
+
+
 def enable_fleet_on_cpu() -> None:
     import paddle
 

@@ -1,4 +1,4 @@
-"""The start-up hook: a .pth file through which a stock PaddleNLP script takes the FP4 keys."""
+"""The start-up hook: a .pth file through which a stock script takes the FP4 keys."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from visualdl import LogReader
 
 from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli import checkpoints, main, ranks
@@ -49,6 +50,8 @@ def clean(tmp_path_factory):
         "recompute": True,
         "save_steps": 2,
         "data": "text.txt",
+        "fp4_monitor": 2,
+        "report_to": "visualdl",
     }
     (root / "config.json").write_text(json.dumps(keys))
     (root / "sitecustomize.py").write_text(NETWORK_GUARD)
@@ -73,6 +76,15 @@ def test_a_run_shows_progress_and_ends_with_a_summary(clean):
         assert words in done.stdout
     assert f"{sum(losses(root / 'out')) / 4:.4f} at step 4" in done.stdout
     assert "down_proj" in (root / "out/logs/rank0.log").read_text()
+
+
+def test_the_monitors_figures_reach_visualdl(clean):
+    out = clean[0] / "out"
+    rows = [json.loads(line) for line in (out / "fp4_monitor.jsonl").read_text().splitlines()]
+    reader = LogReader(file_path=str(next(out.rglob("vdlrecords*"))))
+    worst = reader.get_data("scalar", "train/fp4/worst_snr_db")[0]
+    assert (worst.id, worst.value) == (2, pytest.approx(min(r["snr_db"] for r in rows if r["step"] == 2)))
+    assert [point.value for point in reader.get_data("scalar", "train/loss")] == pytest.approx(losses(out))
 
 
 def test_nothing_calls_out(clean):

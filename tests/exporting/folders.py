@@ -34,6 +34,8 @@ def make_model(folder, model_type="qwen2", hidden=64, inner=128, blocks=2, dtype
         shapes |= {f"{block}.{name}.weight": shape for name, shape in linears.items()}
         if model_type == "qwen2":
             shapes |= {f"{block}.{name}.bias": shape[:1] for name, shape in list(linears.items())[:3]}
+        if model_type == "qwen3":
+            shapes |= {f"{block}.self_attn.{part}_norm.weight": (hidden // 4,) for part in "qk"}
     tensors = {n: rng.normal("norm" in n, 0.1, shape).astype(dtype) for n, shape in shapes.items()}
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": blocks}
     sizes |= {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}

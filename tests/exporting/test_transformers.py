@@ -1,9 +1,7 @@
-"""transformers loads the exports and gets our loss. It needs an environment of its own, which is kept."""
+"""transformers loads the exports and gets our loss."""
 
-import json
 import subprocess
 import sys
-import venv
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -14,34 +12,25 @@ from paddle_fp4.exporting import export
 from paddle_fp4.integrations.hub import find_model
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
+from tests.exporting.in_transformers import assert_same_losses, python_with_transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 HERE = Path(__file__).parent
-PACKAGES = ["torch==2.13.0", "transformers==5.27.1", "compressed-tensors==0.21.0"]
 RECIPES = ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off"]
 MIXED = {"down_proj": "fp8", "layers.0": "off", "o_proj": "mxfp4"}
 
 
 @pytest.fixture(scope="module")
 def check(request, tmp_path_factory):
-    environment = request.config.cache.mkdir("transformers")
-    python = environment / "bin/python"
-    if not python.exists():
-        venv.create(environment, with_pip=True, symlinks=True)
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES], check=True)
+    python = python_with_transformers(request.config.cache)
+
+    def add_ours(job):
+        subprocess.run([sys.executable, HERE / "loss_in_paddle.py", job], env=rank_environment(), check=True)
 
     def check(cases, length):
         job = tmp_path_factory.mktemp("job") / "job.json"
-        job.write_text(json.dumps({"text": topics["async"], "length": length, "cases": cases}, default=str))
-        subprocess.run([python, HERE / "loss_in_transformers.py", job], check=True)
-        subprocess.run([sys.executable, HERE / "loss_in_paddle.py", job], env=rank_environment(), check=True)
-        cases = json.loads(job.read_text())["cases"]
-        for case in cases:
-            print(f"{case['export']}: {case['their_loss']:.4f} in transformers, {case['our_loss']:.4f} here")
-        for case in cases:
-            assert not case["unmatched"] and case["their_tokens"] == case["our_tokens"], case
-            assert case["their_loss"] == pytest.approx(case["our_loss"], abs=0.02), case["export"]
+        assert_same_losses(python, job, add_ours, text=topics["async"], length=length, cases=cases)
 
     return check
 

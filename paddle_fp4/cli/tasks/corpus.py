@@ -7,8 +7,10 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from paddle_fp4.cli.inputs import Passage
 from paddle_fp4.config.errors import ConfigError
@@ -17,6 +19,20 @@ IGNORED = -100
 HELD_OUT_WINDOWS = 64
 
 Encode = Callable[[str], Sequence[int]]
+
+
+def read_encoder(folder: str) -> Encode | None:
+    """The folder's tokenizer.json, if it has one."""
+    if not (path := Path(folder, "tokenizer.json")).is_file():
+        return None
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_truncation()
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise ConfigError(f"a sequence of {length} tokens is over this model's limit of {limit}")
 
 
 @dataclass(frozen=True)

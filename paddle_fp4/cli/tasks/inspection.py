@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import statistics
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
 from paddle_fp4.cli import inputs
-from paddle_fp4.cli.tasks import advice, corpus, models, sensitivity
+from paddle_fp4.cli.tasks import advice, corpus, sensitivity
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
-from paddle_fp4.exporting.architecture import FUSED_KINDS
 from paddle_fp4.nn.convert import convert_under
 
 _DEFAULT_TOKENS = 512
+_LOADERS = {"paddlenlp": "models", "paddleformers": "formers_models"}
 _OFF = PRESETS["off"]
 
 
@@ -53,8 +53,9 @@ class _Subject:
 
 def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     worker.progress("loading the model")
-    window, unseen = _read_windows(request)
-    subject = _Subject(_load(request["model"], request["base"], window.shape[1], worker.scratch))
+    models = importlib.import_module(f"{__package__}.{_LOADERS[request['library']]}")
+    window, unseen = _read_windows(request, models)
+    subject = _Subject(models.load_whole(request["model"], request["base"], window.shape[1], worker.scratch))
     variants = {}
     for label, flags in request["variants"].items():
         variants[label], idle = subject.recipes(flags)
@@ -99,12 +100,10 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     return result
 
 
-def _read_windows(request: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | None]:
+def _read_windows(request: dict[str, Any], models: Any) -> tuple[np.ndarray, np.ndarray | None]:
     """The text's start, and as many tokens after it if there are enough."""
     folder = request["base"] or request["model"]
-    wanted = request["tokens"] or min(
-        _DEFAULT_TOKENS, models.read_model_config(folder).max_position_embeddings
-    )
+    wanted = request["tokens"] or min(_DEFAULT_TOKENS, models.longest_sequence(folder))
     text = corpus.tokenize(inputs.read_passages(request["data"]), models.load_encoder(folder), 2 * wanted)
     first, second = text.window(0, wanted), text.window(wanted, 2 * wanted)
     targets, unseen = (np.count_nonzero(window[1, 1:] != corpus.IGNORED) for window in (first, second))
@@ -113,26 +112,3 @@ def _read_windows(request: dict[str, Any]) -> tuple[np.ndarray, np.ndarray | Non
             f"nothing to predict in {first.shape[1]} token(s). Give more text, or raise --tokens."
         )
     return first, second if 4 * unseen >= targets else None
-
-
-def _load(folder: str, base: str | None, length: int, scratch: Path) -> Any:
-    weights = base or folder
-    if any(Path(folder).glob("*.[tp]p[0-9]*.pdparams")):
-        raise ConfigError(
-            f"{folder} is split over ranks. Give the run's merged model, or `export --recipe off`."
-        )
-    if models.has_torch_weights(weights):
-        models.save_converted_model(scratch / "model", weights)
-        weights = str(scratch / "model")
-    if base is None:
-        return models.load_model(weights, length)
-    from paddlenlp.peft import LoRAConfig, LoRAModel
-
-    # The adapter's layers are those of the model as it was trained, which may have been fused.
-    trained = models.read_model_config(folder if Path(folder, "config.json").is_file() else base)
-    fused: dict[str, Any] = {key: getattr(trained, key, False) for key in FUSED_KINDS.values()}
-    lora = LoRAConfig.from_pretrained(folder)
-    lora.dtype = "float32"
-    return LoRAModel.from_pretrained(
-        models.load_model(weights, length, **fused), folder, lora_config=lora
-    ).model

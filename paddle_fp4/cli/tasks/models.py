@@ -11,12 +11,12 @@ import numpy as np
 import paddle
 from paddlenlp import transformers
 from safetensors import safe_open
-from tokenizers import Tokenizer
 
-from paddle_fp4.cli.tasks.corpus import IGNORED, Encode
+from paddle_fp4.cli.tasks.corpus import IGNORED, Encode, check_length, read_encoder
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations import patches
+from paddle_fp4.integrations.libraries.paddlenlp import FUSING_KEYS
 
 BYTE_VOCABULARY = 256
 _CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "gpt": "GPT"}
@@ -87,10 +87,7 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
     """The model in `folder`, with `overrides` in its config. It is split as their degrees say."""
     patches.stop_download_counter()
     config = read_model_config(folder)
-    if length > config.max_position_embeddings:
-        raise ConfigError(
-            f"a sequence of {length} tokens is over this model's limit of {config.max_position_embeddings}"
-        )
+    check_length(length, config.max_position_embeddings)
     degree = overrides.get("tensor_parallel_degree", 1)
     for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
         if (getattr(config, key, None) or degree) % degree:
@@ -136,6 +133,32 @@ def save_converted_model(folder: Path, source: str) -> None:
     _model_class(config.model_type, "ForCausalLM").convert(str(weights), config, cache_dir=str(folder))
 
 
+def longest_sequence(folder: str) -> int:
+    return int(read_model_config(folder).max_position_embeddings)
+
+
+def load_whole(folder: str, base: str | None, length: int, scratch: Path) -> Any:
+    """The model or the adapter in `folder`, unsplit and in float32."""
+    weights = base or folder
+    if any(Path(folder).glob("*.[tp]p[0-9]*.pdparams")):
+        raise ConfigError(
+            f"{folder} is split over ranks. Give the run's merged model, or `export --recipe off`."
+        )
+    if has_torch_weights(weights):
+        save_converted_model(scratch / "model", weights)
+        weights = str(scratch / "model")
+    if base is None:
+        return load_model(weights, length)
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+
+    # The adapter's layers are those of the model as it was trained, which may have been fused.
+    trained = read_model_config(folder if Path(folder, "config.json").is_file() else base)
+    fused: dict[str, Any] = {key: getattr(trained, key, False) for key in FUSING_KEYS.values()}
+    lora = LoRAConfig.from_pretrained(folder)
+    lora.dtype = "float32"
+    return LoRAModel.from_pretrained(load_model(weights, length, **fused), folder, lora_config=lora).model
+
+
 def add_lora(model: Any, rank: int, seed: int, base: str) -> Any:
     from paddlenlp.peft import LoRAConfig, LoRAModel
 
@@ -161,10 +184,8 @@ def add_lora(model: Any, rank: int, seed: int, base: str) -> Any:
 
 
 def load_encoder(folder: str) -> Encode:
-    if Path(folder, "tokenizer.json").is_file():
-        tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
-        tokenizer.no_truncation()
-        return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+    if encode := read_encoder(folder):
+        return encode
     if Path(folder, "tokenizer_config.json").is_file():
         slow = transformers.AutoTokenizer.from_pretrained(folder)
         return lambda text: slow(text, add_special_tokens=False)["input_ids"]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from paddle_fp4.integrations.libraries.paddlefleet import PADDLEFLEET
 from paddle_fp4.integrations.libraries.paddleformers import PADDLEFORMERS
 from paddle_fp4.integrations.libraries.paddlenlp import PADDLENLP
+from paddle_fp4.integrations.libraries.rows import Library
 
 LIBRARIES = (PADDLENLP, PADDLEFORMERS, PADDLEFLEET)
 
@@ -12,6 +15,19 @@ WITH_TRAINER = tuple(library.package for library in LIBRARIES if library.has_tra
 LINEARS = {name: row for library in LIBRARIES for name, row in library.linears.items()}
 PARENTS = {name: row for library in LIBRARIES for name, row in library.parents.items()}
 EXPERTS = {name: row for library in LIBRARIES for name, row in library.experts.items()}
+
+
+def saver_of(config: Mapping[str, object]) -> Library | None:
+    """The library that signed a model's config, if one has."""
+    # PaddleNLP keeps the keys of a config that it starts from, so the later library counts.
+    return next((library for library in LIBRARIES[::-1] if config.keys() & library.signatures), None)
+
+
+def library_of(config: Mapping[str, object]) -> Library:
+    """The library that saved a model, or else the first that has its family."""
+    having = [library for library in LIBRARIES if str(config.get("model_type")) in library.families]
+    saver = saver_of(config)
+    return saver if saver and saver in having else next(iter(having), saver or PADDLENLP)
 
 
 def dotted_name(cls: type) -> str:

@@ -30,6 +30,7 @@ _MLP = GatedMlp(
 
 PADDLEFLEET = Library(
     "paddlefleet",
+    title="PaddleFleet",
     linears=_copied(PADDLEFORMERS.linears)
     | {
         f"paddlefleet.tensor_parallel.layers.{name}": f"integrations.paddlefleet_linears.{name}"

@@ -1,8 +1,71 @@
-"""PaddleFormers 1.2, whose Llama and ERNIE are made of Paddle's and fleet's own linears."""
+"""PaddleFormers 1.2. Its Llama and ERNIE have Paddle's and fleet's linears, and its Qwen PaddleFleet's."""
 
-from paddle_fp4.integrations.libraries.rows import Library, StackedExperts
+from functools import partial
+
+from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput, StackedExperts
+
+_LORA = "paddleformers.peft.lora.lora_layers"
+_MODELS = "paddleformers.transformers"
+_REFINED = f"{_MODELS}.refined_recompute"
+_MLP = (("up_gate_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("gate_proj", "up_proj", "down_proj"))
+_BLOCK = {
+    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "self_attn.o_proj": ("self_attn.o_proj",),
+    "mlp.up_gate_proj": ("mlp.gate_proj", "mlp.up_proj"),  # gate first, whatever the name says
+    "mlp.down_proj": ("mlp.down_proj",),
+}
+_KEYS = ("head_dim", "rope_parameters")
+_WINDOW = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_FLEET_NAMES = {"embedding.embed_tokens": "embed_tokens", "model.lm_head": "lm_head"}
+_family = partial(Family, linears=_BLOCK, prefix="model", head_is_linear=False)
 
 PADDLEFORMERS = Library(
     "paddleformers",
+    title="PaddleFormers",
+    extra="formers",
+    linears={
+        f"{_LORA}.LoRALinear": "integrations.lora.Basic",
+        f"{_LORA}.ColumnParallelLoRALinear": "integrations.lora.Column",
+        f"{_LORA}.RowParallelLoRALinear": "integrations.lora.Row",
+        f"{_LORA}.ColumnSequenceParallelLoRALinear": "integrations.lora.ColumnSequence",
+        f"{_LORA}.RowSequenceParallelLoRALinear": "integrations.lora.RowSequence",
+        f"{_LORA}.FleetLoRALinear": "integrations.lora.FleetBasic",
+        f"{_LORA}.FleetColumnParallelLoRALinear": "integrations.lora.FleetColumn",
+        f"{_LORA}.FleetRowParallelLoRALinear": "integrations.lora.FleetRow",
+        f"{_LORA}.FleetColumnSequenceParallelLoRALinear": "integrations.lora.FleetColumnSequence",
+        f"{_LORA}.FleetRowSequenceParallelLoRALinear": "integrations.lora.FleetRowSequence",
+        f"{_REFINED}.RRColumnParallelLinear": "integrations.refined_recompute.Column",
+        f"{_REFINED}.RRRowParallelLinear": "integrations.refined_recompute.Row",
+        f"{_REFINED}.RRColumnSequenceParallelLinear": "integrations.refined_recompute.ColumnSequence",
+        f"{_REFINED}.RRRowSequenceParallelLinear": "integrations.refined_recompute.RowSequence",
+        f"{_MODELS}.mc2_parallel_linear.MC2ColumnSeqParallelLinear": "nn.ColumnSequenceParallelLinear",
+        f"{_MODELS}.mc2_parallel_linear.MC2RowSeqParallelLinear": "nn.RowSequenceParallelLinear",
+    },
+    parents={
+        "paddleformers.nn.mlp.MLP": GatedMlp(_MLP, ("act_fn", "fused_swiglu")),
+        f"{_MODELS}.llama.modeling.LLamaAttention": SharedInput(),
+        f"{_MODELS}.ernie4_5.modeling.Ernie4_5Attention": SharedInput(),
+        f"{_MODELS}.qwen2.modeling.Qwen2Attention": SharedInput(),
+        f"{_MODELS}.qwen3.modeling.Qwen3Attention": SharedInput(),
+    },
     experts={"paddleformers.nn.experts.MoeExperts": StackedExperts("gate_up_proj", "down_proj")},
+    families={
+        "llama": _family("LlamaForCausalLM", config_keys=(*_KEYS, "attention_bias", "mlp_bias")),
+        "ernie4_5": _family(
+            "Ernie4_5ForCausalLM",
+            config_keys=(*_KEYS, "use_bias"),
+            defaults={"head_dim": 128, "tie_word_embeddings": True},
+        ),
+        "qwen2": _family("Qwen2ForCausalLM", config_keys=(*_KEYS, *_WINDOW), aliases=_FLEET_NAMES),
+        "qwen3": _family(
+            "Qwen3ForCausalLM",
+            head_norms=("self_attn.q_norm", "self_attn.k_norm"),
+            config_keys=(*_KEYS, *_WINDOW, "attention_bias"),
+            defaults={"head_dim": 128},
+            aliases=_FLEET_NAMES | {"q_layernorm": "q_norm", "k_layernorm": "k_norm"},
+        ),
+    },
+    signatures=("paddleformers_version", "paddlefleet_version"),  # PaddleFleet holds a copy of it.
+    saves_as_torch=True,
+    recompute=(_REFINED,),
 )

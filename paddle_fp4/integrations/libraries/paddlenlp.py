@@ -12,9 +12,12 @@ _BLOCK = {
     "mlp.gate_up_fused_proj": ("mlp.gate_proj", "mlp.up_proj"),
     "mlp.down_proj": ("mlp.down_proj",),
 }
+FUSING_KEYS = {"qkv_proj": "fuse_attention_qkv", "gate_up_fused_proj": "fuse_attention_ffn"}
 
 PADDLENLP = Library(
     "paddlenlp",
+    title="PaddleNLP",
+    extra="nlp",
     linears={
         f"{_LORA}.LoRALinear": "integrations.lora.Plain",
         f"{_LORA}.ColumnParallelLoRALinear": "integrations.lora.Column",
@@ -36,8 +39,9 @@ PADDLENLP = Library(
         f"{_MODELS}.qwen2.modeling.Qwen2MLP": GatedMlp(_MLP, ("act_fn",)),
     },
     families={
-        "llama": Family("LlamaForCausalLM", _BLOCK),
-        "qwen2": Family("Qwen2ForCausalLM", _BLOCK, scales_rope=False),
+        "llama": Family("LlamaForCausalLM", _BLOCK, "llama", FUSING_KEYS),
+        "qwen2": Family("Qwen2ForCausalLM", _BLOCK, "qwen2", FUSING_KEYS, scales_rope=False),
     },
+    signatures=("paddlenlp_version",),
     recompute=(_REFINED,),
 )

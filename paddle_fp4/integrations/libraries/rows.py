@@ -39,17 +39,28 @@ class Family:
     causal_lm: str  # its class in transformers
     # A block's linears, by their name when fused. Those of one entry read the same input.
     linears: Mapping[str, tuple[str, ...]]
+    prefix: str  # of its tensors' names, where transformers has "model"
+    fusing_keys: Mapping[str, str] = field(default_factory=dict)  # the config key that fuses a kind of linear
     scales_rope: bool = True  # or the library ignores what the config says of that
+    head_is_linear: bool = True  # held as [hidden, vocabulary], unless it is tied
+    head_norms: tuple[str, ...] = ()  # a block's norms of one attention head
+    config_keys: tuple[str, ...] = ()  # that transformers reads too, beyond those of every family
+    defaults: Mapping[str, object] = field(default_factory=dict)  # for keys that a config may leave out
+    aliases: Mapping[str, str] = field(default_factory=dict)  # parts of names, and what transformers has
 
 
 @dataclass(frozen=True)
 class Library:
     package: str
+    title: str  # in messages
+    extra: str = ""  # the extra of this package that installs it
     has_trainer: bool = True  # with `PdArgumentParser` and `TrainingArguments`, under `package.trainer`
     # Linears with a `forward` of their own, and the class under `paddle_fp4` that takes its place.
     linears: Mapping[str, str] = field(default_factory=dict)
     parents: Mapping[str, SharedInput | GatedMlp] = field(default_factory=dict)
     experts: Mapping[str, StackedExperts] = field(default_factory=dict)
     families: Mapping[str, Family] = field(default_factory=dict)  # by `model_type`
+    signatures: tuple[str, ...] = ()  # keys of a model's config that show that this library saved it
+    saves_as_torch: bool = False  # its safetensors have Hugging Face's layout, unless they name a format
     recompute: tuple[str, ...] = ()  # modules with a copy of Paddle's `_recompute_without_reentrant`
     recompute_on_hook: tuple[str, ...] = ()  # modules with a `RecomputeWithoutOutput`

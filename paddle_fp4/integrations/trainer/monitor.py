@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from paddle_fp4.integrations.libraries import WITH_TRAINER
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.nn import MLP, QuantizedLinear, quality
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.paddle_api.layers import reads_input
+
+_REPORTERS = {f"{library}.trainer.integrations" for library in WITH_TRAINER}
 
 
 def _fused_mlps(model: Any) -> Iterator[tuple[int, tuple[list[Any], str]]]:
@@ -33,13 +36,14 @@ class FP4Monitor(Callback):
     """Every `interval` steps, logs each layer's SNR, outliers and non-finite count on the first micro-batch.
 
     Each rank logs its own shards, and rank 0 appends them to `fp4_monitor.jsonl` in the output folder.
-    Between those steps the layers carry no hook.
+    Between those steps the layers carry no hook. Given the `trainer`, it also tells those of its callbacks
+    that `report_to` has added.
     """
 
-    def __init__(self, interval: int) -> None:
+    def __init__(self, interval: int, trainer: Any = None) -> None:
         if isinstance(interval, bool) or not isinstance(interval, int) or interval < 1:
             raise ValueError(f"interval={interval!r} is not a whole number of steps above 0.")
-        self.interval = interval
+        self.interval, self._trainer = interval, trainer
         self._hooks: list[Any] = []
         self._rows: dict[str, dict[str, Any]] = {}
 
@@ -103,3 +107,14 @@ class FP4Monitor(Callback):
                 for name, row in rows.items():
                     finite = {key: value if math.isfinite(value) else None for key, value in row.items()}
                     print(json.dumps({"step": state.global_step, "layer": name, **finite}), file=file)
+            self._report(args, state, control, rows)
+
+    def _report(self, args: Any, state: Any, control: Any, rows: dict[str, dict[str, Any]]) -> None:
+        """Not through `Trainer.log`, which would print them all again and cancel this step's own log."""
+        figures = {f"fp4/{key}/{name}": value for name, row in rows.items() for key, value in row.items()}
+        figures["fp4/worst_snr_db"] = min(row["snr_db"] for row in rows.values())
+        figures["fp4/all_non_finite"] = sum(row["non_finite"] for row in rows.values())
+        finite = {key: float(value) for key, value in figures.items() if math.isfinite(value)}
+        for callback in self._trainer.callback_handler.callbacks if self._trainer else ():
+            if any(cls.__module__ in _REPORTERS for cls in type(callback).__mro__):
+                callback.on_log(args, state, control, logs=dict(finite), model=self._trainer.model)

@@ -14,6 +14,7 @@ from paddle_fp4.config.settings import Settings, texts_of
 from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.integrations.patches import mend_visualdl
 from paddle_fp4.integrations.trainer import checkpoint, optimizer, record
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
@@ -48,6 +49,8 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     report = None if recipe is None else _convert(trainer, recipe, settings)
     record.write_on_save(trainer, report is not None)
     checkpoint.replace_state_on_save(trainer)
+    if "visualdl" in getattr(trainer.args, "report_to", ()):
+        mend_visualdl()
     optimizer.install(trainer, settings)
     if report is None and not settings.optimizer:
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
@@ -67,7 +70,7 @@ def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
     checkpoint.separate_state(trainer)
     trainer.add_callback(_ReferenceNote(trainer, recipe))
     if settings.monitor:
-        trainer.add_callback(FP4Monitor(settings.monitor))
+        trainer.add_callback(FP4Monitor(settings.monitor, trainer))
     return report
 
 
@@ -110,7 +113,7 @@ def _freeze(model: Any) -> None:
         raise ConfigError(
             "fp4_freeze needs a LoRA model: any other would be saved without its frozen weights"
         )
-    if lora.pissa or lora.loraga:
+    if getattr(lora, "pissa", False) or lora.loraga:
         raise ConfigError("fp4_freeze does not go with pissa or loraga, which rewrite the base weights")
     try:
         logger().info(f"{len(nn.freeze(model))} frozen layers now keep only their packed weight.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,9 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_fp4.core.recipe import Recipe, describe
+from paddle_fp4.integrations.hub import FLEX_FOLDER
 from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.integrations.trainer.callback import Callback
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
 
@@ -36,32 +39,58 @@ def recipes_of(model: Any) -> dict[str, Recipe]:
 
 
 def write_on_save(trainer: Any, converted: bool) -> None:
-    """Checkpoints go through `save_model` too. Each pipeline stage has a file, so no rank waits.
-
-    An earlier run's files go, also when this one is not quantized.
-    """
-    args = trainer.args
+    """Checkpoints go through `save_model` too. An earlier run's files go, even in an unquantized run."""
 
     def save_and_record(save_model: Any, output_dir: str | None = None, *options: Any, **named: Any) -> None:
         save_model(output_dir, *options, **named)
-        if not args.should_save_model_state or args.tensor_parallel_rank > 0:
-            return
-        folder, stages = Path(output_dir or args.output_dir), _degree(args, "pipeline")
-        own = folder / f"fp4_layers.stage{max(args.pipeline_parallel_rank, 0)}.json"
-        for path in folder.glob("fp4_layers.stage*.json"):
-            if path.name not in [f"fp4_layers.stage{stage}.json" for stage in range(stages)]:
-                path.unlink(missing_ok=True)
-        recipes, overridden, degree = of_model(trainer.model, _degree(args, "tensor"))
-        if not (converted or recipes):
-            return own.unlink(missing_ok=True)
-        layers = {name: describe(recipe) for name, recipe in recipes.items()}
-        record: dict[str, Any] = {"version": VERSION, "tensor_parallel_degree": degree}
-        record |= {"layers": layers, "overridden": sorted(overridden)}
-        partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
-        partial.write_text(json.dumps(record, indent=2) + "\n")
-        partial.replace(own)
+        folder = Path(output_dir or trainer.args.output_dir)
+        if (folder / FLEX_FOLDER).is_dir() and trainer.args.should_save and not named.get("last_fc_to_hf"):
+            _write_configs(trainer.model, folder)
+        _write(trainer, folder, converted)
 
     wrap(trainer, "save_model", save_and_record)
+    trainer.add_callback(_OnSaveHf(trainer, converted))
+
+
+class _OnSaveHf(Callback):
+    """PaddleFormers' `save_hf_steps` saves without `save_model`."""
+
+    def __init__(self, trainer: Any, converted: bool) -> None:
+        self._trainer, self._converted = trainer, converted
+
+    def on_save_hf(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        _write(self._trainer, Path(args.output_dir, f"hf_checkpoint-{state.global_step}"), self._converted)
+
+
+def _write_configs(model: Any, folder: Path) -> None:
+    """A flex checkpoint has only tensors, and nothing that says which model they make."""
+    if hasattr(model, "lora_config"):
+        model.lora_config.save_pretrained(str(folder))
+        model = model.model
+    config = getattr(model, "config_to_save", None) or getattr(model, "config", None)  # PaddleFleet has both.
+    if hasattr(config, "save_pretrained"):
+        copy.deepcopy(config).save_pretrained(str(folder))
+
+
+def _write(trainer: Any, folder: Path, converted: bool) -> None:
+    """Each pipeline stage has a file, so no rank waits."""
+    args = trainer.args
+    if not args.should_save_model_state or args.tensor_parallel_rank > 0:
+        return
+    stages = _degree(args, "pipeline")
+    own = folder / f"fp4_layers.stage{max(args.pipeline_parallel_rank, 0)}.json"
+    for path in folder.glob("fp4_layers.stage*.json"):
+        if path.name not in [f"fp4_layers.stage{stage}.json" for stage in range(stages)]:
+            path.unlink(missing_ok=True)
+    recipes, overridden, degree = of_model(trainer.model, _degree(args, "tensor"))
+    if not (converted or recipes):
+        return own.unlink(missing_ok=True)
+    layers = {name: describe(recipe) for name, recipe in recipes.items()}
+    record: dict[str, Any] = {"version": VERSION, "tensor_parallel_degree": degree}
+    record |= {"layers": layers, "overridden": sorted(overridden)}
+    partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
+    partial.write_text(json.dumps(record, indent=2) + "\n")
+    partial.replace(own)
 
 
 def _degree(args: Any, kind: str) -> int:
