@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from paddle_fp4.config.errors import *  # noqa: F403

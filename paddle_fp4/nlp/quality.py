@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from paddle_fp4.nn.quality import *  # noqa: F403

@@ -1,5 +1,0 @@
-"""Moved to `paddle_api.amp`."""
-
-from paddle_fp4.paddle_api.amp import exact_ops
-
-__all__ = ["exact_ops"]
