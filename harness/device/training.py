@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ def train(
     kernels: str = "portable",
     *,
     script: Path = SCRIPT,
+    preload: Sequence[str] = PADDLENLP,
     fork: bool = True,
     timeout: float = 300,
     **keys: Any,
@@ -61,7 +63,7 @@ def train(
             command = ["-m", "paddle_fp4", "run", str(script), "--fp4_recipe", recipe]
         command += [word for key, value in keys.items() for word in (f"--{key}", str(value))]
         launched = device.launch(
-            *command, nproc=nproc, kernels=kernels, env=env, preload=PADDLENLP, fork=fork, timeout=timeout
+            *command, nproc=nproc, kernels=kernels, env=env, preload=preload, fork=fork, timeout=timeout
         )
         results = [pickle.loads(Path(folder, f"rank{rank}.pickle").read_bytes()) for rank in range(nproc)]
     return Run(

@@ -93,7 +93,7 @@ class _ForFleet(_LoRA):
         return super().forward(x), None
 
 
-class FleetBasic(_ForFleet, Basic): ...
+class FleetBasic(_ForFleet, Basic): ...  # type: ignore[misc]
 
 
 class FleetColumn(_ForFleet, Column): ...

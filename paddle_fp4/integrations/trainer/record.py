@@ -67,7 +67,8 @@ def _write_configs(model: Any, folder: Path) -> None:
     if hasattr(model, "lora_config"):
         model.lora_config.save_pretrained(str(folder))
         model = model.model
-    config = getattr(model, "config_to_save", None) or getattr(model, "config", None)  # PaddleFleet has both.
+    # PaddleFleet's models have both.
+    config: Any = getattr(model, "config_to_save", None) or getattr(model, "config", None)
     if hasattr(config, "save_pretrained"):
         copy.deepcopy(config).save_pretrained(str(folder))
 

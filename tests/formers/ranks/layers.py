@@ -57,6 +57,7 @@ def check_lora_for_fleet(kind, options, skip_bias_add):
 
 
 def check_refined_recompute(kind, recipe):
+    @paddle.utils.unique_name.guard()  # A replicated layer's rounding seed follows from its name.
     def run(library, prefix, recompute):
         column, row = (getattr(library, f"{prefix}{side}{kind}Linear") for side in ("Column", "Row"))
         middle = paddle.nn.Linear(32, 32)  # is recomputed, between two that are not
