@@ -72,7 +72,7 @@ FP4_DEVICE void encode_usual_patch(const QuantizeArgs& args, Tile<T>& tile, Patc
   const int64_t codes_stride = args.out.cols / kChunk, bytes_stride = args.straight.stride / kChunk;
   uint32_t* const codes = reinterpret_cast<uint32_t*>(args.out.codes);
   Codes* const straight = static_cast<Codes*>(args.straight.out.data);
-#pragma unroll
+#pragma unroll 4
   for (int i = 0; i < kChunk; ++i) {
     const UsualCodes<T> own(tile.at(index.down * kChunk + i, index.across), multipliers);
     const Codes bytes = bytes_at(tile, index.down * kChunk + i, index.across) = own.operand(table);
