@@ -11,9 +11,7 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_fp4.paddle_api import expect_attributes
 
-expect_attributes(
-    Tensor, "_slice", "_inplace_version", "_is_initialized", "_offset", "_holder_size", "_copy_to"
-)
+expect_attributes(Tensor, "_slice", "_inplace_version", "_is_initialized", "_offset", "_copy_to")
 expect_attributes(paddle.base.core.Place, "_equals")
 
 _STRIDES = "FLAGS_use_stride_kernel"
@@ -52,4 +50,5 @@ def moved(x: Tensor, place: Any) -> Tensor:
 
 def storage(x: Tensor) -> tuple[int, int]:
     """Return the address and the bytes of all the memory that `x` is a view of."""
+    expect_attributes(Tensor, "_holder_size")  # not at import: Paddle 3.0 lacks it, and can train without it
     return x.data_ptr() - x._offset(), x._holder_size()
