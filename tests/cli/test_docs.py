@@ -25,10 +25,8 @@ def blocks(language):
 
 
 def test_every_flag_is_documented():
-    documented = {
-        flags.flag_name(word)
-        for word in re.findall(r"`(\w+)`", PAGES["paddlenlp.md"].split("## Changing")[0])
-    }
+    keys = (ROOT / "docs/trainer.md").read_text().split("### Which keys")[0]
+    documented = {flags.flag_name(word) for word in re.findall(r"`(\w+)`", keys)}
     assert documented >= set(flags.FLAGS)
 
 

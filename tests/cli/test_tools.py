@@ -22,6 +22,12 @@ from tests.cli.commands import SMALL, as_arguments, losses, paddle_fp4
 PNG = b"\x89PNG"
 
 
+@pytest.fixture(autouse=True)
+def without_paddlefleet(monkeypatch):
+    """Collecting tests/paddlefleet imports its stand-in, which doctor would take for an installed library."""
+    monkeypatch.delitem(sys.modules, "paddlefleet", raising=False)
+
+
 def table_rows(text):
     rows = [
         [cell.strip() for cell in line.strip("|").split("|")] for line in text.splitlines() if line[:1] == "|"

@@ -276,6 +276,7 @@ def test_a_runs_recorded_config_repeats_it(clean, planned, tmp_path):
         "fp4",
         "False",
         "o_porj",
+        "2",
         '{"down_proj": "fp8"}',
         "0.75",
         "off",
