@@ -82,6 +82,9 @@ def gemm(
     dtype = dtype if target is None else dtype_name(target.dtype)
     quantized = a_encoding or b_encoding or a_scales is not None or b_scales is not None
     working = _working_dtype(left, right, dtype, bool(quantized))
+    # One rank's part of a sum may exceed float16's range. A weight's gradient (`promote`) is no such part.
+    if working == "float16" and dtype == "float32" and not promote:
+        working = "float32"
     plain = not quantized and alpha == 1 and "dge_weight" not in dge_arguments
     if plain and dtype_name(a.dtype) == dtype_name(b.dtype) == working:
         return _stock_product(left, right, dtype, bias, addend, in_place)
