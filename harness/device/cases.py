@@ -41,7 +41,8 @@ PARTS: dict[str, dict[str, Any]] = {
     "rc": {"recompute": True},
     "fused": {"fused": True},
     "tied": {"tied": True},
-    "lora": {"lora": True},
+    # At the usual rate, most of an adapter's first matrix would move by less than one bf16 step.
+    "lora": {"lora": True, "learning_rate": 0.008},
     "eval": {"do_eval": True},
     "save": {"save_strategy": "steps", "save_steps": 2},
     "uc": {"unified_checkpoint": True},

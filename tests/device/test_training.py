@@ -62,7 +62,7 @@ def gaps(run, other):
 def assert_off_follows_stock(case, path, **options):
     run = train(case, "off", path, **options)
     loss, movement = gaps(run, stock(case))
-    # fp4.AdamW's moments have 8 and 16 bits. An adapter's first matrix barely moves in four steps.
+    # fp4.AdamW's moments have 8 and 16 bits. An adapter's first matrix moves by only a few bf16 steps.
     limit = 0.2 if "g8" in case or "opt" in case else 0.1 if "lora" in case else 0.05
     assert loss < 2e-3 and movement < limit, f"differs from stock by {loss} and {movement}"
     return run
