@@ -27,16 +27,9 @@ from scripts.gpu.model import (
     normalize,
     torchao_linear,
 )
+from scripts.gpu.shapes import SHAPES
 from scripts.gpu.steps import LinearProblem, MlpProblem, Step, record_calls
 
-# Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
-SHAPES = [
-    (8192, 4096, 6144),
-    (8192, 4096, 4096),
-    (8192, 4096, 28672),
-    (8192, 14336, 4096),
-    (16384, 8192, 7168),
-]
 # Of each product under fp4: both operands' encodings, and whether its sums must be promoted.
 USES = {
     "output": ("e4m3", "e4m3", False),

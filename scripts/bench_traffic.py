@@ -15,14 +15,7 @@ from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.protocols import ITEM_BYTES
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
-
-SHAPES = [
-    (8192, 4096, 6144),
-    (8192, 4096, 4096),
-    (8192, 4096, 28672),
-    (8192, 14336, 4096),
-    (16384, 8192, 7168),
-]
+from scripts.gpu.shapes import SHAPES
 
 
 class CountingOps:
