@@ -89,7 +89,7 @@ def gpu_targets(source: Path, release: tuple[int, int]) -> list[str]:
     """Return a source's targets. A card runs the code of an earlier one of its major version."""
     if source.stem.endswith("_sm90"):
         return ["-gencode=arch=compute_90a,code=sm_90a"]
-    if "__global__" not in source.read_text():
+    if not re.search("__global__|FP4_DEVICE", source.read_text()):
         return ["-gencode=arch=compute_80,code=sm_80"]  # host code only
     codes = {80: ["sm_80"]}
     if source.stem in CONVERTING_TO_FP8:

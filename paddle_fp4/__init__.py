@@ -17,7 +17,7 @@ _MODULES = {
     "ops.tensors": ("quantize", "fake_quantize", "dge", "cast_transpose"),
     "ops.matmul": ("matmul",),
     "ops.state": ("DelayedScaler",),
-    "comm": ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "CommError"),
+    "comm": ("all_gather_matmul", "matmul_reduce_scatter", "matmul_all_reduce", "all_to_all", "CommError"),
     "nn": (
         "Linear",
         "ColumnParallelLinear",
@@ -25,6 +25,8 @@ _MODULES = {
         "ColumnSequenceParallelLinear",
         "RowSequenceParallelLinear",
         "MLP",
+        "GroupedLinear",
+        "GroupedMLP",
         "freeze",
     ),
     "nn.reuse": ("reuse_weights",),

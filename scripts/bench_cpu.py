@@ -17,11 +17,13 @@ import paddle
 from paddle.nn import functional
 
 import paddle_fp4 as fp4
+from paddle_fp4.comm.rows import joined
+from paddle_fp4.core.tensor import message_of
 from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.ops import describe
 
 TOKENS, WIDTH, HIDDEN = 1024, 1024, 2816
-RECIPES = ("off", "fp8", "fp4", "msamp", "mxfp4", "nvfp4")
+RECIPES = ("off", "fp8", "fp4", "msamp", "mxfp4", "nvfp4", "nvfp4_qat")
 Forward = Callable[[paddle.Tensor], paddle.Tensor]
 
 
@@ -108,10 +110,40 @@ def host(_: paddle.Tensor, repeats: int) -> None:
         print(f"| {name} | {1e3 * same[name] / 16:.0f} | {' | '.join(cells)} |")
 
 
+def _loop(make: Callable[[], paddle.nn.Layer], weights: paddle.Tensor) -> Forward:
+    layers = [make() for _ in weights]
+    for layer, weight in zip(layers, weights, strict=True):
+        layer.weight.set_value(weight)
+    return lambda x: paddle.concat([one(part) for one, part in zip(layers, x.split(len(layers)), strict=True)])
+
+
+def experts(_: paddle.Tensor, repeats: int) -> None:
+    print("| experts | tokens each | loop of `nn.Linear`, ms | loop under `off` | grouped `off` | grouped `fp4` |")
+    print("| --- | --- | --- | --- | --- | --- |")
+    for count, width, out, tokens, turns in ((64, 32, 32, 4, 30 * repeats), (16, 1024, 1408, 256, repeats)):
+        weights, x = paddle.randn([count, width, out]), paddle.randn([count * tokens, width]).requires_grad_()
+        forwards = {
+            "stock": _loop(partial(paddle.nn.Linear, width, out, bias_attr=False), weights),
+            "loop": _loop(partial(fp4.Linear, width, out, bias_attr=False, recipe="off"), weights),
+        }
+        for recipe, limit in (("off", 1e-5), ("fp4", 0.3)):
+            layer = fp4.GroupedLinear(count, width, out, recipe)
+            layer.weight.set_value(weights)
+            forwards[recipe] = partial(layer, tokens_per_expert=[tokens] * count)
+            error(forwards[recipe](x), forwards["stock"](x), limit)
+        times = median_milliseconds(forwards, [x], turns)
+        cells = " | ".join(f"{ms:.3g} ({times['stock'] / ms:.2f})" for ms in times.values())
+        print(f"| {count} of {width} x {out} | {tokens} | {cells} |")
+    x = paddle.randn([256, 4096]).astype("bfloat16")
+    sent = message_of(joined(fp4.quantize(x, clip=0.99))).numpy().nbytes
+    print("\nIn brackets is the speed over the first loop.")
+    print(f"A packed dispatch at width 4096 sends {sent / x.numpy().nbytes:.1%} of bf16's bytes.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=9)
-    sections = {section.__name__: section for section in (linears, mlps, host)}
+    sections = {section.__name__: section for section in (linears, mlps, host, experts)}
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):

@@ -28,7 +28,7 @@ from scripts.gpu.model import (
     torchao_linear,
 )
 from scripts.gpu.shapes import SHAPES
-from scripts.gpu.steps import LinearProblem, MlpProblem, Step, record_calls
+from scripts.gpu.steps import ExpertsProblem, LinearProblem, MlpProblem, Step, record_calls
 
 # Of each product under fp4: both operands' encodings, and whether its sums must be promoted.
 USES = {
@@ -224,6 +224,18 @@ def mlp(bench: Bench) -> None:
     print_table("A 4096 by 14336 SwiGLU MLP at 8192 tokens", ["recipe", "ms", "speed over bf16"], rows)
 
 
+def experts(bench: Bench) -> None:
+    problem, recipe = ExpertsProblem(bench, 16, (32768, 4096, 3072)), bench.card.recipe
+    times = {"torch's grouped bf16": bench.time(problem.bf16())}
+    times |= {name: bench.time(problem.product(name)) for name in ("fp8", recipe)}
+    once = bench.time(problem.preparation(recipe, "operands")) / MICRO_BATCHES
+    times[f"{recipe}, weights reused"] = bench.time(problem.product(recipe, "operands")) + once
+    goals = {"fp4": "1.2", "fp4, weights reused": "1.4"} if bench.card.sm == 90 else {}
+    rows = [(name, ms, times["torch's grouped bf16"] / ms, goals.get(name, "")) for name, ms in times.items()]
+    title = "16 experts of 4096 by 3072, with 32,768 tokens spread unevenly"
+    print_table(title, ["recipe", "ms", "speed over bf16", "goal"], rows)
+
+
 def kept_bytes(block: torch.nn.Module, forward: Callable[[], torch.Tensor]) -> int:
     """Each storage that is saved for backward counts once. The parameters don't."""
     sizes = {}
@@ -326,7 +338,7 @@ def accumulation(bench: Bench) -> None:
 
 
 def main() -> None:
-    everything = (linear, profile, gemms, clamping, kernels, tokens, recipes, mlp, block, accumulation)
+    everything = (linear, profile, gemms, clamping, kernels, tokens, recipes, mlp, experts, block, accumulation)
     sections = {section.__name__: section for section in everything}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")

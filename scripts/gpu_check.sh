@@ -32,7 +32,7 @@ stage_speed() { "$python" -m scripts.bench_gpu linear; }
 stage_test() { "${pytest[@]}" tests/gpu -k "not emulator" --ignore=tests/gpu/test_{scripts,real_gpu,peer}.py; }
 stage_large() { "${pytest[@]}" tests/gpu/test_real_gpu.py; }
 stage_peer() { "${pytest[@]}" tests/gpu/test_peer.py -k torch_cuda && "$python" -m scripts.bench_gpu_peer; }
-stage_layers() { "$python" -m scripts.bench_gpu tokens recipes mlp block; }
+stage_layers() { "$python" -m scripts.bench_gpu tokens recipes mlp experts block; }
 stage_train() { "$python" -m scripts.train_gpu; }
 stage_schedule() { "$python" -m scripts.train_gpu --size 109m --recipes schedule; }
 
@@ -45,7 +45,7 @@ stage_kernels() {
 sanitize() {
   # Each buffer is an allocation of its own, so that the tools know where it ends.
   SANITIZED=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 "${pytest[@]}" \
-    --timeout=0 tests/gpu/test_{quantize,casts,arithmetic,steps,optimizer,real_gpu}.py \
+    --timeout=0 tests/gpu/test_{quantize,casts,arithmetic,steps,experts,optimizer,real_gpu}.py \
     -k "(real_gpu and not test_real_gpu and not one_sign and ($2)) or (tma_epilogues and no_spare)"
 }
 # The slower tools take the steps, and the kernels that share the most.

@@ -97,6 +97,10 @@ def quantize_blocks(x, format, height, scaling, rounding):
     codes, values = np.zeros(x.shape, np.uint8), np.full(x.shape, np.nan, F32)
     scales = np.zeros((math.ceil(x.shape[0] / height), math.ceil(x.shape[1] / width)), np.uint8)
     tensor_scale = max(np.abs(x[np.isfinite(x)]).max(initial=0) / F32(2688), F32(2.0**-120))
+    for_server = format == "nvfp4" and scaling in ("pow2", "mse")
+    if for_server:
+        peak = max(float(np.abs(x[np.isfinite(x)]).max(initial=0)), 1e-60)
+        tensor_scale = F32(2.0 ** max(math.ceil(math.log2(peak / 1536)), -110))
     for i, j in np.ndindex(scales.shape):
         where = np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width]
         amax = np.abs(x[where]).max()
@@ -116,14 +120,26 @@ def quantize_blocks(x, format, height, scaling, rounding):
                 1,
             )
         else:
-            byte = np.clip(amax / F32(6) / tensor_scale, F32(2.0**-6), F32(448)).astype(TYPES["e4m3"])
-            block_scale, outer = F32(byte), tensor_scale
-            scales[i, j], multiplier = byte.view(np.uint8), F32(1) / tensor_scale / block_scale
+            byte = np.clip(amax / F32(6) / tensor_scale, F32(0 if for_server else 2.0**-6), F32(448))
+            byte = int(byte.astype(TYPES["e4m3"]).view(np.uint8))
+            if scaling == "mse":
+                tried = np.clip(np.arange(byte - 1, byte + 7), 1, 126)
+                byte = min(tried, key=lambda byte: block_error(x[where], tensor_scale, byte))
+            scales[i, j], block_scale, outer = byte, code_values("e4m3")[byte], tensor_scale
+            multiplier = F32(1) / tensor_scale / block_scale if byte else F32(0)
         with np.errstate(over="ignore"):
             codes[where] = to_codes(x[where] * multiplier, "e2m1", rounding)
             values[where] = code_values("e2m1")[codes[where]] * block_scale * F32(outer)
     values = np.clip(values, np.finfo(F32).min, np.finfo(F32).max)
     return SimpleNamespace(codes=pack(codes, format), scales=scales, values=values, tensor_scale=tensor_scale)
+
+
+def block_error(block, tensor_scale, byte):
+    """The squared error under this block scale, with each value's cut to 1024ths of the scale."""
+    unit = code_values("e4m3")[byte]
+    sizes = np.abs(block) * (F32(1) / tensor_scale / unit)
+    errors = np.minimum(sizes - code_values("e2m1")[to_codes(sizes, "e2m1")], 8)
+    return F32(np.square(np.trunc(errors * 1024).astype(int)).sum()) * (unit * unit)
 
 
 def sampled_cast(x, format):
@@ -166,6 +182,9 @@ def recipe_operands(name, x, w, weight=True, activation=True):
             w, slope = packed.values, dge(w / np.where(packed.scales, packed.scales, 1)[:, None])
     if name in ("fp8", "msamp"):
         return quantize(x, **fp8).values, quantize(w, **fp8).values, slope
+    if name == "nvfp4_qat":
+        x = quantize(x, "nvfp4", scaling="pow2") if activation else quantize(x, **fp8)
+        return x.values, (quantize(w.T, "nvfp4", scaling="mse") if weight else quantize(w.T, **fp8)).values.T, slope
     x = quantize(x, name).values if activation else quantize(x, **fp8).values
     if not weight:
         return x, quantize(w, **fp8).values, slope

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-RECIPES = ("fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off")
+RECIPES = ("fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat", "off")
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 
 

@@ -1,8 +1,12 @@
-"""A user's QuantizedTensor, whose buffers are apart, to and from the one buffer that is gathered."""
+"""A user's QuantizedTensor, whose buffers are apart, to and from the one buffer that travels; and counts of rows."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
 
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
@@ -50,3 +54,15 @@ def apart(x: Matrix) -> Matrix:
             **x.layout, records=x.buffers["records"], own_tensor_scales=x.format == "nvfp4"
         ),
     )
+
+
+def read_counts(name: str, given: Any, rows: int | None = None) -> np.ndarray:
+    """Return a list's or a tensor's counts on the host. With `rows`, they must add up to that."""
+    counts = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
+    if counts.dtype.kind not in "iu" or counts.dtype == np.uint16 or not counts.ndim:  # uint16 is bfloat16
+        raise TypeError(f"{name}={counts.tolist()!r} is not a list or a tensor of whole numbers.")
+    if counts.min(initial=0) < 0:
+        raise ValueError(f"{name}={counts.tolist()} has a negative count.")
+    if rows is not None and counts.sum() != rows:
+        raise ValueError(f"{name}={counts.tolist()} adds up to {counts.sum()}, and x has {rows} rows.")
+    return counts.astype("int64", copy=False)

@@ -86,6 +86,17 @@ class Wire:
         """Start a reduction in place."""
         return self._start(lambda: self._process_group.all_reduce(tensor, op, False), tensor, call)
 
+    def all_to_all(
+        self, rows: paddle.Tensor, sent: list[int], received: list[int], call: Description
+    ) -> Wait[paddle.Tensor]:
+        """The counts of rows are by rank. A rank takes part even if it has none."""
+        rows, out = rows.contiguous(), empty([sum(received), rows.shape[1]], rows)
+        finish = self._launch(
+            lambda: paddle.distributed.alltoall_single(out, rows, sent, received, self.group, sync_op=False),
+            call,
+        )
+        return lambda: (finish(), out)[1]
+
     def _start(
         self, collective: Callable[[], Any], result: paddle.Tensor, call: Description | None
     ) -> Wait[paddle.Tensor]:
@@ -134,6 +145,34 @@ class GlooWire(Wire):
                 self._process_group.scatter_tensor(slot, partial, root, True)
 
         return self._start(scatter, parts, call)
+
+    def all_to_all(
+        self, rows: paddle.Tensor, sent: list[int], received: list[int], call: Description
+    ) -> Wait[paddle.Tensor]:
+        # gloo has none, and its scatter takes equal parts. So each rank pads its own to the largest.
+        counts = self.all_gather(paddle.to_tensor([[sent, received]], "int64", "cpu"), call)().numpy()
+        for source, target in np.argwhere(counts[:, 0] != counts[:, 1].T)[:1]:
+            raise CommError(
+                f"Rank {source} of the group sends {counts[source, 0, target]} rows to rank {target}, which "
+                f"expects {counts[target, 1, source]}."
+            )
+        widths, ends = counts[:, 0].max(1).tolist(), np.cumsum(sent)
+        places = np.minimum((ends - sent)[:, None] + np.arange(widths[self.rank]), ends[-1] - 1).ravel()
+        padded = rows.gather(paddle.to_tensor(places, place="cpu")) if len(places) else None
+        slots = {root: empty([width, rows.shape[1]], rows) for root, width in enumerate(widths) if width}
+
+        def scatter() -> None:
+            for root, slot in slots.items():
+                self._process_group.scatter_tensor(slot, padded if root == self.rank else slot, root, True)
+
+        finish = self._launch(scatter, None)
+
+        def wait() -> paddle.Tensor:
+            finish()
+            parts = [row_view(slot, 0, received[root]) for root, slot in slots.items() if received[root]]
+            return paddle.concat(parts) if parts else empty([0, rows.shape[1]], rows)
+
+        return wait
 
     def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:
         if self._failure:

@@ -37,6 +37,8 @@ class Settings:
     weight_gradient: str = "off"
     freeze: bool = False
     monitor: int = 0
+    distill: bool | str = False  # True for the starting weights, or a model's folder or name
+    distill_weight: float | None = None
 
     def __post_init__(self) -> None:
         if (self.switch_step is None) != (self.switch_recipe is None):

@@ -15,7 +15,7 @@ from typing import Any
 
 from paddle_fp4.core.formats import check_choice, check_clip
 
-RECIPES = ("fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off")
+RECIPES = ("fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat", "off")
 BACKENDS = ("auto", "collective", "pipelined", "peer", "mc2")
 
 SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
@@ -83,6 +83,17 @@ def _reuse(name: str, text: str) -> str:
     if switch is None:
         return _one_of(("auto", "packed", "operands", "off"))(name, text)
     return "operands" if switch else "off"
+
+
+def _teacher(name: str, text: str) -> bool | str:
+    return SWITCHES.get(text.lower().removesuffix(".0"), text)
+
+
+def _share(name: str, text: str) -> float:
+    share = _number(name, text, "a share in (0, 1]")
+    if not 0 < share <= 1:
+        raise ValueError(f"{name}={text} is outside (0, 1]. At 1 the loss is the teacher's alone.")
+    return share
 
 
 def _step_or_share(name: str, text: str) -> int | float:
@@ -163,6 +174,10 @@ FLAGS = {
     "FLAGS_FP4_OPTIMIZER": Flag(_switch, "under a Trainer, keep AdamW's state in low precision"),
     "FLAGS_FP4_WEIGHT_GRADIENT": Flag(_gradient_format, "under a Trainer, fp8 keeps weight gradients in FP8"),
     "FLAGS_FP4_MLP_FP8": Flag(_switch, "a fused MLP saves its gate and up outputs in FP8"),
+    "FLAGS_FP4_DISTILL": Flag(
+        _teacher, "under a Trainer, learn from the starting weights (1) or from this model"
+    ),
+    "FLAGS_FP4_DISTILL_WEIGHT": Flag(_share, "the teacher's share of the loss, in (0, 1]"),
 }
 
 

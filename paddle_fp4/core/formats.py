@@ -12,7 +12,7 @@ BLOCK_WIDTHS = {"mxfp4": 32, "nvfp4": 16}
 ROUNDINGS = ("nearest_even", "nearest_up", "stochastic")
 
 # The first of each is the default.
-_SCALINGS = {"mxfp4": ("floor", "rceil"), "nvfp4": ("exact",)}
+_SCALINGS = {"mxfp4": ("floor", "rceil"), "nvfp4": ("exact", "pow2", "mse")}
 _GRANULARITIES = {"mxfp4": ("block",), "nvfp4": ("block", "tile")}
 
 
@@ -44,6 +44,7 @@ class Spec:
     compensate: bool = True
     delayed: bool = False
     saturates: bool = False  # a delayed scale stands even where it no longer fits, as in MS-AMP
+    records_amax: bool = False  # for a server, whose scale is fixed
 
     @classmethod
     def checked(
@@ -64,6 +65,8 @@ class Spec:
         granularities = _GRANULARITIES.get(format, ("token", "tensor", "channel"))
         check_choice("granularity", granularity, granularities, f" for {format}")
         check_choice("scaling", scaling, scalings, f" for {format}")
+        if scaling == "mse":
+            check_choice("granularity", granularity, ("block",), " for scaling='mse'")
         check_choice("rounding", rounding, ROUNDINGS)
         check_switch("compensate", compensate)
         if clip is not None:
@@ -74,6 +77,10 @@ class Spec:
                     "Leave clip out, or use e2m1."
                 )
         return cls(format, granularity, scaling, rounding, clip, bool(compensate))
+
+    @property
+    def has_history(self) -> bool:
+        return self.delayed or self.records_amax
 
     @property
     def has_tensor_scale(self) -> bool:

@@ -87,7 +87,9 @@ class GradientCaster:
             "row_factors": self.token_scales,
             "amax": agreed_amax(self.ops, grad, spec, agree),
         }
-        return cast_transpose(self.ops, grad, spec, self.history if spec.delayed else None, inputs, **wanted)
+        # A history knows nothing of the factors. Under delayed scaling only an input that came packed has any.
+        history = self.history if spec.delayed and self.token_scales is None else None
+        return cast_transpose(self.ops, grad, spec, history, inputs, **wanted)
 
 
 def rotated_operand(ops: Ops, x: Matrix, spec: Spec, noise: Noise | None = None) -> Operand:

@@ -44,6 +44,7 @@ class NativeRunner:
     """Runs native kernels and replays passes. `arrays` is as `_native.Device` takes it."""
 
     native = True
+    groups_experts = True  # a program can run for many of them in one call
 
     def __init__(self, device: str, arrays: object) -> None:
         self.device = device

@@ -15,7 +15,7 @@ from paddle_fp4.core.quantize import History, Noise, quantize, simulate
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.source import Source
-from paddle_fp4.core.tensor import Expansions, Matrix, message_of
+from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor, message_of
 from paddle_fp4.core.weight import Weight, WeightForm, prepare_weight
 
 
@@ -131,6 +131,8 @@ def quantize_input(
     plan: Plan, x: Source, history: History | None, *, agree: Comm | None = None, with_operand: bool = False
 ) -> tuple[Matrix, Expansions]:
     specs = plan.scheme.input
+    if isinstance(x.data, QuantizedTensor):
+        return x.data, {}
     if not specs:
         return x.evaluate(plan.ops, dtype=plan.dtype)[0], {}
     x, _ = simulate(plan.ops, x, specs[:-1])
@@ -176,11 +178,10 @@ def forward_shared(
             y = _start(plan, operation, left, weight.for_output(), plan.dtype, bias=bias)()
         outputs.append(y)
     is_shard = gathers and plan.regather
+    dtype = x.data.dtype if isinstance(x.data, QuantizedTensor) else ops.dtype(x.data)
     if not keeps_input:
-        return outputs, Saved(None, is_shard, None, kept, ops.dtype(x.data))
-    return outputs, Saved(
-        packed if is_shard else whole, is_shard, token_scales(whole, left), kept, ops.dtype(x.data)
-    )
+        return outputs, Saved(None, is_shard, None, kept, dtype)
+    return outputs, Saved(packed if is_shard else whole, is_shard, token_scales(whole, left), kept, dtype)
 
 
 def backward_shared(
@@ -278,7 +279,8 @@ def _gather_gradient(
 def _transposed_input(plan: Plan, whole: Matrix) -> Operand:
     if plan.scheme.hadamard:
         return rotated_operand(plan.ops, whole, plan.scheme.input[-1])
-    return as_operand(whole, transpose=True, keep_summed=True)
+    # Only a gradient that is cast takes in the tokens' scales.
+    return as_operand(whole, transpose=True, keep_summed=plan.scheme.gradient is not None)
 
 
 def _weight_gradient(

@@ -2,6 +2,9 @@
 
 An argument or a result is None, an array, or a bundle of arrays. Where there are no native kernels, the same
 steps run directly.
+
+With `counts` of tokens, the pass runs once for each of that many experts, still in one call. An array with a row
+for each token then holds the experts' rows in turn, and any other has a first axis of experts.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle_fp4.core import linear, mlp
 from paddle_fp4.core.linear import Gradient, Needs, Plan, Projection
@@ -18,10 +21,27 @@ from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.quantize import History, Noise
 from paddle_fp4.core.recorder import TOKENS, Recorder, Size
 from paddle_fp4.core.source import Source
+from paddle_fp4.core.tensor import QuantizedTensor
 from paddle_fp4.core.weight import prepare_weight
 
 # Programs for each device. A model needs a few for each shape of weight, whatever its numbers of tokens.
 MAX_PROGRAMS = 1024
+
+Counts = Sequence[int] | None
+
+
+class Records(NamedTuple):
+    """What is needed to read an input that comes packed, as the one buffer of a joined QuantizedTensor."""
+
+    format: str
+    granularity: str
+    cols: int
+    dtype: str
+    capacity: int
+
+    def matrix(self, records: Array, ops: Ops) -> QuantizedTensor:
+        shape, buffers = [records.shape[0], self.cols], {"records": records}
+        return QuantizedTensor(*self[:2], shape, self.dtype, buffers, ops, capacity=self.capacity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +54,7 @@ class Block:
     activation: str = ""
     checkpoint_lvl: int = 0
     save_fp8: bool = False
+    packed_input: Records | None = None
 
     @cached_property
     def communicates(self) -> bool:
@@ -41,7 +62,9 @@ class Block:
 
     @cached_property
     def has_input_history(self) -> bool:
-        return any(spec.delayed for plan in (self.plan, self.second) if plan for spec in plan.scheme.input)
+        return any(
+            spec.has_history for plan in (self.plan, self.second) if plan for spec in plan.scheme.input
+        )
 
     @cached_property
     def _input_rows(self) -> Size:
@@ -58,24 +81,30 @@ class Block:
     def on(self, ops: Ops) -> Block:
         return replace(self, plan=self.plan.on(ops), second=self.second and self.second.on(ops))
 
-    def forward(self, *arguments: Any) -> Sequence[Any]:
+    def forward(self, *arguments: Any, counts: Counts = None) -> Sequence[Any]:
         """Take x, the two inputs' histories, and each linear's weight and bias.
 
         Return the bundle to save, the two advanced histories, and the outputs.
         """
-        return _perform(self.plan.ops, Block._forward, self, arguments, (self._input_rows,))
+        return _perform(
+            self.plan.ops, Block._forward, self, arguments, (self._input_rows,), counts, slice(3, None)
+        )
 
-    def backward(self, *arguments: Any) -> Sequence[Any]:
+    def backward(self, *arguments: Any, counts: Counts = None) -> Sequence[Any]:
         """Take the residual's and the outputs' gradients, the saved bundle, and for each linear its
         gradient's history, its seed, and the array that its weight's gradient is added into.
 
         Return the input's gradient, and for each linear two gradients and the advanced history.
         """
-        return _perform(self.plan.ops, Block._backward, self, arguments, self._gradient_rows)
+        return _perform(
+            self.plan.ops, Block._backward, self, arguments, self._gradient_rows, counts, slice(1)
+        )
 
     def _forward(self, x: Array, first: Array, second: Array, *parameters: Any) -> Sequence[Any]:
         histories, weights, biases = (_history(first), _history(second)), parameters[::2], parameters[1::2]
         saved: Any
+        if self.packed_input:
+            x = self.packed_input.matrix(x, self.plan.ops)
         if self.second:
             y, saved = mlp.forward(self._mlp, x, weights, biases, self.needs, histories)
             outputs = [y]
@@ -110,7 +139,8 @@ block = lru_cache(maxsize=MAX_PROGRAMS)(Block)
 
 def prepare(plan: Plan, weight: Array, keep: str = "operands") -> Bundle:
     """Return a weight, packed or as both operands, which `Block.forward` takes in the weight's place."""
-    return _perform(plan.ops, _operands if keep == "operands" else _packed, plan, (weight,), ())[0]
+    counts = [0] * weight.shape[0] if len(weight.shape) == 3 else None
+    return _perform(plan.ops, _operands if keep == "operands" else _packed, plan, (weight,), (), counts)[0]
 
 
 def _operands(plan: Plan, weight: Array) -> Sequence[Any]:
@@ -131,18 +161,24 @@ def _perform(
     subject: Any,
     arguments: tuple[Any, ...],
     rows: tuple[Size, ...],
+    counts: Counts = None,
+    results_by_row: slice = slice(0),
 ) -> Sequence[Any]:
     """Return `steps(subject, *arguments)`. The first arguments have `rows`, which may change at each call."""
+    if counts is not None and not ops.groups_experts:
+        return ops.for_each_expert(
+            lambda own: _perform(ops, steps, subject, own, rows), arguments, counts, len(rows), results_by_row
+        )
     if not ops.native:
         given = (x[0].fill(x[1], ops) if isinstance(x, tuple) else x for x in arguments)
         return [x if x is None or is_array(x) else bundle(x) for x in steps(subject.on(ops), *given)]
-    key = steps, subject, ops.runner.key(arguments, len(rows))
+    key = steps, subject, counts is None, ops.runner.key(arguments, len(rows))
     program = ops.programs.get(key)
     if program is None:
-        recorder = Recorder(ops)
+        recorder = Recorder(ops, for_experts=counts is not None)
         given = (recorder.argument(x, rows[i] if i < len(rows) else None) for i, x in enumerate(arguments))
         program = recorder.finish(steps(subject.on(recorder), *given))
         if len(ops.programs) >= MAX_PROGRAMS:
             del ops.programs[next(iter(ops.programs))]
         ops.programs[key] = program
-    return program.run(ops.runner, arguments)
+    return program.run(ops.runner, arguments, counts)

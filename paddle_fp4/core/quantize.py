@@ -14,7 +14,7 @@ from paddle_fp4.core.tensor import BUFFERS, Expansions, QuantizedTensor
 
 @dataclass
 class History:
-    """Delayed scaling's past amaxes, as int32 bits. A cast replaces `value`; it never writes into it."""
+    """Past amaxes, or a running one, as int32 bits. A cast replaces `value`; it never writes into it."""
 
     value: Array
     margin: int = 0
@@ -46,7 +46,7 @@ def quantize(
     If `joined`, all that belongs to its rows lies in one buffer. The ranks of `agree` end with the same
     tensor-wide scale. Both are needed for the rows to be gathered.
     """
-    history = history if spec.delayed else None
+    history = history if spec.has_history else None
     below, above = spec.clamp_counts(*source.shape)
     joined = joined and spec.granularity in ("token", "block")
     out = source.run(

@@ -57,6 +57,15 @@ _SCHEMES: dict[str, tuple[Scheme, tuple[Spec, ...], tuple[Spec, ...]]] = {
         (_FP8,),
         (_FP8,),
     ),
+    "nvfp4_qat": (
+        Scheme(
+            (replace(_NVFP4, scaling="pow2", records_amax=True),),
+            (replace(_NVFP4, scaling="mse"),),
+            transpose_weight=True,
+        ),
+        (_FP8,),
+        (_FP8,),
+    ),
     "off": (Scheme(), (), ()),
 }
 # Clamping and DGE belong to e2m1 with one scale a row or column.

@@ -49,18 +49,24 @@ class Buffer(Hole):
         super().__init__(shape, dtype)
         self.slot = slot
 
+    @property
+    def parts(self) -> int:
+        """How one array holds several experts' copies of it; see `Parts` in python/experts.h."""
+        varying = [axis for axis, length in enumerate(self.shape) if isinstance(length, Size)]
+        return 1 if not varying else 0 if varying == [0] and self.shape[0] == TOKENS else 2
+
 
 def _in_trial(value: Any, trial: int) -> Any:
     return value.trials[trial] if isinstance(value, Size) else value
 
 
 class Recorder:
-    """`Ops` that add to a program. It will run with `target`."""
+    """`Ops` that add to a program. It will run with `target`, and if `for_experts` once for each of those."""
 
     native = True
 
-    def __init__(self, target: Any) -> None:
-        self.target, self._program = target, native().Program()
+    def __init__(self, target: Any, for_experts: bool = False) -> None:
+        self.target, self._for_experts, self._program = target, for_experts, native().Program()
         self._buffers: list[Buffer] = []
 
     def dtype(self, array: Buffer) -> str:
@@ -72,9 +78,8 @@ class Recorder:
             return None
         if isinstance(value, tuple):
             return self._fill(value[0])
-        return self._new(
-            [value.shape[0] if rows is None else rows, *value.shape[1:]], self.target.dtype(value)
-        )
+        first = [rows] if rows is not None else [] if self._for_experts else [value.shape[0]]
+        return self._new([*first, *value.shape[1:]], self.target.dtype(value))
 
     def run(self, op: str, inputs: Mapping[str, Buffer | None], **options: object) -> dict[str, Any]:
         given = {name: buffer for name, buffer in inputs.items() if buffer is not None}
@@ -92,7 +97,7 @@ class Recorder:
             )
             for name, (shape, dtype) in first.items()
         }
-        if self.target.delegates(op, given, options):
+        if not self._for_experts and self.target.delegates(op, given, options):
             return self.call(partial(_run_directly, self.target, op), given, options, like=holes)
         sizes = {name: self._locate(size, given) for name, size in options.items() if isinstance(size, Size)}
         outputs = self._fill(Form(holes))
@@ -136,7 +141,7 @@ class Recorder:
 
         # The program's forms lead back here, and the collector can't see a cycle through native code.
         program, self._program = self._program, None
-        program.finish(len(self._buffers), tuple(map(numbered, results)))
+        program.finish([buffer.parts for buffer in self._buffers], tuple(map(numbered, results)))
         return program
 
     def _new(self, shape: Sequence[Any], dtype: str) -> Buffer:

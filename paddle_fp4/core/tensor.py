@@ -39,6 +39,12 @@ class QuantizedTensor:
     ops: Ops = field(repr=False)
     transposed: bool = False  # the buffers hold the transpose of `shape`
     capacity: int = 0  # outlier slots in each group
+    # Stands for the values in the framework's graph, so that their gradient can reach what they came from.
+    link: Array | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is outside the graph."""
+        return {name: value for name, value in vars(self).items() if name != "link"}
 
     @property
     def codes(self) -> Array:
@@ -112,7 +118,8 @@ def with_message(x: Matrix, message: Array) -> Matrix:
     """Return the matrix made of other rows of the same kind."""
     if not isinstance(x, QuantizedTensor):
         return message
-    return replace(x, shape=[message.shape[0], x.shape[-1]], buffers={**x.buffers, x.message_name: message})
+    buffers = {**x.buffers, x.message_name: message}
+    return replace(x, shape=[message.shape[0], x.shape[-1]], buffers=buffers, link=None)
 
 
 def as_matrix(x: Matrix) -> Matrix:

@@ -39,7 +39,10 @@ class _FleetLinear(QuantizedLinear):
 
     @classmethod
     def why_not(cls, layer: Any) -> str:
-        return cls._departure(layer) or _unsupported_option(layer)
+        if departure := cls._departure(layer):
+            return departure
+        degree = getattr(layer.config, "expert_model_parallel_size", 1)
+        return unsupported_option(layer.config, getattr(layer, "is_expert", False) and degree > 1)
 
     @classmethod
     def _departure(cls, layer: Any) -> str:
@@ -55,11 +58,7 @@ class _FleetLinear(QuantizedLinear):
 
     @classmethod
     def check_convertible(cls, name: str, layer: Any) -> None:
-        if fp8 := getattr(layer.config, "fp8", None) or getattr(layer, "fp8", None):
-            raise ConfigError(
-                f"{name or 'The layer'} has fp8={fp8!r}, which is PaddleFleet's own FP8 and does not mix "
-                "with paddle_fp4. Remove fp8 from the config, or leave the model unconverted."
-            )
+        refuse_fp8(name, layer)
 
     def configure(
         self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
@@ -84,13 +83,20 @@ class _FleetLinear(QuantizedLinear):
         return apply_block([part], x)[0]
 
 
-def _unsupported_option(layer: Any) -> str:
-    config = layer.config
+def refuse_fp8(name: str, layer: Any) -> None:
+    if fp8 := getattr(layer.config, "fp8", None) or getattr(layer, "fp8", None):
+        raise ConfigError(
+            f"{name or 'The layer'} has fp8={fp8!r}, which is PaddleFleet's own FP8 and does not mix "
+            "with paddle_fp4. Remove fp8 from the config, or leave the model unconverted."
+        )
+
+
+def unsupported_option(config: Any, spread: bool) -> str:
+    """`spread` is for an expert under expert parallelism."""
     found = [(option, effect) for option, effect in _OPTIONS.items() if getattr(config, option, None)]
     if os.environ.get(_ACCURACY_FLAG) == "1":
         found.append((_ACCURACY_FLAG, _BYPASSES))
     # The all-to-all dispatcher switches that option off.
-    spread = getattr(layer, "is_expert", False) and getattr(config, "expert_model_parallel_size", 1) > 1
     dispatcher = getattr(config, "moe_token_dispatcher_type", None)
     if spread and getattr(config, "moe_use_fusion_node", False) and dispatcher != "alltoall":
         found.append(("moe_use_fusion_node", _BYPASSES))

@@ -3,6 +3,7 @@
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.convert import convert
 from paddle_fp4.nn.frozen import freeze
+from paddle_fp4.nn.grouped import GroupedLinear, GroupedMLP
 from paddle_fp4.nn.layers import (
     ColumnParallelLinear,
     ColumnSequenceParallelLinear,
@@ -16,6 +17,8 @@ __all__ = [
     "MLP",
     "ColumnParallelLinear",
     "ColumnSequenceParallelLinear",
+    "GroupedLinear",
+    "GroupedMLP",
     "Linear",
     "QuantizedLinear",
     "RowParallelLinear",

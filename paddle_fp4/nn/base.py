@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor
+from paddle.nn import Layer
 
 from paddle_fp4 import comm
 from paddle_fp4.config.settings import Settings
@@ -22,12 +23,14 @@ class QuantizedLinear(LeafWithHolders):
     """The base of this package's linear layers, and of every layer that `convert` has changed."""
 
     holder_names = ("fp4_state", "packed_weight")
+    weight_names: tuple[str, ...] = ("weight",)  # stacked experts may have two
     layout: Layout = PLAIN
     recipe: Recipe
     returns_bias = False  # whether `forward` returns the product and `bias_to_add()`, and does no more
+    weight: Any
     is_overridden = False  # whether one of `convert`'s overrides chose the recipe
     _configured: Recipe | None = None  # differs from `recipe` once that has been assigned to
-    fp4_state: ScalingState | None = None
+    fp4_state: Any = None  # what `new_state` gave
     packed_weight: Any = None  # a PackedWeight, once the layer is frozen
     # While a fused parent runs: what answers this layer's call.
     _answer: Callable[..., Any] | None = None
@@ -59,8 +62,25 @@ class QuantizedLinear(LeafWithHolders):
         if before == recipe:
             return
         is_replica = self.site.group is None and replicas is not None and replicas.nranks > 1
-        state = ScalingState(recipe, self.full_name() if is_replica else None)
-        self.hold("fp4_state", state if state.sublayers() else None)
+        self.hold("fp4_state", self.new_state(self.full_name() if is_replica else None))
+
+    def new_state(self, replica_name: str | None) -> Layer | None:
+        state = ScalingState(self.recipe, replica_name)
+        return state if state.sublayers() else None
+
+    def keep_packed(self, packed: dict[str, Layer]) -> None:
+        """Take a PackedWeight in place of each weight."""
+        self.hold("packed_weight", packed["weight"])
+        self.weight = None
+
+    @property
+    def masters(self) -> list[Tensor | None]:
+        """The weights, each None once the layer is frozen."""
+        return [getattr(self, name) for name in self.weight_names]
+
+    def parts(self) -> list[Part]:
+        """One for each weight."""
+        return [self.part()]
 
     @property
     def matrix(self) -> Matrix:

@@ -185,14 +185,13 @@ def _target(layer: Layer) -> type[QuantizedLinear] | str | None:
         ((base, found) for base in cls.__mro__ if (found := _counterpart(base))), (cls, None)
     )
     if target is None:
-        if any(libraries.dotted_name(base) in libraries.EXPERTS for base in cls.__mro__):
-            return "holds stacked experts, which are not quantized"
         looks_linear = "Linear" in cls.__name__ and layer.parameters(include_sublayers=False)
         return "is not a class that can be converted" if looks_linear else None
     if not libraries.keeps_forward(cls, known) or "forward" in vars(layer):
         return "has its own forward, which would be lost"
-    if getattr(layer, "weight", None) is None or dtype_name(layer.weight.dtype) not in FLOAT_DTYPES:
-        return f"has no weight in {', '.join(FLOAT_DTYPES)}"
+    for name in target.weight_names:
+        if getattr(layer, name, None) is None or dtype_name(getattr(layer, name).dtype) not in FLOAT_DTYPES:
+            return f"has no {name} in {', '.join(FLOAT_DTYPES)}"
     if reason := target.why_not(layer):
         return reason
     return target if issubclass(target, cls) else _joined(target, cls)  # type: ignore[arg-type]

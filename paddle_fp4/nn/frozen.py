@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import paddle
 
 from paddle_fp4.core.nests import Bundle, Form, bundle
+from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.tensor import QuantizedTensor
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.portable import reinterpret
+from paddle_fp4.ops.portable.experts import of_expert, stack
 from paddle_fp4.paddle_api.amp import exact_ops
 from paddle_fp4.paddle_api.layers import buffers_of
 from paddle_fp4.paddle_api.stateful_layers import ExactBuffers
@@ -26,9 +29,10 @@ _forms: dict[tuple[object, ...], Form] = {}
 
 
 class PackedWeight(ExactBuffers):
-    """Holds a weight's buffers under a header: version, format, granularity, transposed, in, out.
+    """Holds a weight's buffers under a header: version, format, granularity, transposed, and the shape.
 
     float32 scales are held as int32 bits, so that checkpoint code which casts floats leaves them whole.
+    A stack of experts has a first axis of them in its shape and in each buffer.
     """
 
     on_host = ("header",)
@@ -51,8 +55,13 @@ class PackedWeight(ExactBuffers):
     def shape(self) -> list[int]:
         return self._description[2]
 
-    def tensor(self) -> QuantizedTensor:
-        return QuantizedTensor(*self._description, self._arrays(), ops_for(self.codes), self._transposed)
+    def tensor(self, expert: int | None = None) -> QuantizedTensor:
+        """Of a stack, that expert's weight."""
+        format, granularity, shape, dtype = self._description
+        arrays = {name: x if expert is None else of_expert(x, expert) for name, x in self._arrays().items()}
+        return QuantizedTensor(
+            format, granularity, shape[-2:], dtype, arrays, ops_for(self.codes), self._transposed
+        )
 
     def _arrays(self) -> dict[str, paddle.Tensor]:
         self._check_header()
@@ -65,7 +74,7 @@ class PackedWeight(ExactBuffers):
         """Return `tensor()` as a pass takes it."""
         kind = (*self._expected, self._description[-1])
         if kind not in _forms:
-            packed = self.tensor()
+            packed = self.tensor(0 if len(self.shape) == 3 else None)
             _forms[kind] = bundle(packed, packed.ops)[0]
         return _forms[kind], tuple(self._arrays().values())
 
@@ -84,6 +93,14 @@ class PackedWeight(ExactBuffers):
             )
 
 
+def _pack(weight: paddle.Tensor, scheme: Scheme) -> Any:
+    if weight.ndim == 2:
+        return quantize_weight(ops_for(weight), scheme, weight, "float32")[0]
+    experts = [_pack(of_expert(weight, expert), scheme) for expert in range(weight.shape[0])]
+    buffers = {name: stack([packed.buffers[name] for packed in experts]) for name in experts[0].buffers}
+    return replace(experts[0], shape=list(weight.shape), buffers=buffers)
+
+
 def freeze(model: paddle.nn.Layer) -> list[str]:
     """Pack the weight of each converted layer that has `stop_gradient`, and return the layers' names."""
     names = []
@@ -93,14 +110,12 @@ def freeze(model: paddle.nn.Layer) -> list[str]:
         if not isinstance(layer, QuantizedLinear):
             continue
         if layer.packed_weight is None:
-            scheme = layer.recipe.scheme
-            if not (layer.weight.stop_gradient and scheme.weight):
+            scheme, masters = layer.recipe.scheme, {n: getattr(layer, n) for n in layer.weight_names}
+            if not (scheme.weight and all(weight.stop_gradient for weight in masters.values())):
                 continue
             with exact_ops():
                 first = replace(scheme, weight=scheme.weight[:1])
-                packed, _ = quantize_weight(ops_for(layer.weight), first, layer.weight, "float32")
-            layer.hold("packed_weight", PackedWeight(packed))
-            layer.weight = None
+                layer.keep_packed({n: PackedWeight(_pack(weight, first)) for n, weight in masters.items()})
         names.append(name)
     if not names:
         raise ValueError(

@@ -39,8 +39,9 @@ class Part(NamedTuple):
     fused_add: bool = False  # fleet asks for the weight's gradient to be added inside its GEMM
 
 
-class _BlockStep(Step):
+class BlockStep(Step):
     saves_bundle = True
+    counts: passes.Counts = None  # of tokens, if the weights are stacks of experts
 
     def __init__(self, block: passes.Block, parts: Sequence[Part], shape: list[int], residual: bool) -> None:
         self.block, self.parts, self.shape, self.residual = block, parts, shape, residual
@@ -58,7 +59,7 @@ class _BlockStep(Step):
         if block.has_input_history:
             saved, outputs = self._forward_with_histories(rows, arguments)
         else:
-            saved, _, _, *outputs = block.forward(rows, None, None, *arguments)
+            saved, _, _, *outputs = block.forward(rows, None, None, *arguments, counts=self.counts)
         if len(shape) != 2:
             site = parts[0].site
             leading = shape[:-1] if block.second else site.layout.output_rows(shape, site.ranks)
@@ -69,7 +70,7 @@ class _BlockStep(Step):
         # Linears that share an input have one history. Each keeps its copy, as it does when run alone.
         readers = (self.parts[:-1], self.parts[-1:]) if self.block.second else (self.parts, ())
         lent = [_input_history(group) for group in readers]
-        saved, *results = self.block.forward(x, lent[0][0], lent[1][0], *arguments)
+        saved, *results = self.block.forward(x, lent[0][0], lent[1][0], *arguments, counts=self.counts)
         for group, (_, advances), history in zip(readers, lent, results, strict=False):
             for part in group if advances else ():
                 part.state.input.advance(history)
@@ -85,7 +86,7 @@ class _BlockStep(Step):
             states.append(accumulated_gradient(part.weight) if self.in_place[i] else None)
         if block.communicates:
             self._announce()
-        results = block.backward(addend, *matrices, saved, *states)
+        results = block.backward(addend, *matrices, saved, *states, counts=self.counts)
         gradients = [results[0] if flat or results[0] is None else reshape(results[0], self.shape)]
         for i, part in enumerate(self.parts):
             weight, bias, history = results[3 * i + 1 : 3 * i + 4]
@@ -135,7 +136,7 @@ def apply_block(
         site.layout.output_rows(shape, site.ranks)
     given, weight = x, first.weight[1][0] if isinstance(first.weight, tuple) else first.weight
     if not on_one_device(x, weight):
-        x = _follow_weight(x, weight, name)
+        x = follow_weight(x, weight, name)
     cast = linear_dtypes(last.bias, last.site.layout.forward.startswith("matmul_"))
     parameters: list[Any] = [x]
     for part in parts:
@@ -143,9 +144,9 @@ def apply_block(
     wanted = tuple([isinstance(t, Tensor) and not t.stop_gradient for t in parameters] if has_grad() else ())
     ops, dtype = ops_for(x), cast[0] if cast else dtype
     mlp = (last.site.plan(ops, dtype), activation, checkpoint_lvl, save_fp8) if activation else ()
-    block = _block(site.plan(ops, dtype), len(parts), wanted, mlp)
+    block = block_for(site.plan(ops, dtype), len(parts), wanted, mlp)
     residual = return_residual and block.needs[0].input
-    outputs = run_step(_BlockStep(block, parts, shape, residual), parameters, True in wanted)
+    outputs = run_step(BlockStep(block, parts, shape, residual), parameters, True in wanted)
     if cast and cast[1] != dtype:
         count = len(outputs) - residual
         outputs = [*(y.astype(cast[1]) for y in outputs[:count]), *outputs[count:]]
@@ -153,12 +154,18 @@ def apply_block(
 
 
 @lru_cache(maxsize=passes.MAX_PROGRAMS)
-def _block(plan: Plan, count: int, wanted: tuple[bool, ...], mlp: tuple[Any, ...]) -> passes.Block:
+def block_for(
+    plan: Plan,
+    count: int,
+    wanted: tuple[bool, ...],
+    mlp: tuple[Any, ...],
+    packed_input: passes.Records | None = None,
+) -> passes.Block:
     """`wanted` has the input's gradient, then each weight's and bias's. Under `no_grad` it is empty."""
     needs = [Needs(wanted[0], *wanted[2 * i + 1 : 2 * i + 3]) if wanted else NOTHING for i in range(count)]
     if mlp:
         needs[-1] = needs[-1]._replace(input=any(map(any, needs[:-1])))
-    return passes.block(plan, tuple(needs), *mlp)
+    return passes.block(plan, tuple(needs), *mlp, packed_input=packed_input)
 
 
 class _Move(Step):
@@ -171,7 +178,7 @@ class _Move(Step):
         return [grad]
 
 
-def _follow_weight(x: Tensor, weight: Tensor, name: str) -> Tensor:
+def follow_weight(x: Tensor, weight: Tensor, name: str) -> Tensor:
     if not (x.place.is_cpu_place() or x.place.is_cuda_pinned_place()):
         raise ValueError(f"x is on {x.place} and {name} on {weight.place}. Move one to the other's device.")
     return apply_step(_Move(), x, weight.place)[0]

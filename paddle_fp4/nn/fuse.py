@@ -23,8 +23,10 @@ from paddle_fp4.integrations import libraries
 from paddle_fp4.integrations.libraries.rows import GatedMlp
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.fused_steps import run_mlp, run_on_one_input, why_not_plain
+from paddle_fp4.nn.grouped import GroupedMLP
 from paddle_fp4.nn.mlp import MLP
 from paddle_fp4.nn.names import usual_names
+from paddle_fp4.nn.stacked import StackedMlps
 from paddle_fp4.paddle_api.layers import post_hooks_of, sublayers_of
 
 # The layout of an MLP's second linear, for that of its first.
@@ -136,9 +138,7 @@ class _SwiGlu(_Forward):
         functions = (
             getattr(self.parent if hasattr(self.parent, n) else module, n, None) for n in row.activations
         )
-        return super().departure() or (
-            "" if all(map(_is_silu, functions)) else "its activation is not SwiGLU"
-        )
+        return super().departure() or ("" if all(map(is_silu, functions)) else "its activation is not SwiGLU")
 
     def reason(self, linears: dict[str, Any]) -> str:
         if reason := super().reason(linears) or self._unmet_need():
@@ -183,7 +183,7 @@ class _SwiGluWithBias(_SwiGlu):
         return y if isinstance(y, tuple) else (y, [*self.linears().values()][-1].bias_to_add())
 
 
-def _is_silu(activation: Any) -> bool:
+def is_silu(activation: Any) -> bool:
     """Whether it is Paddle's own SiLU or SwiGLU."""
     if isinstance(activation, Layer):
         return type(activation) is Silu
@@ -209,6 +209,10 @@ def fuse(model: Layer, mlp_checkpoint: int = 0, mlp_fp8: bool = False) -> list[F
     unfuse(model)
     fusions, names = [], usual_names(model)
     for name, parent in model.named_sublayers(include_self=True):
+        if isinstance(parent, StackedMlps):
+            parent.fusion = mlp_checkpoint, mlp_fp8
+            fusions.append(Fusion(names[name], _SwiGlu.kind, parent.why_unfused()))
+            continue
         if (known := _known(type(parent))) is None:
             fusions += _unknown(names[name], parent, f"paddle_fp4 has no adapter for {type(parent).__name__}")
             continue
@@ -231,7 +235,7 @@ def _forward_class(row: Any) -> type[_SwiGlu | _SharedInput]:
 
 def _unknown(name: str, parent: Layer, reason: str) -> list[Fusion]:
     """One unfused entry if this looks like an attention or MLP layer with something to fuse."""
-    if isinstance(parent, MLP):  # which fuses itself
+    if isinstance(parent, MLP | GroupedMLP):  # which fuse themselves
         return []
     titles = f"{type(parent).__name__} {name.rpartition('.')[2]}"
     count = sum(
@@ -246,3 +250,5 @@ def unfuse(model: Layer) -> None:
     for layer in model.sublayers(include_self=True):
         if isinstance(vars(layer).get("forward"), _Forward):
             del vars(layer)["forward"]
+        elif isinstance(layer, StackedMlps):
+            layer.fusion = None

@@ -57,13 +57,13 @@ def run_mlp(
     """Return `second(activation(first(x)))`, and `x` if asked. `first` is one layer, or a gate and an up."""
     *first, second = linears.values()
     if reason := why_not_plain(linears):
-        _report_unfused(reason)
-        y = second(_activate(activation, [layer(x) for layer in first]))
+        report_unfused(reason)
+        y = second(activate(activation, [layer(x) for layer in first]))
         return (y, x) if return_residual else (y,)
     inputs = [run_pre_hooks(layer, x) for layer in first]
     if any(map(post_hooks_of, first)) or reads_input(second) or any(given is not x for given in inputs):
-        _report_unfused("hooks on its linears (sharding stage 3's, say) need the values between them")
-        y = second(_activate(activation, run_on_one_input(first, x, inputs)))
+        report_unfused("hooks on its linears (sharding stage 3's, say) need the values between them")
+        y = second(activate(activation, run_on_one_input(first, x, inputs)))
         return (y, x) if return_residual else (y,)
     run_pre_hooks(second, x)
     return apply_block(
@@ -78,13 +78,13 @@ def run_mlp(
 
 
 @cache
-def _report_unfused(reason: str) -> None:
+def report_unfused(reason: str) -> None:
     logging.getLogger("paddle_fp4").warning(
         "paddle_fp4: an MLP runs unfused, with no checkpointing: %s.", reason
     )
 
 
-def _activate(name: str, hidden: Sequence[Tensor]) -> Tensor:
+def activate(name: str, hidden: Sequence[Tensor]) -> Tensor:
     return apply_step(_Activation(name, list(map(needs_gradient, hidden))), *hidden)[0]
 
 

@@ -51,7 +51,7 @@ class Linear(QuantizedLinear, paddle.nn.Linear):
         return tuple(outputs) if self.return_residual else outputs[0]
 
 
-def _shard_generator(group: Any) -> AbstractContextManager[Any]:
+def shard_generator(group: Any) -> AbstractContextManager[Any]:
     """Give each rank's shard other random values: by fleet's tracker, or else by a seed of the rank's own."""
     if group is None or group.nranks == 1:
         return nullcontext()
@@ -88,7 +88,7 @@ class _ParallelLinear(QuantizedLinear):
         shape[axis] //= self.world_size
         setattr(self, ("input_size_per_partition", "output_size_per_partition")[axis], shape[axis])
         dtype = paddle.get_default_dtype()
-        with _shard_generator(group):
+        with shard_generator(group):
             self.weight = self.create_parameter(shape, weight_attr, dtype)
         self.bias = self.create_parameter(shape[1:], dtype=dtype, is_bias=True) if has_bias else None
         for parameter, split_axis in ((self.weight, axis), (self.bias if axis == 1 else None, 0)):

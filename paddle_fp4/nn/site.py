@@ -14,7 +14,7 @@ from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import PLAIN, Layout, Plan
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.ops.state import DelayedScaler, RoundingSeed
+from paddle_fp4.ops.state import DelayedScaler, RoundingSeed, RunningAmax
 from paddle_fp4.paddle_api.fleet import fleet_asks_for, fleet_group
 from paddle_fp4.paddle_api.layers import buffers_of, sublayers_of
 
@@ -26,12 +26,22 @@ class ScalingState(paddle.nn.Layer):
         """Tensor-parallel copies of a layer, whose generators may differ, take their seed from its name."""
         super().__init__()
         last, gradient = (None, *recipe.scheme.input)[-1], recipe.scheme.gradient
-        self.input = DelayedScaler(last.format) if last and last.delayed else None
+        running = RunningAmax() if last and last.records_amax else None
+        self.input = DelayedScaler(last.format) if last and last.delayed else running
         self.gradient = DelayedScaler(gradient.format) if gradient and gradient.delayed else None
         start = None if replica_name is None else zlib.crc32(replica_name.encode()) // 2
         self.seed = RoundingSeed(start) if gradient and gradient.rounding == "stochastic" else None
         # Paddle finds a sublayer only after the usual lookup has failed, which is slow at every call.
         self.__dict__.update(sublayers_of(self))
+
+    def for_experts(self, count: int) -> ScalingState:
+        """Give each buffer a first axis of experts. Each expert counts from a seed of its own."""
+        for record in filter(None, (self.input, self.gradient)):
+            record.keep("amax_bits", record.amax_bits.tile([count, 1]))
+        if self.seed is not None:
+            apart = paddle.to_tensor([[expert << 32] for expert in range(count)], "int64")
+            self.seed.keep("counter", self.seed.counter + apart)
+        return self
 
     def for_gradient(self) -> tuple[paddle.Tensor | None, paddle.Tensor | None]:
         """Return the gradient's history and a fresh seed."""

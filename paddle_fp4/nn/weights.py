@@ -21,9 +21,10 @@ def weigh(
     # These go first, so that a tied weight counts as quantized if any of its owners quantizes it.
     ours = [layer for layer in linears if isinstance(layer, QuantizedLinear)]
     for layer in sorted(ours, key=lambda layer: layer.recipe.name == "off"):
-        if layer.weight is None or id(layer.weight) not in counted:
-            sizes[id(layer)] = math.prod(layer.matrix.shape)
-            counted.add(id(layer.weight))
+        for weight, part in zip(layer.masters, layer.parts(), strict=True):
+            if weight is None or id(weight) not in counted:
+                sizes[id(layer)] += math.prod(part.shape)
+                counted.add(id(weight))
     for name, layer in model.named_sublayers(include_self=True):
         own = layer.named_parameters(include_sublayers=False)
         matrices = {key: matrix for key, matrix in own if matrix.ndim > 1 and id(matrix) not in counted}
@@ -31,7 +32,7 @@ def weigh(
         size = sum(math.prod(matrix.shape) for matrix in matrices.values())
         if isinstance(layer, QuantizedLinear):
             # A hook computes the weight from these, as weight_norm does.
-            if layer.weight is not None and not any(layer.weight is x for x in layer.parameters()):
+            if (weight := layer.masters[0]) is not None and not any(weight is x for x in layer.parameters()):
                 continue
             reason = f"holds {', '.join(matrices)} beside its weight"
         elif id(layer) in sizes:

@@ -20,7 +20,7 @@ class NativeOps(NativeRunner, PortableOps):
     def __init__(self, device: str) -> None:
         self.description = devices.load_cpu() if device == "cpu" else devices.load_cuda()
         super().__init__(device, load_binding())
-        self.own_gemm = device == "cuda" or bool(devices.find_onednn())
+        self.groups_experts = self.own_gemm = device == "cuda" or bool(devices.find_onednn())
 
     def delegates(self, op: str, inputs: Mapping[str, object], options: Mapping[str, object]) -> bool:
         if op != "gemm" or not self.own_gemm:

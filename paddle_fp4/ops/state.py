@@ -20,7 +20,32 @@ def _check_count(name: str, value: object, low: int, high: int) -> None:
         raise ValueError(f"{name}={value!r} is not a whole number from {low} to {high}.")
 
 
-class DelayedScaler(ExactBuffers):
+class AmaxRecord(ExactBuffers):
+    """Amaxes that a cast advances. As int32 bits they survive checkpoint code that casts every float tensor."""
+
+    def for_forward(self) -> tuple[paddle.Tensor, bool]:
+        """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
+        return remembered(self, lambda: assign(buffers_of(self)["amax_bits"]))
+
+    def advance(self, history: paddle.Tensor) -> None:
+        # In place, since a state dict or a captured graph may hold the buffer.
+        buffers_of(self)["amax_bits"].copy_(history, False)
+
+
+class RunningAmax(AmaxRecord):
+    """An input's largest amax in training, from which an export takes a server's scale."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.keep("amax_bits", paddle.zeros([1], "int32"))
+
+    @property
+    def value(self) -> float:
+        """Over all experts, if it has one for each. It is 0 until there has been an input."""
+        return float(self.amax_bits.numpy().view("float32").max())
+
+
+class DelayedScaler(AmaxRecord):
     """Takes a tensor's FP8 scale from the largest of its last `history` amaxes, times `2 ** margin`.
 
     Until the history is full the current amax is used. In eval mode the history stays as it is.
@@ -32,8 +57,7 @@ class DelayedScaler(ExactBuffers):
         _check_count("margin", margin, 0, 126)
         super().__init__()
         self.format, self.margin = format, margin
-        # Float bits, newest first, with -1 for an empty slot. As integers they survive checkpoint code that
-        # casts every floating-point tensor.
+        # Newest first, with -1 for an empty slot.
         self.keep("amax_bits", paddle.full([history], -1, "int32"))
 
     @property
@@ -41,14 +65,6 @@ class DelayedScaler(ExactBuffers):
         """The amaxes on record, newest first."""
         bits = self.amax_bits.numpy()
         return bits[bits >= 0].view("float32").tolist()
-
-    def for_forward(self) -> tuple[paddle.Tensor, bool]:
-        """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
-        return remembered(self, lambda: assign(buffers_of(self)["amax_bits"]))
-
-    def advance(self, history: paddle.Tensor) -> None:
-        # In place, since a state dict or a captured graph may hold the buffer.
-        buffers_of(self)["amax_bits"].copy_(history, False)
 
     @contextmanager
     def _advancing(self) -> Iterator[History]:

@@ -15,11 +15,12 @@ from paddle_fp4.core.formats import FP8_FORMATS, Spec, check_choice, check_switc
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Dge
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
-from paddle_fp4.ops.autograd import Step, apply_step
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.ops.checks import check_float
 from paddle_fp4.ops.select import ops_for
 from paddle_fp4.ops.state import DelayedScaler, draw_seed
 from paddle_fp4.paddle_api.amp import exact_ops
+from paddle_fp4.paddle_api.collectives import empty
 
 
 class _Default(str):
@@ -72,7 +73,10 @@ def quantize(
     seed: int | None = None,
     scaler: DelayedScaler | None = None,
 ) -> QuantizedTensor:
-    """Pack `x` along its last axis. docs/numerics.md gives the arithmetic of each option."""
+    """Pack `x` along its last axis. docs/numerics.md gives the arithmetic of each option.
+
+    A grouped layer that takes the result passes a gradient back to `x`.
+    """
     format = _scaler_format(scaler, format)
     if isinstance(granularity, _Default):
         granularity = "token" if scaler is None else "tensor"
@@ -87,7 +91,21 @@ def quantize(
         with _history(scaler) as history:
             spec = replace(spec, delayed=scaler is not None)
             packed, _ = steps.quantize(ops_for(matrix), Source(matrix), spec, history=history, noise=noise)
-    return replace(packed, shape=list(x.shape))
+    link = apply_step(_Link(list(x.shape)), x)[0] if needs_gradient(x) else None
+    return replace(packed, shape=list(x.shape), link=link)
+
+
+class _Link(Step):
+    """Its output has one element, and takes the whole gradient: Paddle compares no shapes between PyLayers."""
+
+    def __init__(self, shape: list[int]) -> None:
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> tuple[list[Tensor], None]:
+        return [empty([1], x)], None
+
+    def backward(self, _: None, grad: Tensor) -> list[Tensor]:
+        return [grad.reshape(self.shape)]
 
 
 def cast_transpose(
@@ -165,7 +183,7 @@ def fake_quantize(
     if dge and _scaler_format(scaler, format) != "e2m1":
         raise ValueError(f"dge=True needs format='e2m1', not {_scaler_format(scaler, format)!r}.")
     packed = quantize(
-        x,
+        x.detach(),
         format,
         granularity,
         scaling=scaling,

@@ -154,7 +154,7 @@ class Fp8Gradients:
         if isinstance(model, paddle.DataParallel):
             raise ValueError("The model is already a DataParallel. Ask for FP8 gradients before wrapping it.")
         layers = model.sublayers(include_self=True)
-        converted = {id(layer.weight) for layer in layers if isinstance(layer, QuantizedLinear)}
+        converted = {id(x) for layer in layers if isinstance(layer, QuantizedLinear) for x in layer.masters}
         self.weights = [weight for weight in parameters if id(weight) in converted and _eligible(weight)]
         if not self.weights:
             raise ValueError(

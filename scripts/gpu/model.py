@@ -18,29 +18,34 @@ from paddle_fp4.core.recipe import resolve
 MakeLinear = Callable[[int, int], nn.Module]
 
 
-def new_history(device: str) -> torch.Tensor:
-    return torch.full([16], -1, dtype=torch.int32, device=device)
+def new_history(device: str, *experts: int) -> torch.Tensor:
+    return torch.full([*experts, 16], -1, dtype=torch.int32, device=device)
 
 
 class Passes:
-    """The passes that the product's layers replay: a linear's, or with two weights a SwiGLU MLP's."""
+    """The passes that the product's layers replay: a linear's, or with two weights a SwiGLU MLP's.
+
+    With `counts` of tokens, each weight is a stack of experts.
+    """
 
     def __init__(
-        self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0, save_fp8: bool = False
+        self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0, save_fp8: bool = False,
+        counts: list[int] | None = None,
     ) -> None:
+        self.counts, experts = counts, [len(counts)] if counts else []
         self.plan = plan = Plan(ops, resolve(recipe).scheme, "bfloat16")
         mlp = (plan, "swiglu", checkpoint_lvl, save_fp8) if weights == 2 else ()
         self.block = passes.block(plan, (Needs(),) * weights, *mlp)
         delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
-        self.inputs = [new_history(ops.device) if delayed and i < weights else None for i in range(2)]
+        self.inputs = [new_history(ops.device, *experts) if delayed and i < weights else None for i in range(2)]
         self.gradients = self.inputs[:weights]
-        self.seed = torch.ones([1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
+        self.seed = torch.ones([*experts, 1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
 
     def forward(
         self, x: torch.Tensor, weights: Sequence[torch.Tensor | Bundle]
     ) -> tuple[torch.Tensor, Bundle]:
         saved, *self.inputs, y = self.block.forward(
-            x, *self.inputs, *(w for weight in weights for w in (weight, None))
+            x, *self.inputs, *(w for weight in weights for w in (weight, None)), counts=self.counts
         )
         return y, saved
 
@@ -49,7 +54,7 @@ class Passes:
     ) -> list[torch.Tensor]:
         """Return the gradients of the input and of each weight."""
         states = (state for history in self.gradients for state in (history, self.seed, main_grad))
-        grad_input, *results = self.block.backward(None, grad, saved, *states)
+        grad_input, *results = self.block.backward(None, grad, saved, *states, counts=self.counts)
         self.gradients = results[2::3]
         return [grad_input, *results[::3]]
 

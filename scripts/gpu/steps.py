@@ -26,6 +26,14 @@ def values_of(x: Matrix) -> torch.Tensor:
     return x.expand("values", dtype="float32") if isinstance(x, QuantizedTensor) else x.float()
 
 
+def dge_slopes(plan: linear.Plan, weight: torch.Tensor) -> torch.Tensor:
+    _, dge = quantize_weight(plan.ops, plan.scheme, weight, plan.dtype)
+    if not dge:
+        return torch.ones([1, 1], device=weight.device)
+    inputs = {"dge_weight": dge.weight.float(), "dge_scales": dge.scales}
+    return plan.ops.run("dge", inputs, dge_by_row=dge.by_row)["out"]
+
+
 class LinearProblem:
     def __init__(self, bench: Bench, shape: tuple[int, int, int]) -> None:
         tokens, width, out = map(bench.size, shape)
@@ -94,13 +102,11 @@ class LinearProblem:
         if main_grad:
             total.zero_()
         x, _ = linear.quantize_input(plan, Source(self.x), None)
-        weight, dge = quantize_weight(plan.ops, plan.scheme, self.weight, plan.dtype)
+        weight, _ = quantize_weight(plan.ops, plan.scheme, self.weight, plan.dtype)
         check(f"the quantized input of {recipe}", values_of(x), self.x, 0.25)
         check(f"the quantized weight of {recipe}", values_of(weight), self.weight, 0.25)
         wanted = self._exact(x, weight)
-        if dge:
-            inputs = {"dge_weight": dge.weight.float(), "dge_scales": dge.scales}
-            wanted[2] *= plan.ops.run("dge", inputs, dge_by_row=dge.by_row)["out"]
+        wanted[2] *= dge_slopes(plan, self.weight)
         gradient_limit = 0.25 if plan.scheme.hadamard else 0.08  # a 4-bit gradient
         return self._checked(recipe, step, wanted, [0.02, gradient_limit, gradient_limit])
 
@@ -154,6 +160,50 @@ class MlpProblem:
         if mlp.plan.scheme.dge:
             return self._checked(recipe, step, 0.35, parts=2)
         return self._checked(recipe, step, 0.35 if mlp.plan.scheme.hadamard else 0.15)
+
+
+class ExpertsProblem:
+    """The busiest expert has 16 times the tokens of the idlest. torch wants each count a multiple of 8."""
+
+    def __init__(self, bench: Bench, experts: int, shape: tuple[int, int, int]) -> None:
+        tokens, width, out = map(bench.size, shape)
+        shares = torch.arange(1, experts + 1).cumsum(0)
+        ends = shares * (tokens // 8) // shares[-1] * 8
+        self.bench, self.ends = bench, ends.to(bench.device, torch.int32)
+        self.counts = ends.diff(prepend=ends[:1] * 0).tolist()
+        self.x, self.grad = bench.random(tokens, width), bench.random(tokens, out)
+        self.weight = bench.random(experts, width, out) * 0.02
+
+    def _checked(self, name: str, step: Step, limit: float, slopes: torch.Tensor | float = 1.0) -> Step:
+        inputs, grads = (rows.float().split(self.counts) for rows in (self.x, self.grad))
+        each = [(x @ w, g @ w.T, x.T @ g) for x, g, w in zip(inputs, grads, self.weight.float(), strict=True)]
+        y, dx, dw = zip(*each, strict=True)
+        wanted = torch.cat(y), torch.cat(dx), torch.stack(dw) * slopes
+        for part, got, expected in zip(("y", "dx", "dw"), step(), wanted, strict=True):
+            check(f"{part} of the experts under {name}", got, expected, limit)
+        return step
+
+    def bf16(self) -> Step:
+        x, grad, weight = self.x, self.grad, self.weight
+        pairs = (x, weight), (grad, weight.mT), (x.T, grad)
+        return self._checked("bf16", lambda: [torch._grouped_mm(a, b, self.ends) for a, b in pairs], 0.01)
+
+    def product(self, recipe: str, keep: str | None = None) -> Step:
+        """Checked against unquantized values, so the limit is the formats' own noise."""
+        layer = Passes(self.bench.ops, recipe, counts=self.counts)
+        plan = layer.plan
+        given = passes.prepare(plan, self.weight, keep) if keep else self.weight
+
+        def step() -> tuple[torch.Tensor, ...]:
+            y, saved = layer.forward(self.x, [given])
+            return y, *layer.backward(saved, self.grad)
+
+        for _ in range(HISTORY):
+            step()
+        slopes = torch.stack([dge_slopes(plan, weight) for weight in self.weight])
+        return self._checked(recipe, step, 0.08 if recipe == "fp8" else 0.3, slopes)
+
+    preparation = LinearProblem.preparation
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,10 @@ class QueuedKernels final : public Kernels {
   QUEUED(dge, DgeArgs)
   QUEUED(sum, SumArgs)
   const OptimizerKernels& optimizer() const override { return cpu_->optimizer(); }
+  void together(const Context& context, const std::vector<int64_t>& sizes,
+                const NumberedCall& call) const override {
+    for (size_t i = 0; i < sizes.size(); ++i) call(i, context);
+  }
 
  private:
   static void push(const Context& context, std::function<void(const Context&)> kernel) {

@@ -138,19 +138,20 @@ def test_hooks_in_a_fused_mlp_see_what_they_saw(name, before):
     assert_same(*(step(mlp, X) for mlp in mlps))
 
 
-def test_the_report_names_stacked_experts_with_their_share():
+def test_the_report_names_stacked_experts_that_are_left_alone_with_their_share():
     model = paddle.nn.LayerDict({"shared": MLP(config()), "grouped": GroupedMLPExpert(7, config())})
+    del model["grouped"].config
     report = fp4.convert(model, "nvfp4")
     assert report.quantized_share == 1 / 8
     assert " ".join(str(report).splitlines()[2].split()) == (
-        "1 x grouped GroupedMLPExpert 87.5% left alone: holds stacked experts, which are not quantized"
+        "1 x grouped GroupedMLPExpert 87.5% left alone: lacks config, which paddle_fp4 relies on"
     )
     assert "Only 12.5%" in report.warnings[0] and "grouped, with 87.5%" in report.warnings[0]
 
 
 def test_its_copy_of_paddleformers_has_the_originals_rows():
     experts = type("MoeExperts", (paddle.nn.Layer,), {"__module__": "paddlefleet.nn.experts"})()
-    assert "stacked experts" in refusal(experts)
+    assert "has no gate_up_proj" in refusal(experts)
 
 
 @pytest.mark.parametrize("fuse", [False, True])

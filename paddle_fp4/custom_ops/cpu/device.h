@@ -25,6 +25,7 @@ class CpuKernels final : public Kernels {
   void dge(const Context&, const DgeArgs&) const override;
   void sum(const Context&, const SumArgs&) const override;
   const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
+  void together(const Context&, const std::vector<int64_t>& sizes, const NumberedCall&) const override;
 
  private:
   OneDnn onednn_;

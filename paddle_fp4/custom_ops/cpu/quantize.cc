@@ -149,8 +149,9 @@ void quantize_blocks(const QuantizeArgs& args) {
         float* corner = band.data() + block * kWidth;
         uint32_t bits = 0;
         for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, largest_bits(corner + i * stride, kWidth));
-        const BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale)
-                                                  : mxfp4_scale(from_bits(bits), args.scaling);
+        BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale, args.scaling)
+                                            : mxfp4_scale(from_bits(bits), args.scaling);
+        if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(corner, scale, *out.tensor_scale);
         block_scales_of(out, index)[block] = scale.byte;
         for (int64_t i = 0; i < rows; ++i) {
           float* values = corner + i * stride;
@@ -172,7 +173,8 @@ void CpuKernels::quantize(const Context& context, const QuantizeArgs& wanted) co
   if (out.format == Format::nvfp4) {
     float largest = args.range.amax ? *args.range.amax : 0.f;
     if (!args.range.amax) amax(context, args.source, true, &largest);
-    *out.tensor_scale = nvfp4_tensor_scale(largest);
+    *out.tensor_scale = nvfp4_tensor_scale(largest, args.scaling);
+    if (args.range.history) *args.range.next_history = running_amax(*args.range.history, largest);
     quantize_blocks<16>(args);
   } else if (out.format == Format::mxfp4) {
     quantize_blocks<32>(args);

@@ -35,7 +35,7 @@ bool forked_since_loading = false;
 }  // namespace
 
 int thread_count() {
-  if (forked_since_loading) return 1;
+  if (forked_since_loading || omp_in_parallel()) return 1;
   static const int count = initial_count();
   return count;
 }

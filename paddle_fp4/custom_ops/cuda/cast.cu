@@ -28,7 +28,8 @@ struct CastStorage {
 
 // For a thread for each copy: its scale, and whether this pass writes it.
 template <typename T>
-FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass, CastStorage<T>& storage) {
+FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass, Block block,
+                             CastStorage<T>& storage) {
   const int copy = threadIdx.x;
   const Cast& cast = copy == 0 ? args.straight : args.transposed;
   const float max = minifloat(args.format).max;
@@ -41,8 +42,8 @@ FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass
     scale = pass.sampled ? sampled_scale(pass.sampled[copy], amax, max)
                          : group_scale(ranged_amax(args.range, amax), max, args.scaling);
     casts = pass.kind == Pass::final || !casts || scale.multiplier != tried.multiplier;
-    if (blockIdx.x == 0 && cast.scale) *cast.scale = scale.stored;
-    if (blockIdx.x == 0 && copy == 0) record_amax(args.range, args.source, amax);
+    if (block.index == 0 && cast.scale) *cast.scale = scale.stored;
+    if (block.index == 0 && copy == 0) record_amax(args.range, args.source, amax);
   }
   storage.scales[copy] = scale;
   storage.casts[copy] = casts && cast.codes;
@@ -77,36 +78,41 @@ FP4_DEVICE void cast_patch(Tile<T>& tile, Origin origin, Format format, const Ca
 }
 
 template <typename T>
-__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    cast_tiles(const __grid_constant__ CastTransposeArgs args, const __grid_constant__ CastPass pass,
-               const Tiling tiling) {
-  CastStorage<T>& storage = shared<CastStorage<T>>();
-  const Source& source = args.source;
-  const bool corrects = pass.kind == Pass::corrective;
-  if (corrects) {
-    if (threadIdx.x < kCopies) settle_scale(args, pass, storage);
-    __syncthreads();
-    if (!storage.casts[0] && !storage.casts[1]) return;
-  }
-  // Only the corrective pass has fewer blocks than tiles.
-  for (uint32_t tile = blockIdx.x; tile < tiling.count(); tile += gridDim.x) {
-    const Origin origin = tiling.origin(tile);
-    origin.gap ? storage.staged.tile.load_paired_halves(source, origin)
-               : storage.staged.tile.start_loading(source, origin);
-    if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, storage);
-    finish_staging();
-    survey_tile(pass.survey, source, storage.staged, origin);
-    if (storage.casts[0]) {
-      cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
-                        source.rows, source.cols);
+struct CastTiles {
+  static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
+  CastTransposeArgs args;
+  CastPass pass;
+  Tiling tiling;
+
+  FP4_DEVICE void operator()(Block block) const {
+    CastStorage<T>& storage = shared<CastStorage<T>>();
+    const Source& source = args.source;
+    const bool corrects = pass.kind == Pass::corrective;
+    if (corrects) {
+      if (threadIdx.x < kCopies) settle_scale(args, pass, block, storage);
+      __syncthreads();
+      if (!storage.casts[0] && !storage.casts[1]) return;
     }
-    if (storage.casts[1]) {
-      cast_patch<true>(storage.staged.tile, origin, args.format, args.transposed, storage.scales[1],
-                       source.cols, source.rows);
+    // Only the corrective pass has fewer blocks than tiles.
+    for (uint32_t tile = block.index; tile < tiling.count(); tile += block.count) {
+      const Origin origin = tiling.origin(tile);
+      origin.gap ? storage.staged.tile.load_paired_halves(source, origin)
+                 : storage.staged.tile.start_loading(source, origin);
+      if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, block, storage);
+      finish_staging();
+      survey_tile(pass.survey, source, storage.staged, origin);
+      if (storage.casts[0]) {
+        cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
+                          source.rows, source.cols);
+      }
+      if (storage.casts[1]) {
+        cast_patch<true>(storage.staged.tile, origin, args.format, args.transposed, storage.scales[1],
+                         source.cols, source.rows);
+      }
+      __syncthreads();
     }
-    __syncthreads();
   }
-}
+};
 
 void run_pass(const Context& context, const CastTransposeArgs& args, const CastPass& pass,
               const Tiling& tiling) {
@@ -116,8 +122,8 @@ void run_pass(const Context& context, const CastTransposeArgs& args, const CastP
     blocks = smaller<int64_t>(blocks, 4 * gpu_attribute(cudaDevAttrMultiProcessorCount));
   with_float_type(staged_dtype(args.source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {blocks, Tile<T>::kThreads, sizeof(CastStorage<T>)}, cast_tiles<T>, args, pass,
-           tiling.with_halves_paired(args.source));
+    launch(context, {blocks, Tile<T>::kThreads, sizeof(CastStorage<T>)},
+           CastTiles<T>{args, pass, tiling.with_halves_paired(args.source)});
   });
 }
 
@@ -131,35 +137,41 @@ struct Sample {
 
 // A block takes a stretch of one sampled row.
 template <typename T>
-__global__ void __launch_bounds__(kSampleThreads)
-    survey_sample(const Source source, const Survey survey, uint32_t stretches) {
-  Sample<T>& sample = shared<Sample<T>>();
-  const int64_t row = sampled_row(blockIdx.x / stretches);
-  if (row >= source.rows) return;
-  const auto col_of = [&](int chunk) {
-    return (int64_t(blockIdx.x % stretches) * kSampleThreads + chunk) * kChunk;
-  };
-  const Values factors = load_factors(survey.column_factors, col_of(threadIdx.x), source.cols);
-  const float row_factor = survey.row_factors[row];
-  stage_through_registers<T>(source, kSampleThreads, kSampleThreads,
-                             [&](int i) { return Destination<T>{row, col_of(i), sample.chunks + i}; });
-  __syncthreads();
-  const Values values = unpack<T>(sample.chunks[threadIdx.x]);
-  uint32_t by_column = 0, by_row = 0;
+struct SurveySample {
+  static constexpr int kThreads = kSampleThreads, kResident = 0;
+  Source source;
+  Survey survey;
+  uint32_t stretches;
+
+  FP4_DEVICE void operator()(Block block) const {
+    Sample<T>& sample = shared<Sample<T>>();
+    const int64_t row = sampled_row(block.index / stretches);
+    if (row >= source.rows) return;
+    const auto col_of = [&](int chunk) {
+      return (int64_t(block.index % stretches) * kSampleThreads + chunk) * kChunk;
+    };
+    const Values factors = load_factors(survey.column_factors, col_of(threadIdx.x), source.cols);
+    const float row_factor = survey.row_factors[row];
+    stage_through_registers<T>(source, kSampleThreads, kSampleThreads,
+                               [&](int i) { return Destination<T>{row, col_of(i), sample.chunks + i}; });
+    __syncthreads();
+    const Values values = unpack<T>(sample.chunks[threadIdx.x]);
+    uint32_t by_column = 0, by_row = 0;
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) {
-    by_column = larger(by_column, magnitude_bits(values[i] * factors[i]));
-    by_row = larger(by_row, magnitude_bits(values[i] * row_factor));
+    for (int i = 0; i < kChunk; ++i) {
+      by_column = larger(by_column, magnitude_bits(values[i] * factors[i]));
+      by_row = larger(by_row, magnitude_bits(values[i] * row_factor));
+    }
+    raise_tensor_peaks(survey, by_column, by_row, sample.warp_peaks);
   }
-  raise_tensor_peaks(survey, by_column, by_row, sample.warp_peaks);
-}
+};
 
 void survey_sampled_rows(const Context& context, const Source& source, const Survey& survey) {
   const int64_t stretches = ceil_div(source.cols, kSampleThreads * kChunk);
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
     launch(context, {ceil_div(source.rows, kSampleEvery) * stretches, kSampleThreads, sizeof(Sample<T>)},
-           survey_sample<T>, source, survey, uint32_t(stretches));
+           SurveySample<T>{source, survey, uint32_t(stretches)});
   });
 }
 

@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "runtime.cuh"
+#include "merged.cuh"
 
 namespace fp4::gpu {
 

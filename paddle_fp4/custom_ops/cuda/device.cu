@@ -76,6 +76,11 @@ class CudaKernels final : public Kernels {
   void dge(const Context& context, const DgeArgs& args) const override { gpu::dge(context, args); }
   void sum(const Context& context, const SumArgs& args) const override { gpu::sum(context, args); }
   const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
+  void together(const Context& context, const std::vector<int64_t>& sizes,
+                const NumberedCall& call) const override {
+    gpu::together(context, sizes.size(), call);
+    warnings.pass_on();
+  }
 };
 
 }  // namespace

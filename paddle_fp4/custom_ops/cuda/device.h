@@ -46,6 +46,11 @@ void multiply_on_hopper(const Context&, const GemmArgs&);  // FP8, bf16, f16
 void multiply_on_ampere(const Context&, const GemmArgs&);  // bf16, f16; runs on every later GPU too
 void multiply_in_fp32(const Context&, const GemmArgs&);    // takes a depth of 0 too
 
+// Hopper's, for one or more such products with the same dtypes, in one launch.
+void multiply_groups(const Context&,
+                     const std::vector<GemmArgs>&);  // bf16, f16, or FP8 by e4m3 with fast sums
+void multiply_groups_promoted(const Context&, const std::vector<GemmArgs>&);  // any FP8
+
 // For a persistent grid: the multiprocessors that are not to be spared, in whole clusters.
 int gemm_processors(const GemmArgs&, int cluster_size);
 

@@ -38,66 +38,77 @@ FP4_DEVICE Values decode_chunk(Format format, const Codes& codes) {
   return format == Format::e1m2 ? decode_as<Format::e1m2>(codes) : unpack<bf16>(widen_e2m1(codes.words[0]));
 }
 
-__global__ void __launch_bounds__(Tile<float>::kThreads)
-    expand_floats(const ExpandArgs args, const Tiling tiling) {
-  const Packed& in = args.in;
-  const Origin origin = tiling.origin(blockIdx.x);
-  const PatchIndex index = PatchIndex::along_rows();
-  const Position at = index.from(origin);
-  const bool as_values = args.expansion == Expansion::values;
-  const Factors tensor_scales{as_values ? in.tensor_scale : nullptr, in.tensor_scale_stride};
-  const float limit = as_values ? largest_value(args.out.dtype) : from_bits(kInfinityBits);
-  const Values column_scales =
-      load_factors(in.granularity == Granularity::channel ? group_scales(in) : Factors{}, at.col, in.cols);
-  const int rows = count_before(in.rows, at.row), cols = count_before(in.cols, at.col);
+struct ExpandFloats {
+  static constexpr int kThreads = Tile<float>::kThreads, kResident = 0;
+  ExpandArgs args;
+  Tiling tiling;
+
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& in = args.in;
+    const Origin origin = tiling.origin(block.index);
+    const PatchIndex index = PatchIndex::along_rows();
+    const Position at = index.from(origin);
+    const bool as_values = args.expansion == Expansion::values;
+    const Factors tensor_scales{as_values ? in.tensor_scale : nullptr, in.tensor_scale_stride};
+    const float limit = as_values ? largest_value(args.out.dtype) : from_bits(kInfinityBits);
+    const Values column_scales =
+        load_factors(in.granularity == Granularity::channel ? group_scales(in) : Factors{}, at.col, in.cols);
+    const int rows = count_before(in.rows, at.row), cols = count_before(in.cols, at.col);
 
 #pragma unroll 2
-  for (int i = 0; i < kChunk; ++i) {
-    const int64_t row = at.row + i;
-    Values values{};
-    if (i < rows && cols > 0) {
-      const Codes codes = is_four_bit(in.format) ? Codes{{load_codes<1, true>(in, row, at.col).words[0]}}
-                                                 : load_codes<1, false>(in, row, at.col);
-      const float scale = chunk_scale(in, row, at.col), tensor_scale = tensor_scales[row];
-      values = decode_chunk(in.format, codes);
+    for (int i = 0; i < kChunk; ++i) {
+      const int64_t row = at.row + i;
+      Values values{};
+      if (i < rows && cols > 0) {
+        const Codes codes = is_four_bit(in.format) ? Codes{{load_codes<1, true>(in, row, at.col).words[0]}}
+                                                   : load_codes<1, false>(in, row, at.col);
+        const float scale = chunk_scale(in, row, at.col), tensor_scale = tensor_scales[row];
+        values = decode_chunk(in.format, codes);
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        values[j] =
-            j < cols ? clamp(values[j] * (scale * column_scales[j]) * tensor_scale, -limit, limit) : 0.f;
+        for (int j = 0; j < kChunk; ++j) {
+          values[j] =
+              j < cols ? clamp(values[j] * (scale * column_scales[j]) * tensor_scale, -limit, limit) : 0.f;
+        }
+      }
+      if (args.transpose) {
+        shared<Tile<float>>().at(index.down * kChunk + i, index.across) = pack<float>(values);
+      } else if (i < rows) {
+        store_values(args.out, row * args.stride + at.col, values, count_before(args.stride, at.col));
       }
     }
-    if (args.transpose) {
-      shared<Tile<float>>().at(index.down * kChunk + i, index.across) = pack<float>(values);
-    } else if (i < rows) {
-      store_values(args.out, row * args.stride + at.col, values, count_before(args.stride, at.col));
-    }
+    if (!args.transpose) return;
+    __syncthreads();
+    shared<Tile<float>>().store_transposed(origin, args.out, in.cols, args.stride);
   }
-  if (!args.transpose) return;
-  __syncthreads();
-  shared<Tile<float>>().store_transposed(origin, args.out, in.cols, args.stride);
-}
+};
 
-__global__ void restore_outliers(const ExpandArgs args, int64_t count) {
-  const Packed& in = args.in;
-  // Backwards, to begin with the rows that are still in L2.
-  const int64_t item = count - 1 - item_index();
-  if (item < 0) return;
-  const int64_t group = item / in.outliers.capacity, slot = item % in.outliers.capacity;
-  const Slots slots(in, group);
-  const int64_t index = slots.index(slot);
-  if (index < 0) return;
-  Position at{group, index};
-  if (in.granularity == Granularity::channel) at = {index, group};
-  if (in.granularity == Granularity::tensor) at = {index / in.cols, index % in.cols};
-  // A buffer that came from a file may hold any index.
-  if (at.row >= in.rows || at.col >= in.cols) return;
-  const int64_t place = args.transpose ? at.col * args.stride + at.row : at.row * args.stride + at.col;
-  const float* bounds = bounds_of(in, group);
-  const float value = decode_at(in.format, codes_of(in, at.row), at.col) * group_scales(in)[group] +
-                      residual_of(slots.value_from(slots.value_bits(slot)), bounds[0], bounds[1]);
-  const float limit = largest_value(args.out.dtype);
-  store_values(args.out, place, Values{{clamp(value, -limit, limit)}}, 1);
-}
+struct RestoreOutliers {
+  static constexpr int kThreads = 256, kResident = 0;
+  ExpandArgs args;
+  int64_t count;
+
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& in = args.in;
+    // Backwards, to begin with the rows that are still in L2.
+    const int64_t item = count - 1 - block.item();
+    if (item < 0) return;
+    const int64_t group = item / in.outliers.capacity, slot = item % in.outliers.capacity;
+    const Slots slots(in, group);
+    const int64_t index = slots.index(slot);
+    if (index < 0) return;
+    Position at{group, index};
+    if (in.granularity == Granularity::channel) at = {index, group};
+    if (in.granularity == Granularity::tensor) at = {index / in.cols, index % in.cols};
+    // A buffer that came from a file may hold any index.
+    if (at.row >= in.rows || at.col >= in.cols) return;
+    const int64_t place = args.transpose ? at.col * args.stride + at.row : at.row * args.stride + at.col;
+    const float* bounds = bounds_of(in, group);
+    const float value = decode_at(in.format, codes_of(in, at.row), at.col) * group_scales(in)[group] +
+                        residual_of(slots.value_from(slots.value_bits(slot)), bounds[0], bounds[1]);
+    const float limit = largest_value(args.out.dtype);
+    store_values(args.out, place, Values{{clamp(value, -limit, limit)}}, 1);
+  }
+};
 
 }  // namespace
 
@@ -107,9 +118,9 @@ void expand_to_floats(const Context& context, const ExpandArgs& args) {
   const Tiling tiling(args.transpose ? args.stride : in.rows, args.transpose ? in.cols : args.stride,
                       Tile<float>::kRows);
   launch(context, {tiling.count(), Tile<float>::kThreads, args.transpose ? sizeof(Tile<float>) : 0},
-         expand_floats, args, tiling);
+         ExpandFloats{args, tiling});
   const int64_t slots = group_count(in) * in.outliers.capacity;
-  launch(context, grid_over(slots), restore_outliers, args, slots);
+  launch(context, grid_over(slots), RestoreOutliers{args, slots});
 }
 
 void expand(const Context& context, const ExpandArgs& args) {

@@ -131,45 +131,51 @@ struct RunScales {
 };
 
 template <bool kFourBit>
-__global__ void __launch_bounds__(ByteTile::kThreads, 4)
-    expand_bytes(const __grid_constant__ ExpandArgs args, const Lines lines, const OperandTable usual_table,
-                 const Tiling tiling) {
-  constexpr int kTurns = ByteTile::kRows / ByteTile::kDown, kRun = ByteTile::kRunChunks;
-  ByteTile& tile = shared<ByteTile>();
-  const Origin origin = tiling.origin(blockIdx.x);
-  const int first_row = threadIdx.x / ByteTile::kAcross, chunk = threadIdx.x % ByteTile::kAcross * kRun;
-  const int64_t col = origin.col + chunk * kChunk;
+struct ExpandBytes {
+  static constexpr int kThreads = ByteTile::kThreads, kResident = 4;
+  ExpandArgs args;
+  Lines lines;
+  OperandTable usual_table;
+  Tiling tiling;
 
-  Words<kFourBit ? kRun : 2 * kRun> codes[kTurns];
-  RunScales scales[kTurns];
+  FP4_DEVICE void operator()(Block block) const {
+    constexpr int kTurns = ByteTile::kRows / ByteTile::kDown, kRun = ByteTile::kRunChunks;
+    ByteTile& tile = shared<ByteTile>();
+    const Origin origin = tiling.origin(block.index);
+    const int first_row = threadIdx.x / ByteTile::kAcross, chunk = threadIdx.x % ByteTile::kAcross * kRun;
+    const int64_t col = origin.col + chunk * kChunk;
+
+    Words<kFourBit ? kRun : 2 * kRun> codes[kTurns];
+    RunScales scales[kTurns];
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const int64_t row = origin.row + first_row + turn * ByteTile::kDown;
-    codes[turn] = load_codes<kRun, kFourBit>(args.in, row, col);
-    scales[turn] = kFourBit ? RunScales::load(args, lines, row, col) : RunScales{};
-  }
-  TileOutliers outliers(args.in, kFourBit ? lines.starts : nullptr, origin);
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int64_t row = origin.row + first_row + turn * ByteTile::kDown;
+      codes[turn] = load_codes<kRun, kFourBit>(args.in, row, col);
+      scales[turn] = kFourBit ? RunScales::load(args, lines, row, col) : RunScales{};
+    }
+    TileOutliers outliers(args.in, kFourBit ? lines.starts : nullptr, origin);
 #pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const uint32_t* words = codes[turn].words;
-    const OperandTable table = kFourBit ? scales[turn].table(args, usual_table) : usual_table;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const uint32_t* words = codes[turn].words;
+      const OperandTable table = kFourBit ? scales[turn].table(args, usual_table) : usual_table;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      Codes& to = tile.at(first_row + turn * ByteTile::kDown, chunk + i);
-      if constexpr (kFourBit) {
-        to = table(words[i]);
-      } else {
-        to = {{words[2 * i], words[2 * i + 1]}};
+      for (int i = 0; i < kRun; ++i) {
+        Codes& to = tile.at(first_row + turn * ByteTile::kDown, chunk + i);
+        if constexpr (kFourBit) {
+          to = table(words[i]);
+        } else {
+          to = {{words[2 * i], words[2 * i + 1]}};
+        }
       }
     }
-  }
-  __syncthreads();
-  if (kFourBit && lines.starts) {
-    outliers.place(tile);
     __syncthreads();
+    if (kFourBit && lines.starts) {
+      outliers.place(tile);
+      __syncthreads();
+    }
+    tile.store(args, origin);
   }
-  tile.store(args, origin);
-}
+};
 
 // For a whole warp.
 FP4_DEVICE void find_starts(const Packed& in, int64_t row, int32_t* starts) {
@@ -191,53 +197,64 @@ FP4_DEVICE void find_starts(const Packed& in, int64_t row, int32_t* starts) {
 }
 
 // A warp for each row.
-__global__ void survey_rows(const __grid_constant__ ExpandArgs args, const Lines lines) {
-  const Packed& in = args.in;
-  const int64_t row = item_index() / kWarp;
-  if (row >= in.rows) return;
-  if (lines.starts) find_starts(in, row, lines.starts + row * starts_per_row(in));
-  uint32_t largest = 0;
-  if (lines.largest) {
-    for (int64_t block = lane_index(); block < ceil_div(in.cols, 32); block += kWarp) {
-      largest = larger<uint32_t>(largest, block_scales_of(in, row)[block]);
+struct SurveyRows {
+  static constexpr int kThreads = 256, kResident = 0;
+  ExpandArgs args;
+  Lines lines;
+
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& in = args.in;
+    const int64_t row = block.item() / kWarp;
+    if (row >= in.rows) return;
+    if (lines.starts) find_starts(in, row, lines.starts + row * starts_per_row(in));
+    uint32_t largest = 0;
+    if (lines.largest) {
+      for (int64_t i = lane_index(); i < ceil_div(in.cols, 32); i += kWarp) {
+        largest = larger<uint32_t>(largest, block_scales_of(in, row)[i]);
+      }
+      largest = __reduce_max_sync(kAllLanes, largest);
     }
-    largest = __reduce_max_sync(kAllLanes, largest);
+    if (lane_index() != 0) return;
+    if (lines.largest) lines.largest[row] = uint8_t(largest);
+    if (!args.scales) return;
+    args.scales[row] = lines.largest     ? mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype)
+                       : in.tensor_scale ? in.tensor_scale[row * in.tensor_scale_stride]
+                       : in.outliers.folded_scales ? folded_scale_of(in, row)
+                                                   : scale_of(in, row);
   }
-  if (lane_index() != 0) return;
-  if (lines.largest) lines.largest[row] = uint8_t(largest);
-  if (!args.scales) return;
-  args.scales[row] = lines.largest     ? mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype)
-                     : in.tensor_scale ? in.tensor_scale[row * in.tensor_scale_stride]
-                     : in.outliers.folded_scales ? folded_scale_of(in, row)
-                                                 : scale_of(in, row);
-}
+};
 
 constexpr int kColumnThreads = 512, kBlocksAcross = 4;
 using WarpLargest = uint32_t[kBlocksAcross][kColumnThreads / kWarp];
 
 // For a transposed mxfp4 operand. A CUDA block takes a few columns of block scales, from top to bottom.
-__global__ void __launch_bounds__(kColumnThreads)
-    survey_block_columns(const __grid_constant__ ExpandArgs args, const Lines lines) {
-  const Packed& in = args.in;
-  WarpLargest& warp_largest = shared<WarpLargest>();
-  const int64_t first = int64_t(blockIdx.x) * kBlocksAcross, block = first + threadIdx.x % kBlocksAcross;
-  uint32_t largest = 0;
-  if (block * 32 < in.cols) {
+struct SurveyBlockColumns {
+  static constexpr int kThreads = kColumnThreads, kResident = 0;
+  ExpandArgs args;
+  Lines lines;
+
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& in = args.in;
+    WarpLargest& warp_largest = shared<WarpLargest>();
+    const int64_t first = int64_t(block.index) * kBlocksAcross, own = first + threadIdx.x % kBlocksAcross;
+    uint32_t largest = 0;
+    if (own * 32 < in.cols) {
 #pragma unroll 8
-    for (int64_t row = threadIdx.x / kBlocksAcross; row < in.rows; row += kColumnThreads / kBlocksAcross) {
-      largest = larger<uint32_t>(largest, block_scales_of(in, row)[block]);
+      for (int64_t row = threadIdx.x / kBlocksAcross; row < in.rows; row += kColumnThreads / kBlocksAcross) {
+        largest = larger<uint32_t>(largest, block_scales_of(in, row)[own]);
+      }
     }
+    largest = max_across<kBlocksAcross, kWarp>(largest);
+    if (lane_index() < kBlocksAcross) warp_largest[lane_index()][warp_index()] = largest;
+    __syncthreads();
+    const int64_t col = first * 32 + threadIdx.x;
+    if (warp_index() >= kBlocksAcross || col >= in.cols) return;
+    largest = 0;
+    for (const uint32_t part : warp_largest[warp_index()]) largest = larger(largest, part);
+    if (lane_index() == 0) lines.largest[col / 32] = uint8_t(largest);
+    if (args.scales) args.scales[col] = mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype);
   }
-  largest = max_across<kBlocksAcross, kWarp>(largest);
-  if (lane_index() < kBlocksAcross) warp_largest[lane_index()][warp_index()] = largest;
-  __syncthreads();
-  const int64_t col = first * 32 + threadIdx.x;
-  if (warp_index() >= kBlocksAcross || col >= in.cols) return;
-  largest = 0;
-  for (const uint32_t part : warp_largest[warp_index()]) largest = larger(largest, part);
-  if (lane_index() == 0) lines.largest[col / 32] = uint8_t(largest);
-  if (args.scales) args.scales[col] = mxfp4_operand_scale(largest) * mxfp4_narrowing(args.out.dtype);
-}
+};
 
 }  // namespace
 
@@ -251,17 +268,18 @@ void expand_operand(const Context& context, const ExpandArgs& args) {
   if (is_mx) lines.largest = context.scratch<uint8_t>(1 + (args.transpose ? in.cols / 32 : in.rows));
   if (is_mx && args.transpose) {
     launch(context, {ceil_div(in.cols, 32 * kBlocksAcross), kColumnThreads, sizeof(WarpLargest)},
-           survey_block_columns, args, lines);
+           SurveyBlockColumns{args, lines});
   } else if (is_mx || lines.starts || args.scales) {
-    launch(context, grid_over(in.rows * kWarp), survey_rows, args, lines);
+    launch(context, grid_over(in.rows * kWarp), SurveyRows{args, lines});
   }
   if (!has_values) return;
   if (size_of(args.out.dtype) > 1) return expand_to_floats(context, args);
   const Tiling tiling(args.transpose ? args.stride : in.rows, args.transpose ? in.cols : args.stride,
                       ByteTile::kRows, ByteTile::kCols);
-  launch(context, {tiling.count(), ByteTile::kThreads, sizeof(ByteTile)},
-         is_four_bit(in.format) ? expand_bytes<true> : expand_bytes<false>, args, lines,
-         OperandTable::usual(in), tiling);
+  const Grid grid{tiling.count(), ByteTile::kThreads, sizeof(ByteTile)};
+  const OperandTable table = OperandTable::usual(in);
+  is_four_bit(in.format) ? launch(context, grid, ExpandBytes<true>{args, lines, table, tiling})
+                         : launch(context, grid, ExpandBytes<false>{args, lines, table, tiling});
 }
 
 }  // namespace fp4::gpu

@@ -121,6 +121,33 @@ void warn_of_refusal(const GemmArgs& args) {
           ". A slower GEMM takes this product, and others like it.");
 }
 
+void check_sides(const GemmArgs& args) {
+  // CUTLASS counts each dimension in an int, and rounds it up to whole bands of tiles.
+  constexpr int64_t kLongestSide = (int64_t(1) << 31) - 4096;
+  if (const int64_t side = larger(larger(args.a.rows, args.b.rows), args.depth); side > kLongestSide) {
+    throw std::length_error("A GEMM dimension of " + std::to_string(side) + " is over the GPU's limit of " +
+                            std::to_string(kLongestSide) + ". Split the product.");
+  }
+}
+
+// The weight gradient of an expert that has no tokens.
+void multiply_nothing(const Context& context, const GemmArgs& args) {
+  if (args.bias.data || (args.addend.data && args.addend.data != args.out.data))
+    return multiply_in_fp32(context, args);
+  if (args.addend.data) return;
+  fill_bytes(context, static_cast<char*>(args.out.data), args.a.rows * args.b.rows * size_of(args.out.dtype),
+             0);
+}
+
+// The experts' products, which differ only in their sizes and addresses.
+void gemm_for_each(const Context& context, const std::vector<GemmArgs>& products) {
+  const GemmArgs& first = products[0];
+  const bool groups = gemm_paths()[0] == Path::hopper && !is_packed(first.a) && !is_packed(first.b) &&
+                      takes(Path::hopper, first) && is_sound(Path::hopper) && is_sound(Path::groups);
+  if (groups) return multiply_in_one_launch(context, products);
+  for (const GemmArgs& args : products) gemm(context, args);
+}
+
 }  // namespace
 
 bool has_hopper_kernels() { return kHasHopperKernels; }
@@ -150,16 +177,26 @@ int64_t multiply_by(Path path, const Context& context, const GemmArgs& args) {
   return args.a.rows;
 }
 
+void multiply_in_one_launch(const Context& context, const std::vector<GemmArgs>& products) {
+  DType a = products[0].a.values.dtype, b = products[0].b.values.dtype;
+  if (!(is_fp8(a) && is_fp8(b))) a = b = common_float(a, b);
+  std::vector<GemmArgs> groups;
+  together(context, products.size(), [&](size_t i, const Context& own) {
+    if (products[i].depth == 0) return multiply_nothing(own, products[i]);
+    groups.push_back(conformed(own, products[i], a, b));
+  });
+  if (groups.empty()) return;
+  const bool promotes =
+      is_fp8(a) && !(b == DType::e4m3 && std::all_of(groups.begin(), groups.end(), may_sum_fast));
+  if constexpr (kHasHopperKernels) (promotes ? multiply_groups_promoted : multiply_groups)(context, groups);
+}
+
 void gemm(const Context& context, const GemmArgs& given) {
   GemmArgs args = given;
   if (args.a.rows == 0 || args.b.rows == 0) return;
+  check_sides(args);
+  if (context.queue) return list<GemmArgs, gemm_for_each>(context, args);
   if (args.depth == 0) return multiply_in_fp32(context, args);
-  // CUTLASS counts each dimension in an int, and rounds it up to whole bands of tiles.
-  constexpr int64_t kLongestSide = (int64_t(1) << 31) - 4096;
-  if (const int64_t side = larger(larger(args.a.rows, args.b.rows), args.depth); side > kLongestSide) {
-    throw std::length_error("A GEMM dimension of " + std::to_string(side) + " is over the GPU's limit of " +
-                            std::to_string(kLongestSide) + ". Split the product.");
-  }
 
   for (const Path path : gemm_paths()) {
     if (path != Path::cublaslt_fp4) {

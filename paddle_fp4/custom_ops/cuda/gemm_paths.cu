@@ -31,6 +31,7 @@ bool is_cublaslt(Path path) { return path == Path::cublaslt_fp4 || path == Path:
 
 std::string name_of(Path path) {
   if (is_cublaslt(path)) return path == Path::cublaslt_fp4 ? "cuBLASLt's FP4 GEMM" : "cuBLASLt's FP8 GEMM";
+  if (path == Path::groups) return "CUTLASS's grouped GEMM";
   return path == Path::hopper ? "CUTLASS's FP8 GEMM" : "CUTLASS's 16-bit GEMM";
 }
 

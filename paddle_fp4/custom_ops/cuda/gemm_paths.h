@@ -8,8 +8,8 @@
 
 namespace fp4::gpu {
 
-// Behind them all stands the fp32 kernel.
-enum class Path { cublaslt_fp4, hopper, cublaslt_fp8, ampere };
+// Behind them all stands the fp32 kernel. `groups` is no path of its own: it is how `hopper` takes experts.
+enum class Path { cublaslt_fp4, hopper, cublaslt_fp8, ampere, groups };
 
 // Those that the current GPU has and the environment allows, best first.
 std::vector<Path> gemm_paths();
@@ -24,6 +24,8 @@ Multiplies multiplies();
 bool has_hopper_kernels();
 // For operands that the path takes, none empty. Returns how many of the output's first rows it has queued.
 int64_t multiply_by(Path, const Context&, const GemmArgs&);
+// The same for `Path::groups`, which queues them all.
+void multiply_in_one_launch(const Context&, const std::vector<GemmArgs>&);
 // Returns how the path's products differ from the fp32 kernel's; empty if they don't. It waits for the GPU.
 std::string self_check(Path);
 

@@ -79,11 +79,22 @@ inline int band_width(const GemmArgs& args, int tile_cols) {
   return width;
 }
 
+// For `arguments` that lack only the hardware's description.
 template <typename Kernel>
-void start(const Context& context, const GemmArgs& args, const typename Kernel::EpilogueArguments& epilogue) {
+void run(const Context& context, const GemmArgs& args, typename Kernel::Arguments arguments) {
   static_assert(Kernel::SharedStorageSize <= cutlass::gemm::collective::detail::sm90_smem_capacity_bytes);
   using Adapter = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
-  typename Adapter::Arguments arguments{};
+  arguments.hw_info.device_id = current_gpu();
+  arguments.hw_info.sm_count = gemm_processors(args, kClusterRows);
+  require(Adapter::can_implement(arguments));
+  const size_t workspace = Adapter::get_workspace_size(arguments);
+  require(
+      Adapter().run(arguments, workspace ? context.scratch<char>(workspace) : nullptr, stream_of(context)));
+}
+
+template <typename Kernel>
+void start(const Context& context, const GemmArgs& args, const typename Kernel::EpilogueArguments& epilogue) {
+  typename Kernel::Arguments arguments{};
   arguments.mode = cutlass::gemm::GemmUniversalMode::kGemm;
   arguments.problem_shape = {int(args.a.rows), int(args.b.rows), int(args.depth), 1};
   arguments.mainloop = {static_cast<const typename Kernel::ElementA*>(args.a.values.data),
@@ -91,14 +102,8 @@ void start(const Context& context, const GemmArgs& args, const typename Kernel::
                         static_cast<const typename Kernel::ElementB*>(args.b.values.data),
                         rows_apart(args.b.stride), kPromoteEvery / kWgmmaDepth};
   arguments.epilogue = epilogue;
-  arguments.hw_info.device_id = current_gpu();
-  arguments.hw_info.sm_count = gemm_processors(args, kClusterRows);
   arguments.scheduler.max_swizzle_size = band_width(args, cute::size<1>(typename Kernel::TileShape{}));
-
-  require(Adapter::can_implement(arguments));
-  const size_t workspace = Adapter::get_workspace_size(arguments);
-  require(
-      Adapter().run(arguments, workspace ? context.scratch<char>(workspace) : nullptr, stream_of(context)));
+  run<Kernel>(context, args, arguments);
 }
 
 }  // namespace fp4::gpu::hopper

@@ -98,38 +98,43 @@ __global__ void __launch_bounds__(kGemmTile)
 }
 
 // A thread takes a 16 by 16 tile, and a warp 4 across by 8 down, so that it reads and writes whole sectors.
-__global__ void transpose_tiles(const __grid_constant__ ExpandArgs args) {
-  const Packed& in = args.in;
-  const int64_t warp = item_index() / kWarp, warps_across = ceil_div(in.cols, 64);
-  const int64_t down = warp / warps_across * 8 + lane_index() / 4,
-                across = warp % warps_across * 4 + lane_index() % 4;
-  if (down * 16 >= in.rows || across * 16 >= in.cols) return;
-  uint64_t lines[16];
+struct TransposeTiles {
+  static constexpr int kThreads = 256, kResident = 0;
+  ExpandArgs args;
+
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& in = args.in;
+    const int64_t warp = block.item() / kWarp, warps_across = ceil_div(in.cols, 64);
+    const int64_t down = warp / warps_across * 8 + lane_index() / 4,
+                  across = warp % warps_across * 4 + lane_index() % 4;
+    if (down * 16 >= in.rows || across * 16 >= in.cols) return;
+    uint64_t lines[16];
 #pragma unroll
-  for (int i = 0; i < 16; ++i)
-    lines[i] = bit_cast<uint64_t>(load_codes<2, true>(in, down * 16 + i, across * 16));
-  // Swaps the two far corners of each square: of 16, 8, 4 and then 2 codes a side.
+    for (int i = 0; i < 16; ++i)
+      lines[i] = bit_cast<uint64_t>(load_codes<2, true>(in, down * 16 + i, across * 16));
+    // Swaps the two far corners of each square: of 16, 8, 4 and then 2 codes a side.
 #pragma unroll
-  for (int half = 8; half > 0; half /= 2) {
-    const uint64_t low = ~uint64_t(0) / ((uint64_t(1) << 4 * half) + 1);
+    for (int half = 8; half > 0; half /= 2) {
+      const uint64_t low = ~uint64_t(0) / ((uint64_t(1) << 4 * half) + 1);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if (i & half) continue;
+        const uint64_t differs = (lines[i] >> 4 * half ^ lines[i | half]) & low;
+        lines[i] ^= differs << 4 * half, lines[i | half] ^= differs;
+      }
+    }
+    const uint8_t scale = block_scales_of(in, down)[across];
+    args.block_scales[across * ceil_div(in.rows, 16) + down] = scale;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      if (i & half) continue;
-      const uint64_t differs = (lines[i] >> 4 * half ^ lines[i | half]) & low;
-      lines[i] ^= differs << 4 * half, lines[i | half] ^= differs;
+      const int64_t row = across * 16 + i;
+      if (row >= in.cols) break;
+      store_words(static_cast<uint8_t*>(args.out.data) + row * args.stride + down * 8,
+                  bit_cast<Words<2>>(lines[i]), count_before(args.stride, down * 8));
+      args.swizzled[swizzled_index(row, down, in.rows)] = scale;
     }
   }
-  const uint8_t scale = block_scales_of(in, down)[across];
-  args.block_scales[across * ceil_div(in.rows, 16) + down] = scale;
-#pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const int64_t row = across * 16 + i;
-    if (row >= in.cols) break;
-    store_words(static_cast<uint8_t*>(args.out.data) + row * args.stride + down * 8,
-                bit_cast<Words<2>>(lines[i]), count_before(args.stride, down * 8));
-    args.swizzled[swizzled_index(row, down, in.rows)] = scale;
-  }
-}
+};
 
 }  // namespace
 
@@ -141,7 +146,7 @@ void zero_swizzled_padding(const Context& context, uint8_t* swizzled, int64_t ro
 void transpose_packed(const Context& context, const ExpandArgs& args) {
   const Packed& in = args.in;
   zero_swizzled_padding(context, args.swizzled, in.cols, in.rows);
-  launch(context, grid_over(ceil_div(in.rows, 128) * ceil_div(in.cols, 64) * kWarp), transpose_tiles, args);
+  launch(context, grid_over(ceil_div(in.rows, 128) * ceil_div(in.cols, 64) * kWarp), TransposeTiles{args});
 }
 
 const RowRange* swizzle_scales(const Context& context, Operand& operand, int64_t depth) {

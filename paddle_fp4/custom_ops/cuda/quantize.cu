@@ -36,7 +36,7 @@ FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Or
   const Packed& out = args.out;
   const int own = threadIdx.x;
   int64_t group = 0;
-  bool stores = blockIdx.x == 0 && own == 0;
+  bool stores = origin.row == 0 && origin.col == 0 && own == 0;
   if (out.granularity == Granularity::channel) group = origin.col + own, stores = origin.row == 0;
   if (out.granularity == Granularity::token) {
     group = origin.row + own, stores = origin.col == 0 && own < Tile<T>::kRows;
@@ -82,64 +82,71 @@ FP4_DEVICE void encode_usual_patch(const QuantizeArgs& args, Tile<T>& tile, Patc
 }
 
 template <typename T>
-__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    encode_tiles(const __grid_constant__ QuantizeArgs args, const Groups groups, const OperandTable table,
-                 const Tiling tiling) {
-  EncodedTile<T>& staged = shared<EncodedTile<T>>();
-  const Packed& out = args.out;
-  const Origin origin = tiling.origin(blockIdx.x);
-  staged.tile.start_loading(args.source, origin);
-  if (threadIdx.x < kTileCols) settle_scales(args, groups, origin, staged);
-  const Encoder encoder(args);
-  finish_staging();
+struct EncodeTiles {
+  static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
+  QuantizeArgs args;
+  Groups groups;
+  OperandTable table;
+  Tiling tiling;
 
-  const PatchIndex index = PatchIndex::along_rows();
-  const Position at = index.from(origin);
-  const bool by_token = out.granularity == Granularity::token;
-  const int rows = count_before(out.rows, at.row), count = count_before(out.cols, at.col);
-  Values multipliers;
+  FP4_DEVICE void operator()(Block block) const {
+    EncodedTile<T>& staged = shared<EncodedTile<T>>();
+    const Packed& out = args.out;
+    const Origin origin = tiling.origin(block.index);
+    staged.tile.start_loading(args.source, origin);
+    if (threadIdx.x < kTileCols) settle_scales(args, groups, origin, staged);
+    const Encoder encoder(args);
+    finish_staging();
+
+    const PatchIndex index = PatchIndex::along_rows();
+    const Position at = index.from(origin);
+    const bool by_token = out.granularity == Granularity::token;
+    const int rows = count_before(out.rows, at.row), count = count_before(out.cols, at.col);
+    Values multipliers;
 #pragma unroll
-  for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[index.across * kChunk + j];
-  bool is_usual = groups.is_usual && rows == kChunk && count == kChunk;
+    for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[index.across * kChunk + j];
+    bool is_usual = groups.is_usual && rows == kChunk && count == kChunk;
 #pragma unroll
-  for (int j = 0; j < kChunk; ++j) is_usual &= multipliers[j] >= 0.f;
-  if (is_usual) encode_usual_patch(args, staged.tile, index, at, multipliers, table);
+    for (int j = 0; j < kChunk; ++j) is_usual &= multipliers[j] >= 0.f;
+    if (is_usual) encode_usual_patch(args, staged.tile, index, at, multipliers, table);
 #pragma unroll 1
-  for (int i = is_usual ? rows : 0; i < rows; ++i) {
-    const int line = index.down * kChunk + i;
-    const int64_t row = at.row + i;
-    Values values = unpack<T>(staged.tile.at(line, index.across));
-    if (by_token) {
+    for (int i = is_usual ? rows : 0; i < rows; ++i) {
+      const int line = index.down * kChunk + i;
+      const int64_t row = at.row + i;
+      Values values = unpack<T>(staged.tile.at(line, index.across));
+      if (by_token) {
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[line];
-    }
-    if (groups.bounds) {
+        for (int j = 0; j < kChunk; ++j) multipliers[j] = staged.multipliers[line];
+      }
+      if (groups.bounds) {
 #pragma unroll
-      for (int j = 0; j < kChunk; ++j) {
-        const float* bounds = staged.bounds[by_token ? line : index.across * kChunk + j];
-        if (j < count) values[j] = clamp(values[j], bounds[0], bounds[1]);
+        for (int j = 0; j < kChunk; ++j) {
+          const float* bounds = staged.bounds[by_token ? line : index.across * kChunk + j];
+          if (j < count) values[j] = clamp(values[j], bounds[0], bounds[1]);
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) values[j] = multipliers[j] >= 0.f ? values[j] * multipliers[j] : 0.f;
+      const Codes codes = encoder(values, encoder.noise_key(row), at.col);
+      store_codes(out, row, at.col, codes);
+      const Codes bytes = is_four_bit(out.format) ? table(codes.words[0]) : codes;
+      bytes_at(staged.tile, line, index.across) = bytes;
+      if (const OperandOutput& to = args.straight; to.out.data) {
+        store_words(static_cast<uint8_t*>(to.out.data) + row * to.stride + at.col, bytes,
+                    count_before(to.stride, at.col));
       }
     }
+    if (!args.transposed.out.data) return;
+    __syncthreads();
+    const PatchIndex turned = Tile<T>::along_columns();
+    Codes lines[kChunk];
 #pragma unroll
-    for (int j = 0; j < kChunk; ++j) values[j] = multipliers[j] >= 0.f ? values[j] * multipliers[j] : 0.f;
-    const Codes codes = encoder(values, encoder.noise_key(row), at.col);
-    store_codes(out, row, at.col, codes);
-    const Codes bytes = is_four_bit(out.format) ? table(codes.words[0]) : codes;
-    bytes_at(staged.tile, line, index.across) = bytes;
-    if (const OperandOutput& to = args.straight; to.out.data) {
-      store_words(static_cast<uint8_t*>(to.out.data) + row * to.stride + at.col, bytes,
-                  count_before(to.stride, at.col));
-    }
+    for (int i = 0; i < kChunk; ++i)
+      lines[i] = bytes_at(staged.tile, turned.down * kChunk + i, turned.across);
+    store_transposed_bytes(lines, turned.from(origin), args.transposed.out.data, out.cols,
+                           args.transposed.stride);
   }
-  if (!args.transposed.out.data) return;
-  __syncthreads();
-  const PatchIndex turned = Tile<T>::along_columns();
-  Codes lines[kChunk];
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) lines[i] = bytes_at(staged.tile, turned.down * kChunk + i, turned.across);
-  store_transposed_bytes(lines, turned.from(origin), args.transposed.out.data, out.cols,
-                         args.transposed.stride);
-}
+};
 
 void quantize_groups(const Context& context, const QuantizeArgs& args) {
   const Source& source = args.source;
@@ -165,8 +172,8 @@ void quantize_groups(const Context& context, const QuantizeArgs& args) {
   }
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(EncodedTile<T>)}, encode_tiles<T>, args,
-           groups, OperandTable::usual(out), tiling);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(EncodedTile<T>)},
+           EncodeTiles<T>{args, groups, OperandTable::usual(out), tiling});
   });
 }
 

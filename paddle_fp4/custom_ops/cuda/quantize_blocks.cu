@@ -87,72 +87,89 @@ FP4_DEVICE Chunk<bf16> nvfp4_operand(uint32_t nibbles, BlockScale scale, int cou
 
 // Operands are for nvfp4 alone: mxfp4's need a whole row's scales.
 template <typename T>
-__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    encode_blocks(const __grid_constant__ QuantizeArgs args, const __grid_constant__ Source stored,
-                  const float* tensor_amax, const Tiling tiling) {
-  static_assert(Tile<T>::kThreads / kWarp * kWarpRows == Tile<T>::kRows);
-  Tile<T>& tile = shared<Tile<T>>();
-  const Packed& out = args.out;
-  const Origin origin = tiling.origin(blockIdx.x);
-  tile.start_loading(stored, origin);
-  const bool is_mx = out.format == Format::mxfp4;
-  const float tensor_scale = is_mx ? 1.f : nvfp4_tensor_scale(*tensor_amax);
-  if (!is_mx && item_index() == 0) *out.tensor_scale = tensor_scale;
-  const Encoder encoder(args);
-  finish_staging();
+struct EncodeBlocks {
+  static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
+  QuantizeArgs args;
+  Source stored;
+  const float* tensor_amax;
+  Tiling tiling;
 
-  const int64_t col = origin.col + own_run() * kRun;
-  uint32_t square_peak = 0;
-  if (out.granularity == Granularity::tile) {
+  FP4_DEVICE void operator()(Block block) const {
+    static_assert(Tile<T>::kThreads / kWarp * kWarpRows == Tile<T>::kRows);
+    Tile<T>& tile = shared<Tile<T>>();
+    const Packed& out = args.out;
+    const Origin origin = tiling.origin(block.index);
+    tile.start_loading(stored, origin);
+    const bool is_mx = out.format == Format::mxfp4;
+    const float tensor_scale = is_mx ? 1.f : nvfp4_tensor_scale(*tensor_amax, args.scaling);
+    if (!is_mx && block.item() == 0) {
+      *out.tensor_scale = tensor_scale;
+      if (args.range.history) *args.range.next_history = running_amax(*args.range.history, *tensor_amax);
+    }
+    const Encoder encoder(args);
+    finish_staging();
+
+    const int64_t col = origin.col + own_run() * kRun;
+    uint32_t square_peak = 0;
+    if (out.granularity == Granularity::tile) {
+#pragma unroll 1
+      for (int i = 0; i < kWarpRows; i += kLanesDown) {
+        square_peak = larger(square_peak, Run::of(tile, first_own_row() + i, args.source).peak());
+      }
+      square_peak = max_across<kLanesAcross, kWarp>(square_peak);
+    }
+
 #pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
-      square_peak = larger(square_peak, Run::of(tile, first_own_row() + i, args.source).peak());
-    }
-    square_peak = max_across<kLanesAcross, kWarp>(square_peak);
-  }
+      const int line = first_own_row() + i;
+      const Run run = Run::of(tile, line, args.source);
+      uint32_t peak = larger(run.peak(), square_peak);
+      if (is_mx) peak = max_across<1, 2>(peak);
+      const int64_t row = origin.row + line;
+      if (row >= out.rows || col >= out.cols) continue;
 
-#pragma unroll 1
-  for (int i = 0; i < kWarpRows; i += kLanesDown) {
-    const int line = first_own_row() + i;
-    const Run run = Run::of(tile, line, args.source);
-    uint32_t peak = larger(run.peak(), square_peak);
-    if (is_mx) peak = max_across<1, 2>(peak);
-    const int64_t row = origin.row + line;
-    if (row >= out.rows || col >= out.cols) continue;
-
-    const BlockScale scale =
-        is_mx ? mxfp4_scale(from_bits(peak), args.scaling) : nvfp4_scale(from_bits(peak), tensor_scale);
-    const Words<2> codes = run.encode(out, encoder, scale, row, col);
-    if (args.swizzled) args.swizzled[swizzled_index(row, col >> 4, out.cols)] = scale.byte;
-    if (!args.straight.out.data && !args.transposed.out.data) continue;
+      BlockScale scale = is_mx ? mxfp4_scale(from_bits(peak), args.scaling)
+                               : nvfp4_scale(from_bits(peak), tensor_scale, args.scaling);
+      if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(run.values, scale, tensor_scale);
+      const Words<2> codes = run.encode(out, encoder, scale, row, col);
+      if (args.swizzled) args.swizzled[swizzled_index(row, col >> 4, out.cols)] = scale.byte;
+      if (!args.straight.out.data && !args.transposed.out.data) continue;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int count = count_before(out.cols, col + half * kChunk);
-      tile.at(line, 2 * own_run() + half) = convert<T, bf16>(nvfp4_operand(codes.words[half], scale, count));
+      for (int half = 0; half < 2; ++half) {
+        const int count = count_before(out.cols, col + half * kChunk);
+        tile.at(line, 2 * own_run() + half) =
+            convert<T, bf16>(nvfp4_operand(codes.words[half], scale, count));
+      }
     }
+    // The operand has taken the source's place in the tile, and any of its dtypes holds it exactly.
+    if (!args.straight.out.data && !args.transposed.out.data) return;
+    __syncthreads();
+    if (args.straight.out.data) tile.store(origin, args.straight.out, out.rows, args.straight.stride);
+    if (args.transposed.out.data)
+      tile.store_transposed(origin, args.transposed.out, out.cols, args.transposed.stride);
   }
-  // The operand has taken the source's place in the tile, and any of its dtypes holds it exactly.
-  if (!args.straight.out.data && !args.transposed.out.data) return;
-  __syncthreads();
-  if (args.straight.out.data) tile.store(origin, args.straight.out, out.rows, args.straight.stride);
-  if (args.transposed.out.data)
-    tile.store_transposed(origin, args.transposed.out, out.cols, args.transposed.stride);
-}
+};
 
 template <typename T>
-__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    find_rotated_peak(const Source source, const Source stored, const Survey survey, const Tiling tiling) {
-  SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
-  staged.tile.load(stored, tiling.origin(gridDim.x - 1 - blockIdx.x));
-  uint32_t peak = 0;
+struct FindRotatedPeak {
+  static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
+  Source source, stored;
+  Survey survey;
+  Tiling tiling;
+
+  FP4_DEVICE void operator()(Block block) const {
+    SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+    staged.tile.load(stored, tiling.origin(block.count - 1 - block.index));
+    uint32_t peak = 0;
 #pragma unroll 1
-  for (int i = 0; i < kWarpRows; i += kLanesDown) {
-    const Run run = Run::of(staged.tile, first_own_row() + i, source);
-    const uint32_t own = run.peak();
-    peak = larger(peak, survey.finite_only && own >= kInfinityBits ? run.peak(true) : own);
+    for (int i = 0; i < kWarpRows; i += kLanesDown) {
+      const Run run = Run::of(staged.tile, first_own_row() + i, source);
+      const uint32_t own = run.peak();
+      peak = larger(peak, survey.finite_only && own >= kInfinityBits ? run.peak(true) : own);
+    }
+    raise_tensor_peaks(survey, peak, 0, staged.warp_peaks);
   }
-  raise_tensor_peaks(survey, peak, 0, staged.warp_peaks);
-}
+};
 
 constexpr int kMaxRowThreads = 512;
 using WarpPeaks = uint32_t[kMaxRowThreads / kWarp];  // 64 bytes, so the row after it is aligned
@@ -162,35 +179,39 @@ FP4_INLINE int mxfp4_row_runs(int64_t cols) { return 2 * int(ceil_div(cols, 32))
 
 // A CUDA block holds a row, whose peak gives the operand's scale.
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads, 2)
-    encode_mxfp4_row(const __grid_constant__ QuantizeArgs args) {
-  const Packed& out = args.out;
-  const int64_t row = blockIdx.x;
-  const int runs = mxfp4_row_runs(out.cols);
-  WarpPeaks& warp_peaks = shared<WarpPeaks>();
-  Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(&warp_peaks + 1);
-  start_loading_row<T>(args.source, row, chunks, 2 * runs);
-  const Encoder encoder(args);
-  finish_staging();
+struct EncodeMxfp4Row {
+  static constexpr int kThreads = kMaxRowThreads, kResident = 2;
+  QuantizeArgs args;
 
-  Pair<T> sizes = Pair<T>::twice(0);
-  for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
-  const uint32_t largest = mxfp4_scale(from_bits(block_max(peak_of(sizes), warp_peaks)), args.scaling).byte;
-  const DType dtype = args.straight.out.dtype;
-  if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
+  FP4_DEVICE void operator()(Block block) const {
+    const Packed& out = args.out;
+    const int64_t row = block.index;
+    const int runs = mxfp4_row_runs(out.cols);
+    WarpPeaks& warp_peaks = shared<WarpPeaks>();
+    Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(&warp_peaks + 1);
+    start_loading_row<T>(args.source, row, chunks, 2 * runs);
+    const Encoder encoder(args);
+    finish_staging();
 
-  uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
-  for (int first = 0; first < runs; first += blockDim.x) {
-    const int own = first + threadIdx.x, col = own * kRun;
-    const Run run = own < runs ? Run::of<T>(chunks[2 * own], chunks[2 * own + 1]) : Run{};
-    const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.peak())), args.scaling);
-    if (col >= out.cols) continue;
-    const Words<2> codes = run.encode(out, encoder, scale, row, col);
-    const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest, dtype);
-    const Codes halves[2] = {table(codes.words[0]), table(codes.words[1])};
-    store_words(operand + col, bit_cast<Words<4>>(halves), kRun);
+    Pair<T> sizes = Pair<T>::twice(0);
+    for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
+    const uint32_t largest = mxfp4_scale(from_bits(block_max(peak_of(sizes), warp_peaks)), args.scaling).byte;
+    const DType dtype = args.straight.out.dtype;
+    if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
+
+    uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
+    for (int first = 0; first < runs; first += blockDim.x) {
+      const int own = first + threadIdx.x, col = own * kRun;
+      const Run run = own < runs ? Run::of<T>(chunks[2 * own], chunks[2 * own + 1]) : Run{};
+      const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.peak())), args.scaling);
+      if (col >= out.cols) continue;
+      const Words<2> codes = run.encode(out, encoder, scale, row, col);
+      const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest, dtype);
+      const Codes halves[2] = {table(codes.words[0]), table(codes.words[1])};
+      store_words(operand + col, bit_cast<Words<4>>(halves), kRun);
+    }
   }
-}
+};
 
 }  // namespace
 
@@ -198,8 +219,8 @@ void survey_rotated(const Context& context, const Source& source, const Survey& 
   with_float_type(source.dtype, [&](auto element) {
     using T = decltype(element);
     const Tiling tiling(source.rows, source.cols, Tile<T>::kRows);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)}, find_rotated_peak<T>,
-           source, unrotated(source), survey, tiling);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)},
+           FindRotatedPeak<T>{source, unrotated(source), survey, tiling});
   });
 }
 
@@ -215,8 +236,8 @@ void quantize_blocks(const Context& context, const QuantizeArgs& args) {
     using T = decltype(element);
     // At least one tile: an empty tensor still has a scale.
     const Tiling tiling(larger<int64_t>(args.out.rows, 1), larger<int64_t>(args.out.cols, 1), Tile<T>::kRows);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(Tile<T>)}, encode_blocks<T>, args,
-           unrotated(args.source), tensor_amax, tiling);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(Tile<T>)},
+           EncodeBlocks<T>{args, unrotated(args.source), tensor_amax, tiling});
   });
 }
 
@@ -227,7 +248,7 @@ void quantize_mxfp4_rows(const Context& context, const QuantizeArgs& args) {
   with_float_type(args.source.dtype, [&](auto element) {
     using T = decltype(element);
     launch(context, {args.out.rows, threads, sizeof(WarpPeaks) + 2 * runs * sizeof(Chunk<T>)},
-           encode_mxfp4_row<T>, args);
+           EncodeMxfp4Row<T>{args});
   });
 }
 

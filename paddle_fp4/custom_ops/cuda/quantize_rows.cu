@@ -53,9 +53,9 @@ struct Bounds {
 template <typename T>
 class Row {
  public:
-  FP4_DEVICE explicit Row(const QuantizeArgs& args)
+  FP4_DEVICE Row(const QuantizeArgs& args, int64_t row)
       : args_(args),
-        row_(blockIdx.x),
+        row_(row),
         cols_(int(args.source.cols)),
         chunk_count_(row_chunks(cols_)),
         state_(shared<RowState>()),
@@ -326,39 +326,45 @@ class Row {
 // `kPlain` promises a copyable source and the usual codes. The other paths need more registers, and without
 // them half as many rows again are in flight to hide each other's barriers.
 template <typename T, bool kPlain>
-__global__ void __launch_bounds__(kMaxRowThreads, kPlain ? 3 : 2)
-    quantize_row(const __grid_constant__ QuantizeArgs args, const OperandTable usual_table,
-                 const Shares shares, const bool usual_codes) {
-  Row<T> row(args);
-  const Packed& out = args.out;
-  row.template load<kPlain>();
-  const float peak = row.scan(shares);
-  float amax = peak, low = 0.f, high = 0.f;
-  uint32_t outliers = 0;
-  if (row.clamps() && is_finite(peak)) {
-    const Bounds bounds = row.find_bounds();
-    outliers = row.remove_outliers(bounds);
-    low = value_of<T>(bounds.bits[kLow]);
-    high = value_of<T>(bounds.bits[kHigh]);
-    amax = larger(magnitude(low), magnitude(high));
+struct QuantizeRow {
+  static constexpr int kThreads = kMaxRowThreads, kResident = kPlain ? 3 : 2;
+  QuantizeArgs args;
+  OperandTable usual_table;
+  Shares shares;
+  bool usual_codes;
+
+  FP4_DEVICE void operator()(Block block) const {
+    Row<T> row(args, block.index);
+    const Packed& out = args.out;
+    row.template load<kPlain>();
+    const float peak = row.scan(shares);
+    float amax = peak, low = 0.f, high = 0.f;
+    uint32_t outliers = 0;
+    if (row.clamps() && is_finite(peak)) {
+      const Bounds bounds = row.find_bounds();
+      outliers = row.remove_outliers(bounds);
+      low = value_of<T>(bounds.bits[kLow]);
+      high = value_of<T>(bounds.bits[kHigh]);
+      amax = larger(magnitude(low), magnitude(high));
+    }
+    const Format format = kPlain ? Format::e2m1 : out.format;
+    const Scale scale = group_scale(amax, minifloat(format).max, args.scaling);
+    const float folded = out.outliers.folded_scales ? folded_scale(scale.stored, peak) : scale.stored;
+    const int64_t group = block.index;
+    if (threadIdx.x == 0) {
+      scale_of(out, group) = scale.stored;
+      if (out.outliers.bounds) bounds_of(out, group)[0] = low, bounds_of(out, group)[1] = high;
+      if (out.outliers.folded_scales) folded_scale_of(out, group) = folded;
+      if (args.straight.scales) args.straight.scales[group] = folded;
+    }
+    if (outliers < out.outliers.capacity) row.slots().template clear_from<T>(outliers);
+    const OperandTable table = usual_table.for_row(format, scale.stored, folded);
+    kPlain || usual_codes ? row.encode_usual(scale, table) : row.encode(scale, table);
+    if (args.straight.out.data && out.outliers.folded_scales) {
+      row.fold_outliers(format, {low, high, scale.stored, folded}, outliers);
+    }
   }
-  const Format format = kPlain ? Format::e2m1 : out.format;
-  const Scale scale = group_scale(amax, minifloat(format).max, args.scaling);
-  const float folded = out.outliers.folded_scales ? folded_scale(scale.stored, peak) : scale.stored;
-  const int64_t group = blockIdx.x;
-  if (threadIdx.x == 0) {
-    scale_of(out, group) = scale.stored;
-    if (out.outliers.bounds) bounds_of(out, group)[0] = low, bounds_of(out, group)[1] = high;
-    if (out.outliers.folded_scales) folded_scale_of(out, group) = folded;
-    if (args.straight.scales) args.straight.scales[group] = folded;
-  }
-  if (outliers < out.outliers.capacity) row.slots().template clear_from<T>(outliers);
-  const OperandTable table = usual_table.for_row(format, scale.stored, folded);
-  kPlain || usual_codes ? row.encode_usual(scale, table) : row.encode(scale, table);
-  if (args.straight.out.data && out.outliers.folded_scales) {
-    row.fold_outliers(format, {low, high, scale.stored, folded}, outliers);
-  }
-}
+};
 
 }  // namespace
 
@@ -377,12 +383,13 @@ void quantize_rows(const Context& context, const QuantizeArgs& args) {
   const bool usual_codes = has_usual_codes(args);
   with_float_type(staged_dtype(args.source), [&](auto element) {
     using T = decltype(element);
-    auto kernel = quantize_row<T, false>;
+    const Grid grid{args.source.rows, warps * kWarp, sizeof(RowState) + chunks * sizeof(Chunk<T>) + lists};
+    const OperandTable table = OperandTable::usual(args.out);
     if constexpr (sizeof(T) == 2) {
-      if (usual_codes && is_copyable(args.source)) kernel = quantize_row<T, true>;
+      if (usual_codes && is_copyable(args.source))
+        return launch(context, grid, QuantizeRow<T, true>{args, table, shares, usual_codes});
     }
-    launch(context, {args.source.rows, warps * kWarp, sizeof(RowState) + chunks * sizeof(Chunk<T>) + lists},
-           kernel, args, OperandTable::usual(args.out), shares, usual_codes);
+    launch(context, grid, QuantizeRow<T, false>{args, table, shares, usual_codes});
   });
 }
 

@@ -3,10 +3,12 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "device.h"
 #include "errors.h"
+#include "queue.h"
 
 #define FP4_DEVICE __device__ __forceinline__
 
@@ -37,7 +39,24 @@ inline int compute_capability() {
 
 template <typename T>
 T* fill_bytes(const Context& context, T* data, int64_t count, int byte) {
-  if (count > 0) check(cudaMemsetAsync(data, byte, count * sizeof(T), stream_of(context)), "fill memory");
+  if (context.queue) {
+    list_fill(context, data, count * sizeof(T), byte);
+  } else if (count > 0) {
+    check(cudaMemsetAsync(data, byte, count * sizeof(T), stream_of(context)), "fill memory");
+  }
+  return data;
+}
+
+// Copies a table to scratch. The driver takes up to 64 KiB at a time without waiting for the GPU.
+template <typename T>
+T* upload(const Context& context, const std::vector<T>& table) {
+  constexpr size_t kAtATime = (64 << 10) / sizeof(T);
+  T* const data = context.scratch<T>(table.size());
+  for (size_t first = 0; first < table.size(); first += kAtATime) {
+    check(cudaMemcpyAsync(data + first, &table[first], std::min(kAtATime, table.size() - first) * sizeof(T),
+                          cudaMemcpyHostToDevice, stream_of(context)),
+          "copy a table");
+  }
   return data;
 }
 
@@ -62,6 +81,8 @@ constexpr int kMaxSharedBytes = 99 << 10;
 template <typename... Parameters, typename... Arguments>
 void launch(const Context& context, Grid grid, void (*kernel)(Parameters...), const Arguments&... arguments) {
   if (grid.blocks == 0) return;
+  if (context.queue)
+    return list_alone(context, [=](const Context& own) { launch(own, grid, kernel, arguments...); });
   if (grid.blocks > INT32_MAX)
     throw std::length_error("the tensor needs more than 2^31 CUDA blocks; split it");
   if (grid.shared_bytes > 48 << 10) {

@@ -45,7 +45,8 @@ std::vector<Case> cases_of(Path path) {
                           {"weight gradient", e4m3, e5m2, bf16, kRowScales | kDge | kPromote},
                           {"weight gradient in fp32", e4m3, e5m2, f32, kInPlace | kDge | kPromote}};
   // On few multiprocessors, even this small product takes Hopper's wide tiles.
-  if (path == Path::hopper) cases[0].uses |= kRowScales | kFewProcessors, cases.push_back(in_16_bits);
+  if (path == Path::hopper || path == Path::groups)
+    cases[0].uses |= kRowScales | kFewProcessors, cases.push_back(in_16_bits);
   return cases;
 }
 
@@ -140,12 +141,24 @@ class Trial {
     GemmArgs reference = args;
     reference.a = plain.a, reference.b = plain.b;
     reference.out = bench_.upload(unwritten, DType::f32);
-    multiply_in_fp32(bench_.context(), reference);
-    if (multiply_by(path, bench_.context(), args) < kRows) throw std::runtime_error("it has no algorithm");
+    if (path == Path::groups) {
+      for (const GemmArgs& group : in_groups(reference)) multiply_in_fp32(bench_.context(), group);
+      multiply_in_one_launch(bench_.context(), in_groups(args));
+    } else {
+      multiply_in_fp32(bench_.context(), reference);
+      if (multiply_by(path, bench_.context(), args) < kRows) throw std::runtime_error("it has no algorithm");
+    }
     return largest_error(bench_.download(args.out), bench_.download(reference.out));
   }
 
  private:
+  // They differ in their rows and in their depth, as experts do.
+  static std::vector<GemmArgs> in_groups(const GemmArgs& args) {
+    std::vector<GemmArgs> groups{rows_of(args, 0, 1), rows_of(args, 1, 5), rows_of(args, 6, kRows - 6)};
+    groups[1].depth = 16;
+    return groups;
+  }
+
   uint32_t draw() { return scramble(++draws_); }
 
   // e2m1's values, which every dtype holds, and whose sums at this depth even Hopper keeps.

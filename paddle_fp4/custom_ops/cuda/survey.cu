@@ -11,24 +11,31 @@ struct Copy {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(Tile<T>::kThreads, 4)
-    survey_tiles(const Source source, const Survey survey, const Tiling tiling, const Copy copy) {
-  SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
-  // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
-  const Origin origin = tiling.origin(gridDim.x - 1 - blockIdx.x);
-  staged.tile.load(source, origin);
-  survey_tile(survey, source, staged, origin);
-  if (!copy.out.data) return;
-  if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
-  staged.tile.store(origin, copy.out, source.rows, copy.stride);
-}
+struct SurveyTiles {
+  static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
+  Source source;
+  Survey survey;
+  Tiling tiling;
+  Copy copy;
+
+  FP4_DEVICE void operator()(Block block) const {
+    SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+    // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
+    const Origin origin = tiling.origin(block.count - 1 - block.index);
+    staged.tile.load(source, origin);
+    survey_tile(survey, source, staged, origin);
+    if (!copy.out.data) return;
+    if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
+    staged.tile.store(origin, copy.out, source.rows, copy.stride);
+  }
+};
 
 void survey_and_copy(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling,
                      const Copy& copy) {
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)}, survey_tiles<T>, source,
-           survey, tiling, copy);
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)},
+           SurveyTiles<T>{source, survey, tiling, copy});
   });
 }
 

@@ -5,7 +5,9 @@
 // thrown as std::exception.
 #pragma once
 
+#include <functional>
 #include <new>
+#include <vector>
 
 #include "types.h"
 
@@ -16,6 +18,7 @@ struct Context {
   // Device memory that stays valid for work queued on `stream` during this call; null if there is none.
   void* (*allocate)(void* owner, int64_t bytes);
   void* owner;
+  void* queue = nullptr;  // the device's own, for a call that runs `together` with others
 
   template <typename T>
   T* scratch(int64_t count) const {
@@ -154,7 +157,7 @@ struct QuantizeArgs {
   int64_t below, above;
   const int64_t* seed;
   uint32_t salt;
-  TensorRange range;  // tensor granularity; nvfp4 reads `amax` alone
+  TensorRange range;  // tensor granularity, or nvfp4, whose history only keeps a `running_amax`
   Packed out;         // `codes` may be null where there are no outliers
   OperandOutput straight, transposed;
   uint8_t* swizzled = nullptr;  // nvfp4: a second copy of the block scales; see `Blocks`
@@ -277,6 +280,9 @@ struct Multiplies {
   bool e5m2_pairs = true;  // as fast as any other pair of FP8 operands
 };
 
+// One of several calls, by its number. It must queue its work through the context that it is given.
+using NumberedCall = std::function<void(size_t, const Context&)>;
+
 class OptimizerKernels;
 
 class Kernels {
@@ -293,6 +299,9 @@ class Kernels {
   virtual void dge(const Context&, const DgeArgs&) const = 0;
   virtual void sum(const Context&, const SumArgs&) const = 0;
   virtual const OptimizerKernels& optimizer() const = 0;
+  // Makes calls that don't depend on each other, as the experts' don't: a CPU shares them among its threads,
+  // and a GPU merges their launches. `sizes` has the bytes that each reads and writes.
+  virtual void together(const Context&, const std::vector<int64_t>& sizes, const NumberedCall&) const = 0;
 
   // Whether it knows the operands that this file marks as a GPU's.
   virtual bool has_gpu_operands() const { return false; }

@@ -55,15 +55,68 @@ FP4_INLINE BlockScale mxfp4_scale(float amax, Scaling scaling) {
 }
 
 // `amax` covers the finite values only, so that a NaN spoils its own block and no other.
-FP4_INLINE float nvfp4_tensor_scale(float amax) {
-  const float scale = amax / 2688.f;
-  return scale < 0x1p-120f ? 0x1p-120f : scale;
+//
+// Under pow2 and mse the tensor scale is a power of two. Any other such scale then gives the same values,
+// unless a block's scale leaves e4m3's normal range. So layers, ranks and a server need not agree on one.
+// The blocks' scales reach 256, which leaves room for mse's larger candidates.
+FP4_INLINE float nvfp4_tensor_scale(float amax, Scaling scaling) {
+  const bool is_exact = scaling == Scaling::exact;
+  const float scale = is_exact ? amax / 2688.f : group_scale(amax, 6.f * 256.f, Scaling::pow2).stored;
+  const float least = is_exact ? 0x1p-120f : 0x1p-110f;
+  return scale < least ? least : scale;
 }
 
-FP4_INLINE BlockScale nvfp4_scale(float amax, float tensor_scale) {
+FP4_INLINE BlockScale nvfp4_scale_of(uint32_t byte, float tensor_scale) {
+  return {byte ? 1.f / tensor_scale / decode(minifloat(Format::e4m3), byte) : 0.f, uint8_t(byte), true};
+}
+
+// But for `exact`, a scale may be subnormal or 0, as in a server's kernels.
+FP4_INLINE BlockScale nvfp4_scale(float amax, float tensor_scale, Scaling scaling) {
   if (!is_finite(amax)) return {0.f, 0x7F, false};
-  const uint32_t byte = encode(minifloat(Format::e4m3), clamp(amax / 6.f / tensor_scale, 0x1p-6f, 448.f));
-  return {1.f / tensor_scale / decode(minifloat(Format::e4m3), byte), uint8_t(byte), true};
+  const float wanted = clamp(amax / 6.f / tensor_scale, scaling == Scaling::exact ? 0x1p-6f : 0.f, 448.f);
+  return nvfp4_scale_of(encode(minifloat(Format::e4m3), wanted), tensor_scale);
+}
+
+// The sum of a block's squared rounding errors. It is taken in integers, so that its order does not matter.
+FP4_INLINE int32_t e2m1_squared_error(const float* values, float multiplier) {
+  int32_t sum = 0;
+#if defined(_OPENMP) && !defined(__CUDACC__)
+#pragma omp simd reduction(+ : sum)
+#endif
+  for (int i = 0; i < 16; ++i) {
+    const float size = magnitude(values[i]) * multiplier, inside = size < 6.f ? size : 6.f;
+    // Floats near this number are as far apart as e2m1's values near `inside`.
+    const float near = inside < 2.f ? 0x1p22f : inside < 4.f ? 0x1p23f : 0x1p24f;
+    const float error = size - ((inside + near) - near);
+    const int32_t steps = int32_t((error < 8.f ? error : 8.f) * 1024.f);
+    sum += steps * steps;
+  }
+  return sum;
+}
+
+// Tries e4m3's values from one below the usual scale to six above, which puts the block's amax near 4.
+FP4_INLINE BlockScale nvfp4_best_scale(const float* values, BlockScale usual, float tensor_scale) {
+  if (!usual.finite) return usual;
+  BlockScale best = usual;
+  float least = from_bits(kInfinityBits);
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int32_t tried = usual.byte - 1; tried <= usual.byte + 6; ++tried) {
+    const BlockScale scale = nvfp4_scale_of(tried < 1 ? 1 : tried > 126 ? 126 : tried, tensor_scale);
+    const float unit = decode(minifloat(Format::e4m3), scale.byte);
+    const float error = float(e2m1_squared_error(values, scale.multiplier)) * (unit * unit);
+    best.multiplier = error < least ? scale.multiplier : best.multiplier;
+    best.byte = error < least ? scale.byte : best.byte;
+    least = error < least ? error : least;
+  }
+  return best;
+}
+
+// An input's largest amax so far, which fades so that one spike does not set a server's scale for good.
+FP4_INLINE int32_t running_amax(int32_t past_bits, float current) {
+  const float faded = from_bits(uint32_t(past_bits)) * (1.f - 0x1p-10f);
+  return current == 0.f ? past_bits : int32_t(to_bits(current > faded ? current : faded));
 }
 
 FP4_INLINE float block_scale_value(Format format, uint32_t byte) {

@@ -18,8 +18,9 @@ Granularity read_granularity(const Call& call, Format format) {
 }
 
 Scaling read_scaling(const Call& call, Format format) {
-  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil sampled");
-  call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil),
+  const auto scaling = call.choice<Scaling>("scaling", "exact pow2 floor rceil sampled mse");
+  call.require((format == Format::mxfp4) == (scaling == Scaling::floor || scaling == Scaling::rceil) &&
+                   (scaling != Scaling::mse || format == Format::nvfp4),
                "this scaling does not go with this format");
   return scaling;
 }

@@ -94,9 +94,12 @@ void quantize(Call& call) {
     args.salt = uint32_t(call.integer("salt"));
   }
   const bool by_tensor = out.granularity == Granularity::tensor;
-  call.require(!call.has("history") || by_tensor, "a history needs granularity=tensor");
-  call.require(!call.has("amax") || by_tensor || out.format == Format::nvfp4, "an amax needs a tensor scale");
+  call.require(!(call.has("amax") || call.has("history")) || by_tensor || out.format == Format::nvfp4,
+               "an amax or a history needs a tensor scale");
   args.range = read_range(call);
+  call.require(by_tensor || args.range.history_length <= 1, "nvfp4's history is one running amax");
+  call.require(args.scaling != Scaling::mse || out.granularity == Granularity::block,
+               "scaling=mse needs granularity=block");
 
   args.below = call.integer("below");
   args.above = call.integer("above");

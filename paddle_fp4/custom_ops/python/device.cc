@@ -36,21 +36,15 @@ class ArraysThroughMethods final : public Fp4Arrays {
   const py::object methods_;
 };
 
-struct Scratch {
-  const Fp4Arrays& arrays;
-  PyObject* like;
-  std::vector<py::object> held;
-
-  static void* allocate(void* owner, int64_t bytes) {
-    const py::gil_scoped_acquire gil;
-    auto& self = *static_cast<Scratch*>(owner);
-    Fp4Tensor tensor{nullptr, DType::u8, 1, {std::max<int64_t>(bytes, 1)}};
-    self.held.push_back(py::reinterpret_steal<py::object>(self.arrays.allocate(self.like, tensor)));
-    return tensor.data;
-  }
-};
-
 }  // namespace
+
+void* Scratch::allocate(void* owner, int64_t bytes) {
+  const py::gil_scoped_acquire gil;
+  auto& self = *static_cast<Scratch*>(owner);
+  Fp4Tensor tensor{nullptr, DType::u8, 1, {std::max<int64_t>(bytes, 1)}};
+  self.held_.push_back(py::reinterpret_steal<py::object>(self.arrays_.allocate(self.like_, tensor)));
+  return tensor.data;
+}
 
 Options read_options(const Op& op, const py::dict& given) {
   Options options(op.options.size());
@@ -107,7 +101,7 @@ void Device::run(const Op& op, Slot* const* inputs, const Options& options, Slot
   infer(op, given, options, made);
   if (!like) op.fail("it needs an input");
 
-  Scratch scratch{*arrays_, like, {}};
+  Scratch scratch(*arrays_, like);
   for (size_t i = 0; i < op.outputs.size(); ++i) {
     if (made[i].rank < 0) continue;
     if (!outputs[i])
@@ -115,10 +109,10 @@ void Device::run(const Op& op, Slot* const* inputs, const Options& options, Slot
     outputs[i]->object = py::reinterpret_steal<py::object>(arrays_->allocate(like, made[i]));
     outputs[i]->tensor = made[i];
   }
-  const Context context{arrays_->stream(like), Scratch::allocate, &scratch};
+  const Context context = scratch.context();
   // gloo's collectives run on a Python thread beside the kernels.
   const py::gil_scoped_release others_run;
-  fp4::run(op, given, options, made, find_device(name_), context);
+  fp4::run(op, given, options, made, kernels(), context);
 }
 
 py::dict Device::run_by_name(const std::string& name, const py::dict& inputs, const py::dict& options) const {

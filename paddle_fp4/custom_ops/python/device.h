@@ -15,6 +15,7 @@ namespace py = pybind11;
 struct Slot {
   py::object object;
   Fp4Tensor tensor{nullptr, DType::u8, -1, {}};
+  std::vector<Fp4Tensor> of_experts;  // each one's part of it, in a pass over experts
 };
 
 // None is an option that is not given.
@@ -25,6 +26,20 @@ std::shared_ptr<const Fp4Arrays> arrays_through(py::object methods);
 DType dtype_named(const std::string& name);
 py::list shape_of(const Fp4Tensor& tensor);
 
+// Holds what kernels ask for as they run, on the device of `like`.
+class Scratch {
+ public:
+  Scratch(const Fp4Arrays& arrays, PyObject* like) : arrays_(arrays), like_(like) {}
+  Context context() { return {arrays_.stream(like_), allocate, this}; }
+
+ private:
+  static void* allocate(void* owner, int64_t bytes);
+
+  const Fp4Arrays& arrays_;
+  PyObject* const like_;
+  std::vector<py::object> held_;
+};
+
 class Device {
  public:
   // `name` is that of loaded kernels.
@@ -32,6 +47,7 @@ class Device {
       : name_(std::move(name)), arrays_(std::move(arrays)) {}
 
   const Fp4Arrays& arrays() const { return *arrays_; }
+  const Kernels& kernels() const { return find_device(name_); }
   // Replaces an array that is not dense with a copy.
   const Fp4Tensor& describe(Slot& slot) const;
   // Inputs and outputs are in the op's order. A null input is not given, and a null output is not kept.

@@ -34,6 +34,10 @@ std::vector<int> in_order(const Op& op, const Names& names, const std::map<std::
   return ordered;
 }
 
+void locate(const std::vector<int>& numbers, std::vector<Slot>& slots, Slot** found) {
+  for (const int number : numbers) *found++ = number < 0 ? nullptr : &slots[number];
+}
+
 }  // namespace
 
 void Program::add_op(const std::string& name, const std::map<std::string, int>& inputs,
@@ -52,10 +56,10 @@ void Program::add_call(py::function function, std::vector<int> inputs, std::vect
   instructions_.push_back({nullptr, std::move(function), std::move(inputs), std::move(outputs)});
 }
 
-void Program::finish(int slots, const py::tuple& results) {
-  slots_ = slots;
+void Program::finish(const std::vector<int>& parts, const py::tuple& results) {
+  for (const int kind : parts) parts_.push_back(Parts(kind));
   results_ = results;
-  std::vector<bool> needed_later(slots);
+  std::vector<bool> needed_later(parts.size());
   for_each_array(results, [&](py::handle slot) { needed_later.at(slot.cast<int>()) = true; });
   for (auto instruction = instructions_.rbegin(); instruction != instructions_.rend(); ++instruction) {
     const auto use = [&](int slot) {
@@ -69,14 +73,23 @@ void Program::finish(int slots, const py::tuple& results) {
   }
 }
 
-py::tuple Program::run(const Device& device, const py::tuple& arguments) const {
-  std::vector<Slot> slots(slots_);
+py::tuple Program::run(const Device& device, const py::tuple& arguments,
+                       const std::optional<std::vector<int64_t>>& counts) const {
+  std::vector<Slot> slots(parts_.size());
+  std::optional<Experts> experts;
+  if (counts) experts.emplace(device, *counts);
   size_t next = 0;
   for_each_array(arguments, [&](py::handle array) {
-    slots.at(next++).object = py::reinterpret_borrow<py::object>(array);
+    slots.at(next).object = py::reinterpret_borrow<py::object>(array);
+    if (experts) experts->split(slots[next], parts_[next]);
+    ++next;
   });
   for (const Instruction& instruction : instructions_) {
-    instruction.op ? run_op(device, instruction, slots) : call(instruction, slots);
+    if (experts) {
+      run_op(*experts, instruction, slots);
+    } else {
+      instruction.op ? run_op(device, instruction, slots) : call(instruction, slots);
+    }
     for (const int slot : instruction.last_uses) slots[slot].object = {};
   }
   py::tuple results(results_.size());
@@ -93,14 +106,25 @@ void Program::call(const Instruction& instruction, std::vector<Slot>& slots) {
 
 void Program::run_op(const Device& device, const Instruction& instruction, std::vector<Slot>& slots) {
   Slot *inputs[kMostArrays], *outputs[kMostArrays];
-  const auto locate = [&](int slot) { return slot < 0 ? nullptr : &slots[slot]; };
-  std::transform(instruction.inputs.begin(), instruction.inputs.end(), inputs, locate);
-  std::transform(instruction.outputs.begin(), instruction.outputs.end(), outputs, locate);
+  locate(instruction.inputs, slots, inputs);
+  locate(instruction.outputs, slots, outputs);
   if (instruction.sizes.empty()) return device.run(*instruction.op, inputs, instruction.options, outputs);
   Options options = instruction.options;
   for (const Size& size : instruction.sizes)
     options[size.option] = device.describe(slots[size.slot]).shape[size.axis];
   device.run(*instruction.op, inputs, options, outputs);
+}
+
+void Program::run_op(const Experts& experts, const Instruction& instruction, std::vector<Slot>& slots) const {
+  if (!instruction.op) throw std::logic_error("A pass over experts can't call Python.");
+  Slot *inputs[kMostArrays], *outputs[kMostArrays];
+  locate(instruction.inputs, slots, inputs);
+  locate(instruction.outputs, slots, outputs);
+  std::vector<Parts> parts;
+  for (const int slot : instruction.outputs) parts.push_back(slot < 0 ? Parts::flat : parts_[slot]);
+  std::vector<OwnLength> lengths;
+  for (const Size& size : instruction.sizes) lengths.push_back({size.option, &slots[size.slot], size.axis});
+  experts.run(*instruction.op, inputs, instruction.options, lengths, outputs, parts.data());
 }
 
 py::tuple recording_key(const Device& device, const py::tuple& arguments, size_t by_token) {

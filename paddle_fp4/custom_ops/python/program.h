@@ -4,8 +4,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
-#include "device.h"
+#include "experts.h"
 
 namespace fp4::python {
 
@@ -19,10 +20,13 @@ class Program {
               const std::map<std::string, int>& outputs);
   // Calls Python, for a collective. The function returns a sequence, with an item for each output.
   void add_call(py::function function, std::vector<int> inputs, std::vector<int> outputs);
-  // Takes the results with slots in place of arrays. Every other slot is freed after its last use.
-  void finish(int slots, const py::tuple& results);
+  // Takes each slot's `Parts`, and the results with slots in place of arrays. Every other slot is freed after
+  // its last use.
+  void finish(const std::vector<int>& parts, const py::tuple& results);
 
-  py::tuple run(const Device& device, const py::tuple& arguments) const;
+  // With `counts` of tokens it runs for that many experts, in step, on arrays that hold them all.
+  py::tuple run(const Device& device, const py::tuple& arguments,
+                const std::optional<std::vector<int64_t>>& counts) const;
 
  private:
   struct Size {
@@ -39,9 +43,10 @@ class Program {
 
   static void call(const Instruction& instruction, std::vector<Slot>& slots);
   static void run_op(const Device& device, const Instruction& instruction, std::vector<Slot>& slots);
+  void run_op(const Experts& experts, const Instruction& instruction, std::vector<Slot>& slots) const;
 
   std::vector<Instruction> instructions_;
-  int slots_ = 0;
+  std::vector<Parts> parts_;  // of each slot
   py::tuple results_;
 };
 

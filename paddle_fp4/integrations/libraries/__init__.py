@@ -14,7 +14,6 @@ LIBRARIES = (PADDLENLP, PADDLEFORMERS, PADDLEFLEET)
 WITH_TRAINER = tuple(library.package for library in LIBRARIES if library.has_trainer)
 LINEARS = {name: row for library in LIBRARIES for name, row in library.linears.items()}
 PARENTS = {name: row for library in LIBRARIES for name, row in library.parents.items()}
-EXPERTS = {name: row for library in LIBRARIES for name, row in library.experts.items()}
 
 
 def saver_of(config: Mapping[str, object]) -> Library | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from paddle_fp4.integrations.libraries.paddleformers import PADDLEFORMERS
-from paddle_fp4.integrations.libraries.rows import GatedMlp, Library, StackedExperts
+from paddle_fp4.integrations.libraries.rows import GatedMlp, Library
 
 T = TypeVar("T")
 
@@ -35,10 +35,9 @@ PADDLEFLEET = Library(
     | {
         f"paddlefleet.tensor_parallel.layers.{name}": f"integrations.paddlefleet_linears.{name}"
         for name in ("Linear", "ColumnParallelLinear", "RowParallelLinear")
-    },
+    }
+    | {"paddlefleet.transformer.moe.moe_expert.GroupedMLPExpert": "integrations.experts.Sorted"},
     parents=_copied(PADDLEFORMERS.parents) | {"paddlefleet.transformer.mlp.MLP": _MLP},
-    experts=_copied(PADDLEFORMERS.experts)
-    | {"paddlefleet.transformer.moe.moe_expert.GroupedMLPExpert": StackedExperts("weight1", "weight2")},
     recompute=tuple(map(_in_the_copy, PADDLEFORMERS.recompute)),
     recompute_on_hook=("paddlefleet.tensor_parallel.random",),
 )

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput, StackedExperts
+from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput
 
 _LORA = "paddleformers.peft.lora.lora_layers"
 _MODELS = "paddleformers.transformers"
@@ -40,15 +40,20 @@ PADDLEFORMERS = Library(
         f"{_REFINED}.RRRowSequenceParallelLinear": "integrations.refined_recompute.RowSequence",
         f"{_MODELS}.mc2_parallel_linear.MC2ColumnSeqParallelLinear": "nn.ColumnSequenceParallelLinear",
         f"{_MODELS}.mc2_parallel_linear.MC2RowSeqParallelLinear": "nn.RowSequenceParallelLinear",
+        "paddleformers.nn.experts.MoeExperts": "integrations.experts.Routed",
+        f"{_LORA}.LoRAMoeExperts": "integrations.experts.RoutedLoRA",
+        f"{_LORA}.FleetLoRAMoeExperts": "integrations.experts.SortedLoRA",
     },
     parents={
         "paddleformers.nn.mlp.MLP": GatedMlp(_MLP, ("act_fn", "fused_swiglu")),
+        f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeMLP": GatedMlp(
+            _MLP, ("act_fn", "fused_swiglu"), needs={"moe_dropout_prob": 0}
+        ),
         f"{_MODELS}.llama.modeling.LLamaAttention": SharedInput(),
         f"{_MODELS}.ernie4_5.modeling.Ernie4_5Attention": SharedInput(),
         f"{_MODELS}.qwen2.modeling.Qwen2Attention": SharedInput(),
         f"{_MODELS}.qwen3.modeling.Qwen3Attention": SharedInput(),
     },
-    experts={"paddleformers.nn.experts.MoeExperts": StackedExperts("gate_up_proj", "down_proj")},
     families={
         "llama": _family("LlamaForCausalLM", config_keys=(*_KEYS, "attention_bias", "mlp_bias")),
         "ernie4_5": _family(

@@ -37,6 +37,11 @@ PADDLENLP = Library(
         f"{_MODELS}.llama.modeling.LlamaMLP": GatedMlp(_MLP, ("swiglu",)),
         f"{_MODELS}.qwen2.modeling.Qwen2Attention": SharedInput(),
         f"{_MODELS}.qwen2.modeling.Qwen2MLP": GatedMlp(_MLP, ("act_fn",)),
+        f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeAttention": SharedInput(),
+        f"{_MODELS}.qwen2_moe.modeling.Qwen2MoeMLP": GatedMlp(_MLP, ("act_fn",)),
+        f"{_MODELS}.mixtral.modeling.MixtralAttention": SharedInput(),
+        f"{_MODELS}.mixtral.modeling.MixtralMLP": GatedMlp((("w1", "w3", "w2"),), ("act_fn",)),
+        f"{_MODELS}.deepseek_v2.modeling.DeepseekV2MLP": GatedMlp(_MLP, ("act_fn",)),
     },
     families={
         "llama": Family("LlamaForCausalLM", _BLOCK, "llama", FUSING_KEYS),

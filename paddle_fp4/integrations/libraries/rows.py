@@ -25,14 +25,6 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
-class StackedExperts:
-    """A layer that holds all its experts' weights in two parameters."""
-
-    gate_up: str  # [experts, hidden, 2 * intermediate], gate first
-    down: str  # [experts, intermediate, hidden]
-
-
-@dataclass(frozen=True)
 class Family:
     """A kind of model that can be exported."""
 
@@ -55,10 +47,9 @@ class Library:
     title: str  # in messages
     extra: str = ""  # the extra of this package that installs it
     has_trainer: bool = True  # with `PdArgumentParser` and `TrainingArguments`, under `package.trainer`
-    # Linears with a `forward` of their own, and the class under `paddle_fp4` that takes its place.
+    # Linears and stacked experts with a `forward` of their own, and the class under `paddle_fp4` that takes its place.
     linears: Mapping[str, str] = field(default_factory=dict)
     parents: Mapping[str, SharedInput | GatedMlp] = field(default_factory=dict)
-    experts: Mapping[str, StackedExperts] = field(default_factory=dict)
     families: Mapping[str, Family] = field(default_factory=dict)  # by `model_type`
     signatures: tuple[str, ...] = ()  # keys of a model's config that show that this library saved it
     saves_as_torch: bool = False  # its safetensors have Hugging Face's layout, unless they name a format

@@ -11,8 +11,9 @@ from typing import Any
 
 from paddle_fp4.integrations.libraries import WITH_TRAINER
 from paddle_fp4.integrations.trainer.callback import Callback, logger
-from paddle_fp4.nn import MLP, QuantizedLinear, quality
+from paddle_fp4.nn import MLP, GroupedMLP, QuantizedLinear, quality
 from paddle_fp4.nn.names import usual_names
+from paddle_fp4.nn.stacked import StackedLinears
 from paddle_fp4.paddle_api.layers import reads_input
 
 _REPORTERS = {f"{library}.trainer.integrations" for library in WITH_TRAINER}
@@ -51,8 +52,15 @@ class FP4Monitor(Callback):
         if (state.global_step + 1) % self.interval:
             return
         names, mlps = usual_names(model), dict(_fused_mlps(model))
+        grouped: set[int] = set()
         for name, layer in model.named_sublayers():
-            if id(layer) in mlps:
+            if isinstance(layer, GroupedMLP):
+                grouped |= {id(layer.fc1), id(layer.fc2)}  # a hook on these would take it apart
+            if isinstance(layer, GroupedMLP | StackedLinears):
+                if id(layer) not in grouped:
+                    hook = functools.partial(self._measure_experts, names[name])
+                    self._hooks.append(layer.register_forward_pre_hook(hook))
+            elif id(layer) in mlps:
                 # A hook on this layer would take the MLP apart, and change its rounding and its memory.
                 first, activation = mlps[id(layer)]
                 hook = functools.partial(self._measure_in_mlp, names[name], layer, first, activation)
@@ -74,6 +82,11 @@ class FP4Monitor(Callback):
         if name not in self._rows and inputs:
             self._measure(name, layer, (quality.mlp_hidden(inputs[0], first, activation),))
 
+    def _measure_experts(self, name: str, layer: Any, inputs: tuple[Any, ...]) -> None:
+        first = layer.fc1 if isinstance(layer, GroupedMLP) else layer
+        if name not in self._rows and len(inputs) > 1 and inputs[0].shape[0]:
+            self._add_row(name, first.recipe, *first.busiest(*inputs))
+
     def _measure(self, name: str, layer: QuantizedLinear, inputs: tuple[Any, ...]) -> None:
         if name in self._rows or not inputs:
             return
@@ -81,9 +94,12 @@ class FP4Monitor(Callback):
         if x.shape[-1] != weight.shape[0]:
             # A row-parallel layer that takes the whole input.
             x = x.detach().split(layer.world_size, axis=-1)[layer.model_parallel_group.rank]
-        share, energy = quality.outliers(x, layer.recipe)
+        self._add_row(name, layer.recipe, x, weight)
+
+    def _add_row(self, name: str, recipe: Any, x: Any, weight: Any) -> None:
+        share, energy = quality.outliers(x, recipe)
         self._rows[name] = {
-            "snr_db": quality.output_snrs(x, weight, [layer.recipe])[0],
+            "snr_db": quality.output_snrs(x, weight, [recipe])[0],
             "outlier_share": share,
             "outlier_energy": energy,
             "non_finite": quality.count_non_finite(x) + quality.count_non_finite(weight),

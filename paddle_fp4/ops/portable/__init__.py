@@ -11,7 +11,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.portable import arithmetic, casts, expand, quantize
+from paddle_fp4.ops.portable import arithmetic, casts, expand, experts, quantize
 from paddle_fp4.ops.portable.arithmetic import decode_operand
 from paddle_fp4.ops.portable.bits import reinterpret
 from paddle_fp4.ops.portable.records import join_records, split_records
@@ -34,7 +34,8 @@ _SOURCE_ARGUMENTS = ("x", "saved", "up", "transform", "signs")
 
 
 class PortableOps:
-    native = False
+    native = groups_experts = False
+    for_each_expert = staticmethod(experts.for_each_expert)
 
     def dtype(self, array: Tensor) -> str:
         return dtype_name(array.dtype)

@@ -52,8 +52,9 @@ def quantize(
     # The transposed operand's rows span all pieces, so it is then made from the codes.
     from_codes = transposed_operand and len(parts) > 1
     keeps_codes, largest = with_codes or joined, None
-    if format == "nvfp4" and amax is None:
-        amax = casts.amax(source, finite_only=True)["amax"]
+    if format == "nvfp4":
+        amax = casts.amax(source, finite_only=True)["amax"] if amax is None else amax
+        out = {} if history is None else {"next_history": scales.running_amax(history, amax)}
     elif granularity in ("tensor", "channel") and not clamps:
         largest, out = scales.ranged_amax(source, groups.AXES[granularity], amax, history, margin, corrects)
 
@@ -142,8 +143,8 @@ def _scale_blocks(x: Tensor, format: str, granularity: str, scaling: str, amax: 
     if format == "mxfp4":
         multiplier, byte = scales.mxfp4_scale(largest, scaling)
     else:
-        buffers["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax))
-        multiplier, byte = scales.nvfp4_scale(largest, buffers["tensor_scale"])
+        buffers["tensor_scale"] = scales.nvfp4_tensor_scale(numbers.from_bits(amax), scaling)
+        multiplier, byte = scales.nvfp4_scale(blocks, largest, buffers["tensor_scale"], scaling)
     buffers["scales"] = byte.reshape([rows, cols]).astype("uint8")
     values = scales.scaled(blocks, multiplier, largest).reshape(padded.shape)
     return _Scaled(values[: x.shape[0], : x.shape[1]], buffers)

@@ -118,15 +118,44 @@ def mxfp4_operand_multipliers(bytes_: Tensor, transpose: bool) -> Tensor:
     return paddle.where(finite & (gap >= whole(-20)), power_of_two(gap), real(0))
 
 
-def nvfp4_tensor_scale(amax: Tensor) -> Tensor:
-    return paddle.maximum(real(2.0**-120), amax / real(2688))
+def nvfp4_tensor_scale(amax: Tensor, scaling: str) -> Tensor:
+    if scaling == "exact":
+        return paddle.maximum(real(2.0**-120), amax / real(2688))
+    return paddle.maximum(real(2.0**-110), group_scale(amax, "e2m1", "pow2")[1] / real(256))
 
 
-def nvfp4_scale(amax: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor]:
-    finite = is_finite(amax)
-    wanted = clamp(paddle.where(finite, amax, real(0)) / real(6) / tensor_scale, real(2.0**-6), real(448))
+def _nvfp4_multiplier(unit: Tensor, tensor_scale: Tensor) -> Tensor:
+    return paddle.where(unit > real(0), real(1) / tensor_scale / unit, real(0))
+
+
+def nvfp4_scale(blocks: Tensor, amax: Tensor, tensor_scale: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
+    """Return the multiplier and the int32 scale byte. A block lies along the last axis."""
+    finite, least = is_finite(amax), real(2.0**-6 if scaling == "exact" else 0)
+    wanted = clamp(paddle.where(finite, amax, real(0)) / real(6) / tensor_scale, least, real(448))
     byte = numbers.encode("e4m3", wanted)
-    return real(1) / tensor_scale / numbers.decode("e4m3", byte), paddle.where(finite, byte, whole(0x7F))
+    if scaling == "mse" and 0 not in blocks.shape:
+        byte = _best_byte(paddle.where(finite, blocks.abs(), real(0)), byte, tensor_scale)
+    multiplier = _nvfp4_multiplier(numbers.decode("e4m3", byte), tensor_scale)
+    return multiplier, paddle.where(finite, byte, whole(0x7F))
+
+
+def _best_byte(sizes: Tensor, usual: Tensor, tensor_scale: Tensor) -> Tensor:
+    best, least = usual, real(math.inf)
+    for step in range(-1, 7):
+        byte = clamp(usual + whole(step), whole(1), whole(126))
+        unit = numbers.decode("e4m3", byte)
+        scaled_sizes = sizes * _nvfp4_multiplier(unit, tensor_scale)
+        errors = scaled_sizes - numbers.round_to("e2m1", paddle.minimum(scaled_sizes, real(6)))
+        steps = (paddle.minimum(errors, real(8)) * real(1024)).astype("int32")
+        error = (steps * steps).sum(-1, "int32", True).astype("float32") * (unit * unit)
+        best, least = paddle.where(error < least, byte, best), paddle.minimum(error, least)
+    return best
+
+
+def running_amax(past: Tensor, current: Tensor) -> Tensor:
+    """On int32 bits, which order as the amaxes do."""
+    faded = to_bits(from_bits(past) * real(1 - 2.0**-10))
+    return paddle.where(current > whole(0), paddle.maximum(current, faded), past)
 
 
 @kept_on_device

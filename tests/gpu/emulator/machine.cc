@@ -157,6 +157,8 @@ void run_blocks(size_t shared_bytes) {
   }
 }
 
+int launches;  // fills included
+
 int compute_capability() { return setting("EMULATED_SM", 90); }
 
 }  // namespace
@@ -194,6 +196,7 @@ void fault(const char* message) {
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const void* kernel,
                      const std::function<void()>& thread) {
+  ++launches;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   kernel_body = &thread;
@@ -250,9 +253,12 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 }
 
 cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t) {
+  ++emulator::launches;
   memset(data, byte, bytes);
   return cudaSuccess;
 }
+
+__attribute__((visibility("default"))) int fp4_launches() { return emulator::launches; }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
                               size_t height, cudaMemcpyKind, cudaStream_t) {
@@ -263,7 +269,7 @@ cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_
   return cudaSuccess;
 }
 
-// The rest are the self-check's. Those that may wait for the GPU are counted.
+// The rest are mostly the self-check's. Those that may wait for the GPU are counted.
 static int waits;
 __attribute__((visibility("default"))) int fp4_waits() { return waits; }
 
@@ -273,8 +279,9 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
   return cudaMemsetAsync(*data, emulator::kGarbage, bytes, nullptr);
 }
 cudaError_t cudaFree(void* data) { return ++waits, free(data), cudaSuccess; }
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  return ++waits, memcpy(to, from, bytes), cudaSuccess;
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
+  waits += kind != cudaMemcpyHostToDevice || bytes > 64 << 10;
+  return memcpy(to, from, bytes), cudaSuccess;
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return ++waits, cudaSuccess; }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t*, unsigned) { return cudaSuccess; }

@@ -79,14 +79,23 @@ float sum_at(const GemmArgs& args, int64_t row, int64_t col) {
 }
 
 // A thread for each column. The sums outside the output stay garbage.
-void multiply_tile(const GemmArgs args) {
-  const TileOrigin origin = gemm_tile_origin(args);
+void multiply_tile_at(const GemmArgs& args, TileOrigin origin) {
   const int64_t col = origin.col + threadIdx.x;
   StagedSums& staged = shared<StagedSums>();
   for (int row = 0; row < kGemmTile && origin.row + row < args.a.rows && col < args.b.rows; ++row) {
     staged.strips[row / kStripRows].sums[row % kStripRows][threadIdx.x] = sum_at(args, origin.row + row, col);
   }
   write_tile(args, staged, origin);
+}
+
+void multiply_tile(const GemmArgs args) { multiply_tile_at(args, gemm_tile_origin(args)); }
+
+// The grid goes through all the groups' tiles, and each reads its GEMM from a table on the device.
+void multiply_tile_of_group(const GemmArgs* group) {
+  int64_t tile = blockIdx.x;
+  for (; tile >= gemm_tiles(*group); ++group) tile -= gemm_tiles(*group);
+  const int64_t across = ceil_div(group->b.rows, kGemmTile);
+  multiply_tile_at(*group, {tile / across * kGemmTile, tile % across * kGemmTile});
 }
 
 // Eight warps hold a tile's sums as wgmma leaves them. Like TMA, they skip what lies outside the output.
@@ -152,7 +161,7 @@ void begin(const char* name, const GemmArgs& args, Pairs compiled) {
   is_spoilt = std::getenv("EMULATED_BROKEN_GEMM") && last_gemm == std::getenv("EMULATED_BROKEN_GEMM");
   // Tests of the epilogues' arithmetic turn the truncation off, as it would hide small errors.
   const bool truncates = size_of(dtypes.first) == 1 && !std::getenv("EMULATED_EXACT_SUMS");
-  promote_every = !truncates ? 0 : last_gemm == "wide" ? INT64_MAX : kPromoteEvery;
+  promote_every = !truncates ? 0 : last_gemm == "wide" || last_gemm == "groups" ? INT64_MAX : kPromoteEvery;
 }
 
 void begin_on_hopper(const char* name, const GemmArgs& args, Pairs compiled) {
@@ -179,6 +188,19 @@ void multiply_by_tma(const char* name, const Context& context, const TmaGemm& ge
          multiply_tile_by_tma<Out, kCols, kDge>, gemm);
 }
 
+void multiply_by_groups(const char* name, const Context& context, const std::vector<GemmArgs>& groups,
+                        Pairs compiled) {
+  int64_t tiles = 0;
+  for (const GemmArgs& args : groups) {
+    begin_on_hopper(name, args, compiled);
+    require(
+        args.a.values.dtype == groups[0].a.values.dtype && args.b.values.dtype == groups[0].b.values.dtype,
+        "the same dtypes in all groups");
+    tiles += gemm_tiles(args);
+  }
+  launch(context, {tiles, kGemmTile, sizeof(StagedSums)}, multiply_tile_of_group, upload(context, groups));
+}
+
 constexpr DType kE4m3 = DType::e4m3, kE5m2 = DType::e5m2, kBf16 = DType::bf16, kF16 = DType::f16;
 
 }  // namespace
@@ -202,6 +224,16 @@ void multiply_on_hopper(const Context& context, const GemmArgs& args) {
   begin_on_hopper("general", args,
                   {{kE4m3, kE4m3}, {kE4m3, kE5m2}, {kE5m2, kE4m3}, {kBf16, kBf16}, {kF16, kF16}});
   launch(context, {gemm_tiles(args), kGemmTile, sizeof(StagedSums)}, multiply_tile, args);
+}
+
+void multiply_groups(const Context& context, const std::vector<GemmArgs>& groups) {
+  multiply_by_groups("groups", context, groups,
+                     {{kE4m3, kE4m3}, {kE5m2, kE4m3}, {kBf16, kBf16}, {kF16, kF16}});
+}
+
+void multiply_groups_promoted(const Context& context, const std::vector<GemmArgs>& groups) {
+  multiply_by_groups("promoted groups", context, groups,
+                     {{kE4m3, kE4m3}, {kE4m3, kE5m2}, {kE5m2, kE4m3}, {kE5m2, kE5m2}});
 }
 
 void multiply_on_ampere(const Context& context, const GemmArgs& args) {

@@ -1,0 +1,99 @@
+"""Sends tokens to their experts' ranks, packed or not, and their results and gradients back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.comm.backends import resolve_group, wire_of
+from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
+from paddle_fp4.core.agreement import Description, Terms
+from paddle_fp4.core.formats import check_switch
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name, message_of, with_message
+from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient, passed_through
+from paddle_fp4.ops.checks import check_float
+from paddle_fp4.paddle_api.amp import exact_ops
+
+
+def all_to_all(
+    x: Matrix, send_counts: Any, recv_counts: Any, group: Any = None, *, reverse: bool = False
+) -> Matrix:
+    """Send each rank its `send_counts` of the rows of `x`, and return the rows that come in.
+
+    The counts are [ranks], or [ranks, experts on a rank]: the result is then sorted by expert. `reverse` takes
+    the same counts, and sends rows back to where they came from. A QuantizedTensor travels and stays packed.
+    """
+    check_float("x", x, quantized=True)
+    check_switch("reverse", reverse)
+    if len(x.shape) != 2:
+        raise ValueError(f"x has shape {list(x.shape)}. It must be a matrix, with a row for each token.")
+    if isinstance(x, QuantizedTensor):
+        check_gatherable(x)
+    group = resolve_group(group)
+    ranks = 1 if group is None else group.nranks
+    sent = read_counts("send_counts", send_counts, None if reverse else x.shape[0])
+    received = read_counts("recv_counts", recv_counts, x.shape[0] if reverse else None)
+    if sent.shape != received.shape or sent.ndim > 2 or len(sent) != ranks:
+        raise ValueError(
+            f"send_counts={sent.tolist()} and recv_counts={received.tolist()} must both be [{ranks}], or "
+            f"[{ranks}, experts on a rank]."
+        )
+    if group is None:
+        if (sent != received).any():
+            raise ValueError(
+                f"On one rank, send_counts={sent.tolist()} must equal recv_counts={received.tolist()}."
+            )
+        return x
+    step = _Exchange(_Route(group, sent.reshape(ranks, -1), received.reshape(ranks, -1)), reverse)
+    if not isinstance(x, QuantizedTensor):
+        return apply_step(step, x)[0]
+    with exact_ops():
+        whole = joined(x)
+        outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
+        records = step.route.move(message_of(whole), reverse, f"{x.format}{outliers}")
+        moved = apart(with_message(whole, records))
+    step.is_link = True
+    return replace(moved, link=apply_step(step, x.link)[0] if needs_gradient(x.link) else None)
+
+
+@dataclass(frozen=True)
+class _Route:
+    group: Any
+    sent: np.ndarray  # [ranks, experts on a rank]
+    received: np.ndarray
+
+    def move(self, rows: Tensor, reverse: bool, kind: str = "") -> Tensor:
+        wire, there, here = wire_of(self.group), self.sent.sum(1).tolist(), self.received.sum(1).tolist()
+        call = Description(f"all_to_all of {kind or dtype_name(rows.dtype)}", [rows.shape[1]], Terms("rows"))
+        if reverse:
+            return wire.all_to_all(self._reordered(rows, reverse), here, there, call)()
+        return self._reordered(wire.all_to_all(rows, there, here, call)(), reverse)
+
+    def _reordered(self, rows: Tensor, reverse: bool) -> Tensor:
+        """Rows arrive sorted by rank, and then by expert. This swaps the two orders."""
+        ranks, experts = self.received.shape
+        if experts == 1 or not rows.shape[0]:
+            return rows
+        order = np.argsort(
+            np.tile(np.arange(experts, dtype="int16"), ranks).repeat(self.received.ravel()), kind="stable"
+        )
+        if reverse:
+            order[order.copy()] = np.arange(len(order))
+        return rows.gather(paddle.to_tensor(order, place=rows.place))
+
+
+class _Exchange(Step):
+    is_link = False  # it takes a QuantizedTensor's link, whose rows have gone already
+
+    def __init__(self, route: _Route, reverse: bool) -> None:
+        self.route, self.reverse = route, reverse
+
+    def forward(self, x: Tensor) -> tuple[list[Tensor], None]:
+        return [passed_through(x) if self.is_link else self.route.move(x, self.reverse)], None
+
+    def backward(self, _: None, grad: Tensor) -> list[Tensor]:
+        return [self.route.move(grad, not self.reverse)]

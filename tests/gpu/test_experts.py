@@ -1,0 +1,118 @@
+"""A pass over all experts gives on a GPU what a loop gives on the CPU, in a fixed number of launches."""
+
+import ctypes
+import re
+
+import numpy as np
+import pytest
+
+from harness.guarded import guarded_torch_ops
+from harness.numpy_ops import NumpyOps, numpy_dtype
+from paddle_fp4.core import passes
+from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.recipe import PRESETS
+from tests.gpu.devices import EmulatorOps, build_emulator, last_gemm, pose, skip_without_gpu
+from tests.gpu.samples import normal
+from tests.reference import relative_error
+
+COUNTS = [37, 0, 1, 130, 0, 24]
+LOUDNESS = [1, 1, 1e-3, 1, 1, 1e3]
+WIDTH, HIDDEN = 112, 48
+
+
+def problem(counts, dtype, is_mlp=False):
+    """The input, the output's gradient, and the weights."""
+    loudness = np.repeat(np.resize(LOUDNESS, len(counts)), counts)[:, None]
+    rows = [normal([sum(counts), n], seed=1) * loudness for n in (WIDTH, HIDDEN)]
+    shapes = [(WIDTH, 2 * WIDTH), (WIDTH, HIDDEN)][not is_mlp :]
+    return [x.astype(numpy_dtype(dtype)) for x in (*rows, *(normal([len(counts), *s]) / 8 for s in shapes))]
+
+
+def step(ops, recipe, x, grad, *weights, counts=None, main_grad=False):
+    """The output, and the gradients of the input and the weights."""
+    up, down = (getattr(ops, name, np.copy) for name in ("upload", "download"))
+    plan, experts = Plan(ops, PRESETS[recipe].scheme, x.dtype.name), weights[0].shape[:-2]
+    block = passes.block(plan, (Needs(),) * len(weights), *((plan, "swiglu") if len(weights) == 2 else ()))
+    history = up(np.full([*experts, 1], -1 if plan.scheme.gradient else 0, np.int32))
+    seed, totals = up(np.full([*experts, 1], 5, np.int64)), [up(np.zeros(w.shape, "float32")) for w in weights]
+    parameters = (given for weight in weights for given in (up(weight), None))
+    saved, _, _, y = block.forward(up(x), history, history, *parameters, counts=counts)
+    states = (state for total in totals for state in (history, seed, total if main_grad else None))
+    dx, *results = block.backward(None, up(grad), saved, *states, counts=counts)
+    return [down(part).astype("float32") for part in (y, dx, *(totals if main_grad else results[::3]))]
+
+
+def assert_equals_a_loop(ops, recipe, dtype, limit, is_mlp=False, **options):
+    x, grad, *weights = problem(COUNTS, dtype, is_mlp)
+    y, dx, *dws = step(ops, recipe, x, grad, *weights, counts=COUNTS, **options)
+    ops.check_margins()
+    for expert, (end, count) in enumerate(zip(np.cumsum(COUNTS), COUNTS, strict=True)):
+        own = slice(end - count, end)
+        if not count:
+            assert not any(dw[expert].any() for dw in dws)
+            continue
+        wanted = step(NumpyOps(), recipe, x[own], grad[own], *(w[expert] for w in weights), **options)
+        for got, part in zip((y[own], dx[own], *(dw[expert] for dw in dws)), wanted, strict=True):
+            assert part.any() and relative_error(got, part) < limit
+
+
+@pytest.fixture(params=["emulator", "real_gpu"])
+def ops(request):
+    if request.param == "emulator":
+        return EmulatorOps()
+    skip_without_gpu()
+    return guarded_torch_ops("cuda")
+
+
+@pytest.mark.parametrize("main_grad", [False, True])
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_each_expert_gets_what_it_gets_alone_on_the_cpu(ops, recipe, main_grad):
+    # Hopper's short sums move some results by a step of bf16.
+    assert_equals_a_loop(ops, recipe, "bfloat16", 2**-8, main_grad=main_grad)
+
+
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_the_mlp_on_the_emulator(monkeypatch, recipe):
+    """With exact sums, since a moved value could take another 4-bit code in the second linear."""
+    monkeypatch.setenv("EMULATED_EXACT_SUMS", "1")
+    assert_equals_a_loop(EmulatorOps(), recipe, "bfloat16", 2**-8, is_mlp=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_other_dtypes(ops, dtype):
+    assert_equals_a_loop(ops, "fp8", dtype, 2**-8, main_grad=True)
+
+
+def launches(recipe, counts, is_mlp):
+    count, ops = ctypes.CDLL(str(build_emulator())).fp4_launches, EmulatorOps()
+    before = count()
+    step(ops, recipe, *problem(counts, "bfloat16", is_mlp), counts=counts)
+    return count() - before
+
+
+@pytest.mark.parametrize("is_mlp", [False, True])
+@pytest.mark.parametrize("recipe", PRESETS)
+def test_the_emulator_counts_as_many_launches_for_more_experts(recipe, is_mlp):
+    few = [5, 0, 17]
+    launches(recipe, few, is_mlp)  # the self-checks
+    assert launches(recipe, [*few, 3, 9, 0, 20], is_mlp) == launches(recipe, few, is_mlp)
+    promotes = recipe in ("fp4", "fp8", "msamp", "mxfp4")
+    assert last_gemm().startswith("promoted groups" if promotes else "groups")
+
+
+def test_under_off_the_emulator_counts_a_launch_for_each_product():
+    launches("off", [8, 16, 24], False)
+    # The other three transpose an operand each.
+    assert launches("off", [8, 16, 24], False) == 6
+
+
+@pytest.mark.parametrize("kernel", ["groups", "promoted groups"])
+def test_on_the_emulator_a_loop_replaces_a_broken_grouped_gemm(monkeypatch, caplog, kernel):
+    monkeypatch.setenv("EMULATED_BROKEN_GEMM", kernel)
+    assert_equals_a_loop(EmulatorOps(), "fp4", "bfloat16", 2**-8)
+    assert re.search("grouped GEMM.* is off by", caplog.text) and "groups" not in last_gemm()
+
+
+@pytest.mark.parametrize(("sm", "recipe"), [(80, "fp4"), (89, "fp8"), (100, "nvfp4"), (120, "nvfp4_qat")])
+def test_the_emulator_as_other_cards(monkeypatch, sm, recipe):
+    assert_equals_a_loop(pose(monkeypatch, sm), recipe, "bfloat16", 2**-8)
