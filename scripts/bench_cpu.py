@@ -114,11 +114,13 @@ def _loop(make: Callable[[], paddle.nn.Layer], weights: paddle.Tensor) -> Forwar
     layers = [make() for _ in weights]
     for layer, weight in zip(layers, weights, strict=True):
         layer.weight.set_value(weight)
-    return lambda x: paddle.concat([one(part) for one, part in zip(layers, x.split(len(layers)), strict=True)])
+    return lambda x: paddle.concat(
+        [one(part) for one, part in zip(layers, x.split(len(layers)), strict=True)]
+    )
 
 
 def experts(_: paddle.Tensor, repeats: int) -> None:
-    print("| experts | tokens each | loop of `nn.Linear`, ms | loop under `off` | grouped `off` | grouped `fp4` |")
+    print("| experts | tokens | loop of `nn.Linear`, ms | loop under `off` | grouped `off` | grouped `fp4` |")
     print("| --- | --- | --- | --- | --- | --- |")
     for count, width, out, tokens, turns in ((64, 32, 32, 4, 30 * repeats), (16, 1024, 1408, 256, repeats)):
         weights, x = paddle.randn([count, width, out]), paddle.randn([count * tokens, width]).requires_grad_()

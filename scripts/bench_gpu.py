@@ -338,7 +338,19 @@ def accumulation(bench: Bench) -> None:
 
 
 def main() -> None:
-    everything = (linear, profile, gemms, clamping, kernels, tokens, recipes, mlp, experts, block, accumulation)
+    everything = (
+        linear,
+        profile,
+        gemms,
+        clamping,
+        kernels,
+        tokens,
+        recipes,
+        mlp,
+        experts,
+        block,
+        accumulation,
+    )
     sections = {section.__name__: section for section in everything}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)}; default: all")

@@ -184,7 +184,11 @@ def recipe_operands(name, x, w, weight=True, activation=True):
         return quantize(x, **fp8).values, quantize(w, **fp8).values, slope
     if name == "nvfp4_qat":
         x = quantize(x, "nvfp4", scaling="pow2") if activation else quantize(x, **fp8)
-        return x.values, (quantize(w.T, "nvfp4", scaling="mse") if weight else quantize(w.T, **fp8)).values.T, slope
+        return (
+            x.values,
+            (quantize(w.T, "nvfp4", scaling="mse") if weight else quantize(w.T, **fp8)).values.T,
+            slope,
+        )
     x = quantize(x, name).values if activation else quantize(x, **fp8).values
     if not weight:
         return x, quantize(w, **fp8).values, slope

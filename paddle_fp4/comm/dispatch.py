@@ -24,8 +24,8 @@ def all_to_all(
 ) -> Matrix:
     """Send each rank its `send_counts` of the rows of `x`, and return the rows that come in.
 
-    The counts are [ranks], or [ranks, experts on a rank]: the result is then sorted by expert. `reverse` takes
-    the same counts, and sends rows back to where they came from. A QuantizedTensor travels and stays packed.
+    The counts are [ranks], or [ranks, experts on a rank]: the result is then sorted by expert. `reverse`
+    takes the same counts, and sends rows back where they came from. A QuantizedTensor stays packed.
     """
     check_float("x", x, quantized=True)
     check_switch("reverse", reverse)

@@ -1,4 +1,4 @@
-"""A user's QuantizedTensor, whose buffers are apart, to and from the one buffer that travels; and counts of rows."""
+"""A QuantizedTensor's buffers to and from the one buffer that travels; and counts of rows."""
 
 from __future__ import annotations
 

@@ -87,7 +87,7 @@ class GradientCaster:
             "row_factors": self.token_scales,
             "amax": agreed_amax(self.ops, grad, spec, agree),
         }
-        # A history knows nothing of the factors. Under delayed scaling only an input that came packed has any.
+        # A history knows nothing of the factors. Under delayed scaling only a packed input has any.
         history = self.history if spec.delayed and self.token_scales is None else None
         return cast_transpose(self.ops, grad, spec, history, inputs, **wanted)
 

@@ -3,8 +3,8 @@
 An argument or a result is None, an array, or a bundle of arrays. Where there are no native kernels, the same
 steps run directly.
 
-With `counts` of tokens, the pass runs once for each of that many experts, still in one call. An array with a row
-for each token then holds the experts' rows in turn, and any other has a first axis of experts.
+With `counts` of tokens, the pass runs once for each of that many experts, still in one call. An array with
+a row for each token then holds the experts' rows in turn, and any other has a first axis of experts.
 """
 
 from __future__ import annotations

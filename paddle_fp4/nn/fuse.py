@@ -186,7 +186,10 @@ class _SwiGluWithBias(_SwiGlu):
 def is_silu(activation: Any) -> bool:
     """Whether it is Paddle's own SiLU or SwiGLU."""
     if isinstance(activation, Layer):
-        return type(activation) is Silu
+        cls = type(activation)
+        return cls is Silu or (
+            libraries.dotted_name(cls) in libraries.SILU_LAYERS and libraries.keeps_forward(cls, cls)
+        )
     return libraries.package_of(activation) == "paddle" and activation.__name__ in ("silu", "swiglu")
 
 

@@ -31,8 +31,8 @@ def _mean_over_ranks(ranks: int, replicas: Any, grad: Tensor) -> Tensor:
 class GroupedLinear(StackedLinears):
     """A linear for each expert, with no bias. `x` is [tokens, in_features], with its rows sorted by expert.
 
-    With an `expert_group`, each of its ranks holds an equal share of the experts. `replica_group` has the ranks
-    that hold the same ones as this.
+    With an `expert_group`, each of its ranks holds an equal share of the experts. `replica_group` has the
+    ranks that hold the same ones as this.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class GroupedLinear(StackedLinears):
 
 
 class GroupedMLP(paddle.nn.Layer):
-    """An `MLP` for each expert, with no biases. It is called, and spread over ranks, as `GroupedLinear` is."""
+    """An `MLP` for each expert, with no biases. It is called and spread over ranks as `GroupedLinear` is."""
 
     def __init__(
         self,

@@ -59,8 +59,8 @@ def _check_packing(x: QuantizedTensor, recipe: Recipe) -> None:
     if x.format != spec.format or (x.capacity and spec.clip is None):
         options = f", clip={spec.clip}" if spec.clip else f", scaling={spec.scaling!r}"
         raise ValueError(
-            f"x is packed as {x.format}{' with outliers' * bool(x.capacity)}, which the recipe {describe(recipe)} "
-            f"does not multiply. Pack it with quantize(x, {spec.format!r}{options})."
+            f"x is packed as {x.format}{' with outliers' * bool(x.capacity)}, which the recipe "
+            f"{describe(recipe)} does not multiply. Pack it with quantize(x, {spec.format!r}{options})."
         )
 
 

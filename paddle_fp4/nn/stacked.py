@@ -54,7 +54,7 @@ class StackedLinears(QuantizedLinear):
         ]
 
     def busiest(self, x: Matrix, tokens_per_expert: Any) -> tuple[Tensor, Matrix]:
-        """Take `forward`'s arguments. Return the input and the first weight of the expert with most tokens."""
+        """From `forward`'s arguments: the input and the first weight of the expert with most tokens."""
         counts = [int(count) for count in tokens_per_expert]
         expert, name = counts.index(max(counts)), self.weight_names[0]
         rows = (x.detach() if isinstance(x, Tensor) else x.dequantize())[sum(counts[:expert]) :][

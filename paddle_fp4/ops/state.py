@@ -21,7 +21,7 @@ def _check_count(name: str, value: object, low: int, high: int) -> None:
 
 
 class AmaxRecord(ExactBuffers):
-    """Amaxes that a cast advances. As int32 bits they survive checkpoint code that casts every float tensor."""
+    """Amaxes that a cast advances. As int32 bits they survive checkpoint code that casts floats."""
 
     def for_forward(self) -> tuple[paddle.Tensor, bool]:
         """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""

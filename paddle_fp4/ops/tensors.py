@@ -96,7 +96,7 @@ def quantize(
 
 
 class _Link(Step):
-    """Its output has one element, and takes the whole gradient: Paddle compares no shapes between PyLayers."""
+    """Its one-element output takes the whole gradient: Paddle compares no shapes between PyLayers."""
 
     def __init__(self, shape: list[int]) -> None:
         self.shape = shape

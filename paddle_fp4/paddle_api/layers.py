@@ -23,6 +23,7 @@ with unique_name.guard():
 sublayers_of = attrgetter("_sub_layers")
 buffers_of = attrgetter("_buffers")
 post_hooks_of = attrgetter("_forward_post_hooks")
+hook_tables_of = attrgetter("_forward_pre_hooks", "_forward_post_hooks")
 
 # Pre-hooks from these only make a weight ready: sharding's waits and gathers, weight_norm and spectral_norm.
 _WEIGHT_HOOKS = ("paddle.distributed.", "paddle.nn.utils.")

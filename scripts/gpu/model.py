@@ -29,7 +29,12 @@ class Passes:
     """
 
     def __init__(
-        self, ops: Ops, recipe: str, weights: int = 1, checkpoint_lvl: int = 0, save_fp8: bool = False,
+        self,
+        ops: Ops,
+        recipe: str,
+        weights: int = 1,
+        checkpoint_lvl: int = 0,
+        save_fp8: bool = False,
         counts: list[int] | None = None,
     ) -> None:
         self.counts, experts = counts, [len(counts)] if counts else []
@@ -37,9 +42,13 @@ class Passes:
         mlp = (plan, "swiglu", checkpoint_lvl, save_fp8) if weights == 2 else ()
         self.block = passes.block(plan, (Needs(),) * weights, *mlp)
         delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
-        self.inputs = [new_history(ops.device, *experts) if delayed and i < weights else None for i in range(2)]
+        self.inputs = [
+            new_history(ops.device, *experts) if delayed and i < weights else None for i in range(2)
+        ]
         self.gradients = self.inputs[:weights]
-        self.seed = torch.ones([*experts, 1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
+        self.seed = (
+            torch.ones([*experts, 1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
+        )
 
     def forward(
         self, x: torch.Tensor, weights: Sequence[torch.Tensor | Bundle]

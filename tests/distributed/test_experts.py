@@ -53,6 +53,7 @@ def in_one_process(recipe, routes):
 
 
 def _steps(recipe, packed, all_routes):
+    fp4.enable_cpu_fleet()  # Without it, Paddle's gloo groups mix up their addresses.
     distributed.init_parallel_env()
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     pairs = [distributed.new_group([first, first + 1]) for first in range(0, ranks, 2)]
@@ -89,6 +90,7 @@ def test_replicas_add_up_their_experts_gradients():
 
 
 def _sent_packed():
+    fp4.enable_cpu_fleet()
     distributed.init_parallel_env()
     rank, group = distributed.get_rank(), distributed.new_group([0, 1])
     sent, moved = np.array([[1, 3], [2, 0]]), []

@@ -74,9 +74,9 @@ def test_all_three_products_run_on_the_narrowest_tensor_cores(monkeypatch, sm):
     monkeypatch.setenv("PADDLE_FP4_GEMM", "cublaslt" if sm == 90 else "")
     ops, four_bit = pose(monkeypatch, sm), "e2m1 e2m1 bf16"
     fp8 = FP8_STEP if sm < 100 else [line.removesuffix(" fast") for line in FP8_STEP]
-    expected = {"fp4": fp8, "fp8": fp8, "msamp": fp8, "mxfp4": fp8, "nvfp4": [], "off": []}
+    expected = {"fp4": fp8, "fp8": fp8, "msamp": fp8, "mxfp4": fp8, "nvfp4": [], "nvfp4_qat": [], "off": []}
     if sm >= 100:
-        expected |= {"mxfp4": [four_bit, *fp8[1:]], "nvfp4": [four_bit] * 3}
+        expected |= {"mxfp4": [four_bit, *fp8[1:]], "nvfp4": [four_bit] * 3, "nvfp4_qat": [four_bit]}
     journal()
     for recipe, lines in expected.items():
         step(ops, recipe, SHAPE, "bfloat16")
@@ -285,9 +285,9 @@ def test_the_cpu_refuses_a_gpus_operands(monkeypatch):
 @pytest.mark.parametrize(
     ("sm", "costly", "fastest"),
     [
-        (80, ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4:weight=0"], "off"),
-        (89, ["nvfp4", "nvfp4:weight=0"], "fp8"),
-        (90, ["nvfp4", "nvfp4:weight=0"], "fp8"),
+        (80, ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4:weight=0", "nvfp4_qat"], "off"),
+        (89, ["nvfp4", "nvfp4:weight=0", "nvfp4_qat"], "fp8"),
+        (90, ["nvfp4", "nvfp4:weight=0", "nvfp4_qat"], "fp8"),
         (100, ["nvfp4:weight=0"], "nvfp4"),
     ],
 )

@@ -34,7 +34,10 @@ def step(ops, recipe, x, grad, *weights, counts=None, main_grad=False):
     plan, experts = Plan(ops, PRESETS[recipe].scheme, x.dtype.name), weights[0].shape[:-2]
     block = passes.block(plan, (Needs(),) * len(weights), *((plan, "swiglu") if len(weights) == 2 else ()))
     history = up(np.full([*experts, 1], -1 if plan.scheme.gradient else 0, np.int32))
-    seed, totals = up(np.full([*experts, 1], 5, np.int64)), [up(np.zeros(w.shape, "float32")) for w in weights]
+    seed, totals = (
+        up(np.full([*experts, 1], 5, np.int64)),
+        [up(np.zeros(w.shape, "float32")) for w in weights],
+    )
     parameters = (given for weight in weights for given in (up(weight), None))
     saved, _, _, y = block.forward(up(x), history, history, *parameters, counts=counts)
     states = (state for total in totals for state in (history, seed, total if main_grad else None))

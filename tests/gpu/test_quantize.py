@@ -16,6 +16,8 @@ BLOCKS = (
     {"format": "mxfp4", "granularity": "block", "scaling": "rceil"},
     {"format": "nvfp4", "granularity": "block"},
     {"format": "nvfp4", "granularity": "tile"},
+    {"format": "nvfp4", "granularity": "block", "scaling": "pow2"},
+    {"format": "nvfp4", "granularity": "block", "scaling": "mse"},
 )
 SEED = np.array([-0x123456789ABCDEF], np.int64)
 

@@ -12,7 +12,9 @@ LOUDNESS = [1, 1, 1e-3, 1, 1, 1e3]
 
 
 def rows(width, counts=COUNTS, seed=0):
-    return normal(sum(counts), width, seed=seed) * np.repeat(np.resize(LOUDNESS, len(counts)), counts)[:, None]
+    return (
+        normal(sum(counts), width, seed=seed) * np.repeat(np.resize(LOUDNESS, len(counts)), counts)[:, None]
+    )
 
 
 def linears_of(layer):
@@ -26,7 +28,9 @@ def loop_of(grouped, make):
         for one, stacked in zip(linears_of(layer), linears_of(grouped), strict=True):
             one.weight.set_value(stacked.weight[expert])
             if "fp4_state.seed.counter" in (state := one.state_dict()):
-                state["fp4_state.seed.counter"].set_value(stacked.state_dict()["fp4_state.weight.seed.counter"][expert])
+                state["fp4_state.seed.counter"].set_value(
+                    stacked.state_dict()["fp4_state.weight.seed.counter"][expert]
+                )
     return loop
 
 
@@ -43,23 +47,31 @@ def mlp_pair(recipe, activation="swiglu", experts=6, **options):
 
 def step(layer, counts=COUNTS, dtype="float32", seed=0):
     """The output, and the gradients of the input and the weights, of a grouped layer or of a loop."""
-    values = rows(linears_of(layer[0] if isinstance(layer, list) else layer)[0].parts()[0].shape[-2], counts, seed)
+    values = rows(
+        linears_of(layer[0] if isinstance(layer, list) else layer)[0].parts()[0].shape[-2], counts, seed
+    )
     if isinstance(layer, list):
         inputs = [tensor(part, dtype, True) for part in np.split(values, np.cumsum(counts)[:-1])]
         outputs = [one(x) for one, x in zip(layer, inputs, strict=True)]
     else:
         inputs = [tensor(values, dtype, True)]
         outputs = [layer(inputs[0], counts)]
-    grads = np.split(rows(outputs[0].shape[1], counts, seed + 1), np.cumsum([y.shape[0] for y in outputs])[:-1])
+    grads = np.split(
+        rows(outputs[0].shape[1], counts, seed + 1), np.cumsum([y.shape[0] for y in outputs])[:-1]
+    )
     for y, grad in zip(outputs, grads, strict=True):
         run_backward(y, grad)
-    return [np.concatenate([array(t) for t in part]) for part in (outputs, [x.grad for x in inputs])] + weight_grads(layer)
+    return [
+        np.concatenate([array(t) for t in part]) for part in (outputs, [x.grad for x in inputs])
+    ] + weight_grads(layer)
 
 
 def weight_grads(layer):
     if isinstance(layer, list):
         return [np.stack(grads) for grads in zip(*map(weight_grads, layer), strict=True)]
-    weights = (one.weight for one in linears_of(layer) if one.weight is not None and not one.weight.stop_gradient)
+    weights = (
+        one.weight for one in linears_of(layer) if one.weight is not None and not one.weight.stop_gradient
+    )
     return [array(weight.main_grad if hasattr(weight, "main_grad") else weight.grad) for weight in weights]
 
 

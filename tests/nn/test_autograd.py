@@ -90,6 +90,7 @@ def test_a_static_graph_is_refused_with_the_way_round(tmp_path):
 def test_a_linear_is_a_leaf_and_keeps_its_state_keys(recipe):
     model = paddle.nn.Sequential(fp4.Linear(16, 16, recipe=recipe))
     state = {"fp8": ["input.amax_bits", "gradient.amax_bits"], "nvfp4": ["seed.counter"]}
+    state["nvfp4_qat"] = ["input.amax_bits"]
     keys = [f"0.fp4_state.{key}" for key in state.get("fp8" if recipe == "msamp" else recipe, [])]
     assert list(model.to(dtype="bfloat16").state_dict()) == ["0.weight", "0.bias", *keys]
     assert all("int" in str(buffer.dtype) for buffer in model.buffers()) and len(model.buffers()) == len(keys)

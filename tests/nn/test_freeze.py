@@ -71,7 +71,7 @@ def test_nothing_to_freeze_is_an_error():
             fp4.freeze(model)
 
 
-@pytest.mark.parametrize("recipe", QUANTIZING)
+@pytest.mark.parametrize("recipe", ["fp4", "fp8", "msamp", "mxfp4", "nvfp4"])  # all that it had
 def test_format_version_1_still_loads(recipe):
     stored = np.load(Path(__file__).parents[1] / "vectors" / "state_v1.npz")
     mlp = make(recipe, seed=9)

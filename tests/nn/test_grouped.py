@@ -12,7 +12,17 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_fp4 as fp4
 from harness import device
 from tests import reference
-from tests.nn.experts import COUNTS, assert_same, linear_pair, linears_of, mlp_pair, rows, step, stock_loop, weight_grads
+from tests.nn.experts import (
+    COUNTS,
+    assert_same,
+    linear_pair,
+    linears_of,
+    mlp_pair,
+    rows,
+    step,
+    stock_loop,
+    weight_grads,
+)
 from tests.tensors import RECIPES, array, run_backward, tensor
 
 PACKINGS = {
@@ -77,7 +87,9 @@ def test_each_expert_has_its_own_history():
 
 
 @pytest.mark.parametrize(
-    "options", [{"checkpoint_lvl": 1}, {"checkpoint_lvl": 2}, {"save_fp8": True}, {"activation": "gelu"}], ids=str
+    "options",
+    [{"checkpoint_lvl": 1}, {"checkpoint_lvl": 2}, {"save_fp8": True}, {"activation": "gelu"}],
+    ids=str,
 )
 @pytest.mark.parametrize("recipe", ["fp4", "fp8"])
 def test_the_mlps_options(recipe, options):

@@ -24,6 +24,8 @@ KINDS = {
     "mxfp4": {"format": "mxfp4", "granularity": "block", "scaling": "floor"},
     "nvfp4": {"format": "nvfp4", "granularity": "block"},
     "tile": {"format": "nvfp4", "granularity": "tile"},
+    "nvfp4-pow2": {"format": "nvfp4", "granularity": "block", "scaling": "pow2"},
+    "nvfp4-mse": {"format": "nvfp4", "granularity": "block", "scaling": "mse"},
 }
 
 

@@ -52,6 +52,7 @@ def test_an_mlp_stays_on_the_device(kernels_of, activation):
     [
         ({"format": "e2m1", "granularity": "token"}, {"below": 2, "above": 1, "compensate": True}),
         ({"format": "nvfp4", "granularity": "block"}, {}),
+        ({"format": "nvfp4", "granularity": "block", "scaling": "mse"}, {}),
     ],
 )
 def test_records_stay_on_the_device(kernels_of, layout, clamp):

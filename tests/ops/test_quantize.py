@@ -75,6 +75,8 @@ def test_codes_scales_and_values_equal_the_reference(x, dtype, **options):
             ("mxfp4", "block", "rceil"),
             ("nvfp4", "block", None),
             ("nvfp4", "tile", None),
+            ("nvfp4", "block", "pow2"),
+            ("nvfp4", "block", "mse"),
         ]
     ),
     rounding=st.sampled_from(["nearest_even", "nearest_up"]),

@@ -77,40 +77,53 @@ FP4_INLINE BlockScale nvfp4_scale(float amax, float tensor_scale, Scaling scalin
   return nvfp4_scale_of(encode(minifloat(Format::e4m3), wanted), tensor_scale);
 }
 
-// The sum of a block's squared rounding errors. It is taken in integers, so that its order does not matter.
-FP4_INLINE int32_t e2m1_squared_error(const float* values, float multiplier) {
-  int32_t sum = 0;
-#if defined(_OPENMP) && !defined(__CUDACC__)
-#pragma omp simd reduction(+ : sum)
-#endif
-  for (int i = 0; i < 16; ++i) {
-    const float size = magnitude(values[i]) * multiplier, inside = size < 6.f ? size : 6.f;
-    // Floats near this number are as far apart as e2m1's values near `inside`.
-    const float near = inside < 2.f ? 0x1p22f : inside < 4.f ? 0x1p23f : 0x1p24f;
-    const float error = size - ((inside + near) - near);
-    const int32_t steps = int32_t((error < 8.f ? error : 8.f) * 1024.f);
-    sum += steps * steps;
-  }
-  return sum;
+// A value's squared rounding error in e2m1. It is an integer, so that the order of a sum does not matter.
+FP4_INLINE int32_t e2m1_squared_error(float size) {
+  const float inside = from_bits(to_bits(size) < to_bits(6.f) ? to_bits(size) : to_bits(6.f));
+  // Floats near this number are as far apart as e2m1's values near `inside`.
+  const uint32_t binade = to_bits(inside) & kInfinityBits, one = to_bits(1.f);
+  const float near = from_bits((binade > one ? binade : one) + (22u << 23));
+  const float error = magnitude(size - ((inside + near) - near));
+  const int32_t steps =
+      int32_t(from_bits(to_bits(error) < to_bits(8.f) ? to_bits(error) : to_bits(8.f)) * 1024.f);
+  return steps * steps;
 }
 
 // Tries e4m3's values from one below the usual scale to six above, which puts the block's amax near 4.
 FP4_INLINE BlockScale nvfp4_best_scale(const float* values, BlockScale usual, float tensor_scale) {
   if (!usual.finite) return usual;
-  BlockScale best = usual;
+  // A CPU tries them all at once, one to a lane. A GPU's thread has the registers for one.
+#ifdef __CUDA_ARCH__
+  constexpr int kAtOnce = 1;
+#else
+  constexpr int kAtOnce = 8;
+#endif
+  uint32_t best = usual.byte;
   float least = from_bits(kInfinityBits);
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-  for (int32_t tried = usual.byte - 1; tried <= usual.byte + 6; ++tried) {
-    const BlockScale scale = nvfp4_scale_of(tried < 1 ? 1 : tried > 126 ? 126 : tried, tensor_scale);
-    const float unit = decode(minifloat(Format::e4m3), scale.byte);
-    const float error = float(e2m1_squared_error(values, scale.multiplier)) * (unit * unit);
-    best.multiplier = error < least ? scale.multiplier : best.multiplier;
-    best.byte = error < least ? scale.byte : best.byte;
-    least = error < least ? error : least;
+  for (int32_t first = usual.byte - 1; first <= usual.byte + 6; first += kAtOnce) {
+    int32_t bytes[kAtOnce], sums[kAtOnce] = {};
+    float units[kAtOnce], multipliers[kAtOnce];
+    for (int k = 0; k < kAtOnce; ++k) {
+      bytes[k] = first + k < 1 ? 1 : first + k > 126 ? 126 : first + k;
+      units[k] = decode(minifloat(Format::e4m3), bytes[k]);
+      multipliers[k] = 1.f / tensor_scale / units[k];
+    }
+    for (int i = 0; i < 16; ++i) {
+#ifndef __CUDACC__
+#pragma GCC unroll 1  // or it is unrolled before it can be vectorised
+#endif
+      for (int k = 0; k < kAtOnce; ++k) sums[k] += e2m1_squared_error(magnitude(values[i]) * multipliers[k]);
+    }
+    for (int k = 0; k < kAtOnce; ++k) {
+      const float error = float(sums[k]) * (units[k] * units[k]);
+      best = error < least ? bytes[k] : best;
+      least = error < least ? error : least;
+    }
   }
-  return best;
+  return nvfp4_scale_of(best, tensor_scale);
 }
 
 // An input's largest amax so far, which fades so that one spike does not set a server's scale for good.

@@ -14,6 +14,7 @@ LIBRARIES = (PADDLENLP, PADDLEFORMERS, PADDLEFLEET)
 WITH_TRAINER = tuple(library.package for library in LIBRARIES if library.has_trainer)
 LINEARS = {name: row for library in LIBRARIES for name, row in library.linears.items()}
 PARENTS = {name: row for library in LIBRARIES for name, row in library.parents.items()}
+SILU_LAYERS = {name for library in LIBRARIES for name in library.silu_layers}
 
 
 def saver_of(config: Mapping[str, object]) -> Library | None:

@@ -1,6 +1,7 @@
 """PaddleFormers 1.2. Its Llama and ERNIE have Paddle's and fleet's linears, and its Qwen PaddleFleet's."""
 
 from functools import partial
+from typing import Any
 
 from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput
 
@@ -17,6 +18,15 @@ _BLOCK = {
 _KEYS = ("head_dim", "rope_parameters")
 _WINDOW = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
 _FLEET_NAMES = {"embedding.embed_tokens": "embed_tokens", "model.lm_head": "lm_head"}
+_QWEN3: dict[str, Any] = {
+    "head_norms": ("self_attn.q_norm", "self_attn.k_norm"),
+    "aliases": _FLEET_NAMES | {"q_layernorm": "q_norm", "k_layernorm": "k_norm"},
+}
+# The keys of a mixture, and their defaults.
+_QWEN3_MOE: dict[str, Any] = {"moe_intermediate_size": 768, "num_experts_per_tok": 8, "norm_topk_prob": False}
+_QWEN3_MOE |= {"decoder_sparse_step": 1, "mlp_only_layers": None}
+_ERNIE_MOE = {"moe_intermediate_size": 1536, "moe_k": 6, "moe_num_shared_experts": 2, "moe_norm_min": 1e-12}
+_ERNIE_MOE |= {"moe_layer_start_index": 1, "moe_layer_end_index": -1, "moe_layer_interval": 1}
 _family = partial(Family, linears=_BLOCK, prefix="model", head_is_linear=False)
 
 PADDLEFORMERS = Library(
@@ -64,10 +74,24 @@ PADDLEFORMERS = Library(
         "qwen2": _family("Qwen2ForCausalLM", config_keys=(*_KEYS, *_WINDOW), aliases=_FLEET_NAMES),
         "qwen3": _family(
             "Qwen3ForCausalLM",
-            head_norms=("self_attn.q_norm", "self_attn.k_norm"),
             config_keys=(*_KEYS, *_WINDOW, "attention_bias"),
             defaults={"head_dim": 128},
-            aliases=_FLEET_NAMES | {"q_layernorm": "q_norm", "k_layernorm": "k_norm"},
+            **_QWEN3,
+        ),
+        "qwen3_moe": _family(
+            "Qwen3MoeForCausalLM",
+            config_keys=(*_KEYS, *_WINDOW[:2], "attention_bias", *_QWEN3_MOE),
+            defaults=_QWEN3_MOE,
+            experts_key="num_experts",
+            **_QWEN3,
+        ),
+        "ernie4_5_moe": _family(
+            "Ernie4_5_MoeForCausalLM",
+            config_keys=(*_KEYS, "use_bias", *_ERNIE_MOE),
+            defaults=_ERNIE_MOE | {"tie_word_embeddings": True},
+            experts_key="moe_num_experts",
+            router_bias="mlp.moe_statics.e_score_correction_bias",
+            left_out=".mtp_",  # multi-token prediction
         ),
     },
     signatures=("paddleformers_version", "paddlefleet_version"),  # PaddleFleet holds a copy of it.

@@ -43,6 +43,7 @@ PADDLENLP = Library(
         f"{_MODELS}.mixtral.modeling.MixtralMLP": GatedMlp((("w1", "w3", "w2"),), ("act_fn",)),
         f"{_MODELS}.deepseek_v2.modeling.DeepseekV2MLP": GatedMlp(_MLP, ("act_fn",)),
     },
+    silu_layers=(f"{_MODELS}.activations.SiLUActivation",),
     families={
         "llama": Family("LlamaForCausalLM", _BLOCK, "llama", FUSING_KEYS),
         "qwen2": Family("Qwen2ForCausalLM", _BLOCK, "qwen2", FUSING_KEYS, scales_rope=False),

@@ -39,6 +39,9 @@ class Family:
     config_keys: tuple[str, ...] = ()  # that transformers reads too, beyond those of every family
     defaults: Mapping[str, object] = field(default_factory=dict)  # for keys that a config may leave out
     aliases: Mapping[str, str] = field(default_factory=dict)  # parts of names, and what transformers has
+    experts_key: str = ""  # in a mixture of experts, the key of their number that transformers reads
+    router_bias: str = ""  # its name in a block. Such a router stays in float32.
+    left_out: str = ""  # marks the names of tensors that serving does without
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,10 @@ class Library:
     title: str  # in messages
     extra: str = ""  # the extra of this package that installs it
     has_trainer: bool = True  # with `PdArgumentParser` and `TrainingArguments`, under `package.trainer`
-    # Linears and stacked experts with a `forward` of their own, and the class under `paddle_fp4` that takes its place.
+    # Linears and stacked experts with a `forward` of their own, and our class that takes its place.
     linears: Mapping[str, str] = field(default_factory=dict)
     parents: Mapping[str, SharedInput | GatedMlp] = field(default_factory=dict)
+    silu_layers: tuple[str, ...] = ()  # its own layers that are no more than Paddle's SiLU
     families: Mapping[str, Family] = field(default_factory=dict)  # by `model_type`
     signatures: tuple[str, ...] = ()  # keys of a model's config that show that this library saved it
     saves_as_torch: bool = False  # its safetensors have Hugging Face's layout, unless they name a format

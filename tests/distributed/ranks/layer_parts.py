@@ -8,7 +8,9 @@ import paddle
 import paddle_fp4 as fp4
 from tests.distributed.ranks.common import array, tensor
 
-RECIPES = {name: fp4.Recipe.preset(name) for name in ("off", "fp4", "fp8", "msamp", "mxfp4", "nvfp4")}
+RECIPES = {
+    name: fp4.Recipe.preset(name) for name in ("off", "fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat")
+}
 RECIPES |= {
     "w4a8": fp4.Recipe.preset("fp4", activation=False),
     "w8a4": fp4.Recipe.preset("fp4", weight=False),

@@ -131,8 +131,9 @@ def check_a_zero_weight_leaves_the_bias_once(world):
 
 
 def check_ranks_of_ones_and_of_64s(world):
-    levels = np.array([64.0, 1.0, 1.0][: world.size])
     for name, recipe in RECIPES.items():
+        # Under a power of two for a tensor scale, what nvfp4 holds exactly is 6 times a power of two.
+        levels = np.array([64.0, 1.0, 1.0][: world.size]) * (6 if name == "nvfp4_qat" else 1)
         layer = parallel_layer(world, "column_sequence", np.eye(256), np.zeros(256), recipe)
         y = array(layer(tensor(np.full([4, 256], levels[world.rank]), world.dtype)))
         # FP8's scale serves all ranks' rows, and 448 / 64 is an e4m3 value, so only fp32 rounds.

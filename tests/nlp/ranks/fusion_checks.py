@@ -15,6 +15,7 @@ from paddle_fp4.nn.fuse import fuse, unfuse
 from paddle_fp4.nn.memory import measure_kept
 from tests.distributed.ranks.common import array, run_checks
 from tests.reference import relative_error
+from tests.tensors import RECIPES
 
 FAMILIES = ("Llama", "Qwen2")
 # The tensor-parallel degree, and whether the sequence is split too.
@@ -85,7 +86,7 @@ def check_with_recompute():
 
 def check_each_recipe_gives_the_unfused_gradients():
     # The two activations differ in the last bit, which now and then moves a value to the next code.
-    for recipe, layout in itertools.product(("fp4", "fp8", "msamp", "mxfp4", "nvfp4"), LAYOUTS[::2]):
+    for recipe, layout in itertools.product((name for name in RECIPES if name != "off"), LAYOUTS[::2]):
         assert_same(build("Llama", layout, recipe), 1e-2, (recipe, layout), (0, 2))
 
 
