@@ -1,6 +1,6 @@
-"""Write a model with its quantized weights, as a folder that transformers and vLLM read.
+"""Write a model with its quantized weights, as a folder that transformers, vLLM or FastDeploy reads.
 
-The format is compressed-tensors. nvfp4 and mxfp4 weights are packed; those of other recipes go as FP8.
+nvfp4 and mxfp4 weights are packed; those of other recipes go as FP8.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ import argparse
 import contextlib
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paddle_fp4.cli import display, ranks
+from paddle_fp4.cli import display, inputs, libraries, ranks
+from paddle_fp4.config.errors import ConfigError
+
+_CALIBRATION_TOKENS = 8192
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +23,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a train folder, a Trainer's save or a Hugging Face name"
     )
     parser.add_argument("--output-dir", required=True, type=Path, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--recipe", help="such as nvfp4 or nvfp4:skip=down_proj (default: as trained)")
+    parser.add_argument("--recipe", help="such as nvfp4_qat or fp8:skip=down_proj (default: as trained)")
+    parser.add_argument(
+        "--activations", action="store_true", help="add nvfp4 input scales, for FP4 tensor cores"
+    )
+    parser.add_argument(
+        "--data", metavar="FILE", help="a text to calibrate those on (default: training's record)"
+    )
+    parser.add_argument(
+        "--tokens",
+        type=inputs.positive_int,
+        metavar="N",
+        help=f"of that text (default: {_CALIBRATION_TOKENS})",
+    )
+    parser.add_argument(
+        "--format",
+        type=str.lower,
+        choices=("compressed-tensors", "modelopt"),
+        default="compressed-tensors",
+        help="modelopt is FastDeploy's, and has activations (default: %(default)s)",
+    )
     parser.add_argument("--vllm", action="store_true", help="share scales as vLLM needs, which is not exact")
     parser.add_argument("--base", metavar="MODEL", help="a LoRA adapter's base model (default: as recorded)")
     parser.add_argument("--tokenizer", metavar="DIR", help="for a model that was saved without one")
@@ -38,7 +60,19 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
+def _calibrate(args: argparse.Namespace) -> Iterable[tuple[str, float]]:
+    request = libraries.find_whole(args.model, args.base)
+    request |= {"data": args.data, "tokens": args.tokens or _CALIBRATION_TOKENS}
+    return ranks.run_task("calibration", request).items()
+
+
 def execute(args: argparse.Namespace) -> None:
+    if args.tokens and args.data is None:
+        raise ConfigError("--tokens counts those of --data, which is not given.")
+    if args.data is not None:
+        if not (args.activations or args.format == "modelopt"):
+            raise ConfigError("--data calibrates the inputs' scales. Add --activations, or leave it out.")
+        inputs.check_text(args.data)
     ranks.require("paddle", "cpu")
     for module in ("safetensors", "ml_dtypes", "tokenizers"):
         ranks.require(module, "nlp")
@@ -47,12 +81,15 @@ def execute(args: argparse.Namespace) -> None:
     with _unwinding_on_sigterm(), display.Progress() as progress:
         summary = exporting.write(
             *(args.model, args.output_dir, args.recipe, args.base, args.tokenizer, args.vllm, args.overwrite),
+            *(args.activations, args.format, None if args.data is None else lambda: _calibrate(args)),
             progress=lambda done, total: progress.update("layer", done, total, ""),
         )
     if args.json:
         display.print_json(summary)
         return
     layers = ", ".join(f"{count} {kind}" for kind, count in summary["layers"].items())
-    print(f"Wrote {summary['output_dir']}: {display.size(summary['bytes'])}. Linear layers: {layers}.")
+    size, original = (display.size(summary[key]) for key in ("bytes", "unquantized_bytes"))
+    size += f", against {original} in {summary['dtype']}"
+    print(f"Wrote {summary['output_dir']}: {size}. Linear layers: {layers}.")
     for note in summary["notes"]:
         print(note)

@@ -13,7 +13,6 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, libraries, ranks
 from paddle_fp4.cli.tasks.advice import place_of
-from paddle_fp4.integrations import hub
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,mxfp4,fp8"
 
@@ -23,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a folder or Hugging Face name: a language model, or a LoRA adapter"
     )
     parser.add_argument("--base", metavar="MODEL", help="an adapter's base model (default: as recorded)")
+    parser.add_argument(
+        "--reference", metavar="MODEL", help="what the KL is from (default: MODEL unquantized)"
+    )
     parser.add_argument("--data", metavar="FILE", help="text (default: Python's language reference)")
     parser.add_argument("--recipes", default=_RECIPES, metavar="LIST", help="default: %(default)s")
     parser.add_argument(
@@ -56,13 +58,10 @@ def execute(args: argparse.Namespace) -> None:
     variants.pop("off", None)  # It is always the baseline.
     inputs.check_plot_path(args.plot, args.overwrite)
     inputs.check_text(args.data)
-    model = hub.find_model(args.model)
-    base = hub.find_base(Path(model), args.base)
-    request = {
-        "model": model,
-        "base": base,
+    request = libraries.find_whole(args.model, args.base, takes_experts=False)
+    request |= {
         "variants": variants,
-        "library": libraries.loader_of(model, base).package,
+        "reference": args.reference and libraries.find_whole(args.reference, None),
     }
     result = ranks.run_task(
         "inspection", request | {key: vars(args)[key] for key in ("data", "tokens", "budget")}
@@ -86,11 +85,11 @@ def _worst_first(snr: float) -> float:
 def _losses(result: dict[str, Any]) -> list[str]:
     baseline = result["recipes"]["off"]["loss"]
     rows = [
-        [label, f"{row['loss']:.3f}", f"{row['loss'] - baseline:+.3f}"]
+        [label, f"{row['loss']:.3f}", f"{row['loss'] - baseline:+.3f}", f"{row['kl']:.3f}"]
         + [f"{row[key]:.1f}" if key in row else "-" for key in ("median_snr_db", "worst_snr_db")]
         for label, row in result["recipes"].items()
     ]
-    header = ["recipe", "loss", "change", "median SNR (dB)", "worst SNR (dB)"]
+    header = ["recipe", "loss", "change", "KL", "median SNR (dB)", "worst SNR (dB)"]
     return [f"Loss on {result['tokens']} tokens", display.table(header, rows)]
 
 

@@ -11,6 +11,7 @@ from paddle_fp4.cli import inputs, libraries, ranks, results, resume
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_config
+from paddle_fp4.config.settings import texts_of
 from paddle_fp4.core import flags
 from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries import PADDLENLP
@@ -52,7 +53,7 @@ def read_keys(args: argparse.Namespace) -> Keys:
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):
             raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")
-    for key in filter(keys.get, ("data", "model_name_or_path")):
+    for key in filter(keys.get, ("data", "model_name_or_path", *(["fp4_distill"] if _teacher(keys) else []))):
         # Absolute, since a run may be resumed from another folder.
         path = os.path.expanduser(str(keys[key]))
         keys[key] = os.path.abspath(path) if os.path.exists(path) else path
@@ -69,6 +70,12 @@ def as_keys(values: dict[str, Any]) -> Keys:
 
 def switch_or_text(value: Any) -> bool | str:
     return _SWITCHES.get(str(value).strip().lower(), str(value))
+
+
+def _teacher(keys: Keys) -> str | None:
+    """The model that `fp4_distill` names, if it is no mere switch."""
+    value = flags.values_of(texts_of({"fp4_distill": keys.get("fp4_distill")})).get("FLAGS_FP4_DISTILL")
+    return value if isinstance(value, str) else None
 
 
 def output_folder(keys: Keys, command: str) -> Path:
@@ -90,9 +97,10 @@ def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, 
         resume.check_same_text(checkpoint, checksum, text or "the built-in text")
     if checkpoint is None or checkpoint.parent != folder.resolve():
         # A model may be given as the folder of the run that made it.
-        sources = [
-            Path(path) for path in (text, model, model and Path(model, results.MODEL), checkpoint) if path
+        models = [
+            Path(path, part) for path in (model, _teacher(keys)) if path for part in ("", results.MODEL)
         ]
+        sources = [Path(path) for path in (text, *models, checkpoint) if path]
         results.check_unused(folder, settings.get("overwrite_output_dir", False), sources)
     model_folder = hub.find_model(model) if model else None
     if model_folder and Path(model_folder, hub.ADAPTER_CONFIG).exists():

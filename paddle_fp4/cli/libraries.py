@@ -6,10 +6,12 @@ import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from paddle_fp4.cli import ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries import LIBRARIES, PADDLEFORMERS, PADDLENLP, library_of, saver_of
 from paddle_fp4.integrations.libraries.rows import Library
 
@@ -38,6 +40,16 @@ def loader_of(model: str, base: str | None) -> Library:
         library = PADDLEFORMERS
     require(library, f"the model in {model}")
     return library
+
+
+def find_whole(name: str, base: str | None, takes_experts: bool = True) -> dict[str, Any]:
+    """What a task needs to load a model: its folder, its base's if it is an adapter, and its library."""
+    model = hub.find_model(name)
+    base = hub.find_base(Path(model), base)
+    kind = str(files.read_config(Path(base or model, "config.json")).get("model_type"))
+    if not takes_experts and kind in PADDLEFORMERS.families and PADDLEFORMERS.families[kind].experts_key:
+        raise ConfigError(f"this command does not take a mixture of experts, and {name} is a {kind}.")
+    return {"model": model, "base": base, "library": loader_of(model, base).package}
 
 
 def import_problems() -> list[str]:

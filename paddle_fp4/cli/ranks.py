@@ -97,6 +97,8 @@ def _lacks_accelerator(nproc: int) -> bool:
 def _environment(nproc: int, cpu: bool) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // nproc)), "GLOO_SOCKET_IFNAME": "lo"}
+    # Paddle's matmul and our kernels each have an OpenMP, whose idle threads would spin on the other's cores.
+    defaults["OMP_WAIT_POLICY"] = "passive"
     environment = defaults | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
     if cpu:
         # CUDA takes -1 for no device, and the launcher wants an entry for each rank.

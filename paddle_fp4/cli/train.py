@@ -11,12 +11,12 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, jobs, results, resume
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--recipe", metavar="NAME", help="fp4 (default), fp8, msamp, mxfp4, nvfp4 or off; or as in fp4:dge=0"
-    )
+    names = ", ".join(flags.RECIPES)
+    parser.add_argument("--recipe", metavar="NAME", help=f"{names}; or as in fp4:dge=0 (default: fp4)")
     jobs.add_arguments(parser)
     parser.add_argument(
         "--resume",
@@ -56,14 +56,15 @@ def describe(summary: dict[str, Any]) -> str:
     recipe = f"{summary['recipe']}, in {summary['converted_layers']} layers"
     recipe += " of the first stage" if "pipeline" in degrees else ""
     options = ", ".join(f"{key}={value}" for key, value in summary["options"].items())
-    steps, before = summary["loss_steps"], summary.get("held_out_loss_before")
+    steps = summary["loss_steps"]
     rows = {
         "model": model,
         "device": ", ".join([summary["device"], *(f"{kind} parallel {n}" for kind, n in degrees.items())]),
         "recipe": recipe + (f" ({options})" if options else ""),
         "loss": f"{summary['loss']:.4f} at step {summary['steps']}"
         + (f" (mean of the last {steps} steps)" if steps > 1 else ""),
-        "held-out loss": f"{summary['held_out_loss']:.4f}" + (f" (before: {before:.4f})" if before else ""),
+        "held-out loss": _with_before(summary, "held_out_loss"),
+        **({"held-out KL": _with_before(summary, "held_out_kl")} if "held_out_kl" in summary else {}),
         "tokens a second": f"{summary['tokens_per_second']:,.0f}",
         "peak memory": display.size(summary["peak_bytes"]) if "peak_bytes" in summary else "not recorded",
         "kept for backward": _beside(
@@ -74,6 +75,11 @@ def describe(summary: dict[str, Any]) -> str:
         "results": summary["output_dir"],
     }
     return "\n".join(f"{name:<19}{value}" for name, value in rows.items())
+
+
+def _with_before(summary: dict[str, Any], key: str) -> str:
+    before = summary.get(f"{key}_before")
+    return f"{summary[key]:.4f}" + ("" if before is None else f" (before: {before:.4f})")
 
 
 def _beside(nbytes: int, name: str, other: int) -> str:

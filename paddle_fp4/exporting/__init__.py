@@ -1,11 +1,12 @@
-"""Writes a trained model as a Hugging Face folder in the compressed-tensors format."""
+"""Writes a trained model as a Hugging Face folder with quantized weights."""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ import numpy as np
 import paddle
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.formats import check_choice, check_switch
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting import chat, choice, folder, trained
 from paddle_fp4.exporting import tokenizer as tokenizers
+from paddle_fp4.exporting.activations import InputScales
+from paddle_fp4.exporting.formats import FORMATS
 from paddle_fp4.exporting.layers import Exporter
 from paddle_fp4.integrations import hub
 
@@ -33,14 +37,19 @@ def export(
     tokenizer: Place | None = None,
     vllm: bool = False,
     overwrite: bool = False,
+    activations: bool = False,
+    format: str = "compressed-tensors",
 ) -> dict[str, Any]:
     """Export a Llama, ERNIE 4.5, Qwen2 or Qwen3: the model itself, its folder, or its Hugging Face name.
 
     With no `recipe`, each layer takes the one that it was trained with. `base` is an adapter's base model,
     and `tokenizer` a folder to take one from. `vllm` gives up exactness where vLLM's kernels need it.
+    `activations` adds the input scales that `nvfp4_qat` recorded, as the `format` "modelopt" always does.
     Returns what `paddle-fp4 export --json` prints, and logs its notes as warnings.
     """
-    summary = write(model, output_dir, recipe, base, tokenizer, vllm, overwrite)
+    check_switch("activations", activations)
+    check_choice("format", format, tuple(FORMATS))
+    summary = write(model, output_dir, recipe, base, tokenizer, vllm, overwrite, activations, format)
     for note in summary["notes"]:
         logging.getLogger("paddle_fp4").warning(note)
     return summary
@@ -54,6 +63,9 @@ def write(
     tokenizer: Place | None,
     vllm: bool,
     overwrite: bool,
+    activations: bool,
+    format: str,
+    calibrate: Callable[[], Iterable[tuple[str, float]]] | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     target, asked = Path(output_dir).expanduser(), choice.recipe_flags(recipe)
@@ -62,11 +74,15 @@ def write(
     vocabulary = _find_tokenizer(model, tokenizer)
     folder.check_unused(target, overwrite, [*model.folders, *filter(None, [vocabulary])])
     recipes, warnings = choice.choose_recipes(model, asked)
-    exporter, architecture = Exporter(model, recipes, vllm), model.architecture
+    # FastDeploy joins the same layers as vLLM, and always quantizes their inputs.
+    is_modelopt = format == "modelopt"
+    inputs = InputScales(calibrate or model.amaxes) if activations or is_modelopt else None
+    exporter = Exporter(model, recipes, FORMATS[format](), vllm or is_modelopt, inputs)
+    architecture = model.architecture
 
     def batches() -> Iterator[dict[str, np.ndarray]]:
         for name, shape in architecture.other_shapes().items():
-            yield {architecture.exported_name(name): model.tensor(name, shape)}
+            yield {architecture.exported_name(name): exporter.unquantized(name, model.tensor(name, shape))}
         for siblings in architecture.siblings(model.fused):
             yield exporter.tensors(siblings)
             progress(len(exporter.formats), total)
@@ -80,9 +96,20 @@ def write(
     return {
         "output_dir": str(target),
         "bytes": size,
+        "unquantized_bytes": _count_values(model) * exporter.dtype.itemsize,
+        "dtype": exporter.dtype.name,
         "layers": dict(Counter(exporter.formats.values())),
         "notes": [*model.notes, *warnings, *exporter.notes()],
     }
+
+
+def _count_values(model: trained.Trained) -> int:
+    count = sum(map(math.prod, model.architecture.other_shapes().values()))
+    for linear in model.linears.values():
+        count += sum(
+            len(rows) * (linear.inputs + (f"{n}.bias" in model.tensors)) for n, rows in linear.parts.items()
+        )
+    return count
 
 
 def _write_companions(model: trained.Trained, vocabulary: Path | None, staging: Path) -> list[str]:
@@ -109,11 +136,7 @@ def _config(model: trained.Trained, exporter: Exporter) -> dict[str, Any]:
     config = {
         key: value for key, value in model.config.items() if key not in ("dtype", "quantization_config")
     }
-    if {"nvfp4", "mxfp4"} & set(exporter.formats.values()):
-        # transformers unpacks 4-bit weights to bfloat16, and fails in a model of any other dtype.
-        config["torch_dtype"] = "bfloat16"
-    else:
-        config["torch_dtype"] = model.tensors[f"{model.architecture.prefix}.norm.weight"]().dtype.name
+    config["torch_dtype"] = exporter.dtype.name
     quantization = exporter.quantization_config()
     return config | {"quantization_config": quantization} if quantization else config
 

@@ -15,6 +15,8 @@ from paddle_fp4.integrations.libraries.rows import Library
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
 HEAD = "lm_head.weight"
+ROUTER = "mlp.gate"
+_EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_local_experts", "num_experts")
 # The keys that mean the same to the libraries and to transformers.
 _SHARED_KEYS = (
     *("model_type", *_SIZES, "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "rope_theta"),
@@ -24,6 +26,11 @@ _SHARED_KEYS = (
 
 def kind_of(layer: str) -> str:
     return layer.rpartition(".")[2]
+
+
+def fusing_kind(layer: str) -> str:
+    """A block's experts may be fused where its other MLPs are not."""
+    return f"experts.{kind_of(layer)}" if ".experts." in layer else kind_of(layer)
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,42 @@ class Architecture:
         self.embedding = f"{self.prefix}.embed_tokens.weight"
         self._require("num_key_value_heads", self.heads % self.kv_heads == 0, f"a divisor of {self.heads}")
         self._require("num_attention_heads", self.head_size > 0, "at most hidden_size")
+        self.experts = self._count_experts() if self.family.experts_key else 0
+        self.fusable |= {"experts.up_gate_proj"} if self.experts else set()
+
+    def _count_experts(self) -> int:
+        """Check the keys of a mixture too."""
+        config = self.config
+        key = next((key for key in _EXPERT_COUNTS if config.get(key) is not None), self.family.experts_key)
+        least = {key: 1, "moe_intermediate_size": 1, "decoder_sparse_step": 1, "moe_layer_interval": 1}
+        least |= {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
+        for name in (key, *(name for name in least if name in self.family.defaults)):
+            holds = type(config.get(name)) is int and config[name] >= least[name]
+            self._require(name, holds, f"a whole number from {least[name]}")
+        self._require("mlp_only_layers", isinstance(config.get("mlp_only_layers"), list | None), "a list")
+        return config[key]
+
+    def _is_sparse(self, index: int) -> bool:
+        """Whether that block has experts. The family's defaults say which keys it has."""
+        keys = {key: self.config[key] for key in self.family.defaults}
+        step, last = (
+            keys.get("decoder_sparse_step", keys.get("moe_layer_interval", 1)),
+            keys.get("moe_layer_end_index", -1),
+        )
+        if not self.experts or (index + 1) % step or index in (keys.get("mlp_only_layers") or ()):
+            return False
+        return index >= keys.get("moe_layer_start_index", 0) and (last == -1 or index <= last)
+
+    def _mlps(self, index: int) -> dict[str, int]:
+        """The names of a block's MLPs, and their widths."""
+        if not self._is_sparse(index):
+            return {"mlp": self.config["intermediate_size"]}
+        width = self.config["moe_intermediate_size"]
+        mlps = {f"mlp.experts.{expert}": width for expert in range(self.experts)}
+        shared = (
+            self.config["moe_num_shared_experts"] if "moe_num_shared_experts" in self.family.defaults else 0
+        )
+        return mlps | ({"mlp.shared_experts": shared * width} if shared else {})
 
     def _require(self, key: str, holds: bool, rule: str) -> None:
         if not holds:
@@ -84,8 +127,14 @@ class Architecture:
     def check_extent(self, tensors: int, size: int) -> None:
         """Refuse at once a config that is far too large for that many tensors and bytes."""
         blocks = self.config["num_hidden_layers"]
-        shapes = [self._shape(kind_of(part)) for parts in self.family.linears.values() for part in parts]
-        weights = blocks * sum(outputs * inputs for outputs, inputs in shapes)
+        inner = self.config["moe_intermediate_size"] if self.experts else self.config["intermediate_size"]
+        shapes = [
+            self._shape(kind_of(part), inner) for parts in self.family.linears.values() for part in parts
+        ]
+        # At the least, since only one block need have experts.
+        weights = (
+            blocks * sum(outputs * inputs for outputs, inputs in shapes) + self.experts * self.hidden * inner
+        )
         if blocks > tensors or weights > 8 * size:
             raise ConfigError(
                 f"{self.source} describes {weights:,} weights in num_hidden_layers={blocks} blocks, and the "
@@ -97,25 +146,25 @@ class Architecture:
 
     def siblings(self, fused: set[str]) -> Iterator[list[Linear]]:
         """Every linear, with those that read the same input. `fused` holds kinds in `fusable`."""
-        for block in self._blocks():
+        for index, block in enumerate(self._blocks()):
             for whole, parts in self.family.linears.items():
-                names = [f"{block}.{part}" for part in parts]
-                shapes = [self._shape(kind_of(part)) for part in parts]
-                if kind_of(whole) in fused:
-                    rows = self._fused_rows(kind_of(whole), [outputs for outputs, _ in shapes])
-                    yield [Linear(f"{block}.{whole}", dict(zip(names, rows, strict=True)), self.hidden)]
-                else:
-                    yield [
-                        Linear(name, {name: np.arange(outputs)}, inputs)
-                        for name, (outputs, inputs) in zip(names, shapes, strict=True)
-                    ]
+                parent, _, kind = whole.rpartition(".")
+                for place, inner in self._mlps(index).items() if parent == "mlp" else [(parent, 0)]:
+                    shapes = {f"{block}.{place}.{kind_of(p)}": self._shape(kind_of(p), inner) for p in parts}
+                    if fusing_kind(name := f"{block}.{place}.{kind}") in fused:
+                        rows = self._fused_rows(kind, [outputs for outputs, _ in shapes.values()])
+                        yield [Linear(name, dict(zip(shapes, rows, strict=True)), self.hidden)]
+                    else:
+                        yield [
+                            Linear(n, {n: np.arange(outputs)}, inputs)
+                            for n, (outputs, inputs) in shapes.items()
+                        ]
 
     def linears(self, fused: set[str]) -> dict[str, Linear]:
         return {linear.name: linear for group in self.siblings(fused) for linear in group}
 
-    def _shape(self, kind: str) -> tuple[int, int]:
+    def _shape(self, kind: str, inner: int) -> tuple[int, int]:
         query, key = self.heads * self.head_size, self.kv_heads * self.head_size
-        inner = self.config["intermediate_size"]
         outputs = {"q_proj": query, "k_proj": key, "v_proj": key, "gate_proj": inner, "up_proj": inner}
         return outputs.get(kind, self.hidden), {"o_proj": query, "down_proj": inner}.get(kind, self.hidden)
 
@@ -135,9 +184,19 @@ class Architecture:
         norms = [f"{self.prefix}.norm"]
         norms += [f"{b}.{norm}_layernorm" for b in self._blocks() for norm in ("input", "post_attention")]
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (self.hidden,) for name in norms}
-        for block in self._blocks():
+        for index, block in enumerate(self._blocks()):
             shapes |= {f"{block}.{norm}.weight": (self.head_size,) for norm in self.family.head_norms}
+            if self._is_sparse(index):
+                shapes[f"{block}.{ROUTER}.weight"] = (self.experts, self.hidden)
+                shapes |= {f"{block}.{bias}": (1, self.experts) for bias in [self.family.router_bias] if bias}
         return shapes | {f"{name}.weight": (self.config["vocab_size"], self.hidden) for name in tables}
+
+    def keeps_dtype(self, tensor: str) -> bool:
+        """transformers runs a router that has a bias in float32, whatever the model's dtype."""
+        return bool(bias := self.family.router_bias) and tensor.endswith((bias, f".{ROUTER}.weight"))
+
+    def is_left_out(self, name: str) -> bool:
+        return bool(self.family.left_out) and self.family.left_out in name
 
     def usual_name(self, name: str) -> str:
         """A stored tensor's name with this family's prefix, and without its aliases."""
@@ -153,6 +212,7 @@ class Architecture:
         config, keys = self.config, (*_SHARED_KEYS, *self.family.config_keys)
         exported = {key: config[key] for key in keys if config.get(key) is not None}
         exported |= {"architectures": [self.family.causal_lm], "tie_word_embeddings": self.is_tied}
+        exported |= {self.family.experts_key: self.experts} if self.experts else {}
         for key in ("alibi", "use_long_sequence_strategies"):
             if config.get(key):
                 raise ConfigError(f"a model with {key} cannot be exported: transformers has no such setting")

@@ -1,4 +1,4 @@
-"""A quantized weight as training multiplied it, and as compressed-tensors stores it."""
+"""A quantized weight as training multiplied it."""
 
 from __future__ import annotations
 
@@ -60,29 +60,6 @@ class Coded:
         old = getattr(self, name)
         changed: dict[str, Any] = {name: _to_e4m3(_E4M3[old] * _widen(ratio, old.shape[1]))}
         return replace(self, scales=scales, **changed)
-
-    def stored(self) -> dict[str, np.ndarray]:
-        """The layer's tensors in a checkpoint. An nvfp4 weight must have one scale by now."""
-        if self.format == "fp8":
-            return {"weight": self.codes.view(float8_e4m3fn), "weight_scale": self.scales}
-        packed = {"weight_packed": self.codes[:, 0::2] | self.codes[:, 1::2] << 4}
-        if self.format == "mxfp4":
-            return packed | {"weight_scale": self.blocks}
-        scales = {"weight_scale": self.blocks.view(float8_e4m3fn), "weight_global_scale": 1 / self.scales[0]}
-        return packed | scales
-
-    def config_group(self) -> dict[str, Any]:
-        """Its entry in `config_groups`, but for the targets."""
-        weights: dict[str, Any] = {"type": "float", "symmetric": True, "dynamic": False}
-        if self.format == "fp8":
-            shards = self.scales.shape[1]
-            by_shard = {"strategy": "group", "group_size": self.codes.shape[1] // shards}
-            weights |= {"num_bits": 8} | ({"strategy": "channel"} if shards == 1 else by_shard)
-            return {"format": "float-quantized", "weights": weights}
-        strategy, dtype = ("tensor_group", "float8_e4m3fn") if self.format == "nvfp4" else ("group", "uint8")
-        weights |= {"num_bits": 4, "strategy": strategy, "group_size": BLOCK_WIDTHS[self.format]}
-        weights["scale_dtype"] = f"torch.{dtype}"
-        return {"format": f"{self.format}-pack-quantized", "weights": weights}
 
 
 def encode(weight: np.ndarray, scheme: Scheme, linear: Linear, ranks: int) -> Coded:

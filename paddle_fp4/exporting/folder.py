@@ -126,5 +126,5 @@ def _shards(batches: Iterable[Mapping[str, np.ndarray]]) -> Iterator[dict[str, n
         if shard and sum(array.nbytes for array in (*shard.values(), *batch.values())) > SHARD_BYTES:
             yield shard
             shard = {}
-        shard |= {name: np.ascontiguousarray(array) for name, array in batch.items()}
+        shard |= {name: np.asarray(array, order="C") for name, array in batch.items()}
     yield shard

@@ -8,6 +8,7 @@ from typing import Any
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe, parse
+from paddle_fp4.integrations.trainer import input_record
 from paddle_fp4.integrations.trainer.record import VERSION, Record
 
 # Files that are written or copied together can be this many seconds apart, in any order.
@@ -21,15 +22,14 @@ def read(folder: Path, saved_at: float) -> tuple[Record | None, list[str]]:
         return None, []
     stages = [_read_stage(path) for path in paths]
     notes = [note for path in paths if (note := _check_age(path, saved_at))]
-    whole = Record({}, set(), stages[0].degree)
+    whole = Record({}, set(), stages[0].degree, set())
     for path, stage in zip(paths, stages, strict=True):
         if stage.degree != whole.degree or stage.recipes.keys() & whole.recipes.keys():
             raise ConfigError(
                 f"{path} does not fit the stages before it, so the records are from different saves. "
                 "Delete the earlier save's."
             )
-        whole.recipes.update(stage.recipes)
-        whole.overridden.update(stage.overridden)
+        whole.add(stage)
     return whole, notes
 
 
@@ -45,17 +45,40 @@ def _check_age(path: Path, saved_at: float) -> str | None:
 
 
 def _read_stage(path: Path) -> Record:
-    record = files.read_config(path)
-    if record.get("version") != VERSION:
-        raise ConfigError(
-            f"{path} has version {record.get('version')!r}, and this release reads version {VERSION}. "
-            "Upgrade paddle_fp4."
-        )
-    layers, overridden = record.get("layers"), record.get("overridden")
-    if not (isinstance(layers, dict) and isinstance(overridden, list)):
+    record = _read_version(path, VERSION)
+    layers, overridden, unsplit = record.get("layers"), record.get("overridden"), record.get("unsplit", [])
+    if not (isinstance(layers, dict) and isinstance(overridden, list) and isinstance(unsplit, list)):
         raise ConfigError(f'{path} is damaged: it needs a table of "layers" and a list of "overridden"')
     recipes = {name: _recipe(path, text) for name, text in layers.items()}
-    return Record(recipes, set(map(str, overridden)), _degree(path, record.get("tensor_parallel_degree")))
+    degree = _degree(path, record.get("tensor_parallel_degree"))
+    return Record(recipes, set(map(str, overridden)), degree, set(map(str, unsplit)))
+
+
+def read_amaxes(folder: Path) -> list[tuple[str, float]]:
+    """What each rank recorded of its layers' inputs."""
+    paths = sorted(folder.glob(input_record.FILES))
+    if {path.stem.rpartition("of")[2] for path in paths} - {str(len(paths))}:
+        raise ConfigError(
+            f"{folder} has {len(paths)} of the files {input_record.FILES}, which is not one for each rank. "
+            "Gather them, or calibrate with --data."
+        )
+    found: list[tuple[str, float]] = []
+    for path in paths:
+        amaxes = _read_version(path, input_record.VERSION).get("amax")
+        if not (isinstance(amaxes, dict) and all(isinstance(x, int | float) for x in amaxes.values())):
+            raise ConfigError(f'{path} is damaged: it needs a table of numbers, "amax"')
+        found += amaxes.items()
+    return found
+
+
+def _read_version(path: Path, version: int) -> dict[str, Any]:
+    record = files.read_config(path)
+    if record.get("version") != version:
+        raise ConfigError(
+            f"{path} has version {record.get('version')!r}, and this release reads version {version}. "
+            "Upgrade paddle_fp4."
+        )
+    return record
 
 
 def read_summary(folder: Path) -> tuple[Recipe, int] | None:

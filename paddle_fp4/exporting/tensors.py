@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,8 @@ import paddle
 from safetensors import safe_open
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.exporting import saves
-from paddle_fp4.exporting.architecture import HEAD, Architecture, Linear, kind_of
+from paddle_fp4.exporting import experts, saves
+from paddle_fp4.exporting.architecture import HEAD, ROUTER, Architecture, Linear, fusing_kind, kind_of
 from paddle_fp4.paddle_api.flex_checkpoint import files_of_shards
 
 # A tensor is read when it is needed, so that a large model is never in memory twice.
@@ -99,7 +99,7 @@ def _read_save(save: saves.Save, architecture: Architecture, is_whole: bool) -> 
     shards = [
         from_stored(by_rank[rank], architecture, architecture.is_tied, is_torch) for rank in range(degree)
     ]
-    tensors = shards[0] if degree == 1 else _joined(shards, architecture)
+    tensors = experts.unstacked(shards[0] if degree == 1 else _joined(shards, architecture), architecture)
     fused = fused_kinds(tensors, architecture)
     return Weights(unfused(tensors, architecture), fused, degree, is_torch, time, size)
 
@@ -111,14 +111,22 @@ def _read_flex(index: Path) -> tuple[dict[int, Tensors], list[Path]]:
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise ConfigError(f"cannot read {index}: {error}. Is the file whole?") from None
     held = {path: _read_file(path)[0] for path in set().union(*shards.values())}
-    degree = max(map(len, shards.values()), default=0)
+    stacks = {name: paths for name, paths in shards.items() if experts.is_stacked(name)}
+    degree = max((len(paths) for name, paths in shards.items() if name not in stacks), default=bool(stacks))
     if not degree or any(name not in held[path] for name, paths in shards.items() for path in paths):
         raise ConfigError(f"the files in {index.parent} do not hold what its index lists. {_GATHER}")
     by_rank = {
         rank: {name: held[paths[rank % len(paths)]][name] for name, paths in shards.items()}
         for rank in range(degree)
     }
+    for name, paths in stacks.items():  # Their shards are those of expert-parallel ranks.
+        for tensors in by_rank.values():
+            tensors[name] = partial(_end_to_end, [held[path][name] for path in paths])
     return by_rank, list(held)
+
+
+def _end_to_end(loaders: Iterable[Callable[[], np.ndarray]]) -> np.ndarray:
+    return np.concatenate([load() for load in loaders])
 
 
 def _read_files(paths: list[Path]) -> tuple[Tensors, str | None]:
@@ -135,6 +143,8 @@ def _read_files(paths: list[Path]) -> tuple[Tensors, str | None]:
         array = loader()
         for path, other in others:
             if array.tobytes() != other().tobytes():
+                if experts.is_stacked(name) and "moe" in path.name:
+                    return _end_to_end(holders[name].values())
                 raise ConfigError(f"{first} and {path.name} hold different values of {name}. {_GATHER}")
         return array
 
@@ -159,6 +169,7 @@ def from_stored(
     tensors: Mapping[str, Callable[[], Any]], architecture: Architecture, tied: bool, is_torch: bool = False
 ) -> Tensors:
     """Paddle holds a linear as [in, out], but for a `tied` head, and gives bfloat16 to NumPy as uint16."""
+    turns_routers = not any(".embedding.embed_tokens" in name for name in tensors)  # PaddleFleet's does not
 
     def load(name: str) -> np.ndarray:
         array = tensors[name]()
@@ -169,7 +180,7 @@ def from_stored(
             return array
         if name == HEAD and architecture.family.head_is_linear:
             return array if tied and array.shape[1:] == (architecture.hidden,) else array.T
-        return array.T if "_proj." in name else array
+        return array.T if "_proj." in name or (turns_routers and layer.endswith(f".{ROUTER}")) else array
 
     return {architecture.usual_name(name): partial(load, name) for name in tensors}
 
@@ -195,14 +206,18 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
     linears = architecture.linears(set()) | architecture.linears(architecture.fusable)
     whole_shapes, degree = architecture.other_shapes(), len(shards)
     whole_shapes[HEAD] = whole_shapes[architecture.embedding]
+    # Under expert parallelism an expert is not split.
+    whole_shapes |= {f"{n}.weight": (x.outputs, x.inputs) for n, x in linears.items() if ".experts." in n}
 
     def load(name: str) -> np.ndarray:
         layer, _, role = name.rpartition(".")
         pieces = [shard[name]() for shard in shards]
         if any(piece.shape != pieces[0].shape for piece in pieces):
             raise ConfigError(f"the ranks' parts of {name} differ in shape. {_GATHER}")
+        if experts.is_stacked(name) or pieces[0].shape == whole_shapes.get(name):
+            return pieces[0]
         if layer not in linears:
-            return pieces[0] if pieces[0].shape == whole_shapes.get(name) else np.concatenate(pieces)
+            return np.concatenate(pieces)
         linear = linears[layer]
         if linear.splits_inputs:
             return np.concatenate(pieces, axis=1) if role in ("weight", "lora_A") else pieces[0]
@@ -215,7 +230,8 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
 
 def fused_kinds(names: Collection[str], architecture: Architecture) -> set[str]:
     """Those among these names of tensors or layers."""
-    return {kind for kind in architecture.fusable if any(kind in name.split(".") for name in names)}
+    layers = (layer for name in names for layer in (name, name.rpartition(".")[0]))
+    return architecture.fusable.intersection(map(fusing_kind, layers))
 
 
 def without_tied_head(tensors: Tensors, architecture: Architecture) -> Tensors:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import paddle
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.exporting import records, saves
+from paddle_fp4.exporting import experts, records, saves
 from paddle_fp4.exporting import tensors as reading
 from paddle_fp4.exporting.architecture import HEAD, Architecture, Linear
 from paddle_fp4.exporting.tensors import LORA_ROLES, NOT_WEIGHTS, Tensors, check_shape
@@ -23,7 +23,7 @@ from paddle_fp4.exporting.tokenizer import read_generation_config
 from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries import PADDLEFORMERS, library_of, saver_of
 from paddle_fp4.integrations.libraries.rows import Library
-from paddle_fp4.integrations.trainer import record
+from paddle_fp4.integrations.trainer import input_record, record
 
 _DEGREES = ("tensor_parallel_degree", "tensor_model_parallel_size")  # PaddleNLP's key, and PaddleFormers'
 _LEFT_OVER = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
@@ -42,6 +42,9 @@ class Trained:
     overridden: set[str] = field(default_factory=set)  # converted, but not to the main recipe
     notes: list[str] = field(default_factory=list)
     generation: Mapping[str, Any] = field(default_factory=dict)  # the config for it
+    unsplit: set[str] = field(default_factory=set)  # the experts that each tensor-parallel rank held whole
+    # Reads the largest inputs that training recorded, by layer. A layer may have several.
+    amaxes: Callable[[], Iterable[tuple[str, float]]] = tuple
 
     def __post_init__(self) -> None:
         self.tensors = reading.without_tied_head(self.tensors, self.architecture)
@@ -54,6 +57,12 @@ class Trained:
                 f"The config ties the head to the embedding, but {HEAD} differs from it. "
                 "The export keeps both, and is not tied."
             )
+        if left_out := sum(map(self.architecture.is_left_out, self.tensors)):
+            self.tensors = {
+                n: load for n, load in self.tensors.items() if not self.architecture.is_left_out(n)
+            }
+            self.config = self.config | {"num_nextn_predict_layers": 0}
+            self.notes.append(f"{left_out} tensors for multi-token prediction are left out.")
         linears = self.architecture.linears(set())
         needed = {*self.architecture.other_shapes(), *(f"{name}.weight" for name in linears)}
         allowed = {f"{name}.bias" for name in linears}
@@ -73,6 +82,9 @@ class Trained:
     @cached_property
     def linears(self) -> dict[str, Linear]:
         return self.architecture.linears(self.fused)
+
+    def ranks_of(self, linear: Linear) -> int:
+        return 1 if linear.name in self.unsplit else self.architecture.ranks_of(linear, self.degree)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         array = check_shape(name, self.tensors[name](), shape)
@@ -128,6 +140,7 @@ def from_folder(name: str, base: str | None, library: Library | None = None) -> 
     config = config or architecture.exported_config()
     found, notes = records.read(folder, weights.time)
     if found:  # A save for transformers has split the layers that training held fused.
+        found = _by_linear(found, architecture)
         weights.fused |= reading.fused_kinds(found.recipes, architecture)
     trained = Trained(
         architecture,
@@ -144,6 +157,18 @@ def from_folder(name: str, base: str | None, library: Library | None = None) -> 
     trained.generation = read_generation_config(trained.folders)
     _add_record(trained, folder, found)
     return trained
+
+
+def _by_linear(found: record.Record, architecture: Architecture) -> record.Record:
+    layers = experts.listed_layers(
+        (n for n in found.recipes if not architecture.is_left_out(n)), architecture
+    )
+    return record.Record(
+        {name: found.recipes[layer] for name, layer in layers.items()},
+        {name for name, layer in layers.items() if layer in found.overridden},
+        found.degree,
+        {name for name, layer in layers.items() if layer in found.unsplit},
+    )
 
 
 def _architecture_in(folder: Path, library: Library) -> Architecture:
@@ -207,7 +232,8 @@ def _started_from(run: Path) -> list[Path]:
 def _add_record(trained: Trained, folder: Path, found: record.Record | None) -> None:
     ranks = trained.degree
     if found:
-        trained.recipes, trained.overridden, trained.degree = found
+        trained.recipes, trained.overridden, trained.degree, trained.unsplit = found
+        trained.amaxes = partial(records.read_amaxes, folder)
         if strangers := trained.recipes.keys() - trained.linears.keys():
             raise ConfigError(
                 f"{folder} records a recipe for {min(strangers)}, which is not among its layers. {_LEFT_OVER}"
@@ -244,20 +270,22 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
     state = {name: tensor.numpy for name, tensor in whole.state_dict().items()}
     for name, layer in whole.named_sublayers():
         if getattr(layer, "merged", False) or getattr(layer, "disable_lora", False):
-            state.pop(f"{name}.lora_A", None)
+            for weight in ("", *(f"{held}_" for held, _ in layer.named_parameters(include_sublayers=False))):
+                state.pop(f"{name}.{weight}lora_A", None)
     is_tied = getattr(getattr(whole, "lm_head", None), "transpose_y", architecture.is_tied)
-    tensors = reading.from_stored(state, architecture, is_tied)
+    tensors = experts.unstacked(reading.from_stored(state, architecture, is_tied), architecture)
     generation = getattr(whole, "generation_config", None)
     source = Path(config.get("_name_or_path") or "")
-    recipes, overridden, _ = record.of_model(model)
+    found = _by_linear(record.of_model(model), architecture)
     return Trained(
         architecture,
         architecture.exported_config(),
         reading.unfused(tensors, architecture),
         reading.fused_kinds(tensors, architecture),
         lora and lora.to_dict(),
-        recipes=recipes or None,
-        overridden=overridden,
+        recipes=found.recipes or None,
+        overridden=found.overridden,
+        amaxes=input_record.amaxes_of(model).items,
         folders=[source] if source.name else [],
         generation=generation.to_diff_dict() if generation else {},
     )

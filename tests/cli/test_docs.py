@@ -30,7 +30,9 @@ def test_every_flag_is_documented():
     assert documented >= set(flags.FLAGS)
 
 
-@pytest.mark.parametrize("name", ["pretrain.json", "sft.yaml", "lora.json", "stock_config.json"])
+@pytest.mark.parametrize(
+    "name", ["pretrain.json", "sft.yaml", "lora.json", "distill.json", "stock_config.json"]
+)
 def test_example_configs_ask_for_four_bits(name):
     assert Settings.parse(split_config(files.read_config(ROOT / "examples" / name))[0]).recipe.weight
 

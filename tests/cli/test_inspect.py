@@ -61,6 +61,23 @@ def test_each_recipe_gets_its_loss_and_its_snr(inspected):
     assert fp8["median_snr_db"] > fp4["median_snr_db"] + 6
 
 
+def test_the_kl_is_from_the_unquantized_model_or_from_a_reference(inspected, tmp_path):
+    root, result = inspected
+    off, harsh, fp4, fp8, *_ = result["recipes"].values()
+    assert off["kl"] == 0 < fp8["kl"] < fp4["kl"] < harsh["kl"]
+    # To a model that predicts evenly, the KL is log 256 less the reference's entropy.
+    write_model(tmp_path / "even", lambda tensors: tensors["lm_head.weight"].fill(0))
+    options = ["--data", root / "text.txt", "--recipes", "off", "--json"]
+    done = paddle_fp4("inspect", tmp_path / "even", "--reference", root / "model", *options)
+    even = json.loads(done.stdout)["recipes"]["off"]
+    assert even["loss"] == pytest.approx(np.log(256), abs=1e-5) and 0.5 < even["kl"] < np.log(256)
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    make_model(tmp_path, "qwen3_moe")
+    assert "does not take a mixture of experts" in paddle_fp4("inspect", tmp_path, status=2).stderr
+
+
 def test_layers_rank_by_their_effect_on_the_loss_and_not_by_their_snr(inspected):
     root, result = inspected
     harmful = {layer["name"] for layer in result["layers"] if layer["loss_share"] > 0}

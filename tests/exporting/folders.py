@@ -1,5 +1,6 @@
 """Makes small Hugging Face models, and reads exports byte by byte. It shares no code with the package."""
 
+import itertools
 import json
 import struct
 from pathlib import Path
@@ -11,6 +12,15 @@ from safetensors.numpy import save_file
 from tests import reference
 
 ROW_PARALLEL = ("o_proj", "down_proj")
+EXPERTS, EXPERT_WIDTH = 4, 32
+# By default, the first block has no experts.
+_MIXTURES = {
+    "qwen3_moe": {"num_experts": EXPERTS, "num_experts_per_tok": 2, "mlp_only_layers": [0]},
+    "ernie4_5_moe": {"moe_num_experts": EXPERTS, "moe_k": 2, "tie_word_embeddings": False},
+}
+_MIXTURES["qwen3_moe"]["architectures"] = ["Qwen3MoeForCausalLM"]
+for keys in _MIXTURES.values():
+    keys["moe_intermediate_size"] = EXPERT_WIDTH
 _DTYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 
 
@@ -34,13 +44,23 @@ def make_model(folder, model_type="qwen2", hidden=64, inner=128, blocks=2, dtype
         shapes |= {f"{block}.{name}.weight": shape for name, shape in linears.items()}
         if model_type == "qwen2":
             shapes |= {f"{block}.{name}.bias": shape[:1] for name, shape in list(linears.items())[:3]}
-        if model_type == "qwen3":
+        if model_type.endswith("_moe") and (not block.endswith(".0") or config.get("mlp_only_layers") == []):
+            dense = {name: shapes.pop(name) for name in list(shapes) if name.startswith(f"{block}.mlp.")}
+            mlps = {f"experts.{expert}": EXPERT_WIDTH for expert in range(EXPERTS)}
+            shapes[f"{block}.mlp.gate.weight"] = (EXPERTS, hidden)
+            if model_type == "ernie4_5_moe":
+                mlps["shared_experts"] = 2 * EXPERT_WIDTH
+                shapes[f"{block}.mlp.moe_statics.e_score_correction_bias"] = (1, EXPERTS)
+            for (name, shape), (mlp, width) in itertools.product(dense.items(), mlps.items()):
+                shapes[name.replace("mlp", f"mlp.{mlp}")] = tuple(width if n == inner else n for n in shape)
+        if model_type.startswith("qwen3"):
             shapes |= {f"{block}.self_attn.{part}_norm.weight": (hidden // 4,) for part in "qk"}
     tensors = {n: rng.normal("norm" in n, 0.1, shape).astype(dtype) for n, shape in shapes.items()}
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": blocks}
     sizes |= {"vocab_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"max_position_embeddings": 64, "bos_token_id": 0, "eos_token_id": 0}
     names = {"model_type": model_type, "architectures": [f"{model_type.title()}ForCausalLM"]}
+    names |= _MIXTURES.get(model_type, {})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(names | sizes | config))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
@@ -89,11 +109,22 @@ def read_quantization(folder):
     return json.loads(Path(folder, "config.json").read_text()).get("quantization_config")
 
 
+def _unpacked(packed):
+    return np.dstack([packed % 16, packed // 16]).reshape(len(packed), -1).view(ml_dtypes.float4_e2m1fn)
+
+
 def decode(folder):
     """Every tensor in float32, with each linear decoded as the folder's config says."""
     tensors, config = read_tensors(folder), read_quantization(folder)
     layers = {name.rpartition(".")[0] for name in tensors if "_proj." in name}
     for layer in layers - set(config["ignore"]) if config else ():
+        if config["quant_method"] == "modelopt":
+            scales = tensors.pop(f"{layer}.weight_scale").astype(float) * tensors.pop(
+                f"{layer}.weight_scale_2"
+            )
+            values = _unpacked(tensors[f"{layer}.weight"]).astype(np.float32)
+            tensors[f"{layer}.weight"] = values * np.repeat(scales, config["group_size"], axis=1)
+            continue
         (group,) = (g for g in config["config_groups"].values() if {layer, "Linear"} & set(g["targets"]))
         assert config["format"] in (group["format"], "mixed-precision")
         scales = tensors.pop(f"{layer}.weight_scale")
@@ -101,9 +132,9 @@ def decode(folder):
             values = tensors.pop(f"{layer}.weight")
             assert (values.dtype, scales.dtype) == (ml_dtypes.float8_e4m3fn, np.float32)
         else:
-            packed = tensors.pop(f"{layer}.weight_packed")
-            values = np.dstack([packed % 16, packed // 16]).reshape(len(packed), -1)
-            values = values.view(ml_dtypes.float4_e2m1fn)
+            values = _unpacked(tensors.pop(f"{layer}.weight_packed"))
+        if "input_activations" in group:
+            tensors[f"{layer}.input_scale"] = 1 / tensors.pop(f"{layer}.input_global_scale").reshape(())
         if group["format"] == "mxfp4-pack-quantized":
             scales = 2.0 ** (scales.astype(int) - 127)
         if group["format"] == "nvfp4-pack-quantized":
@@ -115,9 +146,17 @@ def decode(folder):
 
 def assert_holds(folder, tensors, expected):
     """The export has just these tensors, with `expected(name, weight)` for each linear."""
-    decoded = decode(folder)
+    decoded, stored, config = (
+        decode(folder),
+        read_tensors(folder),
+        json.loads(Path(folder, "config.json").read_text()),
+    )
     assert decoded.keys() == tensors.keys()
     for name, tensor in tensors.items():
         wanted = expected(name, tensor) if is_linear(name) else tensor
+        is_router = config["model_type"] == "ernie4_5_moe" and (".gate." in name or "moe_statics" in name)
+        if not (f"{name}_scale" in stored or is_router or name.endswith("input_scale")):
+            assert stored[name].dtype.name == config["torch_dtype"], name
+            wanted = wanted.astype(stored[name].dtype)
         # nvfp4's scale is stored as its reciprocal, which costs a last bit.
         np.testing.assert_allclose(decoded[name], wanted.astype(np.float32), rtol=3e-7, atol=0, err_msg=name)

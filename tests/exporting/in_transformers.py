@@ -20,7 +20,7 @@ def python_with_transformers(cache):
     return python
 
 
-def assert_same_losses(python, job, add_our_losses, **contents):
+def assert_same_losses(python, job, add_our_losses, limit=0.02, **contents):
     job.write_text(json.dumps(contents, default=str))
     subprocess.run([python, Path(__file__).with_name("loss_in_transformers.py"), job], check=True)
     add_our_losses(job)
@@ -29,5 +29,5 @@ def assert_same_losses(python, job, add_our_losses, **contents):
         print(f"{case['export']}: {case['their_loss']:.4f} in transformers, {case['our_loss']:.4f} here")
     for case in cases:
         assert not case["unmatched"] and case["their_tokens"] == case["our_tokens"], case
-        assert case["their_loss"] == pytest.approx(case["our_loss"], abs=0.02), case["export"]
+        assert case["their_loss"] == pytest.approx(case["our_loss"], abs=limit), case["export"]
     return cases

@@ -3,22 +3,37 @@
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
 import paddle
 
 from paddle_fp4.cli.tasks import models
 from paddle_fp4.core.recipe import parse
 from paddle_fp4.core.selection import matches
 from paddle_fp4.core.weight import quantize_weight
+from paddle_fp4.integrations.torch_weights import has_torch_weights
 from paddle_fp4.ops import ops_for
+from tests.exporting.folders import read_tensors
+
+
+def rounded_as_served(scale, _, inputs):
+    """nvfp4 under an exported scale."""
+    blocks = inputs[0].numpy().reshape(-1, 16)
+    units = np.minimum(np.abs(blocks).max(1, keepdims=True) / 6 * scale, 448)
+    units = units.astype(ml_dtypes.float8_e4m3fn).astype("float32") / scale
+    codes = np.clip(blocks / np.where(units, units, 1), -6, 6).astype(ml_dtypes.float4_e2m1fn)
+    return paddle.to_tensor(codes.astype("float32") * units).reshape(inputs[0].shape)
+
 
 job, loaded = json.loads(Path(sys.argv[1]).read_text()), {}
 for case in job["cases"]:
     source = case["model"]
     if source not in loaded:
         with tempfile.TemporaryDirectory() as folder:
-            if is_torch := models.has_torch_weights(source):
+            if is_torch := has_torch_weights(source):
                 models.save_converted_model(Path(folder), source)
             model = models.load_model(folder if is_torch else source, job["length"])
         linears = {n: x for n, x in model.named_sublayers() if isinstance(x, paddle.nn.Linear)}
@@ -35,7 +50,16 @@ for case in job["cases"]:
     case["our_tokens"] = list(models.load_encoder(source)(job["text"]))[: job["length"]]
     tokens = paddle.to_tensor(case["our_tokens"])
     model.eval()
+    hooks = [
+        linears[name.replace("model.", "llama.").rpartition(".")[0]].register_forward_pre_hook(
+            partial(rounded_as_served, scale)
+        )
+        for name, scale in read_tensors(case["export"]).items()
+        if name.endswith("input_global_scale")
+    ]
     with paddle.no_grad():
         logits = model(tokens[None], return_dict=True).logits[0, :-1]
     case["our_loss"] = paddle.nn.functional.cross_entropy(logits, tokens[1:]).item()
+    for hook in hooks:
+        hook.remove()
 Path(sys.argv[1]).write_text(json.dumps(job))

@@ -1,23 +1,25 @@
 """transformers loads the exports and gets our loss."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from safetensors.numpy import save_file
 
 from harness.launcher import rank_environment
 from paddle_fp4.exporting import export
 from paddle_fp4.integrations.hub import find_model
 from tests.cli.commands import paddle_fp4
-from tests.exporting.folders import make_model
+from tests.exporting.folders import as_trained, is_linear, make_model
 from tests.exporting.in_transformers import assert_same_losses, python_with_transformers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 HERE = Path(__file__).parent
-RECIPES = ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "off"]
+RECIPES = ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat", "off"]
 MIXED = {"down_proj": "fp8", "layers.0": "off", "o_proj": "mxfp4"}
 
 
@@ -28,9 +30,9 @@ def check(request, tmp_path_factory):
     def add_ours(job):
         subprocess.run([sys.executable, HERE / "loss_in_paddle.py", job], env=rank_environment(), check=True)
 
-    def check(cases, length):
+    def check(cases, length, limit=0.02, text=topics["async"]):
         job = tmp_path_factory.mktemp("job") / "job.json"
-        assert_same_losses(python, job, add_ours, text=topics["async"], length=length, cases=cases)
+        assert_same_losses(python, job, add_ours, limit, text=text, length=length, cases=cases)
 
     return check
 
@@ -45,6 +47,40 @@ def exported(model, folder, recipe, overrides=None, ranks=1, asked=True, vllm=Fa
 def test_a_pretrained_model(check, tmp_path):
     model = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     check([exported(model, tmp_path / recipe, recipe) for recipe in RECIPES], 256)
+
+
+def test_a_pretrained_model_with_calibrated_activations(check, tmp_path):
+    model, text = find_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "text.txt"
+    text.write_text(topics["types"])
+    options = ["--recipe", "nvfp4_qat", "--activations", "--data", text, "--tokens", 1024]
+    paddle_fp4("export", model, *options, "--output-dir", tmp_path / "out")
+    assert sum(path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")) < 120e6
+    case = {"model": model, "export": tmp_path / "out", "recipe": "nvfp4_qat", "overrides": {}, "ranks": 1}
+    check([case], 2048, 0.05, topics["execmodel"] + topics["compound"])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "ernie4_5_moe"])
+def test_mixtures_of_experts(request, tmp_path, family):
+    """Against transformers itself, on a plain model that holds the weights that training multiplies."""
+    tensors, model = make_model(tmp_path / "model", family), tmp_path / "model"
+    recipes = {"mixed": "nvfp4_qat:overrides=experts=fp8", "misread": "nvfp4_qat"}
+    notes = {name: export(model, tmp_path / name, recipe)["notes"] for name, recipe in recipes.items()}
+    export(model, tmp_path / "plain", "off")
+    for name in filter(is_linear, tensors):
+        tensors[name] = as_trained(name, tensors[name], "fp8" if ".experts." in name else "nvfp4_qat").copy()
+    save_file(tensors, tmp_path / "plain/model.safetensors", metadata={"format": "pt"})
+    cases = [{"export": str(tmp_path / name)} for name in ("plain", *recipes)]
+    (job := tmp_path / "job.json").write_text(
+        json.dumps({"text": topics["async"], "length": 64, "cases": cases})
+    )
+    subprocess.run(
+        [python_with_transformers(request.config.cache), HERE / "loss_in_transformers.py", job], check=True
+    )
+    plain, mixed, misread = json.loads(job.read_text())["cases"]
+    assert not mixed["unmatched"] and mixed["their_loss"] == pytest.approx(plain["their_loss"], abs=0.01)
+    # Once transformers reads nvfp4 experts right, this fails, and the export's warning can go.
+    assert abs(misread["their_loss"] - plain["their_loss"]) > 0.02
+    assert notes["mixed"] == [] and "transformers 5.27 drops" in notes["misread"][0]
 
 
 def test_models_trained_on_two_ranks(check, tmp_path):

@@ -1,4 +1,4 @@
-"""PaddleFleet is not on PyPI. Without it, Qwen3 runs as PaddleFormers' older class, of Paddle's linears."""
+"""PaddleFleet is not on PyPI. Without it, the Qwen3s run as older classes, of Paddle's linears."""
 
 import importlib
 import sys
@@ -8,6 +8,9 @@ from types import ModuleType
 def run_without_paddlefleet():
     provider = ModuleType("paddleformers.transformers.gpt_provider")
     provider.GPTModelProvider = object
-    sys.modules[provider.__name__] = provider
-    modeling = importlib.import_module("paddleformers.transformers.qwen3.modeling")
-    modeling.Qwen3ForCausalLM = modeling.Qwen3ForCausalLMDeprecated
+    ops = ModuleType("paddlefleet_ops")
+    ops.is_deep_ep_available = lambda: False
+    sys.modules.update({module.__name__: module for module in (provider, ops)})
+    for family, name in (("qwen3", "Qwen3ForCausalLM"), ("qwen3_moe", "Qwen3MoeForCausalLM")):
+        modeling = importlib.import_module(f"paddleformers.transformers.{family}.modeling")
+        setattr(modeling, name, getattr(modeling, f"{name}Deprecated"))

@@ -52,9 +52,12 @@ def make_inputs(folder):
     tokenizer.decoder = decoders.ByteLevel()
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
     about |= {"eos_token": "~", "bos_token": "^", "pad_token": "!"}
-    for family, tied in (("llama", False), ("ernie4_5", True), ("qwen3", False)):
-        config = {"tie_word_embeddings": tied, "rope_theta": 500.0, "head_dim": 16, "rms_norm_eps": 1e-6}
-        make_model(folder / family, family, fuse_rms_norm=False, **config)
+    for family in ("llama", "ernie4_5", "qwen3", "qwen3_moe", "qwen3_moe-stacked"):
+        config = {"rope_theta": 500.0, "head_dim": 16, "rms_norm_eps": 1e-6}
+        config["tie_word_embeddings"] = family == "ernie4_5"
+        # PaddleFormers loads stacks only if every block has them.
+        config |= {"mlp_only_layers": [], "fd_fallback": "stacked" in family} if "moe" in family else {}
+        make_model(folder / family, family.removesuffix("-stacked"), fuse_rms_norm=False, **config)
         tokenizer.save(str(folder / family / "tokenizer.json"))
         (folder / family / "tokenizer_config.json").write_text(json.dumps(about))
     return folder
@@ -84,4 +87,4 @@ def add_losses(job):
 
 
 def losses(log):
-    return [float(loss) for loss in re.findall(r" - loss: ([\d.]+|nan)", log)]
+    return [float(loss) for loss in re.findall(r" - loss: ([-\de.]+|nan)", log)]

@@ -41,7 +41,7 @@ def test_off_gives_the_stock_losses_of_lora_on_two_devices(inputs, tmp_path, seq
     assert "Converted 8 of 8" in ours and len(stock) == 4 and losses(ours) == pytest.approx(stock, abs=1e-4)
 
 
-@pytest.mark.parametrize("recipe", ["fp4", "fp8", "msamp", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat"])
 def test_every_recipe_learns_and_recomputation_changes_nothing(inputs, tmp_path, recipe):
     keys = {"fp4_recipe": recipe, "gradient_accumulation_steps": 2, "on_device": True, "kernels": "native"}
     plain = losses(train(inputs, "qwen3", tmp_path / "plain", **keys))
@@ -162,3 +162,34 @@ def test_transformers_loads_the_exports(inputs, tmp_path, request):
     assert_same_losses(python, tmp_path / "job.json", runs.add_losses, text=runs.TEXT, length=64, cases=cases)
     for case in cases:
         weights.assert_exported(case["export"], decode(case["export_from_memory"]))
+
+
+@pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("ernie4_5", LORA)], ids=["full", "lora"])
+def test_the_starting_weights_teach_in_bf16_and_after_a_resume(inputs, tmp_path, family, keys):
+    keys = (
+        keys
+        | SAVING
+        | TENSOR_PARALLEL
+        | {"sequence_parallel": family != "llama", "nproc": 2, "on_device": True}
+    )
+    keys |= {"fp4_recipe": "nvfp4_qat", "fp4_distill": True, "gradient_accumulation_steps": 2}
+    whole = losses(train(inputs, family, tmp_path / "run", **keys))
+    # The loss on labels is above 5.
+    assert len(whole) == 4 and all(1e-3 < loss < 0.5 for loss in whole)
+    checkpoint = str(tmp_path / "run/checkpoint-2")
+    assert (
+        losses(train(inputs, family, tmp_path / "on", resume_from_checkpoint=checkpoint, **keys)) == whole[2:]
+    )
+
+
+def test_a_named_teacher_is_mixed_with_the_task(inputs, tmp_path):
+    def first_loss(name, **keys):
+        return losses(train(inputs, "llama", tmp_path / name, max_steps=1, fp4_recipe="off", **keys))[0]
+
+    other = {"fp4_distill": str(inputs / "ernie4_5")}
+    task, taught = first_loss("task"), first_loss("taught", **other)
+    assert (
+        first_loss("self", fp4_distill=str(inputs / "llama")) == pytest.approx(0, abs=1e-5) and taught > 0.1
+    )
+    mixed = first_loss("mixed", fp4_distill_weight=0.25, **other)
+    assert mixed == pytest.approx(taught / 4 + 3 * task / 4, abs=1e-4)

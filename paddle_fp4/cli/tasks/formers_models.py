@@ -13,12 +13,13 @@ from paddle_fp4.cli.tasks import corpus
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.exporting import trained
-from paddle_fp4.exporting.architecture import HEAD, Linear
+from paddle_fp4.exporting.architecture import HEAD, ROUTER, Linear
 from paddle_fp4.exporting.tensors import LORA_ROLES
 from paddle_fp4.integrations.libraries import PADDLEFORMERS
 
 # The kernels that every device has.
 _PLAIN = {"_attn_implementation": "eager", "fuse_rms_norm": False, "use_cache": False, "dtype": "float32"}
+_PLAIN["fd_fallback"] = False  # experts in a list, as `export` reads them
 
 
 def longest_sequence(folder: str) -> int:
@@ -60,6 +61,8 @@ def _as_held(
     layer, _, role = name.rpartition(".")
     if name == HEAD and source.architecture.is_tied:
         name = source.architecture.embedding
+    if layer.endswith(f".{ROUTER}"):
+        return source.tensor(name, shape[::-1]).T
     if layer not in linears:
         return source.tensor(name, shape)
     return source.tensor(name, shape[::-1]).T if role in LORA_ROLES else source.joined(linears[layer], role).T

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 import statistics
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
 from paddle_fp4.cli import inputs
-from paddle_fp4.cli.tasks import advice, corpus, sensitivity
+from paddle_fp4.cli.tasks import advice, corpus, loaders, sensitivity
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.nn.convert import convert_under
+from paddle_fp4.nn.divergence import mean_divergence
 
 _DEFAULT_TOKENS = 512
-_LOADERS = {"paddlenlp": "models", "paddleformers": "formers_models"}
 _OFF = PRESETS["off"]
 
 
@@ -45,28 +45,33 @@ class _Subject:
         return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings(choices)
 
     @paddle.no_grad()
-    def loss(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> float:
+    def predict(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> tuple[paddle.Tensor, float]:
         for name, layer in self.layers.items():
             layer.switch(recipes.get(name, _OFF))
-        return sensitivity.predict(self.model, window)[1]
+        return sensitivity.predict(self.model, window)
 
 
 def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     worker.progress("loading the model")
-    models = importlib.import_module(f"{__package__}.{_LOADERS[request['library']]}")
+    models = loaders.of(request["library"])
     window, unseen = _read_windows(request, models)
+    reference = (
+        _reference_logits(request["reference"], window, worker.scratch) if request["reference"] else None
+    )
     subject = _Subject(models.load_whole(request["model"], request["base"], window.shape[1], worker.scratch))
     variants = {}
     for label, flags in request["variants"].items():
         variants[label], idle = subject.recipes(flags)
         for warning in idle:
             logging.getLogger("paddle_fp4").warning(warning)
-    baseline, snrs, harms = sensitivity.trace(
+    exact, baseline, snrs, harms = sensitivity.trace(
         subject.model, subject.layers, window, variants, worker.progress
     )
-    rows: dict[str, dict[str, float]] = {"off": {"loss": baseline}}
+    reference = exact if reference is None else reference
+    rows: dict[str, dict[str, float]] = {"off": {"loss": baseline, "kl": _divergence(exact, reference)}}
     for label, recipes in variants.items():
-        rows[label] = {"loss": subject.loss(window, recipes)}
+        logits, loss = subject.predict(window, recipes)
+        rows[label] = {"loss": loss, "kl": _divergence(logits, reference)}
         if values := [snrs[name][label] for name, recipe in recipes.items() if recipe != _OFF]:
             rows[label] |= {"median_snr_db": statistics.median(values), "worst_snr_db": min(values)}
         worker.progress("loss under recipe", len(rows) - 1, len(variants), label)
@@ -95,9 +100,27 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
                 "flops_share": ledger.shares([n for n in suggested if suggested[n] == _OFF])["flops_share"],
                 "tokens": trial.shape[1],
                 "unseen": unseen is not None,
-                "losses": {key: subject.loss(trial, recipes) for key, recipes in tried.items()},
+                "losses": {key: subject.predict(trial, recipes)[1] for key, recipes in tried.items()},
             }
     return result
+
+
+@paddle.no_grad()
+def _reference_logits(reference: dict[str, Any], window: np.ndarray, scratch: Path) -> paddle.Tensor:
+    models = loaders.of(reference["library"])
+    model = models.load_whole(reference["model"], reference["base"], window.shape[1], scratch / "reference")
+    model.eval()
+    return sensitivity.predict(model, window)[0]
+
+
+def _divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> float:
+    if logits.shape != reference.shape:
+        raise ConfigError(
+            f"the reference has a vocabulary of {reference.shape[1]}, and the model of {logits.shape[1]}. "
+            "They need the same tokenizer."
+        )
+    # Rounding can take it below 0.
+    return max(mean_divergence(logits, paddle.arange(len(logits)), reference.gather).item(), 0.0)
 
 
 def _read_windows(request: dict[str, Any], models: Any) -> tuple[np.ndarray, np.ndarray | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 import numpy as np
 import paddle
 from paddlenlp import transformers
-from safetensors import safe_open
 
 from paddle_fp4.cli.tasks.corpus import IGNORED, Encode, check_length, read_encoder
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations import patches
 from paddle_fp4.integrations.libraries.paddlenlp import FUSING_KEYS
+from paddle_fp4.integrations.torch_weights import has_torch_weights, save_as_paddle
 
 BYTE_VOCABULARY = 256
 _CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "gpt": "GPT"}
@@ -115,22 +114,8 @@ def _drop_flash_mask(layer: Any, inputs: Any, outputs: Any) -> Any:
     return outputs[0] if isinstance(outputs, tuple) and outputs[1].dtype == paddle.bool else outputs
 
 
-def has_torch_weights(folder: str) -> bool:
-    for path in Path(folder).glob("*.safetensors"):
-        with safe_open(path, framework="np") as weights:
-            return (weights.metadata() or {}).get("format") == "pt"
-    return False
-
-
 def save_converted_model(folder: Path, source: str) -> None:
-    """Write a PyTorch model as Paddle's. PaddleNLP would write into `source`, and could not split it."""
-    config = read_model_config(source)
-    config.save_pretrained(str(folder))
-    if Path(source, "generation_config.json").is_file():  # A chat model's stop tokens are only there.
-        shutil.copyfile(Path(source, "generation_config.json"), folder / "generation_config.json")
-    index = Path(source, "model.safetensors.index.json")
-    weights = index if index.is_file() else Path(source, "model.safetensors")
-    _model_class(config.model_type, "ForCausalLM").convert(str(weights), config, cache_dir=str(folder))
+    save_as_paddle(folder, source, _model_class(read_model_config(source).model_type, "ForCausalLM"))
 
 
 def longest_sequence(folder: str) -> int:

@@ -33,8 +33,8 @@ def trace(
     window: np.ndarray,
     variants: Mapping[str, Mapping[str, Recipe]],
     progress: Callable[[str, int, int], None],
-) -> tuple[float, dict[str, dict[str, float]], dict[str, float]]:
-    """The unquantized loss, each layer's SNR under each variant, and its harm under the first."""
+) -> tuple[Tensor, float, dict[str, dict[str, float]], dict[str, float]]:
+    """The unquantized logits and loss, each layer's SNR under each variant, and its harm under the first."""
     snrs: dict[str, dict[str, float]] = {}
     harms: dict[str, float] = {}
 
@@ -66,4 +66,4 @@ def trace(
     if variants and np.isfinite(loss):
         paddle.seed(0)
         cross_entropy(logits, paddle.multinomial(softmax(logits.detach())), reduction="sum").backward()
-    return loss, snrs, harms
+    return logits.detach(), loss, snrs, harms

@@ -12,6 +12,8 @@ from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
 from paddle_fp4.cli import checkpoints
 from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
+from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.integrations.trainer.teacher import Teacher
 from paddle_fp4.paddle_api.pipeline import criteria_of
 
 
@@ -48,19 +50,50 @@ class RunTrainer(Trainer):
         """The stock Trainer would delete the last whole checkpoint while other ranks still write the next."""
 
 
+def evaluate(trainer: Trainer, teacher: Teacher | None) -> dict[str, float]:
+    """The held-out loss, and from the same pass the KL from the teacher."""
+    if teacher is None:
+        return {"held_out_loss": trainer.evaluate()["eval_loss"]}
+    stock, totals = trainer.compute_loss, paddle.zeros([2], "float32")
+
+    def compute_loss(model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        targets = (inputs["labels"] != IGNORED).astype("float32").sum()
+        result, divergence = teacher.compare(stock, model, inputs, *arguments, **options)
+        totals.add_(paddle.stack([divergence * targets, targets]))
+        return result
+
+    trainer.compute_loss = compute_loss
+    loss = trainer.evaluate()["eval_loss"]
+    trainer.compute_loss = stock
+    if paddle.distributed.get_world_size() > 1:
+        paddle.distributed.all_reduce(totals)
+    return {"held_out_loss": loss, "held_out_kl": (totals[0] / totals[1]).item()}
+
+
 class TokenMean(TrainerCallback):
     """Weighs each micro-batch's loss by its targets, so that the Trainer's mean of them is over tokens."""
 
-    def __init__(self, model: Any, windows: Windows, held_out: Windows, batch: int) -> None:
+    def __init__(self, windows: Windows, held_out: Windows, batch: int) -> None:
         self._windows, self._batch = windows, batch
         self._held_out_mean = held_out.count_targets(0, len(held_out)) / len(held_out)
         self._window_mean = self._held_out_mean  # Targets a window, in the step or the evaluation under way.
         self.step_targets = 0
-        for criterion in criteria_of(model) if isinstance(model, PipelineLayer) else [model.criterion]:
-            criterion.register_forward_post_hook(self._weigh)
 
-    def _weigh(self, _: Any, inputs: tuple[paddle.Tensor, ...], loss: paddle.Tensor) -> paddle.Tensor:
-        labels = inputs[1]
+    def attach(self, trainer: Trainer, model: Any) -> None:
+        """Call it after `prepare`, so that a teacher's part of the loss is weighed too."""
+        if not isinstance(model, PipelineLayer):
+            return wrap(trainer, "compute_loss", self._compute_loss)
+        for criterion in criteria_of(model):
+            criterion.register_forward_post_hook(lambda _, inputs, loss: self._weigh(loss, inputs[1]))
+
+    def _compute_loss(
+        self, stock: Any, model: Any, inputs: dict[str, Any], return_outputs: bool = False
+    ) -> Any:
+        loss, outputs = stock(model, inputs, return_outputs=True)
+        loss = self._weigh(loss, inputs["labels"])
+        return (loss, outputs) if return_outputs else loss
+
+    def _weigh(self, loss: paddle.Tensor, labels: paddle.Tensor) -> paddle.Tensor:
         return loss * ((labels != IGNORED).astype("float32").sum() / (len(labels) * self._window_mean))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:

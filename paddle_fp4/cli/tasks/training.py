@@ -13,14 +13,18 @@ from paddle_fp4.cli import checkpoints, inputs, results, resume
 from paddle_fp4.cli.tasks import corpus, models, train_keys
 from paddle_fp4.cli.tasks.footprint import Footprint
 from paddle_fp4.cli.tasks.metrics import Metrics
-from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, wait_for_ranks
+from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
 from paddle_fp4.cli.worker import Worker
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import texts_of
+from paddle_fp4.config.settings import Settings, texts_of
 from paddle_fp4.core import flags
 from paddle_fp4.integrations import patches
+from paddle_fp4.integrations.torch_weights import has_torch_weights
+from paddle_fp4.integrations.trainer.distill import obstacles
 from paddle_fp4.integrations.trainer.prepare import prepare_with
+from paddle_fp4.integrations.trainer.record import recipes_of
+from paddle_fp4.integrations.trainer.teacher import Teacher
 
 
 def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
@@ -57,7 +61,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         base = model_args.model_name_or_path or str(folder.resolve() / results.BASE)
         trained = models.add_lora(model, model_args.lora_rank, args.seed, base)
 
-    mean = TokenMean(model, windows, held_out, batch)
+    mean = TokenMean(windows, held_out, batch)
     metrics = Metrics(worker, f"{label}: step", folder, batch * length, mean)
     trainer = RunTrainer(
         trained, args=args, train_dataset=windows, eval_dataset=held_out, callbacks=[mean, metrics]
@@ -67,6 +71,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     trainer.add_callback(footprint)
     report = prepare_with(texts, trainer)
     assert report is not None
+    mean.attach(trainer, model)
     summary = {
         "model": model.config.model_type + (" with LoRA" if model_args.lora else ""),
         "device": args.device,
@@ -85,10 +90,12 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
             shutil.copytree(weights, folder / results.BASE, dirs_exist_ok=True)
     if job["model_folder"] and not args.resume_from_checkpoint and args.pipeline_parallel_degree <= 1:
         worker.progress(f"{label}: evaluating before training")
-        summary["held_out_loss_before"] = trainer.evaluate()["eval_loss"]
+        summary |= {
+            f"{key}_before": value for key, value in evaluate(trainer, _teacher(trainer, texts)).items()
+        }
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     worker.progress(f"{label}: evaluating and saving")
-    summary["held_out_loss"] = trainer.evaluate()["eval_loss"]
+    summary |= evaluate(trainer, _teacher(trainer, texts))
     trainer.save_model(str(folder / results.MODEL), merge_tensor_parallel=args.tensor_parallel_degree > 1)
     # A summary says that the run is complete, so it comes after every rank's files.
     wait_for_ranks()
@@ -101,6 +108,16 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         summary |= metrics.summary(args.max_steps) | footprint.figures
         results.write_json(folder / results.SUMMARY, summary)
     return summary
+
+
+def _teacher(trainer: RunTrainer, texts: dict[str, str]) -> Teacher | None:
+    """What the held-out KL is from: the run's teacher, or else its own weights unquantized."""
+    settings = Settings.parse(texts)
+    if settings.distill:
+        return trainer.fp4_teacher
+    if any(obstacles(trainer, settings)) or all(r.name == "off" for r in recipes_of(trainer.model).values()):
+        return None
+    return Teacher.unquantized(trainer.model)
 
 
 def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
@@ -132,7 +149,7 @@ def _stage_weights(
     source: str | None, model_args: models.ModelArguments, length: int, seed: int, rank: int, staging: Path
 ) -> str:
     """The folder of unsplit Paddle weights that every rank starts from."""
-    if source and not models.has_torch_weights(source):
+    if source and not has_torch_weights(source):
         return source
     if rank == 0 and source:
         models.save_converted_model(staging, source)

@@ -15,7 +15,7 @@ from paddle_fp4.core import flags
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.selection import Selection
 from paddle_fp4.integrations.patches import mend_visualdl
-from paddle_fp4.integrations.trainer import checkpoint, optimizer, record
+from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
@@ -46,13 +46,14 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     # Without a recipe, these ask for the fused communication alone.
     if recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
         recipe = Recipe.preset("off")
+    distill.install(trainer, settings)
     report = None if recipe is None else _convert(trainer, recipe, settings)
     record.write_on_save(trainer, report is not None)
     checkpoint.replace_state_on_save(trainer)
     if "visualdl" in getattr(trainer.args, "report_to", ()):
         mend_visualdl()
     optimizer.install(trainer, settings)
-    if report is None and not settings.optimizer:
+    if report is None and not (settings.optimizer or settings.distill):
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
     return report
 

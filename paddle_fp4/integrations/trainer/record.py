@@ -12,6 +12,8 @@ import paddle
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.integrations.hub import FLEX_FOLDER
 from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.integrations.trainer import input_record
+from paddle_fp4.integrations.trainer.arguments import degree_of
 from paddle_fp4.integrations.trainer.callback import Callback
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
@@ -23,6 +25,12 @@ class Record(NamedTuple):
     recipes: dict[str, Recipe]  # of the converted layers
     overridden: set[str]  # the layers whose recipe was not the run's main one
     degree: int  # of tensor parallelism
+    unsplit: set[str]  # the experts that each of several tensor-parallel ranks held whole
+
+    def add(self, other: Record) -> None:
+        self.recipes.update(other.recipes)
+        self.overridden.update(other.overridden)
+        self.unsplit.update(other.unsplit)
 
 
 def of_model(model: Any, degree: int = 1) -> Record:
@@ -31,7 +39,8 @@ def of_model(model: Any, degree: int = 1) -> Record:
     names, layers = usual_names(inner), inner.named_sublayers(include_self=True)
     ours = {names[name]: layer for name, layer in layers if isinstance(layer, QuantizedLinear)}
     overridden = {name for name, layer in ours.items() if layer.is_overridden}
-    return Record({name: layer.recipe for name, layer in ours.items()}, overridden, degree)
+    unsplit = {name for name, layer in ours.items() if "experts" in name and layer.site.ranks == 1 < degree}
+    return Record({name: layer.recipe for name, layer in ours.items()}, overridden, degree, unsplit)
 
 
 def recipes_of(model: Any) -> dict[str, Recipe]:
@@ -73,29 +82,34 @@ def _write_configs(model: Any, folder: Path) -> None:
         copy.deepcopy(config).save_pretrained(str(folder))
 
 
+def _add_other_ranks(record: Record, stage: int) -> None:
+    gathered: list[tuple[int, Record]] = []
+    paddle.distributed.all_gather_object(gathered, (stage, record))
+    for other_stage, other in gathered:
+        if other_stage == stage:
+            record.add(other)
+
+
 def _write(trainer: Any, folder: Path, converted: bool) -> None:
-    """Each pipeline stage has a file, so no rank waits."""
+    """Each pipeline stage has a file, so no rank waits unless ranks hold different experts."""
     args = trainer.args
+    input_record.write(trainer.model, folder)
+    recipes, overridden, degree, unsplit = of_stage = of_model(trainer.model, degree_of(args, "tensor"))
+    if getattr(args, "use_expert_parallel", False) and paddle.distributed.get_world_size() > 1:
+        _add_other_ranks(of_stage, args.pipeline_parallel_rank)
     if not args.should_save_model_state or args.tensor_parallel_rank > 0:
         return
-    stages = _degree(args, "pipeline")
+    stages = degree_of(args, "pipeline")
     own = folder / f"fp4_layers.stage{max(args.pipeline_parallel_rank, 0)}.json"
     for path in folder.glob("fp4_layers.stage*.json"):
         if path.name not in [f"fp4_layers.stage{stage}.json" for stage in range(stages)]:
             path.unlink(missing_ok=True)
-    recipes, overridden, degree = of_model(trainer.model, _degree(args, "tensor"))
     if not (converted or recipes):
         return own.unlink(missing_ok=True)
     layers = {name: describe(recipe) for name, recipe in recipes.items()}
     record: dict[str, Any] = {"version": VERSION, "tensor_parallel_degree": degree}
     record |= {"layers": layers, "overridden": sorted(overridden)}
+    record |= {"unsplit": sorted(unsplit)} if unsplit else {}
     partial = folder / f"partial.fp4_layers.rank{paddle.distributed.get_rank()}"
     partial.write_text(json.dumps(record, indent=2) + "\n")
     partial.replace(own)
-
-
-def _degree(args: Any, kind: str) -> int:
-    # PaddleFormers renamed the arguments.
-    return max(
-        1, *(getattr(args, f"{kind}_{name}", 1) for name in ("parallel_degree", "model_parallel_size"))
-    )

@@ -16,14 +16,14 @@ run_without_paddlefleet()
 job = json.loads(Path(sys.argv[1]).read_text())
 for case in job["cases"]:
     config = AutoConfig.from_pretrained(case["model"], dtype="float32")
-    config._attn_implementation = "eager"
+    config._attn_implementation, config.fd_fallback = "eager", False
     model = AutoModelForCausalLM.from_pretrained(case["model"], config=config)
     if "adapter" in case:
         model = LoRAModel.from_pretrained(model, case["adapter"]).model
     if "export_from_memory" in case:
         export(model, case["export_from_memory"], case["recipe"])
     for name, layer in model.named_sublayers():
-        if isinstance(layer, paddle.nn.Linear) and case["recipe"] != "off":
+        if isinstance(layer, paddle.nn.Linear) and name.endswith("_proj") and case["recipe"] != "off":
             weight = as_trained(f"{name}.weight", layer.weight.numpy().T, case["recipe"])
             layer.weight.set_value(weight.T.astype("float32").copy())
     tokenizer = AutoTokenizer.from_pretrained(case["model"])

@@ -230,6 +230,17 @@ def check_a_mixtral_keeps_its_router():
     assert left == ["mixtral.layers.0.block_sparse_moe.gate"]
 
 
+def check_each_of_a_mixtrals_experts_runs_as_one_step():
+    """The experts alone, since PaddleNLP's routing does not run on Paddle 3.3."""
+    sizes = {"num_hidden_layers": 1, "num_key_value_heads": 2, "num_local_experts": 3}
+    model, x = MixtralForCausalLM(MixtralConfig(**sizes, **runs.SIZES)), paddle.randn([5, 32])
+    experts = model.mixtral.layers[0].block_sparse_moe.experts
+    stock = [expert(x).numpy() for expert in experts]
+    fusions = [fusion for fusion in fp4.convert(model, "off").fusions if fusion.kind == "MLP"]
+    assert [fusion.reason for fusion in fusions] == [""] * 3
+    np.testing.assert_allclose([expert(x).numpy() for expert in experts], stock, atol=1e-6)
+
+
 def check_the_log_names_an_unquantized_reference_model():
     for reference in (runs.llama(1), None):
         trainer = new_trainer()

@@ -1,0 +1,67 @@
+"""Makes a Trainer learn from a teacher's predictions: the keys `fp4_distill` and `fp4_distill_weight`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.settings import Settings
+from paddle_fp4.integrations.patches import wrap
+from paddle_fp4.integrations.trainer.arguments import degree_of, is_stage_3
+from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.teacher import Teacher
+
+# With these a model makes no logits.
+_FUSED_LOSSES = ("use_fused_head_and_loss_fn", "use_fused_linear_cross_entropy")
+
+
+def install(trainer: Any, settings: Settings) -> None:
+    """Call it before the model is converted. The teacher is left in `trainer.fp4_teacher`."""
+    if not settings.distill:
+        if settings.distill_weight is not None:
+            logger().warning("fp4_distill_weight has no effect without fp4_distill.")
+        return
+    if obstacle := next(obstacles(trainer, settings), None):
+        raise ConfigError(f"fp4_distill does not work with {obstacle}")
+    name, model = settings.distill, trainer.model
+    trainer.fp4_teacher = Teacher.named(name, model) if isinstance(name, str) else Teacher.at_start(model)
+    lesson = _Lesson(trainer.fp4_teacher, settings.distill_weight or 1.0)
+    wrap(trainer, "compute_loss", lesson.compute_loss)
+    trainer.add_callback(lesson)
+    source = name if isinstance(name, str) else "the starting weights"
+    logger().info(f"{lesson.weight:.0%} of the training loss is the KL from {source}, unquantized.")
+
+
+def obstacles(trainer: Any, settings: Settings) -> Iterator[str]:
+    """What keeps a teacher from running beside this Trainer's model."""
+    args, config = trainer.args, getattr(trainer.model, "config", None)
+    yield from (f"{kind} parallelism" for kind in ("pipeline", "sep", "context") if degree_of(args, kind) > 1)
+    yield from (key for key in ("use_expert_parallel", "enable_auto_parallel") if getattr(args, key, False))
+    yield from (key for key in _FUSED_LOSSES if getattr(config, key, False))
+    yield from (cls.__name__ for cls in type(trainer).__mro__ if cls.__name__.startswith(("DPO", "KTO")))
+    if getattr(trainer, "using_fleet_model", False):
+        yield "PaddleFleet's models, which run as pipelines"
+    if is_stage_3(args):
+        yield "sharding stage 3"
+    if settings.freeze and not isinstance(settings.distill, str):
+        yield "fp4_freeze, which drops the weights that would teach"
+
+
+class _Lesson(Callback):
+    def __init__(self, teacher: Teacher, weight: float) -> None:
+        self._teacher, self.weight, self._was_given = teacher, weight, False
+
+    def compute_loss(self, stock: Any, model: Any, inputs: Any, *args: Any, **named: Any) -> Any:
+        if not model.training:  # Evaluation reports the task's loss.
+            return stock(model, inputs, *args, **named)
+        self._was_given = True
+        result, loss = self._teacher.compare(stock, model, inputs, *args, **named)
+        task, *outputs = result if isinstance(result, tuple) else (result,)
+        if self.weight < 1:
+            loss = self.weight * loss + (1 - self.weight) * task
+        return (loss, *outputs) if outputs else loss
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if not self._was_given:
+            raise ConfigError("fp4_distill does not work with a Trainer that trains without compute_loss")

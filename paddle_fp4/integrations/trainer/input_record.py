@@ -1,0 +1,42 @@
+"""Notes the largest input of each `nvfp4_qat` layer beside saved weights, for `export --activations`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.names import usual_names
+from paddle_fp4.ops.state import RunningAmax
+
+VERSION = 1
+FILES = "fp4_inputs.rank*of*.json"
+
+
+def amaxes_of(model: Any) -> dict[str, float]:
+    """By the layer's name in saved weights. Stacked experts have one for each weight, under its name."""
+    inner = model.model if hasattr(model, "lora_config") else model
+    names, amaxes = usual_names(inner), {}
+    for name, layer in inner.named_sublayers(include_self=True):
+        if isinstance(layer, QuantizedLinear) and layer.fp4_state is not None:
+            for key, record in layer.fp4_state.named_sublayers(prefix=names[name]):
+                if isinstance(record, RunningAmax):
+                    amaxes[key.removesuffix(".input")] = record.value
+    return amaxes
+
+
+def write(model: Any, folder: Path) -> None:
+    """Each rank has seen other tokens or columns, and writes its own file. An earlier run's files go."""
+    rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    own = folder / f"fp4_inputs.rank{rank}of{ranks}.json"
+    for path in folder.glob(FILES):
+        if path == own or not path.name.endswith(f"of{ranks}.json"):
+            path.unlink(missing_ok=True)
+    if amaxes := amaxes_of(model):
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = own.with_name(f"partial.{own.name}")
+        partial.write_text(json.dumps({"version": VERSION, "amax": amaxes}, indent=2) + "\n")
+        partial.replace(own)
