@@ -24,7 +24,15 @@ void apply_dge(const Dge& dge, int64_t row, int64_t col, int64_t cols, int64_t c
     fill_factors(dge.scales, col, count, scales);
   }
   const float k = dge.k, limit = dge.limit;
-  for (int64_t i = 0; i < count; ++i) values[i] *= weight_dge(weights[i], scales[i], k, limit);
+  // As one loop, weight_dge is too long a chain for the processor to overlap its turns.
+  float scaled[kRun], powers[kRun];
+  for (int64_t i = 0; i < count; ++i) {
+    scaled[i] = dge_scaled(weights[i], scales[i]);
+    powers[i] = dge_distance(scaled[i]);
+  }
+  for (int64_t i = 0; i < count; ++i) powers[i] = dge_exponent(powers[i], k);
+  for (int64_t i = 0; i < count; ++i) powers[i] = exp2_of(powers[i]);
+  for (int64_t i = 0; i < count; ++i) values[i] *= dge_slope(scaled[i], powers[i], k, limit);
 }
 
 // `values` holds a run of the product, and is overwritten.

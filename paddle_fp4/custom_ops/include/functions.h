@@ -24,19 +24,26 @@ FP4_INLINE float log2_of(float x) {
          2.88539008f * t * (1.f + u * (1.f / 3 + u * (0.2f + u * (1.f / 7 + u * (1.f / 9)))));
 }
 
-// The slope that stands in for e2m1's rounding at a scaled weight (arXiv 2501.17116).
-FP4_INLINE float dge(float scaled, float k, float limit) {
-  // Rounding can put a channel's largest weight a hair above 6.
-  constexpr float kLargest = 6.f * (1.f + 0x1p-20f);
+// The steps of weight_dge, which the CPU takes one at a time.
+FP4_INLINE float dge_scaled(float weight, float scale) { return weight / (scale == 0.f ? 1.f : scale); }
+FP4_INLINE float dge_distance(float scaled) {
   const float size = magnitude(scaled);
   const float inside = size < 6.f ? size : 6.f;
   const float steps = inside * (inside < 2.f ? 2.f : inside < 4.f ? 1.f : 0.5f);
-  const float distance = magnitude(2.f * (steps - float(int32_t(steps))) - 1.f);
-  const float slope = exp2_of(log2_of(distance) * (1.f / k - 1.f)) * (1.f / k);
+  return magnitude(2.f * (steps - float(int32_t(steps))) - 1.f);
+}
+FP4_INLINE float dge_exponent(float distance, float k) { return log2_of(distance) * (1.f / k - 1.f); }
+FP4_INLINE float dge_slope(float scaled, float power, float k, float limit) {
+  // Rounding can put a channel's largest weight a hair above 6.
+  constexpr float kLargest = 6.f * (1.f + 0x1p-20f);
+  const float size = magnitude(scaled), slope = power * (1.f / k);
   return size <= kLargest ? (slope < limit ? slope : limit) : size > kLargest ? 0.f : scaled;
 }
+
+// The slope that stands in for e2m1's rounding of a weight (arXiv 2501.17116).
 FP4_INLINE float weight_dge(float weight, float scale, float k, float limit) {
-  return dge(weight / (scale == 0.f ? 1.f : scale), k, limit);
+  const float scaled = dge_scaled(weight, scale);
+  return dge_slope(scaled, exp2_of(dge_exponent(dge_distance(scaled), k)), k, limit);
 }
 
 // 1 / x for x in [1, 2^126]. The GPU takes the steps of its own division, without the branch for other x.

@@ -47,6 +47,7 @@ class Device {
       : name_(std::move(name)), arrays_(std::move(arrays)) {}
 
   const Fp4Arrays& arrays() const { return *arrays_; }
+  bool is_cpu() const { return name_ == "cpu"; }
   const Kernels& kernels() const { return find_device(name_); }
   // Replaces an array that is not dense with a copy.
   const Fp4Tensor& describe(Slot& slot) const;

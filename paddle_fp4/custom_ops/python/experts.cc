@@ -4,6 +4,8 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "huge_pages.h"
+
 namespace fp4::python {
 namespace {
 
@@ -58,6 +60,8 @@ void Experts::join(Slot& slot, Parts parts, PyObject* like) const {
       whole.shape[0] += parts == Parts::rows ? part.shape[0] : elements_of(part);
   }
   slot.object = py::reinterpret_steal<py::object>(device_.arrays().allocate(like, whole));
+  // A kernel sees only its expert's part, which holds few whole huge pages.
+  if (device_.is_cpu()) prefer_huge_pages(whole.data, bytes_of(whole));
   place_parts(slot);
 }
 
