@@ -21,6 +21,7 @@ import paddle
 
 import paddle_fp4 as fp4
 from harness.launcher import rank_environment
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 from scripts.bench_comm import OPERATIONS, median_ms, operands, print_report, report, report_table
 
 # Reserved for documentation. They exist only inside the two namespaces, which have no other link.
@@ -103,6 +104,7 @@ def losses(backend: str) -> list[float]:
 
 
 def on_each_rank() -> None:
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     head = ["operation", "tokens, in, out", "operands", "GEMM alone", *BACKENDS, "communication hidden"]
     report_table("One operation, ms", head, operation_rows())

@@ -30,8 +30,8 @@ def give_each_group_a_store() -> None:
 def let_ranks_leave_in_any_order() -> None:
     """Keep a finished rank from aborting when another disconnects from its store.
 
-    The first disconnection that a process serves sets up a log statement, under a lock of glog's. Once
-    PaddleNLP is imported, stores outlive that lock at exit. So the first disconnection is made now.
+    The first disconnection that a process serves sets up a log statement, under a lock of glog's. Stores can
+    outlive that lock at exit, and do once PaddleNLP is imported. So the first disconnection is made now.
     """
     if paddle.distributed.get_world_size() == 1:
         return

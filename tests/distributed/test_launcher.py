@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 from harness.launcher import call, launch
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 
 
 def surroundings():
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     total = paddle.to_tensor([1.0 + paddle.distributed.get_rank()])
     paddle.distributed.all_reduce(total)

@@ -12,6 +12,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_fp4 as fp4
 from harness import device, launcher
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 from tests.paddlefleet.library import MLP, RecomputeWithoutOutput
 from tests.paddlefleet.parts import KINDS, assert_same, config, converted, linear, step
 from tests.reference import relative_error
@@ -29,6 +30,7 @@ X = normal(6, 2, 32)
 def tensor_parallel_group():
     if paddle.distributed.get_world_size() == 1:
         return None
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     return paddle.distributed.new_group([0, 1])
 

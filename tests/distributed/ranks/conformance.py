@@ -16,6 +16,7 @@ from paddle_fp4.comm.peer import Peer
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.ops.portable import decode_operand
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import (
     ROUNDING,
     array,
@@ -337,6 +338,7 @@ def main(name, calls):
     size, rank = paddle.distributed.get_world_size(), paddle.distributed.get_rank()
     if size == 4 and not on_a_device():
         fp4.enable_cpu_fleet()  # Without it, making two gloo groups races.
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     split_small_problems()
     run_on(None, f"{size} ranks", name, calls)

@@ -19,6 +19,7 @@ from paddle_fp4.compat import mc2
 from paddle_fp4.core import linear
 from paddle_fp4.core.meter import meter
 from paddle_fp4.ops import ops_for
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import (
     array,
     assert_equal,
@@ -419,6 +420,7 @@ def check_bad_sizes_are_refused_before_any_collective(world):
 
 
 def main():
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     paddle.seed(0)
     logging.disable(logging.WARNING)  # recompute warns at each call without an input gradient

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
 from paddle_fp4.comm.wire import GlooWire
+from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import split_small_problems
 from tests.npu import count_kernels, on_the_host, step_of
 from tests.tensors import array, normal, tensor
@@ -32,6 +33,7 @@ def check_a_step(layer):
 def main():
     os.environ["PADDLE_FP4_KERNELS"] = "portable"
     assert not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]
+    let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     split_small_problems()
     # Only on gloo do ranks compare each call's description, which they read on the host.
