@@ -75,18 +75,18 @@ native_build.build(Path("build/native"), native_build.SOURCES, 10 * major + mino
 END
 }
 
-stage_speed() { "$python" -m scripts.bench_gpu linear; }
-stage_profile() { "$python" -m scripts.bench_gpu experts profile; }
+stage_speed() { "$python" -m benchmarks.gpu.speed linear; }
+stage_profile() { "$python" -m benchmarks.gpu.speed experts profile; }
 stage_test() { "${pytest[@]}" tests/gpu -k real_gpu --ignore=tests/gpu/test_real_gpu.py; }
 stage_large() { "${pytest[@]}" tests/gpu/test_real_gpu.py; }
-stage_peer() { "${pytest[@]}" tests/gpu/test_peer.py -k torch_cuda && "$python" -m scripts.bench_gpu_peer; }
-stage_layers() { "$python" -m scripts.bench_gpu tokens recipes mlp block; }
-stage_train() { "$python" -m scripts.train_gpu; }
-stage_schedule() { "$python" -m scripts.train_gpu --size 109m --recipes schedule; }
+stage_peer() { "${pytest[@]}" tests/gpu/test_peer.py -k torch_cuda && "$python" -m benchmarks.gpu.peer; }
+stage_layers() { "$python" -m benchmarks.gpu.speed tokens recipes mlp block; }
+stage_train() { "$python" -m benchmarks.gpu.train; }
+stage_schedule() { "$python" -m benchmarks.gpu.train --size 109m --recipes schedule; }
 
 stage_kernels() {
-  "$python" -m scripts.bench_gpu gemms accumulation clamping kernels &&
-    "$python" -m scripts.bench_gpu_optimizer
+  "$python" -m benchmarks.gpu.speed gemms accumulation clamping kernels &&
+    "$python" -m benchmarks.gpu.optimizer
 }
 
 # Only the second set of tests is large enough to reach Hopper's wide FP8 kernel.
@@ -106,8 +106,8 @@ stage_initcheck() { sanitize initcheck "$sharing"; }
 # In a copy, so that a stage that is cut short leaves no other kernel behind.
 stage_tiles() {
   local copy=build/gpu-tiles
-  mkdir -p $copy && cp -pr paddle_fp4 harness scripts ./*.py pyproject.toml README.md $copy && cd $copy &&
-    NVCC_APPEND_FLAGS=-DFP4_PROMOTED_COLS=192 stage_build && "$python" -m scripts.bench_gpu gemms
+  mkdir -p $copy && cp -pr paddle_fp4 harness benchmarks ./*.py pyproject.toml README.md $copy && cd $copy &&
+    NVCC_APPEND_FLAGS=-DFP4_PROMOTED_COLS=192 stage_build && "$python" -m benchmarks.gpu.speed gemms
 }
 
 if [[ ${1:-} == --stage ]]; then

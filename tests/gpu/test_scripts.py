@@ -1,4 +1,4 @@
-"""The GPU scripts' dry runs, wherever torch is installed."""
+"""The GPU benchmarks' dry runs, wherever torch is installed."""
 
 import importlib.util
 import re
@@ -16,42 +16,42 @@ pytestmark = [
 
 
 def dry_run(script, *arguments):
-    command = [sys.executable, "-m", f"scripts.{script}", "--dry-run", *arguments]
+    command = [sys.executable, "-m", f"benchmarks.gpu.{script}", "--dry-run", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def test_the_benchmark_passes_its_own_checks():
-    assert "## Relative error of the FP8 GEMM's sums" in dry_run("bench_gpu")
+    assert "## Relative error of the FP8 GEMM's sums" in dry_run("speed")
 
 
 def test_the_optimizers_benchmark_passes_its_own_checks():
-    assert "| of copy bandwidth |" in dry_run("bench_gpu_optimizer")
+    assert "| of copy bandwidth |" in dry_run("optimizer")
 
 
 def test_the_peer_benchmark_passes_its_own_checks():
-    assert "Measured on one card" in dry_run("bench_gpu_peer")
+    assert "Measured on one card" in dry_run("peer")
 
 
 def test_a_blackwell_gets_its_own_goals():
     assert re.search(
-        r"nvfp4 runs at [\d.]+ x bf16. The goal is 2.2", dry_run("bench_gpu", "linear", "mlp", "--sm", "120")
+        r"nvfp4 runs at [\d.]+ x bf16. The goal is 2.2", dry_run("speed", "linear", "mlp", "--sm", "120")
     )
 
 
 @pytest.mark.parametrize("section", ["linear", "profile", "mlp", "experts"])
 def test_a_benchmark_that_is_cut_short_has_printed_its_rows(capsys, section):
-    from scripts import bench_gpu
-    from scripts.gpu.bench import Bench
+    from benchmarks.gpu import speed
+    from benchmarks.gpu.bench import Bench
 
     bench, times = Bench(dry_run=True), iter([2.0, 2.0])
     bench.time = bench.wall_time = lambda work: next(times, None) or sys.exit()
     with pytest.raises(SystemExit):
-        getattr(bench_gpu, section)(bench)
+        getattr(speed, section)(bench)
     assert "| 2.000 |" in capsys.readouterr().out
 
 
 def test_training_lowers_the_loss():
-    lines = dry_run("train_gpu", "--recipes", "fp4,schedule").splitlines()
+    lines = dry_run("train", "--recipes", "fp4,schedule").splitlines()
     fp4, schedule = (
         [float(line.split("|")[3]) for line in lines if re.match(rf"\| {name} \| \d \|", line)]
         for name in ("fp4", "schedule")

@@ -1,6 +1,6 @@
 """Measure what NVFP4 costs SmolLM2-135M-Instruct, and how much of it fine-tuning wins back.
 
-Usage: python -m scripts.bench_qat [--output-dir DIR] [options of `train`]
+Usage: python -m benchmarks.qat [--output-dir DIR] [options of `train`]
 It trains once from a teacher and once on labels, and exits with 1 if a goal is missed.
 """
 
@@ -12,7 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -21,6 +21,8 @@ import numpy as np
 import paddle
 
 import paddle_fp4 as fp4
+from benchmarks.tables import print_header, print_row
+from benchmarks.timing import wall_clock
 from paddle_fp4.cli.libraries import find_whole
 from paddle_fp4.cli.tasks.whole_model import WholeModel
 from paddle_fp4.nn.divergence import mean_divergence
@@ -50,13 +52,13 @@ def unseen_text() -> str:
 
 
 class Table:
-    """Its first row is the one that the KL is from."""
+    """Each model's loss on the two texts, and its KL divergence from the first row's model."""
 
     def __init__(self) -> None:
         encode = WholeModel(find_whole(MODEL, None)).tokenizer.encode
         self._texts = [paddle.to_tensor(encode(text)[:TOKENS]) for text in (GPL.read_text(), PAGE)]
         self._original: list[paddle.Tensor] = []
-        print("| loss, KL | GPL | Python |\n| --- | --- | --- |")
+        print_header("What NVFP4 costs", ["loss, KL", "GPL", "Python"])
 
     @paddle.no_grad()
     def add(self, title: str, name: object, recipe: str, **weights: str) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +78,7 @@ class Table:
             )
             for ours, original, text in zip(logits, self._original, self._texts, strict=True)
         ]
-        print(f"| {title} |", *(f"{loss:.3f}, {kl:.3f} |" for loss, kl in cells), flush=True)
+        print_row([title, *(f"{loss:.3f}, {kl:.3f}" for loss, kl in cells)])
         losses, divergences = np.transpose(cells)
         return losses, divergences
 
@@ -92,11 +94,8 @@ def measure(folder: Path, options: list[str]) -> list[str]:
     rounded, _ = table.add("plain 1 x 16 blocks, with activations", MODEL, "nvfp4_qat", scaling="pow2")
     table.add("`nvfp4_qat`, untrained", MODEL, "nvfp4_qat")
     for name, distill in (("distilled", "true"), ("on labels", "false")):
-        start = time.perf_counter()
-        run(
-            "train", CONFIG, "--data", text, "--fp4_distill", distill, "--output-dir", folder / name, *options
-        )
-        minutes[name] = (time.perf_counter() - start) / 60
+        arguments = ["--data", text, "--fp4_distill", distill, "--output-dir", folder / name, *options]
+        minutes[name] = wall_clock(partial(run, "train", CONFIG, *arguments)) / 60e3
         losses, _ = table.add(f"{name}, in {minutes[name]:.1f} minutes", folder / name, "nvfp4_qat")
         won[name] = (rounded - losses) / (rounded - original)
     for name, shares in won.items():

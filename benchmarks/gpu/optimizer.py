@@ -1,6 +1,6 @@
 """Time the optimizer's kernels on a GPU, beside copy bandwidth and torch's fused AdamW. It needs no Paddle.
 
-Usage: python -m scripts.bench_gpu_optimizer [--dry-run]
+Usage: python -m benchmarks.gpu.optimizer [--dry-run]
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import torch
 
-from scripts.gpu.bench import Bench, check
-from scripts.gpu.tables import print_table
+from benchmarks.gpu.bench import Bench, check
+from benchmarks.tables import print_table
 
 RATE, BETA1, BETA2 = 0.1, 0.9, 0.95
 # The first step's, whose bias corrections are 1 - beta.

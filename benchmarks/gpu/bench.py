@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
+from benchmarks.gpu.cards import Card
+from benchmarks.gpu.clocks import back_to_back_ms, device_ms
 from harness.guarded import guarded_torch_ops
 from harness.mirror import Mirror
 from harness.torch_ops import TorchOps
-from scripts.gpu.cards import Card
 
 
 class Bench:
@@ -39,38 +38,13 @@ class Bench:
         return function if self.dry_run else torch.compile(function, dynamic=False)
 
     def time(self, work: Callable[[], object]) -> float:
-        """Return the median GPU time in ms, from a cold L2. The GPU waits until all the work is queued."""
-        work()
-        if self.dry_run:
-            began = time.perf_counter()
-            work()
-            return 1e3 * (time.perf_counter() - began)
-        times, head_start = [], 2_000_000
-        while len(times) < 21:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(head_start)
-            self._cache_flusher.zero_()
-            start.record()
-            work()
-            end.record()
-            host_was_late = start.query()
-            end.synchronize()
-            if not host_was_late:
-                times.append(start.elapsed_time(end))
-            elif (head_start := 2 * head_start) > 2_000_000_000:
-                raise RuntimeError("The work waits for the GPU, so its GPU time can't be taken.")
-        return statistics.median(times)
+        """Return the median GPU time in ms, from a cold L2 cache."""
+        return device_ms(work, self.device, self._cache_flusher)
 
     def wall_time(self, work: Callable[[], object]) -> float:
         """Return a step's ms back to back, host included, once the power limit has set the clock."""
         count = 1 if self.dry_run else max(int(1e3 / self.time(work)), 2)
-        for _ in range(2):
-            began = time.perf_counter()
-            for _ in range(count):
-                work()
-            if not self.dry_run:
-                torch.cuda.synchronize()
-        return 1e3 * (time.perf_counter() - began) / count
+        return back_to_back_ms(work, self.device, count)
 
     def check_against_cpu(self, op: str, inputs: dict, options: dict) -> None:
         arrays = {name: self.mirror.other.download(x) for name, x in inputs.items() if x is not None}

@@ -1,6 +1,6 @@
 """Trains a byte-level transformer through the kernels and in bf16, and compares validation losses.
 
-    python -m scripts.train_gpu [--size 109m] [--recipes fp4,fp8,schedule] [--steps 1000] [--dry-run]
+    python -m benchmarks.gpu.train [--size 109m] [--recipes fp4,fp8,schedule] [--steps 1000] [--dry-run]
 
 `schedule` is the example in docs/recipes.md. The text is torch's own Python source.
 It needs torch and no Paddle.
@@ -20,10 +20,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.gpu.model import Bf16Linear, Block, KernelLinear, MakeLinear, initialize, normalize
+from benchmarks.tables import print_table
 from harness.torch_ops import TorchOps
 from paddle_fp4.core.recipe import PRESETS, resolve
-from scripts.gpu.model import Bf16Linear, Block, KernelLinear, MakeLinear, initialize, normalize
-from scripts.gpu.tables import print_table
 
 SEEDS = (0, 1)
 VALIDATION_BATCHES = 16

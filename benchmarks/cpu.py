@@ -1,22 +1,23 @@
 """Time forward and backward on the CPU, beside Paddle's own layers in float32, and print Markdown tables.
 
-Usage: python scripts/bench_cpu.py [SECTION ...] [--repeats N]
+Usage: python -m benchmarks.cpu [SECTION ...] [--repeats N]
 OMP_NUM_THREADS sets the threads of both sides.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import paddle
 from paddle.nn import functional
 
 import paddle_fp4 as fp4
+from benchmarks.tables import print_table
+from benchmarks.timing import median_ms
 from paddle_fp4.comm.rows import joined
 from paddle_fp4.core.tensor import message_of
 from paddle_fp4.nn.memory import measure_kept
@@ -27,19 +28,17 @@ RECIPES = ("off", "fp8", "fp4", "msamp", "mxfp4", "nvfp4", "nvfp4_qat")
 Forward = Callable[[paddle.Tensor], paddle.Tensor]
 
 
-def median_milliseconds(
-    forwards: dict[str, Forward], inputs: list[paddle.Tensor], repeats: int
-) -> dict[str, float]:
-    """Take turns, so that a change in the machine's speed falls on all alike."""
-    times: dict[str, list[float]] = {name: [] for name in forwards}
-    grads = [paddle.randn(next(iter(forwards.values()))(x).shape) for x in inputs]
-    for turn in range(repeats + 1):
-        x, grad = inputs[turn % len(inputs)], grads[turn % len(inputs)]
-        for name, forward in forwards.items():
-            start = time.perf_counter()
-            paddle.autograd.backward([forward(x)], [grad])
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+def time_steps(forwards: dict[str, Forward], inputs: list[paddle.Tensor], repeats: int) -> dict[str, float]:
+    """Return the ms of each one's forward and backward. Each goes through `inputs` in turn."""
+    any_forward = next(iter(forwards.values()))
+    batches = [(x, paddle.randn(any_forward(x).shape)) for x in inputs]
+
+    def step(forward: Forward, batches: Iterator[tuple[paddle.Tensor, paddle.Tensor]]) -> None:
+        x, grad = next(batches)
+        paddle.autograd.backward([forward(x)], [grad])
+
+    steps = {name: partial(step, forward, itertools.cycle(batches)) for name, forward in forwards.items()}
+    return median_ms(steps, repeats)
 
 
 def error(found: paddle.Tensor, expected: paddle.Tensor, limit: float) -> float:
@@ -57,31 +56,38 @@ def linears(x: paddle.Tensor, repeats: int) -> None:
     errors = {
         name: error(layer(x), stock(x), 1e-5 if name == "off" else 0.3) for name, layer in layers.items()
     }
-    times = median_milliseconds({"stock": stock, **layers}, [x], repeats)
-    print("| linear | ms | speed over `nn.Linear` | speed over `off` | output error |")
-    print("| --- | --- | --- | --- | --- |")
-    print(f"| `nn.Linear` | {times['stock']:.0f} | 1 | | |")
+    times = time_steps({"stock": stock, **layers}, [x], repeats)
+    rows = [["`nn.Linear`", f"{times['stock']:.0f}", "1", "", ""]]
     for name in RECIPES:
-        ratios = f"{times['stock'] / times[name]:.2f} | {times['off'] / times[name]:.2f}"
-        print(f"| `{name}` | {times[name]:.0f} | {ratios} | {errors[name]:.1%} |")
+        speeds = (f"{times[baseline] / times[name]:.2f}" for baseline in ("stock", "off"))
+        rows.append([f"`{name}`", f"{times[name]:.0f}", *speeds, f"{errors[name]:.1%}"])
+    header = ["linear", "ms", "speed over `nn.Linear`", "speed over `off`", "output error"]
+    print_table("A linear", header, rows)
 
 
-def mlps(x: paddle.Tensor, repeats: int) -> None:
-    print(
-        "| MLP | fused ms | unfused ms | speed | MB saved at level 0, 1, 2 |\n| --- | --- | --- | --- | --- |"
-    )
+def mlp_rows(x: paddle.Tensor, repeats: int) -> Iterator[list[str]]:
     activations = {"gelu": lambda h: functional.gelu(h, approximate=True), "swiglu": functional.swiglu}
     for name, activation in activations.items():
         for recipe in ("off", "fp4"):
             mlp = fp4.MLP(WIDTH, HIDDEN, activation=name, recipe=recipe)
             unfused = lambda x, mlp=mlp, activation=activation: mlp.fc2(activation(mlp.fc1(x)))  # noqa: E731
             error(mlp(x), unfused(x), 0.01)
-            times = median_milliseconds({"fused": mlp, "unfused": unfused}, [x], repeats)
+            times = time_steps({"fused": mlp, "unfused": unfused}, [x], repeats)
             saved = []
             for mlp.checkpoint_lvl in range(3):
                 saved.append(f"{measure_kept(mlp, partial(mlp, x))[1] / 1e6:.1f}")
-            cells = f"{times['fused']:.0f} | {times['unfused']:.0f} | {times['unfused'] / times['fused']:.2f}"
-            print(f"| {name}, `{recipe}` | {cells} | {', '.join(saved)} |")
+            cells = (f"{ms:.0f}" for ms in times.values())
+            yield [
+                f"{name}, `{recipe}`",
+                *cells,
+                f"{times['unfused'] / times['fused']:.2f}",
+                ", ".join(saved),
+            ]
+
+
+def mlps(x: paddle.Tensor, repeats: int) -> None:
+    header = ["MLP", "fused ms", "unfused ms", "speed", "MB saved at level 0, 1, 2"]
+    print_table("An MLP", header, mlp_rows(x, repeats))
 
 
 def host(_: paddle.Tensor, repeats: int) -> None:
@@ -95,19 +101,17 @@ def host(_: paddle.Tensor, repeats: int) -> None:
         }
         for bias in (None, False)
     )
-    ratios = "over `nn.Linear` | with 1 to 64 tokens in turn | without a bias"
-    print(f"| 16 linears of 16 x 16 | us each, 2 tokens | {ratios} |\n| --- | --- | --- | --- | --- |")
     x = paddle.randn([64, 16])
     same, bare = (
-        median_milliseconds(each, [x[:2].detach().requires_grad_()], 30 * repeats)
-        for each in (chains, unbiased)
+        time_steps(each, [x[:2].detach().requires_grad_()], 30 * repeats) for each in (chains, unbiased)
     )
-    varied = median_milliseconds(
-        chains, [x[:n].detach().requires_grad_() for n in range(1, 65)], 30 * repeats
-    )
+    varied = time_steps(chains, [x[:n].detach().requires_grad_() for n in range(1, 65)], 30 * repeats)
+    rows = []
     for name in chains:
         cells = (f"{times[name] / times['`nn.Linear`']:.1f}" for times in (same, varied, bare))
-        print(f"| {name} | {1e3 * same[name] / 16:.0f} | {' | '.join(cells)} |")
+        rows.append([name, f"{1e3 * same[name] / 16:.0f}", *cells])
+    ratios = ["over `nn.Linear`", "with 1 to 64 tokens in turn", "without a bias"]
+    print_table("The host's time", ["16 linears of 16 x 16", "us each, 2 tokens", *ratios], rows)
 
 
 def _loop(make: Callable[[], paddle.nn.Layer], weights: paddle.Tensor) -> Forward:
@@ -119,9 +123,7 @@ def _loop(make: Callable[[], paddle.nn.Layer], weights: paddle.Tensor) -> Forwar
     )
 
 
-def experts(_: paddle.Tensor, repeats: int) -> None:
-    print("| experts | tokens | loop of `nn.Linear`, ms | loop under `off` | grouped `off` | grouped `fp4` |")
-    print("| --- | --- | --- | --- | --- | --- |")
+def expert_rows(repeats: int) -> Iterator[list[object]]:
     for count, width, out, tokens, turns in ((64, 32, 32, 4, 30 * repeats), (16, 1024, 1408, 256, repeats)):
         weights, x = paddle.randn([count, width, out]), paddle.randn([count * tokens, width]).requires_grad_()
         forwards = {
@@ -133,9 +135,14 @@ def experts(_: paddle.Tensor, repeats: int) -> None:
             layer.weight.set_value(weights)
             forwards[recipe] = partial(layer, tokens_per_expert=[tokens] * count)
             error(forwards[recipe](x), forwards["stock"](x), limit)
-        times = median_milliseconds(forwards, [x], turns)
-        cells = " | ".join(f"{ms:.3g} ({times['stock'] / ms:.2f})" for ms in times.values())
-        print(f"| {count} of {width} x {out} | {tokens} | {cells} |")
+        times = time_steps(forwards, [x], turns)
+        cells = (f"{ms:.3g} ({times['stock'] / ms:.2f})" for ms in times.values())
+        yield [f"{count} of {width} x {out}", tokens, *cells]
+
+
+def experts(_: paddle.Tensor, repeats: int) -> None:
+    contenders = ["loop of `nn.Linear`, ms", "loop under `off`", "grouped `off`", "grouped `fp4`"]
+    print_table("Experts", ["experts", "tokens", *contenders], expert_rows(repeats))
     x = paddle.randn([256, 4096]).astype("bfloat16")
     sent = message_of(joined(fp4.quantize(x, clip=0.99))).numpy().nbytes
     print("\nIn brackets is the speed over the first loop.")
@@ -158,7 +165,6 @@ def main() -> None:
     threads = os.environ["OMP_NUM_THREADS"]  # Paddle sets it if it is unset
     print(f"{TOKENS} x {WIDTH} x {HIDDEN}; {describe()[0][1]}; threads: {threads}; median of {repeats}")
     for name in arguments.sections or sections:
-        print()
         sections[name](x, repeats)
 
 

@@ -1,6 +1,6 @@
 """Draws the README's two figures from the manual's tables, where their numbers and methods stand.
 
-python -m scripts.plot_figures
+python -m benchmarks.figures
 """
 
 from __future__ import annotations

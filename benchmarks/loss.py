@@ -1,6 +1,6 @@
 """Train `paddle-fp4 compare`'s small Llama under several recipes and seeds, and print their costs in loss.
 
-Usage: python -m scripts.bench_loss [--recipes off,fp8] [--seeds 0,1,2,3] [options of `compare`]
+Usage: python -m benchmarks.loss [--recipes off,fp8] [--seeds 0,1,2,3] [options of `compare`]
 The first recipe is the baseline. It exits with 1 if a recipe's mean over the seeds is beyond its limit.
 """
 
@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 from typing import Any
+
+from benchmarks.tables import print_table
 
 # On the final and on the held-out loss, relative to `off`.
 LIMITS = {"fp8": 0.01, "fp4": 0.03, "nvfp4": 0.03, "mxfp4": 0.06}
@@ -39,15 +41,17 @@ def main() -> None:
     options += ["--steps", arguments.steps]
     by_seed = [compare(arguments.recipes, seed, options) for seed in arguments.seeds.split(",")]
     baseline, *others = by_seed[0]
-    print(f"| recipe | loss | against `{baseline}`, by seed | mean |\n| --- | --- | --- | ---: |")
-    missed = []
+    rows, missed = [], []
     for recipe in others:
         for key, name in LOSSES.items():
             gaps = [runs[recipe][key] / runs[baseline][key] - 1 for runs in by_seed]
             mean = statistics.fmean(gaps)
-            print(f"| `{recipe}` | {name} | {', '.join(f'{gap:+.1%}' for gap in gaps)} | {mean:+.2%} |")
+            rows.append([f"`{recipe}`", name, ", ".join(f"{gap:+.1%}" for gap in gaps), f"{mean:+.2%}"])
             if baseline == "off" and recipe in LIMITS and not abs(mean) <= LIMITS[recipe]:
                 missed.append(f"{recipe}'s {name} loss is not within {LIMITS[recipe]:.0%} of off's.")
+    print_table(
+        "Each recipe's cost in loss", ["recipe", "loss", f"against `{baseline}`, by seed", "mean"], rows
+    )
     sys.exit("\n".join(missed) or None)
 
 

@@ -1,18 +1,18 @@
 """Time fp4.AdamW's step on the CPU beside paddle.optimizer.AdamW's, and print a Markdown table.
 
-Usage: python -m scripts.bench_optimizer [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
+Usage: python -m benchmarks.optimizer [--repeats N]. OMP_NUM_THREADS sets the threads of both sides.
 """
 
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
 from typing import Any
 
 import paddle
 
 import paddle_fp4 as fp4
+from benchmarks.tables import print_table
+from benchmarks.timing import cpu_clock, median_ms
 from paddle_fp4.optim import AdamW
 
 MODELS = {"one 4096 x 4096 linear": (1, 4096), "32 linears of 256 x 256": (32, 256)}
@@ -36,31 +36,27 @@ class Side:
         if fp8:
             self.optimizer.use_fp8_gradients(self.model)
         self.start = self.weight()
-        self.times: list[float] = []
 
     def weight(self) -> paddle.Tensor:
         return self.model[0].weight.detach().astype("float32").clone()
 
-    def step(self) -> None:
+    def time_step(self) -> float:
+        """Compute new gradients, and return the CPU time of the optimizer's step alone."""
         self.optimizer.clear_grad(set_to_zero=False)
         for layer in self.model:
             paddle.autograd.backward([layer(self.x)], [self.grad])
-        began = time.process_time()
-        self.optimizer.step()
-        self.times.append(1e3 * (time.process_time() - began))
+        return cpu_clock(self.optimizer.step)
 
 
-def compare(count: int, width: int, clips: bool, repeats: int) -> list[str]:
-    """The sides take turns, so that a change in the machine's speed falls on all alike."""
-    sides = [Side(count, width, clips, *settings) for settings in SIDES.values()]
-    for _ in range(repeats + 1):
-        for side in sides:
-            side.step()
-    wanted, *moves = (side.weight() - side.start for side in sides)
+def compare(model: str, clips: bool, repeats: int) -> list[str]:
+    count, width = MODELS[model]
+    sides = {name: Side(count, width, clips, *settings) for name, settings in SIDES.items()}
+    stock, *ours = median_ms(sides, repeats, clock=Side.time_step).values()
+    wanted, *moves = (side.weight() - side.start for side in sides.values())
     if not all((move - wanted).norm() < 0.2 * wanted.norm() for move in moves):
         raise SystemExit("The weights did not move as under Paddle's AdamW, so the times mean nothing.")
-    stock, *ours = (statistics.median(side.times[1:]) for side in sides)
-    return [f"{stock:.1f}", *(f"{ms:.1f} ({stock / ms:.2f}x)" for ms in ours)]
+    label = f"{model}, clipped" if clips else model
+    return [label, f"{stock:.1f}", *(f"{ms:.1f} ({stock / ms:.2f}x)" for ms in ours)]
 
 
 def main() -> None:
@@ -68,10 +64,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=9)
     repeats = parser.parse_args().repeats
     paddle.set_device("cpu")
-    print(f"| CPU ms a step (speed over Paddle's) | {' | '.join(SIDES)} |\n|{' --- |' * (len(SIDES) + 1)}")
-    for name, sizes in MODELS.items():
-        for clips in (False, True):
-            print(f"| {name}{', clipped' * clips} | {' | '.join(compare(*sizes, clips, repeats))} |")
+    rows = (compare(model, clips, repeats) for model in MODELS for clips in (False, True))
+    print_table("The optimizer's step", ["CPU ms a step (speed over Paddle's)", *SIDES], rows)
 
 
 if __name__ == "__main__":

@@ -1,26 +1,27 @@
 """The backends on 2 CPU ranks, and a parallel pair of layers beside fleet's, as Markdown.
 
-python -m scripts.bench_comm
+python -m benchmarks.comm
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import socket
 import struct
 import sys
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 
 import paddle_fp4 as fp4
+from benchmarks.tables import print_table
+from benchmarks.timing import median_ms, wall_clock
 from harness.launcher import launch
 from paddle_fp4.comm import backends, peer
 
@@ -30,37 +31,28 @@ REPORT = "report: "
 TCP_BYTES_ACKED = 120  # its offset in Linux's struct tcp_info
 
 
-def report(line: str = "") -> None:
-    print(REPORT + line, flush=True)
-
-
-def report_table(title: str, head: list[str], rows: Iterable[list[object]]) -> None:
-    report(f"{title}\n{REPORT}")
-    for cells in (head, ["---"] * len(head)):
-        report(f"| {' | '.join(cells)} |")
-    for row in rows:
-        report(f"| {' | '.join(f'{c:.2f}' if isinstance(c, float) else str(c) for c in row)} |")
-    report()
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Mark what a rank prints, so that `print_report` can tell it from Paddle's lines in the rank's log."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield
+    for line in printed.getvalue().splitlines():
+        print(REPORT + line, flush=True)
 
 
 def print_report(log: str) -> None:
     print("\n".join(line.removeprefix(REPORT) for line in log.splitlines() if line.startswith(REPORT)))
 
 
-def median_ms(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Time the calls in turn, so that a slow spell hits them alike. The slower rank's time counts."""
-    rounds: list[np.ndarray] = []
-    while len(rounds) < 6 or np.sum(rounds[1:]) < seconds:
-        times = np.zeros(len(calls))
-        for index in np.roll(range(len(calls)), len(rounds)):
-            paddle.distributed.barrier()
-            start = time.perf_counter()
-            list(calls.values())[index]()
-            times[index] = time.perf_counter() - start
-        slowest = paddle.to_tensor(times)
-        paddle.distributed.all_reduce(slowest, paddle.distributed.ReduceOp.MAX)
-        rounds.append(slowest.numpy())
-    return dict(zip(calls, (1e3 * np.median(rounds[1:], axis=0)).tolist(), strict=True))
+def slowest_rank_clock(call: Callable[[], object]) -> float:
+    paddle.distributed.barrier()
+    ms = paddle.to_tensor([wall_clock(call)], "float64")
+    paddle.distributed.all_reduce(ms, paddle.distributed.ReduceOp.MAX)
+    return ms.item()
+
+
+def time_on_ranks(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    return median_ms(calls, rounds=5, clock=slowest_rank_clock, seconds=seconds)
 
 
 def socket_bytes() -> int:
@@ -100,7 +92,7 @@ def operation_rows(group: object) -> Iterable[list[object]]:
             for packed in (False, True):
                 x, w = operands(gathers, *shape, packed)
                 calls = {backend: partial(operation, x, w, group, backend=backend) for backend in BACKENDS}
-                ms = median_ms(calls, seconds=1.5)
+                ms = time_on_ranks(calls, seconds=1.5)
                 sent = " / ".join(
                     f"{megabytes_sent(calls[name], group):.2f}" for name in ("collective", "peer")
                 )
@@ -136,7 +128,7 @@ def step_rows(group: object) -> Iterable[list[object]]:
         calls = {"fleet, fp32": training_step(*theirs, rows)}
         for recipe, backend in (("off", "peer"), ("fp4", "collective"), ("fp4", "peer")):
             calls[f"`{recipe}`, `{backend}`"] = training_step(*ours, rows, recipe=recipe, backend=backend)
-        ms = median_ms(calls, seconds=8)
+        ms = time_on_ranks(calls, seconds=8)
         for name, call in calls.items():
             yield [label, name, ms[name], ms["fleet, fp32"] / ms[name], megabytes_sent(call, group)]
 
@@ -156,9 +148,9 @@ def on_each_rank() -> None:
         "peer's speed",
         "MB sent: collective / peer",
     ]
-    report_table("One operation on 2 ranks, ms", head, operation_rows(group))
+    print_table("One operation on 2 ranks, ms", head, operation_rows(group))
     head = ["parallelism", "layers", "ms", "speed", "MB sent"]
-    report_table(
+    print_table(
         "A training step of a column and a row layer: 1024 tokens, 1024 to 2816 to 1024",
         head,
         step_rows(group),
@@ -167,6 +159,7 @@ def on_each_rank() -> None:
 
 if __name__ == "__main__":
     if "PADDLE_TRAINER_ID" in os.environ:
-        on_each_rank()
+        with reporting():
+            on_each_rank()
     else:
         print_report(launch(Path(__file__).resolve(), timeout=900).rank_logs[0])

@@ -1,6 +1,6 @@
 """`pipelined` between two network namespaces on a slow link, as Markdown. It needs root and iproute2.
 
-python -m scripts.bench_link [--mbit N]
+python -m benchmarks.link [--mbit N]
 """
 
 from __future__ import annotations
@@ -20,9 +20,10 @@ import numpy as np
 import paddle
 
 import paddle_fp4 as fp4
+from benchmarks.comm import OPERATIONS, operands, print_report, reporting, time_on_ranks
+from benchmarks.tables import print_table
 from harness.launcher import rank_environment
 from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
-from scripts.bench_comm import OPERATIONS, median_ms, operands, print_report, report, report_table
 
 # Reserved for documentation. They exist only inside the two namespaces, which have no other link.
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -78,7 +79,7 @@ def operation_rows() -> Iterable[list[object]]:
             calls = {"GEMM": partial(fp4.matmul, operands(False, *shape, packed)[0], w)}
             options = {"gather_output": False} if gathers else {}
             calls |= {name: partial(operation, x, w, backend=name, **options) for name in BACKENDS}
-            ms = median_ms(calls, seconds=4)
+            ms = time_on_ranks(calls, seconds=4)
             hidden = (ms["collective"] - ms["pipelined"]) / (ms["collective"] - ms["GEMM"])
             labels = operation.__name__, ", ".join(map(str, shape)), "FP4" if packed else "fp32"
             yield [*labels, *ms.values(), f"{hidden:.0%}"]
@@ -107,13 +108,13 @@ def on_each_rank() -> None:
     let_ranks_leave_in_any_order()
     paddle.distributed.init_parallel_env()
     head = ["operation", "tokens, in, out", "operands", "GEMM alone", *BACKENDS, "communication hidden"]
-    report_table("One operation, ms", head, operation_rows())
+    print_table("One operation, ms", head, operation_rows())
     whole, chunked = map(losses, BACKENDS)
     np.testing.assert_allclose(chunked, whole, rtol=1e-3)
     if not chunked[-1] < 0.8 * chunked[0]:
         sys.exit(f"The loss did not fall: {chunked}")
-    report(
-        f"In {TRAINING_STEPS} steps on `pipelined` an MLP's loss fell from {chunked[0]:.4f} "
+    print(
+        f"\nIn {TRAINING_STEPS} steps on `pipelined` an MLP's loss fell from {chunked[0]:.4f} "
         f"to {chunked[-1]:.4f}. On `collective` it fell to {whole[-1]:.4f}."
     )
 
@@ -126,9 +127,13 @@ def main() -> None:
         sys.exit("Making network namespaces needs root, and the ip and tc of iproute2.")
     with two_hosts(mbit) as hosts:
         log = run_on(hosts)
-    print(f"Two namespaces, {mbit} Mbit/s each way\n")
+    print(f"Two namespaces, {mbit} Mbit/s each way")
     print_report(log)
 
 
 if __name__ == "__main__":
-    on_each_rank() if "PADDLE_TRAINER_ID" in os.environ else main()
+    if "PADDLE_TRAINER_ID" in os.environ:
+        with reporting():
+            on_each_rank()
+    else:
+        main()

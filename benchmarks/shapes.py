@@ -1,4 +1,4 @@
-"""The sizes of the benchmarked linears. It imports no torch, so that bench_traffic needs none."""
+"""The sizes of the benchmarked linears. It imports no torch, so that benchmarks.traffic needs none."""
 
 # Tokens, in, out: Llama-3-8B's four linears, and one of a 70B model's shards.
 SHAPES = [

@@ -1,6 +1,6 @@
 """The kernels and steps on one GPU, beside the peers that suit it, as Markdown. It needs torch and no Paddle.
 
-python -m scripts.bench_gpu [SECTION ...] [--dry-run]
+python -m benchmarks.gpu.speed [SECTION ...] [--dry-run]
 """
 
 from __future__ import annotations
@@ -15,11 +15,9 @@ from typing import NamedTuple
 
 import torch
 
-from paddle_fp4.core.recipe import PRESETS
-from paddle_fp4.core.source import HADAMARD_SIGNS
-from scripts.gpu.bench import Bench, check, relative_error
-from scripts.gpu.cards import HAS_TORCHAO, Card, using_gemm
-from scripts.gpu.model import (
+from benchmarks.gpu.bench import Bench, check, relative_error
+from benchmarks.gpu.cards import HAS_TORCHAO, Card, using_gemm
+from benchmarks.gpu.model import (
     Bf16Linear,
     Block,
     KernelLinear,
@@ -28,9 +26,11 @@ from scripts.gpu.model import (
     normalize,
     torchao_linear,
 )
-from scripts.gpu.shapes import SHAPES
-from scripts.gpu.steps import ExpertsProblem, LinearProblem, MlpProblem, Step, record_calls
-from scripts.gpu.tables import print_table
+from benchmarks.gpu.steps import ExpertsProblem, LinearProblem, MlpProblem, Step, record_calls
+from benchmarks.shapes import SHAPES
+from benchmarks.tables import print_table
+from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.source import HADAMARD_SIGNS
 
 # Of each product under fp4: both operands' encodings, and whether its sums must be promoted.
 USES = {

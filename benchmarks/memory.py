@@ -1,6 +1,6 @@
 """Print the simulated device's peak memory under `fp4`, over stock's, for a Llama in bf16 O2 with main_grad.
 
-Usage: python -m scripts.bench_memory [ROW ...]. Rows count from 1, and the default is all of them.
+Usage: python -m benchmarks.memory [ROW ...]. Rows count from 1, and the default is all of them.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 from functools import cache
 from typing import Any
 
+from benchmarks.tables import print_table
 from harness.device.training import train
 
 LEAN = {"fp4_mlp_checkpoint": 2, "fp4_optimizer": True, "fp4_weight_gradient": "fp8"}
@@ -33,21 +34,24 @@ def stock_run(case: str) -> Any:
     return train(case)
 
 
+def measure(name: str) -> list[str]:
+    parts, kernels, keys = ROWS[name]
+    case = f"o2+mg+long{parts}"
+    stock, ours = stock_run(case), train(case, "fp4", kernels, **keys)
+    if not abs(ours.losses[-1] / stock.losses[-1] - 1) < 0.05:
+        raise SystemExit(f"{name}: the losses are {ours.losses}, and stock's {stock.losses}.")
+    stock_mib, our_mib = (max(run.peaks) / 2**20 for run in (stock, ours))
+    return [name, f"{stock_mib:.1f}", f"{our_mib:.1f}", f"{our_mib / stock_mib:.3f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", type=int, metavar="ROW")
     wanted = parser.parse_args().rows
     if unknown := [row for row in wanted if not 1 <= row <= len(ROWS)]:
         parser.error(f"there is no row {unknown[0]}. They run from 1 to {len(ROWS)}.")
-    print("| case | stock, MiB | `fp4`, MiB | over stock |\n| --- | ---: | ---: | ---: |")
-    for number, (name, (parts, kernels, keys)) in enumerate(ROWS.items(), 1):
-        if wanted and number not in wanted:
-            continue
-        stock, ours = stock_run(f"o2+mg+long{parts}"), train(f"o2+mg+long{parts}", "fp4", kernels, **keys)
-        if not abs(ours.losses[-1] / stock.losses[-1] - 1) < 0.05:
-            raise SystemExit(f"{name}: the losses are {ours.losses}, and stock's {stock.losses}.")
-        theirs, own = (max(run.peaks) / 2**20 for run in (stock, ours))
-        print(f"| {name} | {theirs:.1f} | {own:.1f} | {own / theirs:.3f} |", flush=True)
+    names = [name for number, name in enumerate(ROWS, 1) if number in wanted or not wanted]
+    print_table("Peak memory", ["case", "stock, MiB", "`fp4`, MiB", "over stock"], map(measure, names))
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from benchmarks.gpu.bench import Bench, check
+from benchmarks.gpu.model import Passes, torchao_linear
 from paddle_fp4.core import linear, passes
 from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 from paddle_fp4.core.weight import quantize_weight
-from scripts.gpu.bench import Bench, check
-from scripts.gpu.model import Passes, torchao_linear
 
 Step = Callable[[], object]
 HISTORY = 16  # steps until delayed scaling is in its steady state

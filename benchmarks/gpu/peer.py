@@ -1,6 +1,6 @@
 """What the peer ops cost on one GPU, and a model of their gain on eight, as Markdown. It needs no Paddle.
 
-python -m scripts.bench_gpu_peer [--link GB_PER_SECOND] [--dry-run]
+python -m benchmarks.gpu.peer [--link GB_PER_SECOND] [--dry-run]
 """
 
 from __future__ import annotations
@@ -8,15 +8,15 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from benchmarks.gpu.clocks import back_to_back_ms, device_ms
+from benchmarks.tables import print_table
 from harness.peers import Torch, join, run_ranks
 from paddle_fp4.core.library import native
 from paddle_fp4.core.operand import as_operand, gemm
@@ -25,7 +25,6 @@ from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import message_of, nbytes, with_message
-from scripts.gpu.tables import print_table
 
 # In and out of a Llama-3-8B MLP's two linears, before they are split over the ranks.
 LINEARS = {
@@ -98,47 +97,19 @@ class Problem:
         return rounds * (self.ranks - 1) * self.shard.shape[0] * self.shape[2] * 2
 
 
-def wall_ms(device: Torch, call: Callable[[], object], repeats: int = 10) -> float:
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        if device.ops.device == "cuda":
-            device.torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats * 1e3)
-    return statistics.median(times[1:])
-
-
-def device_ms(device: Torch, call: Callable[[], object]) -> float:
-    """Leave out Python's time between launches, which the fused op does not have."""
-    if device.ops.device != "cuda":
-        return wall_ms(device, call, repeats=1)
-    cuda, times = device.torch.cuda, []
-    for _ in range(21):
-        start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-        device.stall(0.01)
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times[1:])
-
-
 def on_each_rank(rank: int, ranks: int, kind: str) -> None:
     device = Torch(kind, 0)
     comm, times = join(device, rank, ranks, SPLIT_ROWS["cuda"] if kind == "cuda" else 1), {}
     for operation in LINEARS:
         problem = Problem(device, operation, ranks)
         problem.check(comm)
-        times[operation] = wall_ms(device, partial(problem.fused, comm))
+        times[operation] = back_to_back_ms(partial(problem.fused, comm), kind, count=10, rounds=5)
     print(json.dumps(times))
 
 
 def fused_ms(ranks: int, kind: str) -> dict[str, float]:
     """The processes take turns on the card, so one rank's time is the total over their number."""
-    ended = run_ranks("scripts.bench_gpu_peer", ranks, kind, env={"BENCH_IS_RANK": "1"})
+    ended = run_ranks("benchmarks.gpu.peer", ranks, kind, env={"BENCH_IS_RANK": "1"})
     if any(rank.returncode != 0 for rank in ended):
         sys.exit("\n".join(rank.log for rank in ended))
     return {operation: ms / ranks for operation, ms in json.loads(ended[0].log.splitlines()[-1]).items()}
@@ -150,7 +121,9 @@ def measured_rows(device: Torch, gemm_ms: dict[str, tuple[float, float]]) -> Ite
         fused = fused_ms(ranks, device.ops.device) if ranks < MODELLED_RANKS else {}
         for operation in LINEARS:
             problem = Problem(device, operation, ranks)
-            unsplit, split = device_ms(device, problem.unsplit), device_ms(device, problem.split)
+            # This leaves out Python's time between launches, which the fused op does not have.
+            unsplit = device_ms(problem.unsplit, device.ops.device)
+            split = device_ms(problem.split, device.ops.device)
             gemm_ms[operation] = unsplit, split
             shape, kept = ", ".join(map(str, problem.shape)), f"{unsplit / split:.0%}"
             yield [operation, ranks, shape, problem.team, unsplit, split, kept, fused.get(operation, "")]
@@ -158,7 +131,7 @@ def measured_rows(device: Torch, gemm_ms: dict[str, tuple[float, float]]) -> Ite
 
 def modelled_row(device: Torch, operation: str, unsplit: float, split: float, link: float) -> list[object]:
     problem = Problem(device, operation, MODELLED_RANKS)
-    bf16 = device_ms(device, partial(device.torch.matmul, problem.x, problem.w))
+    bf16 = device_ms(partial(device.torch.matmul, problem.x, problem.w), device.ops.device)
     plain, packed = (problem.bytes_sent(packed) / link / 1e6 for packed in (False, True))
     # No GEMM hides the copies within a rank's own team, or the second half of an all-reduce.
     second_half = packed / 2 if operation == "matmul_all_reduce" else 0

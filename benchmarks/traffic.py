@@ -1,6 +1,6 @@
 """Count the bytes that a linear's kernels read and write in one bf16 step, from their shapes alone.
 
-Usage: python -m scripts.bench_traffic. Each array counts once for each kernel that takes or gives it.
+Usage: python -m benchmarks.traffic. Each array counts once for each kernel that takes or gives it.
 """
 
 from __future__ import annotations
@@ -9,13 +9,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from benchmarks.shapes import SHAPES
+from benchmarks.tables import print_table
 from paddle_fp4.core import linear
 from paddle_fp4.core.library import native
 from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.protocols import ITEM_BYTES
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
-from scripts.gpu.shapes import SHAPES
 
 
 class CountingOps:
@@ -46,6 +47,5 @@ def step_bytes(tokens: int, width: int, out: int) -> int:
 
 
 if __name__ == "__main__":
-    print("| tokens, in, out | MB under `fp4` |\n| --- | ---: |")
-    for shape in SHAPES:
-        print(f"| {', '.join(map(str, shape))} | {step_bytes(*shape) / 1e6:.0f} |")
+    rows = ([", ".join(map(str, shape)), f"{step_bytes(*shape) / 1e6:.0f}"] for shape in SHAPES)
+    print_table("Memory traffic of a linear's step", ["tokens, in, out", "MB under `fp4`"], rows)

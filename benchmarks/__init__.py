@@ -1,0 +1,1 @@
+"""Benchmarks that print Markdown tables. Run one as a module: python -m benchmarks.cpu."""

@@ -1,0 +1,1 @@
+"""The benchmarks for a GPU. They need torch and no Paddle."""
