@@ -23,7 +23,7 @@ import paddle_fp4 as fp4
 from benchmarks.comm import OPERATIONS, operands, print_report, reporting, time_on_ranks
 from benchmarks.tables import print_table
 from harness.launcher import rank_environment
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 
 # Reserved for documentation. They exist only inside the two namespaces, which have no other link.
 ADDRESSES = ("192.0.2.1", "192.0.2.2")

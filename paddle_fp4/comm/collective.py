@@ -15,7 +15,7 @@ from paddle_fp4.core.protocols import Array, Bound
 from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.tensor import Matrix, dtype_name, message_of, with_message
 from paddle_fp4.ops import ops_for, ops_on
-from paddle_fp4.paddle_api.collectives import ReduceOp
+from paddle_fp4.paddle_api.fleet import ReduceOp
 
 MAX_PARTS = 16  # of the op "sum"
 USUAL_NCCL_BLOCKS = 32  # NCCL has been seen to launch 24 on 8 GPUs

@@ -13,7 +13,8 @@ import numpy as np
 import paddle
 
 from paddle_fp4.core.agreement import CommError, Description, check_same, timeout
-from paddle_fp4.paddle_api.collectives import ReduceOp, empty
+from paddle_fp4.paddle_api.fleet import ReduceOp
+from paddle_fp4.paddle_api.kernels import empty
 from paddle_fp4.paddle_api.tensors import row_view
 
 T = TypeVar("T")

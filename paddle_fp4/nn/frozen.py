@@ -16,8 +16,7 @@ from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.portable import reinterpret
 from paddle_fp4.ops.portable.experts import of_expert, stack
 from paddle_fp4.paddle_api.amp import exact_ops
-from paddle_fp4.paddle_api.layers import buffers_of
-from paddle_fp4.paddle_api.stateful_layers import ExactBuffers
+from paddle_fp4.paddle_api.layers import ExactBuffers, buffers_of
 
 FORMAT_VERSION = 1
 # A header stores positions in these. Only ever append to them.

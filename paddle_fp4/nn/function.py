@@ -22,9 +22,9 @@ from paddle_fp4.ops.autograd import Step, apply_step, passed_through, run_step
 from paddle_fp4.ops.checks import check_float, check_matrices, check_sizes
 from paddle_fp4.ops.portable.numbers import narrow
 from paddle_fp4.paddle_api.amp import has_grad, linear_dtypes
+from paddle_fp4.paddle_api.gradients import accumulated_gradient, adds_in_place
 from paddle_fp4.paddle_api.kernels import reshape
-from paddle_fp4.paddle_api.main_grad import accumulated_gradient, adds_in_place
-from paddle_fp4.paddle_api.tensors import moved, on_one_device
+from paddle_fp4.paddle_api.tensors import copy_to_place, on_one_device
 
 
 class Part(NamedTuple):
@@ -172,7 +172,7 @@ class _Move(Step):
     """As in Paddle's own layers, the gradient stays on the device."""
 
     def forward(self, x: Tensor, place: Any) -> tuple[list[Tensor], None]:
-        return [moved(x, place)], None
+        return [copy_to_place(x, place)], None
 
     def backward(self, _: None, grad: Tensor) -> list[Tensor]:
         return [grad]

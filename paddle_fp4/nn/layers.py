@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.features import gather_features, split_features
 from paddle_fp4.nn.function import apply_block
-from paddle_fp4.paddle_api.fleet import fleet_group, start_parallel_linear
+from paddle_fp4.paddle_api.fleet import fleet_group, private_generator, start_parallel_linear
 
 
 def check_features(**sizes: object) -> None:
@@ -57,8 +57,7 @@ def shard_generator(group: Any) -> AbstractContextManager[Any]:
         return nullcontext()
     tracker = mpu_random.get_rng_state_tracker()
     if mpu_random.MODEL_PARALLEL_RNG not in tracker.get_states_tracker():
-        tracker = mpu_random.RNGStatesTracker()
-        tracker.add(mpu_random.MODEL_PARALLEL_RNG, int(paddle.randint(1, 2**30, [1]).item()) + group.rank)
+        return private_generator(int(paddle.randint(1, 2**30, [1]).item()) + group.rank)
     return tracker.rng_state()
 
 

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import saved_tensors_hooks
 
-from paddle_fp4.paddle_api.memory import outermost
+from paddle_fp4.paddle_api.memory import hooks_around_recompute
 from paddle_fp4.paddle_api.tensors import has_data, storage
 
 Output = TypeVar("Output")
@@ -40,7 +40,7 @@ def measure_kept(model: paddle.nn.Layer, forward: Callable[[], Output]) -> tuple
         saved.add(kept := _Kept(tensor))
         return kept
 
-    with outermost(saved_tensors_hooks(pack, lambda kept: kept.tensor)) as recompute_inputs:
+    with hooks_around_recompute(saved_tensors_hooks(pack, lambda kept: kept.tensor)) as recompute_inputs:
         output = forward()
     own = _storages([*model.parameters(), *model.buffers()])
     held = _storages([*(kept.tensor for kept in saved), *recompute_inputs])

@@ -13,7 +13,7 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.fused_steps import run_mlp
 from paddle_fp4.ops.checks import check_float
-from paddle_fp4.paddle_api import gated_shards
+from paddle_fp4.paddle_api.checkpoints import mark_swiglu_entries, register_swiglu
 
 
 class MLP(Layer):
@@ -66,7 +66,7 @@ class MLP(Layer):
             self.fc1 = column(in_features, width, has_bias=bias1, gather_output=False, **shared)
             self.fc2 = row(hidden_features, out_features, has_bias=bias2, input_is_parallel=True, **shared)
         if activation == "swiglu":
-            gated_shards.watch(self)
+            register_swiglu(self)
 
     def forward(self, x: Tensor) -> Any:
         check_float("x", x)
@@ -79,13 +79,13 @@ class MLP(Layer):
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
         state = super().sharded_state_dict(structured_name_prefix)
         if self.activation == "swiglu":
-            gated_shards.mark(state, f"{structured_name_prefix}fc1.")
+            mark_swiglu_entries(state, f"{structured_name_prefix}fc1.")
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self.activation == "swiglu":
-            gated_shards.watch(self)
+            register_swiglu(self)
         # An earlier release pickled it straight after a load, with that many ranks' shards side by side.
         if ranks := self.__dict__.pop("_loaded_degree", None):
             for parameter in self.fc1.parameters():

@@ -7,7 +7,7 @@ from typing import Any
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.nn import Layer
 
-from paddle_fp4.paddle_api.pipeline import usual_prefixes
+from paddle_fp4.paddle_api.pipeline import unsplit_layer_names
 
 
 def usual_names(model: Layer) -> dict[str, str]:
@@ -18,7 +18,9 @@ def usual_names(model: Layer) -> dict[str, str]:
         parent, _, part = name.rpartition(".")
         names[name] = prefixes.get(id(layer), _joined(names.get(parent, parent), part))
         if isinstance(layer, PipelineLayer):
-            prefixes |= {key: _joined(names[name], prefix) for key, prefix in usual_prefixes(layer).items()}
+            prefixes |= {
+                key: _joined(names[name], prefix) for key, prefix in unsplit_layer_names(layer).items()
+            }
     return names
 
 

@@ -11,7 +11,7 @@ from paddle_fp4.core import passes
 from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.linear import Plan
 from paddle_fp4.paddle_api import writes
-from paddle_fp4.paddle_api.recompute import remembered
+from paddle_fp4.paddle_api.recompute import same_under_recompute
 from paddle_fp4.paddle_api.tensors import Parameter, allocation, inplace_version, row_view
 
 
@@ -93,7 +93,7 @@ def prepared(plan: Plan, weight: Any) -> Any:
         return weight
     # A recomputation has to save the same tensors as its first run, on whichever side of a scope that was.
     now = [kept_form()]
-    first, replayed = remembered(weight, lambda: now)
+    first, replayed = same_under_recompute(weight, lambda: now)
     if not first[0] or (replayed and first is now):
         return weight
     scope = _open_scope()

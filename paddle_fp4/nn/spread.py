@@ -6,14 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
-from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 
 from paddle_fp4.nn.function import Part
 from paddle_fp4.nn.stacked import StackedLinears
-from paddle_fp4.paddle_api.diverted_gradients import fleet_topology
+from paddle_fp4.paddle_api.fleet import fleet_topology, private_generator
 from paddle_fp4.paddle_api.layers import buffers_of
-from paddle_fp4.paddle_api.spread import Spread, mark, mark_weight
-from paddle_fp4.paddle_api.spread_wrappers import teach_the_wrappers
+from paddle_fp4.paddle_api.spread import Spread, mark_spread, mark_spread_weight
+from paddle_fp4.paddle_api.spread_wrappers import wrap_paddle_for_spread_experts
 
 _HEADER = "packed_weight.weight.header"
 
@@ -24,9 +23,7 @@ def share_generator(group: Any) -> AbstractContextManager[Any]:
         return nullcontext()
     topology = fleet_topology()
     stage = 0 if topology is None else topology.get_stage_id()
-    tracker = RNGStatesTracker()
-    tracker.add("experts", int(paddle.randint(1, 2**30, [1]).item()) + stage * group.nranks + group.rank)
-    return tracker.rng_state("experts")
+    return private_generator(int(paddle.randint(1, 2**30, [1]).item()) + stage * group.nranks + group.rank)
 
 
 class SpreadLinears(StackedLinears):
@@ -52,11 +49,11 @@ class SpreadLinears(StackedLinears):
     def _mark(self) -> None:
         if self.spread is None:
             return
-        teach_the_wrappers()
+        wrap_paddle_for_spread_experts()
         if self.weight is not None:
-            mark_weight(self.weight, self.spread)
+            mark_spread_weight(self.weight, self.spread)
         for buffer in buffers_of(self).values():
-            mark(buffer, self.spread)
+            mark_spread(buffer, self.spread)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
         """Each entry is this rank's part of a tensor whose first axis has all the experts."""

@@ -16,8 +16,8 @@ from paddle_fp4.nn.function import Part
 from paddle_fp4.nn.grouped_function import apply_grouped
 from paddle_fp4.nn.site import ScalingState
 from paddle_fp4.ops.portable.experts import of_expert
+from paddle_fp4.paddle_api.checkpoints import fix_flat_slice_loading
 from paddle_fp4.paddle_api.recompute import pass_packed_arguments
-from paddle_fp4.paddle_api.stacked_shards import mend_flat_slices
 
 
 class StackedLinears(QuantizedLinear):
@@ -32,7 +32,7 @@ class StackedLinears(QuantizedLinear):
         super().__setstate__(state)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
-        mend_flat_slices()
+        fix_flat_slice_loading()
         return super().sharded_state_dict(structured_name_prefix)
 
     def new_state(self, replica_name: str | None) -> Layer | None:

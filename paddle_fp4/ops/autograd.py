@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle_fp4.core.nests import Bundle, bundle
 from paddle_fp4.core.tensor import QuantizedTensor
 from paddle_fp4.paddle_api.amp import exact_ops, has_grad
-from paddle_fp4.paddle_api.main_grad import on_gradient
+from paddle_fp4.paddle_api.gradients import register_grad_hook
 from paddle_fp4.paddle_api.recompute import in_reentrant_recompute
 from paddle_fp4.paddle_api.tensors import has_data, inplace_version
 
@@ -138,5 +138,5 @@ def run_step(step: Step, arguments: Sequence[Any], differentiable: bool) -> Sequ
             return step.forward(*arguments)[0]
     outputs = _Function.apply(step, *arguments)
     outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-    on_gradient(outputs[0], step.refuse_second_backward)
+    register_grad_hook(outputs[0], step.refuse_second_backward)
     return outputs

@@ -10,9 +10,8 @@ import paddle
 from paddle_fp4.core.formats import FP8_FORMATS, check_choice
 from paddle_fp4.core.quantize import History
 from paddle_fp4.paddle_api.kernels import assign
-from paddle_fp4.paddle_api.layers import buffers_of
-from paddle_fp4.paddle_api.recompute import remembered
-from paddle_fp4.paddle_api.stateful_layers import ExactBuffers
+from paddle_fp4.paddle_api.layers import ExactBuffers, buffers_of
+from paddle_fp4.paddle_api.recompute import same_under_recompute
 from paddle_fp4.paddle_api.tensors import copy_into
 
 
@@ -26,7 +25,7 @@ class AmaxRecord(ExactBuffers):
 
     def for_forward(self) -> tuple[paddle.Tensor, bool]:
         """Return a copy of the history, or under `recompute` the first run's, and whether it is that."""
-        return remembered(self, lambda: assign(buffers_of(self)["amax_bits"]))
+        return same_under_recompute(self, lambda: assign(buffers_of(self)["amax_bits"]))
 
     def advance(self, history: paddle.Tensor) -> None:
         # In place, since a state dict or a captured graph may hold the buffer.

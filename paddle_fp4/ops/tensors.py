@@ -20,7 +20,7 @@ from paddle_fp4.ops.checks import check_float
 from paddle_fp4.ops.select import ops_for
 from paddle_fp4.ops.state import DelayedScaler, draw_seed
 from paddle_fp4.paddle_api.amp import exact_ops
-from paddle_fp4.paddle_api.collectives import empty
+from paddle_fp4.paddle_api.kernels import empty
 
 
 class _Default(str):

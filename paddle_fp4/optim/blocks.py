@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from paddle_fp4.core.library import NativeRunner
 from paddle_fp4.ops import ops_for
-from paddle_fp4.optim import portable
-from paddle_fp4.optim.portable import BLOCK
+from paddle_fp4.ops.portable import optimizer as portable
+from paddle_fp4.ops.portable.optimizer import BLOCK
 from paddle_fp4.paddle_api.amp import exact_ops
 
 _MAX_RANK = 4  # of a native op's tensors

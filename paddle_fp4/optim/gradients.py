@@ -15,7 +15,8 @@ from paddle_fp4.optim import blocks
 from paddle_fp4.optim.blocks import Blocks
 from paddle_fp4.optim.state import SMALL, State, is_small
 from paddle_fp4.paddle_api.amp import exact_ops
-from paddle_fp4.paddle_api.diverted_gradients import divert, fleet_topology, sink_of
+from paddle_fp4.paddle_api.fleet import fleet_topology
+from paddle_fp4.paddle_api.gradients import divert, sink_of
 from paddle_fp4.paddle_api.spread import on_any_rank
 
 

@@ -1,16 +1,24 @@
-"""Fleet's groups and strategy, which it shows only after `fleet.init`, and its linears' private fields."""
+"""Fleet's private parts: its groups and strategy, its random generators, and its linears' fields."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
+from paddle.base.core import ReduceOp as ReduceOp  # what a process group's own methods take
 from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
+from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 
 from paddle_fp4.paddle_api import expect_attributes
 
 expect_attributes(topology, "_HYBRID_PARALLEL_GROUP")
+
+
+def fleet_topology() -> Any:
+    """Return fleet's `HybridCommunicateGroup`, or None before `fleet.init`."""
+    return getattr(fleet.fleet, "_hcg", None)
 
 
 def fleet_group() -> Any:
@@ -21,10 +29,17 @@ def fleet_group() -> Any:
 
 def fleet_asks_for(option: str) -> bool:
     """Return one of the switches in the `mp_configs` of fleet's strategy."""
-    if getattr(fleet.fleet, "_hcg", None) is not None:
+    if fleet_topology() is not None:
         expect_attributes(fleet.fleet, "_user_defined_strategy")
     strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
     return strategy is not None and bool(getattr(strategy.hybrid_configs["mp_configs"], option, False))
+
+
+def private_generator(seed: int) -> AbstractContextManager[None]:
+    """Draw random numbers from a new generator, leaving the one that dropout and samplers use as it is."""
+    tracker = RNGStatesTracker()
+    tracker.add("private", seed)
+    return tracker.rng_state("private")
 
 
 def start_parallel_linear(layer: Any, name: str | None, weight_attr: Any) -> None:

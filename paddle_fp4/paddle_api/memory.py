@@ -39,7 +39,7 @@ def reset_peak() -> None:
 
 
 @contextlib.contextmanager
-def outermost(hooks: saved_tensors_hooks) -> Iterator[list[Any]]:
+def hooks_around_recompute(hooks: saved_tensors_hooks) -> Iterator[list[Any]]:
     """Keep `hooks` on around `recompute(use_reentrant=False)`, and list what that keeps instead of saving.
 
     It has hooks of its own, which hold its inputs in a closure, and Paddle's hooks don't nest.

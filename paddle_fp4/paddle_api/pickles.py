@@ -1,4 +1,4 @@
-"""Reads what `paddle.save` wrote. A pickle can name any function, so only those listed here are called."""
+"""Reads what Paddle saved. A pickle can name any function, so only those listed here are called."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.paddle_api import expect_attributes
 
 _SPLIT_TENSORS = "UnpackBigParamInfor@@"  # Before protocol 4, a tensor of over 1 GiB is saved in slices.
 _PARAMETER_NAMES = "StructuredToParameterName@@"
@@ -145,7 +146,7 @@ def load_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
+def restrict_paddle_load() -> Iterator[None]:
     """Within it, `paddle.load` reads by the same rules."""
     stock = pickle.load
     vars(pickle)["load"] = _load_file
@@ -153,3 +154,16 @@ def guarded() -> Iterator[None]:
         yield
     finally:
         vars(pickle)["load"] = stock
+
+
+def files_of_shards(metadata: Path) -> dict[str, list[Path]]:
+    """For each tensor, the file of each of its shards, in the order of their offsets."""
+    index = load(metadata)
+    expect_attributes(index, "storage_metadata")
+    shards: dict[str, dict[tuple[int, ...], Path]] = defaultdict(dict)
+    for shard, file in index.storage_metadata.items():
+        expect_attributes(shard, "tensor_key", "global_offset")
+        if getattr(shard, "is_flattened", False):
+            raise ValueError(f"it holds {shard.tensor_key} flattened")
+        shards[shard.tensor_key][tuple(shard.global_offset)] = metadata.with_name(Path(file).name)
+    return {name: [files[offset] for offset in sorted(files)] for name, files in shards.items()}

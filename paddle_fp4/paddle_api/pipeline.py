@@ -12,12 +12,12 @@ from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import Pip
 from paddle.nn import Layer
 
 from paddle_fp4.paddle_api import expect_attributes
-from paddle_fp4.paddle_api.diverted_gradients import fleet_topology
+from paddle_fp4.paddle_api.fleet import fleet_topology
 
 T = TypeVar("T")
 
 
-def usual_prefixes(pipeline: Any) -> dict[int, str]:
+def unsplit_layer_names(pipeline: Any) -> dict[int, str]:
     """The usual name of each of a stage's layers, by its id. Only PaddleNLP's pipelines record names."""
     expect_attributes(pipeline, "_layers_desc", "_stage_id", "shared_layers")
     numbered: dict[int, Any] = {}
@@ -87,6 +87,6 @@ def notice_shared_weights() -> None:
     PipelineLayer.allreduce_shared_weight_gradients = allreduce_shared_weight_gradients
 
 
-def criteria_of(pipeline: Any) -> list[Any]:
+def loss_functions_of(pipeline: Any) -> list[Any]:
     expect_attributes(pipeline, "_loss_fn")
     return list(pipeline._loss_fn)

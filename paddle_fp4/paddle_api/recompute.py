@@ -42,7 +42,7 @@ _FUNCTIONS = {
 }
 
 
-def remembered(owner: object, current: Callable[[], T]) -> tuple[T, bool]:
+def same_under_recompute(owner: object, current: Callable[[], T]) -> tuple[T, bool]:
     """Return `current()`, or in a recomputation what this call returned at first; and whether it is one."""
     _check_entries()
     recording, replaying = [], None

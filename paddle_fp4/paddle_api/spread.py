@@ -85,15 +85,15 @@ class Spread:
         )
 
 
-def mark(tensor: Tensor, spread: Spread) -> None:
+def mark_spread(tensor: Tensor, spread: Spread) -> None:
     tensor.no_sync = True  # so Paddle's wrappers don't broadcast it, and DataParallel leaves its gradient
     # `split_param` hands this dict on to the slices that it puts in a parameter's place.
     settings = getattr(tensor, "optimize_attr", None) or {"learning_rate": 1.0}
     tensor.optimize_attr = {**settings, "fp4_spread": spread}
 
 
-def mark_weight(weight: Tensor, spread: Spread) -> None:
-    mark(weight, spread)
+def mark_spread_weight(weight: Tensor, spread: Spread) -> None:
+    mark_spread(weight, spread)
     weight.is_distributed = weight.expert = True
 
 

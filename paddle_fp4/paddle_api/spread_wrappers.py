@@ -23,14 +23,14 @@ from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_u
 from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 
 from paddle_fp4.paddle_api import expect, expect_attributes
-from paddle_fp4.paddle_api.diverted_gradients import guard_the_clips
+from paddle_fp4.paddle_api.gradients import guard_the_clips
 from paddle_fp4.paddle_api.optimizer import parameters as parameters_of
 from paddle_fp4.paddle_api.spread import Spread, expert_groups, is_share, on_any_rank, spread_of
 from paddle_fp4.paddle_api.spread_clipping import teach_the_clips
 
 
 @functools.cache
-def teach_the_wrappers() -> None:
+def wrap_paddle_for_spread_experts() -> None:
     teach_the_clips()
     guard_the_clips()
     _wrap(hybrid_parallel_util, "_apply_collective_grads_eager", _skipping_averaged)

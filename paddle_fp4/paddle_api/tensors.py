@@ -44,7 +44,7 @@ def on_one_device(x: Tensor, y: Tensor) -> bool:
     return bool(x.place._equals(y.place))
 
 
-def moved(x: Tensor, place: Any) -> Tensor:
+def copy_to_place(x: Tensor, place: Any) -> Tensor:
     """Return a copy on that device, outside the graph."""
     return x._copy_to(place, True)
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness.launcher import call, launch
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 
 
 def surroundings():

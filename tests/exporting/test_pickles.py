@@ -109,7 +109,7 @@ def test_paddles_own_loader_is_held_to_the_same_rules_for_a_while(tmp_path):
     paddle.save({"w": paddle.ones([2]), "random": paddle.get_rng_state(), "step": np.float64(3)}, good)
     bad.write_bytes(pickle.dumps(Calls(os.mkdir, str(tmp_path / "ran"))))
     stock = pickle.load
-    with pickles.guarded():
+    with pickles.restrict_paddle_load():
         state = paddle.load(good)
         with pytest.raises(ValueError, match="it would run"):
             paddle.load(str(bad))

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 import paddle_fp4 as fp4
-from paddle_fp4.paddle_api import PaddleChangedError, gated_shards, recompute
+from paddle_fp4.paddle_api import PaddleChangedError, checkpoints, recompute
 
 RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
@@ -45,7 +45,7 @@ def test_recompute(renamed, old, reentrant):
 def test_the_sharded_loader(monkeypatch, name, changed):
     loader = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
     monkeypatch.setattr(loader, name, changed)
-    monkeypatch.setattr(gated_shards, "_wrap_paddle", gated_shards._wrap_paddle.__wrapped__)
+    monkeypatch.setattr(checkpoints, "_wrap_paddle", checkpoints._wrap_paddle.__wrapped__)
     mlp = fp4.MLP(8, 8, activation="swiglu")
     with pytest.raises(PaddleChangedError, match=name):
         mlp.sharded_state_dict()

@@ -14,7 +14,7 @@ from paddle_fp4.core import payoff
 from paddle_fp4.core.recipe import parse
 from paddle_fp4.nn import quality
 from paddle_fp4.ops.select import accelerator
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 
 # Two FP4 operands give about 16 dB on normal values; a broken kernel gives 0 dB or less.
 _LEAST_SNR_DB = 12.0

@@ -15,7 +15,7 @@ from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.teacher import Teacher
-from paddle_fp4.paddle_api.pipeline import criteria_of
+from paddle_fp4.paddle_api.pipeline import loss_functions_of
 
 
 def wait_for_ranks() -> None:
@@ -94,7 +94,7 @@ class TokenMean(TrainerCallback):
         """Call it after `prepare`, so that a teacher's part of the loss is weighed too."""
         if not isinstance(model, PipelineLayer):
             return wrap(trainer, "compute_loss", self._compute_loss)
-        for criterion in criteria_of(model):
+        for criterion in loss_functions_of(model):
             criterion.register_forward_post_hook(lambda _, inputs, loss: self._weigh(loss, inputs[1]))
 
     def _compute_loss(

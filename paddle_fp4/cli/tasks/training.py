@@ -109,7 +109,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         summary |= {
             f"{key}_before": value for key, value in evaluate(trainer, _teacher(trainer, texts)).items()
         }
-    with pickles.guarded():
+    with pickles.restrict_paddle_load():
         trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     worker.progress(f"{label}: evaluating and saving")
     summary |= evaluate(trainer, _teacher(trainer, texts))

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.reader import experts, saves
 from paddle_fp4.paddle_api import PaddleChangedError, pickles
-from paddle_fp4.paddle_api.flex_checkpoint import files_of_shards
+from paddle_fp4.paddle_api.pickles import files_of_shards
 
 # A tensor is read when it is needed, so that a large model is never in memory twice.
 Tensors = dict[str, Callable[[], np.ndarray]]

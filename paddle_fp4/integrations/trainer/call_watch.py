@@ -19,7 +19,7 @@ from paddle.nn import Layer
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.optim.gradients import kept_gradient
-from paddle_fp4.paddle_api.parameter_reads import running_objects, watching_reads
+from paddle_fp4.paddle_api.layers import running_objects, watching_reads
 from paddle_fp4.paddle_api.tensors import has_data
 
 T = TypeVar("T")

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
@@ -22,6 +21,7 @@ from paddle_fp4.integrations.trainer.checkpoint import detach_state
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.convert import convert_like
 from paddle_fp4.nn.names import usual_names, without_lora
+from paddle_fp4.paddle_api.fleet import private_generator
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 
@@ -65,9 +65,7 @@ class _Follower(Callback):
 
     def _with_own_generator(self, change: Callable[[], None]) -> None:
         """New rounding seeds must not move the generator that dropout and the sampler use."""
-        generator = RNGStatesTracker()
-        generator.add("reference", self._trainer.args.seed)
-        with generator.rng_state("reference"):
+        with private_generator(self._trainer.args.seed):
             change()
 
     def _start(self) -> None:

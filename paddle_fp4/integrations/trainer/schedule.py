@@ -6,8 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
-
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import describe
@@ -21,6 +19,7 @@ from paddle_fp4.integrations.trainer.checkpoint import (
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders, write_json
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Report
+from paddle_fp4.paddle_api.fleet import private_generator
 
 
 class RecipeSwitch(Callback):
@@ -116,9 +115,7 @@ class RecipeSwitch(Callback):
             return
         self._switched = switched
         # New rounding seeds must not depend on, or move, the generator that dropout and the sampler use.
-        generator = RNGStatesTracker()
-        generator.add("switch", args.seed + self._step)
-        with generator.rng_state("switch"):
+        with private_generator(args.seed + self._step):
             for layer, first in self._layers:
                 layer.switch(self._recipe if switched else first)
         detach_state(self._model)

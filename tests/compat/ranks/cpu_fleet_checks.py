@@ -7,7 +7,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sp
 
-from paddle_fp4.compat.cpu_fleet import enable_cpu_fleet
+from paddle_fp4 import enable_cpu_fleet
 
 rng = np.random.default_rng(0)
 

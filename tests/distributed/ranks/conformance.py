@@ -17,7 +17,7 @@ from paddle_fp4.comm.peer import Peer
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.ops.portable import decode_operand
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import (
     ROUNDING,
     array,

@@ -19,7 +19,7 @@ from paddle_fp4.compat import mc2
 from paddle_fp4.core import linear
 from paddle_fp4.core.meter import meter
 from paddle_fp4.ops import ops_for
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests import reference
 from tests.distributed.ranks.common import (
     array,

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
 from paddle_fp4.comm.wire import GlooWire
-from paddle_fp4.paddle_api.stores import let_ranks_leave_in_any_order
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import split_small_problems
 from tests.npu import count_kernels, on_the_host, step_of
 from tests.tensors import array, normal, tensor

@@ -14,7 +14,7 @@ import inspect
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fp4.paddle_api import expect
+from paddle_fp4.paddle_api import expect, expect_attributes
 
 _PACKAGE = "paddle.distributed.flex_checkpoint.dcp"
 _COLUMN_PARAMETERS = ("weight", "bias", "lora_B")
@@ -50,13 +50,13 @@ class _Order(NamedTuple):
     halves: bool = False  # gate and up have an axis of their own
 
 
-def watch(mlp: Any) -> None:
+def register_swiglu(mlp: Any) -> None:
     """Have every load put the columns of `mlp.fc1` in order."""
     _owners.add(mlp)
     _wrap_paddle()
 
 
-def mark(entries: dict[str, Any], prefix: str) -> None:
+def mark_swiglu_entries(entries: dict[str, Any], prefix: str) -> None:
     """Mark a gated linear's entries in a sharded state dict."""
     missing = _wrap_paddle()
     expect(not missing, f"its distributed checkpoints use {missing}")
@@ -296,3 +296,22 @@ def _called_by_name(stock: Callable[..., Any], around: Callable[..., Any]) -> Ca
         return around(stock, **call.arguments)
 
     return wrapped
+
+
+@functools.cache
+def fix_flat_slice_loading() -> None:
+    """The loader takes the box round a flat slice for one run of memory. With three axes its box is not."""
+    loader: Any = sys.modules[paddle.distributed.load_state_dict.__module__]
+    expect_attributes(loader, "minimal_nd_slice")
+    stock = loader.minimal_nd_slice
+
+    @functools.wraps(stock)
+    def minimal_nd_slice(shape: Sequence[int], *flat_range: int) -> tuple[Any, ...]:
+        box, *corners = stock(shape, *flat_range)
+        for axis, (start, stop) in enumerate(box):
+            if stop - start > 1:
+                box = [*box[: axis + 1], *((0, size) for size in shape[axis + 1 :])]
+                break
+        return box, *corners
+
+    loader.minimal_nd_slice = minimal_nd_slice
