@@ -18,7 +18,7 @@ constexpr int64_t kTileRows = 6, kTileCols = 16;
 constexpr int64_t kBlockBytes = 1 << 17, kBlockRows = 86 * kTileRows;
 
 struct RowSummary {
-  int32_t peak, sum;
+  int32_t amax, sum;
 };
 
 RowSummary summarize(const int8_t* values, int64_t count) {
@@ -99,22 +99,22 @@ void multiply_tile(const int8_t* const*, const uint8_t*, int64_t, int64_t, int32
 
 void multiply_block(const int8_t* a, const RowSummary* summaries, const int8_t* b, int64_t m, int64_t n,
                     int64_t depth, uint8_t* panels, int32_t* out, int64_t out_stride) {
-  const int32_t offset = summarize(b, n * depth).peak;
+  const int32_t offset = summarize(b, n * depth).amax;
   for (int64_t col = 0; col < n; col += kTileCols) {
     pack_panel(b + col * depth, n - col, depth, uint8_t(offset), panels + col * depth);
   }
   for (int64_t row = 0; row < m; row += kTileRows) {
     const int64_t rows = std::min(kTileRows, m - row);
     const int8_t* tile[kTileRows];
-    int32_t peak = 0, starts[kTileRows];
+    int32_t amax = 0, starts[kTileRows];
     for (int64_t i = 0; i < kTileRows; ++i) {
       const int64_t source = row + std::min(i, rows - 1);
       tile[i] = a + source * depth;
-      peak = std::max(peak, summaries[source].peak);
+      amax = std::max(amax, summaries[source].amax);
       starts[i] = -offset * summaries[source].sum;
     }
     // Four of the depth add two products to each 16-bit sum.
-    const int64_t span = INT16_MAX / std::max(1, 2 * peak * 2 * offset) * 4;
+    const int64_t span = INT16_MAX / std::max(1, 2 * amax * 2 * offset) * 4;
     for (int64_t col = 0; col < n; col += kTileCols) {
       alignas(32) int32_t totals[kTileRows][kTileCols];
       for (int64_t i = 0; i < kTileRows; ++i) std::fill_n(totals[i], kTileCols, starts[i]);

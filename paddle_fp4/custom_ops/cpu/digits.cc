@@ -67,10 +67,10 @@ int32_t roomy_limit(const float* values, int64_t count, float unit, DigitRules r
   return largest;
 }
 
-// The finest unit that leaves nothing to list. A peak has at most 4 bits, so it is at most 60 or 120 units.
-float peak_unit(const float* values, int64_t count, int32_t largest) {
-  const float peak = from_bits(largest_bits(values, count));
-  return peak == 0.f ? 1.f : power_of_two(exponent_of(peak) - (largest > 64 ? 6 : 5));
+// The finest unit that leaves nothing to list. An amax has at most 4 bits, so it is at most 60 or 120 units.
+float unit_for_amax(const float* values, int64_t count, int32_t largest) {
+  const float amax = from_bits(largest_bits(values, count));
+  return amax == 0.f ? 1.f : power_of_two(exponent_of(amax) - (largest > 64 ? 6 : 5));
 }
 
 // Adds term(i) in a fixed order, so that every instruction set decides alike.
@@ -85,7 +85,7 @@ float sum_of(int32_t count, Term term) {
 }
 
 // An FP8 value leaves the low bits of a float free, so a column can ride along through the maximum.
-int32_t peak_column(const float* values, int32_t count) {
+int32_t amax_column(const float* values, int32_t count) {
   int32_t largest = 0;
   for (int32_t i = 0; i < count; ++i) largest = std::max(largest, int32_t(magnitude_bits(values[i])) | i);
   return largest & 0xFFFF;
@@ -101,14 +101,14 @@ FP4_INLINE float dither(uint32_t seed, int32_t column) {
 // rest can have a finer unit.
 //
 // Rounding to nearest would drop every value under half a unit. In a softmax's gradient those share a sign,
-// and add up to as much as the peak does. So values are dithered, which leaves each one's mean where it is.
+// and add up to as much as the amax does. So values are dithered, which leaves each one's mean where it is.
 float round_rough(const float* __restrict values, int32_t count, int32_t largest, float* __restrict out) {
   const float allowed =
       kRoughShare * std::sqrt(sum_of(count, [=](int32_t i) { return values[i] * values[i]; }));
   // Rows need different dithers, but a row's place and scale change with the batch that it is in.
-  const int32_t peak = peak_column(values, count);
-  const uint32_t seed = uint32_t(peak + 1) * 0xC13FA9A9u;
-  for (float unit = peak_unit(values + peak, 1, largest);; unit /= 2) {
+  const int32_t column = amax_column(values, count);
+  const uint32_t seed = uint32_t(column + 1) * 0xC13FA9A9u;
+  for (float unit = unit_for_amax(values + column, 1, largest);; unit /= 2) {
     const float variance = sum_of(count, [=](int32_t i) {
       const float off = magnitude(values[i] - rounded(values[i], unit));
       return off * (unit - off);
@@ -129,7 +129,7 @@ void Digits::convert(const Context& context, const Operand& operand, int64_t dep
                      int64_t step, const std::vector<int32_t>& unrounded) {
   rows = ceil_div(operand.rows, step);
   stride = round_up(depth, kOperandAlignment);
-  digits = large_scratch<int8_t>(context, (operand.rough ? 1 : 2) * rows * stride);
+  digits = large_scratch<int8_t>(context, (operand.allows_rounding ? 1 : 2) * rows * stride);
   units.resize(2 * rows);
   remainder.assign(rows, -1);
   owner.resize(rows);
@@ -148,7 +148,7 @@ void Digits::convert(const Context& context, const Operand& operand, int64_t dep
       };
       const int64_t offset = row * step * operand.stride;
       load(operand.values, offset, depth, values);
-      if (operand.rough) {
+      if (operand.allows_rounding) {
         for (const int32_t column : unrounded) {
           if (values[column] != 0.f) listed[row].push_back({column, values[column]});
           values[column] = 0.f;
@@ -165,7 +165,7 @@ void Digits::convert(const Context& context, const Operand& operand, int64_t dep
       remainder[row] = next_row++;
       owner[remainder[row] - rows] = row;
       for (const int64_t to : {row, remainder[row]}) {
-        const float unit = peak_unit(values, count, rules.largest);
+        const float unit = unit_for_amax(values, count, rules.largest);
         write(values, to, unit, rules.largest);
         for (int64_t i = 0; i < count; ++i) values[i] -= rounded(values[i], unit);
       }

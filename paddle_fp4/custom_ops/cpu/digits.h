@@ -1,7 +1,7 @@
 // An FP8 operand as rows of int8 digits, each row times a power of two, its unit.
 //
 // 4-bit codes fit as they are. A row with a few values that don't, its outliers, lists them apart. A row with
-// many gets a second row of digits for the remainder. The parts add up to the row, unless it is rough.
+// many gets a second row of digits for the remainder. Exact, unless the operand allows rounding.
 #pragma once
 
 #include <vector>

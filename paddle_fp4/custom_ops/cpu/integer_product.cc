@@ -17,8 +17,8 @@ constexpr float kLargestRoughGrowth = 3.f;  // with more values to list, float32
 bool is_fp8(const Operand& operand) { return size_of(operand.values.dtype) == 1; }
 
 // The largest magnitude in each column of an FP8 operand, with its rows' scales.
-std::vector<float> column_peaks(const Operand& operand, int64_t depth) {
-  std::vector<float> peaks(depth, 0.f);
+std::vector<float> column_amaxes(const Operand& operand, int64_t depth) {
+  std::vector<float> amaxes(depth, 0.f);
   std::mutex mutex;
   parallel_ranges(operand.rows, operand.rows * depth / 16, [&, depth](int64_t begin, int64_t end) {
     std::vector<uint8_t> largest_codes(depth, 0);
@@ -34,28 +34,28 @@ std::vector<float> column_peaks(const Operand& operand, int64_t depth) {
       load({largest, operand.values.dtype}, 0, depth, sizes.data());
       std::fill_n(largest, depth, 0);
       const std::lock_guard<std::mutex> lock(mutex);
-      for (int64_t j = 0; j < depth; ++j) peaks[j] = std::max(peaks[j], sizes[j] * scale);
+      for (int64_t j = 0; j < depth; ++j) amaxes[j] = std::max(amaxes[j], sizes[j] * scale);
     }
   });
-  return peaks;
+  return amaxes;
 }
 
-// The columns whose peak is over 8 times the median one, or under an 8th of it.
+// The columns whose amax is over 8 times the median one, or under an 8th of it.
 //
 // A rough row's error is as large in one column as in any other. In a weight gradient, a loud token's input
 // would multiply that error up, and a quiet token's large gradient would raise it for all.
 std::vector<int32_t> unusual_columns(const Operand& operand, int64_t depth) {
   constexpr float kRatio = 8.f;
-  const std::vector<float> peaks = column_peaks(operand, depth);
+  const std::vector<float> amaxes = column_amaxes(operand, depth);
   std::vector<float> nonzero;
-  std::copy_if(peaks.begin(), peaks.end(), std::back_inserter(nonzero),
-               [](float peak) { return peak > 0.f; });
+  std::copy_if(amaxes.begin(), amaxes.end(), std::back_inserter(nonzero),
+               [](float amax) { return amax > 0.f; });
   if (nonzero.empty()) return {};
   const auto median = nonzero.begin() + nonzero.size() / 2;
   std::nth_element(nonzero.begin(), median, nonzero.end());
   std::vector<int32_t> columns;
   for (int32_t j = 0; j < depth; ++j) {
-    if (peaks[j] > *median * kRatio || peaks[j] * kRatio < *median) columns.push_back(j);
+    if (amaxes[j] > *median * kRatio || amaxes[j] * kRatio < *median) columns.push_back(j);
   }
   return columns;
 }
@@ -78,13 +78,13 @@ bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const
   if (!(vnni || onednn.is_avx2()) || !is_fp8(args.a) || !is_fp8(args.b)) return false;
   if (args.b.rows * args.depth < kSmallestOperand || args.depth > kLargestDepth) return false;
   DigitRules a_rules{127, 127}, b_rules{127, 127};
-  if (!vnni && args.b.rough) a_rules = {kAvx2NarrowSide, 16};
-  if (!vnni && !args.b.rough) b_rules = {kAvx2NarrowSide, kAvx2NarrowSide};
+  if (!vnni && args.b.allows_rounding) a_rules = {kAvx2NarrowSide, 16};
+  if (!vnni && !args.b.allows_rounding) b_rules = {kAvx2NarrowSide, kAvx2NarrowSide};
   // A gradient on the right makes this a weight gradient, where a's rows are not tokens and may have a say.
-  const Digits& exact = args.b.rough ? a_ : b_;
+  const Digits& exact = args.b.allows_rounding ? a_ : b_;
   const float largest_growth = vnni ? 2.f : 1.5f;
   std::vector<int32_t> unrounded;
-  if (args.b.rough && args.promote) unrounded = unusual_columns(args.a, args.depth);
+  if (args.b.allows_rounding && args.promote) unrounded = unusual_columns(args.a, args.depth);
   // A few rows first, so that operands which don't fit cost little.
   for (const int64_t samples : {int64_t(16), std::max(args.a.rows, args.b.rows)}) {
     b_.convert(context, args.b, args.depth, b_rules, ceil_div(args.b.rows, samples), unrounded);

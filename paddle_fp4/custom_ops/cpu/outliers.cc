@@ -80,13 +80,13 @@ std::pair<float, float> Clamper::select() {
 }
 
 GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
-  const float peak = amax_from_bits(largest_bits(values, count));
-  GroupRange range{-kFloatMax, kFloatMax, peak, peak};
+  const float unclamped_amax = amax_from_bits(largest_bits(values, count));
+  GroupRange range{-kFloatMax, kFloatMax, unclamped_amax, unclamped_amax};
   if (args_.below + args_.above == 0) return range;
 
   range.low = range.high = 0.f;
   candidates_.clear();
-  if (is_finite(peak)) {
+  if (is_finite(unclamped_amax)) {
     find_candidates(values, count);
     chosen_.resize(candidates_.size());
     for (size_t i = 0; i < candidates_.size(); ++i) chosen_[i] = values[candidates_[i]];

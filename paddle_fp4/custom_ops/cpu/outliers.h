@@ -9,8 +9,8 @@ namespace fp4::cpu {
 
 struct GroupRange {
   float low, high;
-  float amax;  // after clamping
-  float peak;  // before
+  float amax;            // after clamping
+  float unclamped_amax;  // before clamping
 };
 
 // Holds working memory, so one serves many groups on one thread.

@@ -65,7 +65,7 @@ void quantize_tokens(const QuantizeArgs& args) {
       for (float& value : values) value = scaled_value(value, range.low, range.high, multiplier);
       write_row(args, row, values.data());
       if (out.outliers.folded_scales)
-        folded_scale_of(out, row) = folded_scale(scale_of(out, row), range.peak);
+        folded_scale_of(out, row) = folded_scale(scale_of(out, row), range.unclamped_amax);
     }
   });
 }

@@ -3,8 +3,8 @@
 // A scale needs the amax, so a plain cast reads its source twice. A history, or a sample of the rows, gives
 // a scale to try: the first pass casts with it as it measures, and the second casts again only if it did
 // not fit. Only the GPU knows that, so both are always launched.
+#include "amax.cuh"
 #include "encoder.cuh"
-#include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
@@ -16,12 +16,12 @@ struct CastPass {
   Pass kind;
   Factors amaxes;        // of each copy; not read by a speculative pass
   const float* sampled;  // the same of the sampled rows; null where the scaling is not sampled
-  Survey survey;
+  AmaxOutputs outputs;
 };
 
 template <typename T>
 struct CastStorage {
-  SurveyedTile<T> staged;
+  MeasuredTile<T> staged;
   Scale scales[kCopies];
   bool casts[kCopies];
 };
@@ -100,7 +100,7 @@ struct CastTiles {
                  : storage.staged.tile.start_loading(source, origin);
       if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, block, storage);
       finish_staging();
-      survey_tile(pass.survey, source, storage.staged, origin);
+      measure_tile(pass.outputs, source, storage.staged, origin);
       if (storage.casts[0]) {
         cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
                           source.rows, source.cols);
@@ -132,15 +132,15 @@ constexpr int kSampleThreads = 256;
 template <typename T>
 struct Sample {
   Chunk<T> chunks[kSampleThreads];
-  TensorPeaks warp_peaks;
+  TensorAmaxes warp_amaxes;
 };
 
 // A block takes a stretch of one sampled row.
 template <typename T>
-struct SurveySample {
+struct MeasureSample {
   static constexpr int kThreads = kSampleThreads, kResident = 0;
   Source source;
-  Survey survey;
+  AmaxOutputs outputs;
   uint32_t stretches;
 
   FP4_DEVICE void operator()(Block block) const {
@@ -150,8 +150,8 @@ struct SurveySample {
     const auto col_of = [&](int chunk) {
       return (int64_t(block.index % stretches) * kSampleThreads + chunk) * kChunk;
     };
-    const Values factors = load_factors(survey.column_factors, col_of(threadIdx.x), source.cols);
-    const float row_factor = survey.row_factors[row];
+    const Values factors = load_factors(outputs.column_factors, col_of(threadIdx.x), source.cols);
+    const float row_factor = outputs.row_factors[row];
     stage_through_registers<T>(source, kSampleThreads, kSampleThreads,
                                [&](int i) { return Destination<T>{row, col_of(i), sample.chunks + i}; });
     __syncthreads();
@@ -162,16 +162,16 @@ struct SurveySample {
       by_column = larger(by_column, magnitude_bits(values[i] * factors[i]));
       by_row = larger(by_row, magnitude_bits(values[i] * row_factor));
     }
-    raise_tensor_peaks(survey, by_column, by_row, sample.warp_peaks);
+    raise_tensor_amaxes(outputs, by_column, by_row, sample.warp_amaxes);
   }
 };
 
-void survey_sampled_rows(const Context& context, const Source& source, const Survey& survey) {
+void measure_sampled_rows(const Context& context, const Source& source, const AmaxOutputs& outputs) {
   const int64_t stretches = ceil_div(source.cols, kSampleThreads * kChunk);
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
     launch(context, {ceil_div(source.rows, kSampleEvery) * stretches, kSampleThreads, sizeof(Sample<T>)},
-           SurveySample<T>{source, survey, uint32_t(stretches)});
+           MeasureSample<T>{source, outputs, uint32_t(stretches)});
   });
 }
 
@@ -183,26 +183,26 @@ void cast_transpose(const Context& context, const CastTransposeArgs& args) {
   const Tiling tiling = tiling_for(source, larger<int64_t>(larger(source.rows, args.transposed.stride), 1),
                                    larger<int64_t>(larger(source.cols, args.straight.stride), 1));
   float* const tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
-  Survey survey{};
-  survey.tile_sums = tile_sums;
+  AmaxOutputs outputs{};
+  outputs.tile_sums = tile_sums;
   if (args.range.amax) {
-    run_pass(context, args, {Pass::final, {args.range.amax, 0}, nullptr, survey}, tiling);
+    run_pass(context, args, {Pass::final, {args.range.amax, 0}, nullptr, outputs}, tiling);
   } else {
-    // The source's peaks, then the sample's.
-    uint32_t* const peaks = zeroed_scratch<uint32_t>(context, 2 * kCopies);
+    // The source's amaxes, then the sample's.
+    uint32_t* const amax_bits = zeroed_scratch<uint32_t>(context, 2 * kCopies);
     const auto measuring = [&](uint32_t* out) {
-      survey.peak = out, survey.column_factors = args.straight.factors;
-      survey.row_factored_peak = out + 1, survey.row_factors = args.transposed.factors;
-      return survey;
+      outputs.amax_bits = out, outputs.column_factors = args.straight.factors;
+      outputs.row_factored_amax_bits = out + 1, outputs.row_factors = args.transposed.factors;
+      return outputs;
     };
-    const float* amaxes = reinterpret_cast<const float*>(peaks);
+    const float* amaxes = reinterpret_cast<const float*>(amax_bits);
     const float* sampled = args.scaling == Scaling::sampled ? amaxes + kCopies : nullptr;
-    if (sampled) survey_sampled_rows(context, source, measuring(peaks + kCopies));
+    if (sampled) measure_sampled_rows(context, source, measuring(amax_bits + kCopies));
     const bool speculates = sampled || args.range.history;
     if (speculates) {
-      run_pass(context, args, {Pass::speculative, {}, sampled, measuring(peaks)}, tiling);
+      run_pass(context, args, {Pass::speculative, {}, sampled, measuring(amax_bits)}, tiling);
     } else {
-      survey_source(context, source, measuring(peaks), tiling);
+      measure_source(context, source, measuring(amax_bits), tiling);
     }
     run_pass(context, args, {speculates ? Pass::corrective : Pass::final, {amaxes, 1}, sampled, {}}, tiling);
   }

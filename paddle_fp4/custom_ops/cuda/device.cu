@@ -49,8 +49,8 @@ class CudaKernels final : public Kernels {
     return description.c_str();
   }
   bool has_gpu_operands() const override { return true; }
-  Multiplies multiplies() const override {
-    const Multiplies found = gpu::multiplies();
+  TensorCoreFormats multiplies() const override {
+    const TensorCoreFormats found = gpu::multiplies();
     warnings.pass_on();
     return found;
   }

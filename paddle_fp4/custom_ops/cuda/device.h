@@ -33,8 +33,8 @@ void quantize_mxfp4_rows(const Context&, const QuantizeArgs&);  // with the stra
 void quantize_blocks(const Context&, const QuantizeArgs&);
 
 // For groups of any size: writes each one's low and high bound, and its outliers where they are kept.
-// `peaks` are the bits of the groups' largest magnitudes.
-void select_bounds(const Context&, const QuantizeArgs&, const uint32_t* peaks, float* bounds);
+// `amax_bits` are the bits of the groups' largest magnitudes.
+void select_bounds(const Context&, const QuantizeArgs&, const uint32_t* amax_bits, float* bounds);
 
 // Hopper adds 32 FP8 products at a time, and truncates. A promoted kernel moves its sums to fp32 after this
 // many. Products of one sign then lose 0.14% of their sum; after 512 they lose 0.45%, and after 1024, 1.25%.

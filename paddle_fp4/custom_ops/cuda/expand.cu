@@ -1,8 +1,8 @@
 // Packed codes to floats: values, or nvfp4's operand. The dense part comes first; then the outliers
 // overwrite their places.
+#include "amax.cuh"
 #include "operand.cuh"
 #include "outliers.cuh"
-#include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
@@ -43,7 +43,7 @@ struct ExpandFloats {
   static constexpr int kThreads = Tile<float>::kThreads, kResident = 0;
   ExpandArgs args;
   Tiling tiling;
-  uint32_t* row_peaks;
+  uint32_t* row_amax_bits;
 
   FP4_DEVICE void operator()(Block block) const {
     const Packed& in = args.in;
@@ -72,12 +72,12 @@ struct ExpandFloats {
               j < cols ? clamp(values[j] * (scale * column_scales[j]) * tensor_scale, -limit, limit) : 0.f;
         }
       }
-      if (row_peaks) {
-        uint32_t peak = 0;
+      if (row_amax_bits) {
+        uint32_t amax_bits = 0;
 #pragma unroll
-        for (int j = 0; j < kChunk; ++j) peak = larger(peak, magnitude_bits(values[j]));
-        peak = max_across<1, kTileChunks>(peak);
-        if (i < rows && index.across == 0) raise_peak(row_peaks + row, peak);
+        for (int j = 0; j < kChunk; ++j) amax_bits = larger(amax_bits, magnitude_bits(values[j]));
+        amax_bits = max_across<1, kTileChunks>(amax_bits);
+        if (i < rows && index.across == 0) raise_amax(row_amax_bits + row, amax_bits);
       }
       if (args.transpose) {
         shared<Tile<float>>().at(index.down * kChunk + i, index.across) = pack<float>(values);
@@ -123,12 +123,12 @@ struct RestoreOutliers {
 
 void expand_to_floats(const Context& context, const ExpandArgs& args) {
   const Packed& in = args.in;
-  uint32_t* const row_peaks = zeroed_peaks(context, args.row_amaxes, in.rows);
+  uint32_t* const row_amax_bits = zeroed_amaxes(context, args.row_amaxes, in.rows);
   if (!args.out.data || in.rows == 0 || in.cols == 0) return;
   const Tiling tiling(args.transpose ? args.stride : in.rows, args.transpose ? in.cols : args.stride,
                       Tile<float>::kRows);
   launch(context, {tiling.count(), Tile<float>::kThreads, args.transpose ? sizeof(Tile<float>) : 0},
-         ExpandFloats{args, tiling, row_peaks});
+         ExpandFloats{args, tiling, row_amax_bits});
   const int64_t slots = group_count(in) * in.outliers.capacity;
   launch(context, grid_over(slots), RestoreOutliers{args, slots});
 }

@@ -197,7 +197,7 @@ FP4_DEVICE void find_starts(const Packed& in, int64_t row, int32_t* starts) {
 }
 
 // A warp for each row.
-struct SurveyRows {
+struct MeasureRows {
   static constexpr int kThreads = 256, kResident = 0;
   ExpandArgs args;
   Lines lines;
@@ -228,7 +228,7 @@ constexpr int kColumnThreads = 512, kBlocksAcross = 4;
 using WarpLargest = uint32_t[kBlocksAcross][kColumnThreads / kWarp];
 
 // For a transposed mxfp4 operand. A CUDA block takes a few columns of block scales, from top to bottom.
-struct SurveyBlockColumns {
+struct MeasureBlockColumns {
   static constexpr int kThreads = kColumnThreads, kResident = 0;
   ExpandArgs args;
   Lines lines;
@@ -268,9 +268,9 @@ void expand_operand(const Context& context, const ExpandArgs& args) {
   if (is_mx) lines.largest = context.scratch<uint8_t>(1 + (args.transpose ? in.cols / 32 : in.rows));
   if (is_mx && args.transpose) {
     launch(context, {ceil_div(in.cols, 32 * kBlocksAcross), kColumnThreads, sizeof(WarpLargest)},
-           SurveyBlockColumns{args, lines});
+           MeasureBlockColumns{args, lines});
   } else if (is_mx || lines.starts || args.scales) {
-    launch(context, grid_over(in.rows * kWarp), SurveyRows{args, lines});
+    launch(context, grid_over(in.rows * kWarp), MeasureRows{args, lines});
   }
   if (!has_values) return;
   if (size_of(args.out.dtype) > 1) return expand_to_floats(context, args);

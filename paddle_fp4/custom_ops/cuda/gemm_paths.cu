@@ -127,7 +127,7 @@ void reset_gemm_paths() {
 }
 
 // The answer is kept for good, and any path takes any operand, so a postponed check counts as passed.
-Multiplies multiplies() {
+TensorCoreFormats multiplies() {
   const std::vector<Path> used = paths_in_use(may_be_sound);
   const bool by_library = contains(used, Path::cublaslt_fp8);
   return {contains(used, Path::cublaslt_fp4), by_library || contains(used, Path::hopper), !by_library};

@@ -20,7 +20,7 @@ bool is_sound(Path);
 void reset_gemm_paths();
 // Which path this GPU takes and, if it has a faster one, why.
 std::string describe_gemm();
-Multiplies multiplies();
+TensorCoreFormats multiplies();
 
 bool has_hopper_kernels();
 // For operands that the path takes, none empty. Returns how many of the output's first rows it has queued.

@@ -63,7 +63,7 @@ FP4_DEVICE uint32_t size_bits(Pair<T> pair, int half) {
   return magnitude_bits(value_of<T>(pair.bits(half)));
 }
 template <typename T>
-FP4_DEVICE uint32_t peak_of(Pair<T> pair) {
+FP4_DEVICE uint32_t amax_bits_of(Pair<T> pair) {
   return larger(size_bits(pair, 0), size_bits(pair, 1));
 }
 

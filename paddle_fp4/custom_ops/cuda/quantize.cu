@@ -1,15 +1,15 @@
-// Picks the quantizer, and holds the general one: a pass for the groups' peaks, then one that writes the
+// Picks the quantizer, and holds the general one: a pass for the groups' amaxes, then one that writes the
 // codes and both operands.
 #include <utility>
 
+#include "amax.cuh"
 #include "operand.cuh"
-#include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
 
 struct Groups {
-  const uint32_t* peaks;
+  const uint32_t* amax_bits;
   const float* bounds;  // [groups, 2]; null if nothing is clamped
   bool is_usual;        // see `is_usual_weight`
 };
@@ -44,19 +44,19 @@ FP4_DEVICE void settle_scales(const QuantizeArgs& args, const Groups& groups, Or
   staged.multipliers[own] = 0.f;
   if (group >= group_count(out)) return;
 
-  const float peak = args.range.amax ? *args.range.amax : from_bits(groups.peaks[group]);
+  const float unclamped_amax = args.range.amax ? *args.range.amax : from_bits(groups.amax_bits[group]);
   const float low = groups.bounds ? groups.bounds[2 * group] : 0.f;
   const float high = groups.bounds ? groups.bounds[2 * group + 1] : 0.f;
-  const float amax = groups.bounds && is_finite(peak) ? larger(magnitude(low), magnitude(high))
-                                                      : ranged_amax(args.range, peak);
+  const float amax = groups.bounds && is_finite(unclamped_amax) ? larger(magnitude(low), magnitude(high))
+                                                                : ranged_amax(args.range, unclamped_amax);
   const Scale scale = group_scale(amax, minifloat(out.format).max, args.scaling);
   staged.multipliers[own] = is_finite(scale.stored) ? scale.multiplier : quiet_nan();
   staged.bounds[own][0] = low, staged.bounds[own][1] = high;
   if (!stores) return;
   scale_of(out, group) = scale.stored;
   if (out.outliers.bounds) bounds_of(out, group)[0] = low, bounds_of(out, group)[1] = high;
-  if (out.outliers.folded_scales) folded_scale_of(out, group) = folded_scale(scale.stored, peak);
-  record_amax(args.range, args.source, peak);
+  if (out.outliers.folded_scales) folded_scale_of(out, group) = folded_scale(scale.stored, unclamped_amax);
+  record_amax(args.range, args.source, unclamped_amax);
 }
 
 // A chunk's FP8 bytes take its place in the tile, for the transposed operand. Padding stays zero.
@@ -157,17 +157,17 @@ void quantize_groups(const Context& context, const QuantizeArgs& args) {
   const Tiling tiling = tiling_for(source, larger<int64_t>(source.rows, 1), larger<int64_t>(source.cols, 1));
   Groups groups{nullptr, nullptr, is_usual_weight(args)};
   if (!args.range.amax) {
-    uint32_t* const peaks = zeroed_scratch<uint32_t>(context, count);
-    Survey survey{};
-    if (out.granularity == Granularity::tensor) survey.peak = peaks;
-    if (out.granularity == Granularity::token) survey.row_peaks = peaks;
-    if (out.granularity == Granularity::channel) survey.column_peaks = peaks;
-    survey_source(context, source, survey, tiling);
-    groups.peaks = peaks;
+    uint32_t* const amax_bits = zeroed_scratch<uint32_t>(context, count);
+    AmaxOutputs outputs{};
+    if (out.granularity == Granularity::tensor) outputs.amax_bits = amax_bits;
+    if (out.granularity == Granularity::token) outputs.row_amax_bits = amax_bits;
+    if (out.granularity == Granularity::channel) outputs.column_amax_bits = amax_bits;
+    measure_source(context, source, outputs, tiling);
+    groups.amax_bits = amax_bits;
   }
   if (args.below + args.above > 0) {
     float* const bounds = context.scratch<float>(2 * count);
-    select_bounds(context, args, groups.peaks, bounds);
+    select_bounds(context, args, groups.amax_bits, bounds);
     groups.bounds = bounds;
   }
   with_float_type(staged_dtype(source), [&](auto element) {

@@ -2,9 +2,9 @@
 //
 // That is also the width of the Hadamard transform, so the source is staged as it is stored, and each
 // run is rotated in registers.
+#include "amax.cuh"
 #include "operand.cuh"
 #include "operands.h"
-#include "survey.cuh"
 
 namespace fp4::gpu {
 namespace {
@@ -38,13 +38,13 @@ struct Run {
     return run;
   }
 
-  FP4_DEVICE uint32_t peak(bool finite_only = false) const {
-    uint32_t peak = 0;
+  FP4_DEVICE uint32_t amax_bits(bool finite_only = false) const {
+    uint32_t bits = 0;
 #pragma unroll
     for (const float value : values) {
-      peak = larger(peak, finite_only && !is_finite(value) ? 0 : magnitude_bits(value));
+      bits = larger(bits, finite_only && !is_finite(value) ? 0 : magnitude_bits(value));
     }
-    return peak;
+    return bits;
   }
 
   // For a run that starts inside the matrix. Stores its codes, and its scale if it is the block's first.
@@ -110,26 +110,27 @@ struct EncodeBlocks {
     finish_staging();
 
     const int64_t col = origin.col + own_run() * kRun;
-    uint32_t square_peak = 0;
+    uint32_t square_amax_bits = 0;
     if (out.granularity == Granularity::tile) {
 #pragma unroll 1
       for (int i = 0; i < kWarpRows; i += kLanesDown) {
-        square_peak = larger(square_peak, Run::of(tile, first_own_row() + i, args.source, col).peak());
+        square_amax_bits =
+            larger(square_amax_bits, Run::of(tile, first_own_row() + i, args.source, col).amax_bits());
       }
-      square_peak = max_across<kLanesAcross, kWarp>(square_peak);
+      square_amax_bits = max_across<kLanesAcross, kWarp>(square_amax_bits);
     }
 
 #pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
       const int line = first_own_row() + i;
       const Run run = Run::of(tile, line, args.source, col);
-      uint32_t peak = larger(run.peak(), square_peak);
-      if (is_mx) peak = max_across<1, 2>(peak);
+      uint32_t amax_bits = larger(run.amax_bits(), square_amax_bits);
+      if (is_mx) amax_bits = max_across<1, 2>(amax_bits);
       const int64_t row = origin.row + line;
       if (row >= out.rows || col >= out.cols) continue;
 
-      BlockScale scale = is_mx ? mxfp4_scale(from_bits(peak), args.scaling)
-                               : nvfp4_scale(from_bits(peak), tensor_scale, args.scaling);
+      BlockScale scale = is_mx ? mxfp4_scale(from_bits(amax_bits), args.scaling)
+                               : nvfp4_scale(from_bits(amax_bits), tensor_scale, args.scaling);
       if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(run.values, scale, tensor_scale);
       const Words<2> codes = run.encode(out, encoder, scale, row, col);
       if (args.swizzled) args.swizzled[swizzled_index(row, col >> 4, out.cols)] = scale.byte;
@@ -151,34 +152,34 @@ struct EncodeBlocks {
 };
 
 template <typename T>
-struct FindRotatedPeak {
+struct FindRotatedAmax {
   static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
   Source source, stored;
-  Survey survey;
+  AmaxOutputs outputs;
   Tiling tiling;
 
   FP4_DEVICE void operator()(Block block) const {
-    SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+    MeasuredTile<T>& staged = shared<MeasuredTile<T>>();
     const Origin origin = tiling.origin(block.count - 1 - block.index);
     staged.tile.load(stored, origin);
-    uint32_t peak = 0;
+    uint32_t amax_bits = 0;
 #pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
       const Run run = Run::of(staged.tile, first_own_row() + i, source, origin.col + own_run() * kRun);
-      const uint32_t own = run.peak();
-      peak = larger(peak, survey.finite_only && own >= kInfinityBits ? run.peak(true) : own);
+      const uint32_t own = run.amax_bits();
+      amax_bits = larger(amax_bits, outputs.finite_only && own >= kInfinityBits ? run.amax_bits(true) : own);
     }
-    raise_tensor_peaks(survey, peak, 0, staged.warp_peaks);
+    raise_tensor_amaxes(outputs, amax_bits, 0, staged.warp_amaxes);
   }
 };
 
 constexpr int kMaxRowThreads = 512;
-using WarpPeaks = uint32_t[kMaxRowThreads / kWarp];  // 64 bytes, so the row after it is aligned
+using WarpAmaxes = uint32_t[kMaxRowThreads / kWarp];  // 64 bytes, so the row after it is aligned
 
 // Whole blocks of 32, so that both lanes of a block have a run.
 FP4_INLINE int mxfp4_row_runs(int64_t cols) { return 2 * int(ceil_div(cols, 32)); }
 
-// A CUDA block holds a row, whose peak gives the operand's scale.
+// A CUDA block holds a row, whose amax gives the operand's scale.
 template <typename T>
 struct EncodeMxfp4Row {
   static constexpr int kThreads = kMaxRowThreads, kResident = 2;
@@ -188,15 +189,16 @@ struct EncodeMxfp4Row {
     const Packed& out = args.out;
     const int64_t row = block.index;
     const int runs = mxfp4_row_runs(out.cols);
-    WarpPeaks& warp_peaks = shared<WarpPeaks>();
-    Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(&warp_peaks + 1);
+    WarpAmaxes& warp_amaxes = shared<WarpAmaxes>();
+    Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(&warp_amaxes + 1);
     start_loading_row<T>(args.source, row, chunks, 2 * runs);
     const Encoder encoder(args);
     finish_staging();
 
     Pair<T> sizes = Pair<T>::twice(0);
     for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
-    const uint32_t largest = mxfp4_scale(from_bits(block_max(peak_of(sizes), warp_peaks)), args.scaling).byte;
+    const uint32_t largest =
+        mxfp4_scale(from_bits(block_max(amax_bits_of(sizes), warp_amaxes)), args.scaling).byte;
     const DType dtype = args.straight.out.dtype;
     if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
 
@@ -204,7 +206,7 @@ struct EncodeMxfp4Row {
     for (int first = 0; first < runs; first += blockDim.x) {
       const int own = first + threadIdx.x, col = own * kRun;
       const Run run = own < runs ? Run::of<T>(chunks[2 * own], chunks[2 * own + 1]) : Run{};
-      const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.peak())), args.scaling);
+      const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.amax_bits())), args.scaling);
       if (col >= out.cols) continue;
       const Words<2> codes = run.encode(out, encoder, scale, row, col);
       const OperandTable table = OperandTable::for_mxfp4(scale.byte, largest, dtype);
@@ -216,12 +218,12 @@ struct EncodeMxfp4Row {
 
 }  // namespace
 
-void survey_rotated(const Context& context, const Source& source, const Survey& survey) {
+void measure_rotated(const Context& context, const Source& source, const AmaxOutputs& outputs) {
   with_float_type(source.dtype, [&](auto element) {
     using T = decltype(element);
     const Tiling tiling(source.rows, source.cols, Tile<T>::kRows);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)},
-           FindRotatedPeak<T>{source, unrotated(source), survey, tiling});
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(MeasuredTile<T>)},
+           FindRotatedAmax<T>{source, unrotated(source), outputs, tiling});
   });
 }
 
@@ -248,7 +250,7 @@ void quantize_mxfp4_rows(const Context& context, const QuantizeArgs& args) {
   const int threads = int(smaller<int64_t>(round_up(larger(runs / 4, 1), kWarp), kMaxRowThreads));
   with_float_type(args.source.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(context, {args.out.rows, threads, sizeof(WarpPeaks) + 2 * runs * sizeof(Chunk<T>)},
+    launch(context, {args.out.rows, threads, sizeof(WarpAmaxes) + 2 * runs * sizeof(Chunk<T>)},
            EncodeMxfp4Row<T>{args});
   });
 }

@@ -29,7 +29,7 @@ static_assert(kMaxRowWarps * kWarpCols * sizeof(bf16) >= kMaxRowBytes);
 struct RowState {
   Histogram<uint32_t> histograms[kSides];
   uint32_t digits[kSides];
-  uint32_t warp_peaks[kMaxRowWarps], warp_cuts[kSides][kMaxRowWarps], warp_outliers[kMaxRowWarps];
+  uint32_t warp_amaxes[kMaxRowWarps], warp_cuts[kSides][kMaxRowWarps], warp_outliers[kMaxRowWarps];
 };
 
 FP4_INLINE int row_chunks(uint32_t cols) { return int(round_up(cols, kOperandAlignment) / kChunk); }
@@ -78,7 +78,7 @@ class Row {
   FP4_DEVICE float scan(Shares shares) const {
     // The zeros that pad the row must not count as its values, so a partial chunk gives no maximum.
     const int whole = cols_ / kChunk;
-    uint32_t keys[kSides][2] = {}, peak = 0;
+    uint32_t keys[kSides][2] = {}, amax_bits = 0;
     if (int(threadIdx.x) < whole) {
       Pair<T> most = Pair<T>::of(chunks_[threadIdx.x], 0), least = most;
 #pragma unroll 4
@@ -95,17 +95,17 @@ class Row {
         keys[kLow][half] = Keys<T>::of(least.bits(half), kLow);
         keys[kHigh][half] = Keys<T>::of(most.bits(half), kHigh);
       }
-      peak = larger(peak_of(least), peak_of(most));
+      amax_bits = larger(amax_bits_of(least), amax_bits_of(most));
     }
     if (whole * kChunk + int(threadIdx.x) < cols_) {
-      peak = larger(peak, magnitude_bits(value_of<T>(elements()[whole * kChunk + threadIdx.x])));
+      amax_bits = larger(amax_bits, magnitude_bits(value_of<T>(elements()[whole * kChunk + threadIdx.x])));
     }
 #pragma unroll
     for (int side = 0; side < kSides && clamps(); ++side) {
       const uint32_t cut = warp_cut(keys[side], side == kLow ? shares.low : shares.high);
       if (lane_index() == 0) state_.warp_cuts[side][warp_index()] = cut;
     }
-    return from_bits(block_max(peak, state_.warp_peaks));
+    return from_bits(block_max(amax_bits, state_.warp_amaxes));
   }
 
   // For a finite row.
@@ -337,10 +337,10 @@ struct QuantizeRow {
     Row<T> row(args, block.index);
     const Packed& out = args.out;
     row.template load<kPlain>();
-    const float peak = row.scan(shares);
-    float amax = peak, low = 0.f, high = 0.f;
+    const float unclamped_amax = row.scan(shares);
+    float amax = unclamped_amax, low = 0.f, high = 0.f;
     uint32_t outliers = 0;
-    if (row.clamps() && is_finite(peak)) {
+    if (row.clamps() && is_finite(unclamped_amax)) {
       const Bounds bounds = row.find_bounds();
       outliers = row.remove_outliers(bounds);
       low = value_of<T>(bounds.bits[kLow]);
@@ -349,7 +349,8 @@ struct QuantizeRow {
     }
     const Format format = kPlain ? Format::e2m1 : out.format;
     const Scale scale = group_scale(amax, minifloat(format).max, args.scaling);
-    const float folded = out.outliers.folded_scales ? folded_scale(scale.stored, peak) : scale.stored;
+    const float folded =
+        out.outliers.folded_scales ? folded_scale(scale.stored, unclamped_amax) : scale.stored;
     const int64_t group = block.index;
     if (threadIdx.x == 0) {
       scale_of(out, group) = scale.stored;

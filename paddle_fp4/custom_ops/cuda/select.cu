@@ -94,12 +94,12 @@ __global__ void narrow_selections(const Batch batch) {
 }
 
 template <typename T>
-__global__ void write_bounds(const Batch batch, const uint32_t* peaks, float* bounds) {
+__global__ void write_bounds(const Batch batch, const uint32_t* amax_bits, float* bounds) {
   if (item_index() >= batch.count) return;
   const int64_t group = batch.first + item_index();
   for (int side = 0; side < kSides; ++side) {
     const uint32_t bits = Keys<T>::bound_bits(batch.states[item_index()].selections[side].prefix, side);
-    bounds[2 * group + side] = peaks[group] < kInfinityBits ? value_of<T>(bits) : 0.f;
+    bounds[2 * group + side] = amax_bits[group] < kInfinityBits ? value_of<T>(bits) : 0.f;
   }
 }
 
@@ -111,9 +111,9 @@ struct Collection {
 // A block's outliers keep their order. So a row's do, since it has one block.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
-    collect_outliers(const Batch batch, const uint32_t* peaks, const float* bounds, const Packed out) {
+    collect_outliers(const Batch batch, const uint32_t* amax_bits, const float* bounds, const Packed out) {
   const int64_t group = batch.first + batch.own_group();
-  if (peaks[group] >= kInfinityBits) return;
+  if (amax_bits[group] >= kInfinityBits) return;
   Collection& collection = shared<Collection>();
   const float low = bounds[2 * group], high = bounds[2 * group + 1];
   const Slots slots(out, group);
@@ -154,7 +154,8 @@ const void* groups_as_rows(const Context& context, const Source& source, bool by
 
 }  // namespace
 
-void select_bounds(const Context& context, const QuantizeArgs& args, const uint32_t* peaks, float* bounds) {
+void select_bounds(const Context& context, const QuantizeArgs& args, const uint32_t* amax_bits,
+                   float* bounds) {
   const Source& source = args.source;
   const int64_t groups = group_count(args.out);
   Batch batch{};
@@ -173,12 +174,12 @@ void select_bounds(const Context& context, const QuantizeArgs& args, const uint3
         launch(context, {blocks, kThreads, sizeof(BlockBins)}, count_digits<T>, batch, shift);
         launch(context, {batch.count, kSides * kWarp}, narrow_selections, batch);
       }
-      launch(context, grid_over(batch.count), write_bounds<T>, batch, peaks, bounds);
+      launch(context, grid_over(batch.count), write_bounds<T>, batch, amax_bits, bounds);
       if (!args.out.outliers.capacity) continue;
       Batch collected = batch;
       if (args.out.granularity == Granularity::token) collected.span = batch.size;
       launch(context, {batch.count * collected.blocks_per_group(), kThreads, sizeof(Collection)},
-             collect_outliers<T>, collected, peaks, bounds, args.out);
+             collect_outliers<T>, collected, amax_bits, bounds, args.out);
       launch(context, {batch.count, kThreads}, clear_unused_slots<T>, batch, args.out);
     }
   });

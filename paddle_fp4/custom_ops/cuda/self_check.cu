@@ -263,12 +263,13 @@ class Trial {
     const float rounding = case_.out == DType::bf16 ? 0x1p-7f : 0.f;
     float worst = 0.f;
     for (int64_t start = 0; start < rows_ * cols_; start += cols_) {
-      float peak = 0.f;
-      for (int64_t i = start; i < start + cols_; ++i) peak = std::max(peak, std::fabs(wanted[i]));
+      float row_amax = 0.f;
+      for (int64_t i = start; i < start + cols_; ++i) row_amax = std::max(row_amax, std::fabs(wanted[i]));
       for (int64_t i = start; i < start + cols_; ++i) {
         const float error = std::fabs(widened(got[i]) - wanted[i]);
         if (std::isnan(error)) return error;
-        if (error > rounding * std::fabs(wanted[i]) + 0x1p-9f * peak) worst = std::max(worst, error / peak);
+        if (error > rounding * std::fabs(wanted[i]) + 0x1p-9f * row_amax)
+          worst = std::max(worst, error / row_amax);
       }
     }
     return worst;

@@ -1,3 +1,4 @@
+// Asks Linux to back large buffers with huge pages.
 #pragma once
 
 #include <sys/mman.h>

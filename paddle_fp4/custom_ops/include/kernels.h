@@ -1,4 +1,4 @@
-// What a device must implement. Pointers, sizes and a stream: no framework is named here.
+// The kernels that a device implements. They take pointers, sizes and a stream, and know no framework.
 //
 // Arrays are row-major and dense unless they have a stride. Any size may be 0, and any pointer may be
 // aligned to its element only. A null output is not wanted. No kernel waits for the device; errors are
@@ -18,7 +18,7 @@ struct Context {
   // Device memory that stays valid for work queued on `stream` during this call; null if there is none.
   void* (*allocate)(void* owner, int64_t bytes);
   void* owner;
-  void* queue = nullptr;  // the device's own, for a call that runs `together` with others
+  void* queue = nullptr;  // where a call inside `Kernels::together` lists its launches
 
   template <typename T>
   T* scratch(int64_t count) const {
@@ -44,8 +44,8 @@ struct Factors {
   FP4_INLINE float operator[](int64_t i) const { return data ? data[i * stride] : 1.f; }
 };
 
-// How a kernel's [rows, cols] input comes from memory. Activations and their gradients are rounded to
-// `dtype`, so that a fused kernel gives what two kernels would.
+// What a kernel applies to its [rows, cols] input as it reads it. Activations and their gradients are rounded
+// to `dtype`, so that a fused kernel gives what two kernels would.
 enum class Transform : int32_t {
   none,
   gelu,             // gelu(data)
@@ -142,7 +142,7 @@ FP4_INLINE int64_t load_index(const Outliers& outliers, int64_t slot) {
   return static_cast<const int64_t*>(outliers.index.data)[slot];
 }
 
-// What `expand` gives as an operand, with the same meanings of the fields.
+// A GEMM operand that `quantize` writes beside the codes. The fields mean what ExpandArgs' do.
 struct OperandOutput {
   Output out;
   int64_t stride;
@@ -216,14 +216,14 @@ struct EvaluateArgs {
   float* row_amaxes = nullptr;  // of the source; NaN for a row that is not finite
 };
 
-// Each token's `token_factors`, from its amax in a linear's input and in its output's gradient.
+// Factors that give each token the same size in both operands of a weight gradient; see `token_factors`.
 struct BalanceArgs {
   int64_t tokens;
   const float *input_amaxes, *gradient_amaxes;
   float *input_factors, *gradient_factors;
 };
 
-// The rest of an operand whose values are the codes of a block format. The first fields are a Packed's.
+// The block scales of a GEMM operand that is still packed. The first four fields mean what Packed's do.
 struct Blocks {
   Format format;
   Granularity granularity;
@@ -240,8 +240,8 @@ struct Operand {
   int64_t rows, stride;
   bool transposed;
   Factors scales;
-  // A gradient that has just been rounded to e5m2. A device may move each row by a further 1/64 of its norm.
-  bool rough = false;
+  // For a gradient just rounded to e5m2: a device may round each row further, by up to 1/64 of its norm.
+  bool allows_rounding = false;
   Blocks blocks{};  // for e2m1, whose stride counts bytes and whose rows have no padding
 };
 
@@ -261,8 +261,8 @@ struct GemmArgs {
   Dge dge;
   Input bias, addend;  // the addend may be `out` itself
   Output out;
-  // A weight gradient: products of one sign abound, so truncated sums must move to fp32 often. And a
-  // rough `b` stays as it is for the tokens that are far louder or quieter in `a` than most.
+  // Set for a weight gradient. Many of its products share a sign, so the tensor cores' truncated sums must be
+  // promoted to fp32 often. Also, `b` is not rounded for tokens that are unusually large or small in `a`.
   bool promote;
   int32_t spare_processors;  // multiprocessors to leave to a collective that is in flight
 };
@@ -286,8 +286,8 @@ struct SumArgs {
   Output out;
 };
 
-// What a device's tensor cores take. Its GEMM accepts the other operands too, but widens them first.
-struct Multiplies {
+// The formats that a device multiplies natively. Its GEMM accepts the others too, but widens them first.
+struct TensorCoreFormats {
   bool fp4 = false, fp8 = false;
   bool e5m2_pairs = true;  // as fast as any other pair of FP8 operands
 };
@@ -316,10 +316,10 @@ class Kernels {
   // and a GPU merges their launches. `sizes` has the bytes that each reads and writes.
   virtual void together(const Context&, const std::vector<int64_t>& sizes, const NumberedCall&) const = 0;
 
-  // Whether it knows the operands that this file marks as a GPU's.
+  // Whether it takes the operand formats that this file marks as GPU only.
   virtual bool has_gpu_operands() const { return false; }
-  virtual Multiplies multiplies() const { return {}; }
-  // `warn` is told of each fall-back, once, and is never called under a lock of the device's.
+  virtual TensorCoreFormats multiplies() const { return {}; }
+  // `warn` is called once for each fall-back, and never while the device holds a lock.
   virtual void warn_through(void (*warn)(const char*)) const {}
 
  protected:

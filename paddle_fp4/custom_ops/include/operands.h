@@ -8,7 +8,7 @@ namespace fp4 {
 // Tensor cores read a scale for each 16 values, from tiles of 128 rows by 4 scales. The padding is zero.
 constexpr int64_t kSwizzledRows = 128, kSwizzledTileBytes = 512;
 
-// Of the tiles that cover 128 rows.
+// The size of the tiles that cover 128 rows.
 FP4_INLINE int64_t swizzled_band_bytes(int64_t depth) { return ceil_div(depth, 64) * kSwizzledTileBytes; }
 FP4_INLINE int64_t swizzled_bytes(int64_t rows, int64_t depth) {
   return ceil_div(rows, kSwizzledRows) * swizzled_band_bytes(depth);
@@ -27,7 +27,7 @@ inline Operand packed_operand(const Packed& in, Factors scales) {
   return out;
 }
 
-// The reverse, less the scales that are left outside the sum.
+// The reverse of `packed_operand`, without the scales that the GEMM applies after its sum.
 inline Packed packed_matrix(const Operand& in, int64_t depth) {
   Packed out{in.blocks.format, in.blocks.granularity, in.rows, depth};
   out.codes = static_cast<uint8_t*>(const_cast<void*>(in.values.data));

@@ -34,7 +34,7 @@ constexpr float kSampleRoom = 64.f;
 // One row of each 32, at a place that moves on so that no period is missed. The last may lie past the end.
 FP4_INLINE int64_t sampled_row(int64_t sample) { return sample * kSampleEvery + sample % kSampleEvery; }
 
-// The scale to try first. Its multiplier is 0 where the sample gives none.
+// The scale to try first. Its multiplier is 0 if the sampled rows are all zero or not finite.
 FP4_INLINE Scale sampled_guess(float sampled_amax, float max) {
   return group_scale(sampled_amax * kSampleRoom, max, Scaling::pow2);
 }
@@ -76,7 +76,7 @@ FP4_INLINE BlockScale nvfp4_scale_of(uint32_t byte, float tensor_scale) {
   return {byte ? 1.f / tensor_scale / decode(minifloat(Format::e4m3), byte) : 0.f, uint8_t(byte), true};
 }
 
-// But for `exact`, a scale may be subnormal or 0, as in a server's kernels.
+// Except under `exact`, a scale may be subnormal or 0, as in a server's kernels.
 FP4_INLINE BlockScale nvfp4_scale(float amax, float tensor_scale, Scaling scaling) {
   if (!is_finite(amax)) return {0.f, 0x7F, false};
   const float wanted = clamp(amax / 6.f / tensor_scale, scaling == Scaling::exact ? 0x1p-6f : 0.f, 448.f);
@@ -168,17 +168,17 @@ FP4_INLINE float history_amax(const int32_t* history, int64_t length) {
 // A past amax this many times the current one pushes too many values into underflow.
 constexpr float kStaleRatio = 16.f;
 
-// Whether the history's scale stands. If it `corrects`, one that saturates or is far too large does not.
-FP4_INLINE bool keeps_past(float past, float current, int32_t margin, bool corrects) {
-  const bool misfits =
+// Whether to use the history's scale. With `corrects`, not if it would saturate or is far too large.
+FP4_INLINE bool keeps_history_scale(float past, float current, int32_t margin, bool corrects) {
+  const bool is_unfit =
       current > past * power_of_two(margin) || (current > 0.f && past > current * kStaleRatio);
-  return past > 0.f && is_finite(current) && !(corrects && misfits);
+  return past > 0.f && is_finite(current) && !(corrects && is_unfit);
 }
 
 // The amax that the scale comes from.
 FP4_INLINE float delayed_amax(float past, float current, int32_t margin, bool corrects) {
   if (!is_finite(current)) return quiet_nan();
-  const float chosen = keeps_past(past, current, margin, corrects) ? past : current;
+  const float chosen = keeps_history_scale(past, current, margin, corrects) ? past : current;
   return clamp(chosen * power_of_two(margin), 0.f, kFloatMax);
 }
 
@@ -205,10 +205,10 @@ FP4_INLINE TokenFactors token_factors(float input_amax, float gradient_amax) {
 // An outlier's residual is folded into the e4m3 GEMM operand, which holds codes times 2^-8 to make room.
 constexpr float kFoldFactor = 256.f;
 
-// The row's scale, widened where its largest value `peak` would saturate the operand.
-FP4_INLINE float folded_scale(float scale, float peak) {
-  float needed = peak / (448.f * kFoldFactor);
-  needed = peak > 0.f && needed < 0x1p-126f ? 0x1p-126f : needed;
+// The row's scale, widened where its largest value would saturate the operand.
+FP4_INLINE float folded_scale(float scale, float unclamped_amax) {
+  float needed = unclamped_amax / (448.f * kFoldFactor);
+  needed = unclamped_amax > 0.f && needed < 0x1p-126f ? 0x1p-126f : needed;
   return needed > scale ? needed : scale;
 }
 // What each decoded code of the row is multiplied by, before it is encoded as e4m3.

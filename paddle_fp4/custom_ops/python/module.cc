@@ -54,7 +54,7 @@ void bind_ops(py::module_& module) {
   });
   module.def("describe", [](const std::string& name) { return find_device(name).describe(); });
   module.def("multiplies", [](const std::string& name) {
-    const Multiplies found = find_device(name).multiplies();
+    const TensorCoreFormats found = find_device(name).multiplies();
     return std::tuple(found.fp4, found.fp8, found.e5m2_pairs);
   });
   module.def("signature", [](const std::string& name) {

@@ -1,5 +1,5 @@
 // Passes that only measure or copy a source: amax, evaluate and the column sums.
-#include "survey.cuh"
+#include "amax.cuh"
 
 namespace fp4::gpu {
 namespace {
@@ -11,31 +11,31 @@ struct Copy {
 };
 
 template <typename T>
-struct SurveyTiles {
+struct MeasureTiles {
   static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
   Source source;
-  Survey survey;
+  AmaxOutputs outputs;
   Tiling tiling;
   Copy copy;
 
   FP4_DEVICE void operator()(Block block) const {
-    SurveyedTile<T>& staged = shared<SurveyedTile<T>>();
+    MeasuredTile<T>& staged = shared<MeasuredTile<T>>();
     // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
     const Origin origin = tiling.origin(block.count - 1 - block.index);
     staged.tile.load(source, origin);
-    survey_tile(survey, source, staged, origin);
+    measure_tile(outputs, source, staged, origin);
     if (!copy.out.data) return;
     if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
     staged.tile.store(origin, copy.out, source.rows, copy.stride);
   }
 };
 
-void survey_and_copy(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling,
-                     const Copy& copy) {
+void measure_and_copy(const Context& context, const Source& source, const AmaxOutputs& outputs,
+                      const Tiling& tiling, const Copy& copy) {
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(SurveyedTile<T>)},
-           SurveyTiles<T>{source, survey, tiling, copy});
+    launch(context, {tiling.count(), Tile<T>::kThreads, sizeof(MeasuredTile<T>)},
+           MeasureTiles<T>{source, outputs, tiling, copy});
   });
 }
 
@@ -63,8 +63,9 @@ Tiling tiling_for(const Source& source, int64_t rows, int64_t cols) {
   return Tiling(rows, cols, staged_dtype(source) == DType::f32 ? Tile<float>::kRows : Tile<bf16>::kRows);
 }
 
-void survey_source(const Context& context, const Source& source, const Survey& survey, const Tiling& tiling) {
-  survey_and_copy(context, source, survey, tiling, {});
+void measure_source(const Context& context, const Source& source, const AmaxOutputs& outputs,
+                    const Tiling& tiling) {
+  measure_and_copy(context, source, outputs, tiling, {});
 }
 
 float* tile_sums_for(const Context& context, const Tiling& tiling, int64_t cols, const float* column_sums) {
@@ -79,22 +80,22 @@ void add_tile_sums(const Context& context, const Tiling& tiling, int64_t cols, c
 }
 
 void amax(const Context& context, const Source& source, bool finite_only, float* out) {
-  Survey survey{};
-  survey.peak = zeroed_peaks(context, out, 1);
-  survey.finite_only = finite_only;
-  if (source.transform == Transform::hadamard) return survey_rotated(context, source, survey);
-  survey_source(context, source, survey, tiling_for(source, source.rows, source.cols));
+  AmaxOutputs outputs{};
+  outputs.amax_bits = zeroed_amaxes(context, out, 1);
+  outputs.finite_only = finite_only;
+  if (source.transform == Transform::hadamard) return measure_rotated(context, source, outputs);
+  measure_source(context, source, outputs, tiling_for(source, source.rows, source.cols));
 }
 
 void evaluate_padded(const Context& context, const EvaluateArgs& args, int64_t stride) {
   const Source& source = args.source;
   const Tiling tiling =
       args.transpose ? tiling_for(source, stride, source.cols) : tiling_for(source, source.rows, stride);
-  Survey survey{};
-  survey.tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
-  survey.row_peaks = zeroed_peaks(context, args.row_amaxes, source.rows);
-  survey_and_copy(context, source, survey, tiling, {args.out, args.transpose, stride});
-  add_tile_sums(context, tiling, source.cols, survey.tile_sums, args.column_sums);
+  AmaxOutputs outputs{};
+  outputs.tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
+  outputs.row_amax_bits = zeroed_amaxes(context, args.row_amaxes, source.rows);
+  measure_and_copy(context, source, outputs, tiling, {args.out, args.transpose, stride});
+  add_tile_sums(context, tiling, source.cols, outputs.tile_sums, args.column_sums);
 }
 
 void evaluate(const Context& context, const EvaluateArgs& args) {
