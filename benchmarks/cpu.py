@@ -18,9 +18,9 @@ from paddle.nn import functional
 import paddle_fp4 as fp4
 from benchmarks.tables import print_table
 from benchmarks.timing import median_ms
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.comm.rows import joined
 from paddle_fp4.core.tensor import message_of
-from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.ops import describe
 
 TOKENS, WIDTH, HIDDEN = 1024, 1024, 2816

@@ -23,8 +23,8 @@ import paddle
 import paddle_fp4 as fp4
 from benchmarks.tables import print_header, print_row
 from benchmarks.timing import wall_clock
-from paddle_fp4.cli.libraries import find_whole
-from paddle_fp4.cli.tasks.whole_model import WholeModel
+from paddle_fp4.cli.installed import locate_model
+from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.nn.divergence import mean_divergence
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512
@@ -55,7 +55,7 @@ class Table:
     """Each model's loss on the two texts, and its KL divergence from the first row's model."""
 
     def __init__(self) -> None:
-        encode = WholeModel(find_whole(MODEL, None)).tokenizer.encode
+        encode = InferenceModel(locate_model(MODEL, None)).tokenizer.encode
         self._texts = [paddle.to_tensor(encode(text)[:TOKENS]) for text in (GPL.read_text(), PAGE)]
         self._original: list[paddle.Tensor] = []
         print_header("What NVFP4 costs", ["loss, KL", "GPL", "Python"])
@@ -63,7 +63,7 @@ class Table:
     @paddle.no_grad()
     def add(self, title: str, name: object, recipe: str, **weights: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the losses and the KLs. `weights` are options with which to round those beforehand."""
-        model = WholeModel(find_whole(str(name), None)).build(TOKENS)
+        model = InferenceModel(locate_model(str(name), None)).build(TOKENS)
         for layer in model.sublayers():
             if weights and isinstance(layer, paddle.nn.Linear):
                 layer.weight.set_value(fp4.fake_quantize(layer.weight.T, "nvfp4", **weights).T.contiguous())

@@ -110,7 +110,7 @@ def inspect_each(cases, scratch):
     from unittest import mock
 
     from paddle_fp4.cli import main, ranks
-    from paddle_fp4.cli.worker import Worker
+    from paddle_fp4.cli.tasks import Worker
 
     def run_here(task, payload):
         return importlib.import_module(f"paddle_fp4.cli.tasks.{task}").run(payload, Worker(0, scratch))

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from paddle_fp4.cli.display import warnings_once
@@ -14,8 +13,6 @@ from paddle_fp4.version import __version__
 
 __all__ = ["main"]
 
-_COMMANDS = ("train", "compare", "run", "enable", "disable", "inspect", "export", "doctor", "bench")
-
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -23,15 +20,29 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _build_parser() -> argparse.ArgumentParser:
+    # Imported here because worker processes import this package too, and need none of the commands.
+    from paddle_fp4.cli import bench, compare, doctor, export, inspect, stock_scripts, train
+
     parser = _Parser(prog="paddle-fp4", description="FP4 training for PaddlePaddle.")
     parser.add_argument("--version", action="version", version=f"paddle-fp4 {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
-        summary = (module.__doc__ or "").partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(execute=module.execute)
-        module.add_arguments(command)
+
+    def add(name: str, execute: Callable[[argparse.Namespace], int | None]) -> argparse.ArgumentParser:
+        """The docstring of `execute` is the command's help."""
+        summary = (execute.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=execute.__doc__, allow_abbrev=False)
+        command.set_defaults(execute=execute)
+        return command
+
+    train.add_arguments(add("train", train.execute))
+    compare.add_arguments(add("compare", compare.execute))
+    stock_scripts.add_run_arguments(add("run", stock_scripts.run))
+    add("enable", stock_scripts.enable)
+    add("disable", stock_scripts.disable)
+    inspect.add_arguments(add("inspect", inspect.execute))
+    export.add_arguments(add("export", export.execute))
+    doctor.add_arguments(add("doctor", doctor.execute))
+    bench.add_arguments(add("bench", bench.execute))
     return parser
 
 

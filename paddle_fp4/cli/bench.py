@@ -1,7 +1,4 @@
-"""Time a training step of two linears on this machine, beside Paddle's own layers.
-
-On several ranks they are a sequence-parallel column and row pair.
-"""
+"""The `bench` command. `tasks/benchmark.py` does the timing, and this file prints the result."""
 
 from __future__ import annotations
 
@@ -40,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Time a training step of two linears on this machine, beside Paddle's own layers.
+
+    On several ranks they are a sequence-parallel column and row pair.
+    """
     request = {name: getattr(args, name) for name in _SIZES}
     request["variants"] = inputs.parse_recipes(args.recipes)
     request["backends"] = args.backends.lower().replace(",", " ").split() or ["auto"]

@@ -6,6 +6,7 @@ lists the files and their sizes. It also holds the run's settings, for `resume`.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -13,7 +14,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import results
+from paddle_fp4.cli import display, results
+from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core import flags
+from paddle_fp4.core.writing import write_json
 
 RECORD = "run_record.json"
 PICKLES = (".pdparams", ".pdopt", ".pth")
@@ -21,13 +25,13 @@ PICKLES = (".pdparams", ".pdopt", ".pth")
 
 def begin(checkpoint: Path) -> None:
     checkpoint.mkdir(exist_ok=True)
-    results.write_json(checkpoint / RECORD, {"version": 1})
+    write_json(checkpoint / RECORD, {"version": 1})
 
 
 def finish(checkpoint: Path, run: dict[str, Any]) -> None:
     paths = (path for path in sorted(checkpoint.iterdir()) if path.is_file() and path.name != RECORD)
     sizes = {path.name: path.stat().st_size for path in paths}
-    results.write_json(checkpoint / RECORD, {"version": 1, **run, "files": sizes})
+    write_json(checkpoint / RECORD, {"version": 1, **run, "files": sizes})
 
 
 def read_record(checkpoint: Path) -> dict[str, Any] | None:
@@ -44,7 +48,9 @@ def set_aside_later(checkpoint: Path) -> Path | None:
     """Move the run's later whole checkpoints to a new folder, or the next resume would take one of them."""
     run, step = checkpoint.parent, step_of(checkpoint)
     later = [
-        path for n, path in results.checkpoints(run).items() if n > step and path.is_dir() and not fault(path)
+        path
+        for n, path in results.checkpoints(run).items()
+        if n > step and path.is_dir() and not defect(path)
     ]
     if not later:
         return None
@@ -55,7 +61,7 @@ def set_aside_later(checkpoint: Path) -> Path | None:
     return aside
 
 
-def fault(checkpoint: Path) -> str | None:
+def defect(checkpoint: Path) -> str | None:
     """Why the checkpoint is not whole, or None if it is."""
     for path in sorted(checkpoint.iterdir()):
         if path.is_file() and _is_cut_short(path):
@@ -98,3 +104,113 @@ def _is_cut_short(path: Path) -> bool:
         except (OSError, ValueError):
             return True
     return False
+
+
+# A checkpoint's weights and optimizer state fit only these values.
+_FIXED = {
+    *("model_name_or_path", "model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "fuse_attention_qkv", "fuse_attention_ffn", "lora", "lora_rank"),
+    *("nproc", "tensor_parallel_degree", "pipeline_parallel_degree", "sharding", "sharding_parallel_degree"),
+}
+# These say where a run's results go, not how it trains.
+UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint")
+PRETRAINING_RATE = 1e-3
+
+
+def find_checkpoint(place: Path, max_steps: Any = None) -> Path:
+    """`place` itself if it is a checkpoint, or else the newest whole one in it."""
+    candidates = list(results.checkpoints(place).values())
+    if not candidates and place.is_dir() and _looks_like_checkpoint(place):
+        if problem := defect(place):
+            raise ConfigError(
+                f"{place} is not whole: {problem}. Pass its run's folder for the newest whole one."
+            )
+        return place.resolve()
+    passed_over: list[str] = []
+    for path in filter(Path.is_dir, candidates):
+        problem = defect(path)
+        if not problem and path != candidates[-1] and _died_at_the_end(path, max_steps):
+            problem = "it leaves no step to take, and the run's results were never written"
+        if not problem:
+            for reason in passed_over:
+                display.note(f"passing over {reason}.")
+            return path.resolve()
+        passed_over.append(f"{path.name}: {problem}")
+    if passed_over:
+        raise ConfigError(f"no whole checkpoint in {place} ({passed_over[0]}). Start again with --overwrite.")
+    raise ConfigError(f"no checkpoint to resume at {place}. Runs write them with --save_steps N.")
+
+
+def _looks_like_checkpoint(place: Path) -> bool:
+    return place.name.startswith("checkpoint-") or (place / "trainer_state.json").exists()
+
+
+def _died_at_the_end(checkpoint: Path, max_steps: Any) -> bool:
+    recorded = (read_record(checkpoint) or {}).get("settings", {})
+    is_last = _plain(max_steps or recorded.get("max_steps")) == step_of(checkpoint)
+    return is_last and not (checkpoint.parent / results.SUMMARY).exists()
+
+
+def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The run's recorded keys with `given` over them. Each change is announced, or refused."""
+    record = read_record(checkpoint)
+    if record is None:
+        display.note(f"resuming from {checkpoint}, which records no settings: only those given now are used.")
+        return {"learning_rate": PRETRAINING_RATE} | given  # the default of the releases that wrote those
+    # An empty flag is unset, whatever the environment says.
+    own = {flag_key(name): "" for name in flags.FLAGS} | record["settings"]
+    changed = {key for key in given.keys() - UNRECORDED if _plain(given[key]) != _plain(own.get(key))}
+    changes = {key: f"{key} from {_shown(own.get(key))} to {_shown(given[key])}" for key in sorted(changed)}
+    refused = [change for key, change in changes.items() if key in _FIXED and not _has_moved(key, own)]
+    if refused:
+        raise ConfigError(
+            f"a resumed run keeps its model and its ranks, and this one changes {', '.join(refused)}. "
+            "Leave that out, or start a new run."
+        )
+    display.note(f"resuming from {checkpoint}, with that run's settings.")
+    for change in changes.values():
+        display.note(f"this run changes {change}.")
+    for name in flags.FLAGS:
+        key, variable = flag_key(name), os.environ.get(name, "").strip()
+        if variable and key not in given and _plain(variable) != _plain(own[key]):
+            display.note(f"the run's own setting beats the variable {name}. To change it, pass --{key}.")
+    # Each of the two batch sizes follows from the other.
+    if "global_batch_size" in changed:
+        own.pop("per_device_train_batch_size", None)
+    elif "per_device_train_batch_size" in own | given:
+        own.pop("global_batch_size", None)
+    return own | given
+
+
+def check_same_text(checkpoint: Path, checksum: str, source: str) -> None:
+    if (read_record(checkpoint) or {}).get("text_checksum", checksum) != checksum:
+        display.note(f"{source} is not the text that the run had, so its batches differ from here on.")
+
+
+def flag_key(name: str) -> str:
+    """A flag's config key."""
+    return name.removeprefix("FLAGS_").lower()
+
+
+def _has_moved(key: str, own: dict[str, Any]) -> bool:
+    """The base model's folder may be given anew once it is gone."""
+    folder = Path(str(own.get(key)))
+    return key == "model_name_or_path" and folder.is_absolute() and not folder.exists()
+
+
+def _shown(value: Any) -> str:
+    return (
+        "its default" if value in (None, "") else json.dumps(value) if isinstance(value, dict) else str(value)
+    )
+
+
+def _plain(value: Any) -> Any:
+    """One form for what the command line and a config spell differently, such as "1e-3" and 0.001."""
+    if isinstance(value, dict):
+        value = json.dumps(value)
+    text = (
+        ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value).strip()
+    )
+    with contextlib.suppress(ValueError):
+        return float(flags.SWITCHES.get(text.lower(), text))
+    return text if "/" in text else text.lower()

@@ -1,7 +1,4 @@
-"""Train the same run under several recipes, and show their losses as a table and a plot.
-
-It takes the config and options of `train`. The first recipe is the baseline.
-"""
+"""The `compare` command."""
 
 from __future__ import annotations
 
@@ -28,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Train the same run under several recipes, and show their losses as a table and a plot.
+
+    It takes the config and options of `train`. The first recipe is the baseline.
+    """
     variants = inputs.parse_recipes(args.recipes)
     keys = jobs.read_keys(args)
     ranks.require("matplotlib", "nlp")

@@ -7,10 +7,11 @@ import json
 import logging
 import math
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from paddle_fp4.config.errors import ConfigError
 
@@ -71,37 +72,47 @@ def warnings_once() -> Iterator[None]:
 
 
 class Progress:
-    """One line that is redrawn on a terminal; elsewhere, a line for each tenth of the work."""
+    """A progress bar on a terminal. In a log file or a pipe, one line for each tenth of the work."""
 
     def __init__(self) -> None:
-        self._redraw = sys.stderr.isatty()
-        self._label, self._tenth = "", -1
-        self._started = (0.0, 0)
+        self._is_terminal = sys.stderr.isatty()
+        self._bar: tqdm | None = None
+        self._logged_tenth = -1
 
     def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.clear()
+        if self._bar is not None:
+            self._bar.close()
 
-    def clear(self) -> None:
-        if self._redraw:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-    def update(self, label: str, done: int, total: int, note: str) -> None:
-        if label != self._label:
-            self._label, self._tenth, self._started = label, -1, (time.monotonic(), done)
-        text = f"{label} {done}/{total}  {note}".rstrip() if total else f"{label} ..."
-        start_time, start_done = self._started
-        if start_done < done < total:
-            seconds = math.ceil((time.monotonic() - start_time) * (total - done) / (done - start_done))
-            text += f"  {seconds // 60}:{seconds % 60:02} left"
+    def update(self, label: str, done: int, total: int, note: str = "") -> None:
+        """A new `label` starts a new bar. A `total` of 0 is for work whose length is not known."""
+        if self._bar is None or self._bar.desc != label:
+            self.__exit__()
+            self._bar = self._new_bar(label, done, total)
+            self._logged_tenth = -1
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
         tenth = 10 * done // max(total, 1)
-        if self._redraw:
-            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
-        elif tenth != self._tenth:
-            print(text, file=sys.stderr, flush=True)
-        self._tenth = tenth
+        if not self._is_terminal and tenth != self._logged_tenth:
+            print(self._bar, file=sys.stderr, flush=True)
+            self._logged_tenth = tenth
+
+    def _new_bar(self, label: str, done: int, total: int) -> tqdm:
+        bar = " |{bar}|" if self._is_terminal else ""
+        counted = "{desc} {n}/{total}" + bar + " [{elapsed}<{remaining}{postfix}]"
+        return tqdm(
+            desc=label,
+            initial=done,
+            total=total,
+            bar_format=counted if total else "{desc} ...",
+            leave=False,
+            miniters=0,
+            mininterval=0,
+            nrows=2,  # or tqdm hides the bar on a terminal that reports no size
+            delay=0 if self._is_terminal else math.inf,  # In a log it only formats the lines.
+        )
 
 
 Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]

@@ -1,9 +1,4 @@
-"""Show the device, the Paddle build, the kernels and backends in use, and why the others are not.
-
-It also checks one quantized layer against Paddle's own, warns of settings that would have no effect,
-and exits with 1 if something is wrong. With --verify it compares every recipe, and the optimizer, with a
-reference on the CPU.
-"""
+"""The `doctor` command. The checks that need Paddle are in `tasks/diagnosis.py`."""
 
 from __future__ import annotations
 
@@ -14,7 +9,7 @@ import os
 import platform
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, libraries, ranks
+from paddle_fp4.cli import display, inputs, installed, ranks
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
@@ -44,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    """Show the device, the Paddle build, the kernels and backends in use, and why the others are not.
+
+    It also checks one quantized layer against Paddle's own, warns of settings that would have no effect,
+    and exits with 1 if something is wrong. With --verify it compares every recipe, and the optimizer, with a
+    reference on the CPU.
+    """
     report: dict[str, Any] = {
         "versions": _versions(),
         "flags": {name: os.environ[name] for name in (*flags.FLAGS, *_SWITCHES) if name in os.environ},
@@ -56,7 +57,7 @@ def execute(args: argparse.Namespace) -> int:
         report |= ranks.run_task("diagnosis", {"recipe": describe(recipe), "verify": args.verify}, args.nproc)
     except (ConfigError, ranks.WorkerError) as error:
         report["problems"].append(" ".join(str(error).split()))
-    report["problems"] += libraries.import_problems()
+    report["problems"] += installed.import_problems()
     if {"paddlepaddle", "paddlepaddle-gpu"} <= report["versions"].keys():
         report["problems"].append("Two Paddle builds overwrite each other. Uninstall both, then install one.")
     report["warnings"], report["notes"] = _warnings(report), [*report.get("notes", ()), *_notes(report)]

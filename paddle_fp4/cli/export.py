@@ -1,7 +1,4 @@
-"""Write a model with its quantized weights, as a folder that transformers, vLLM or FastDeploy reads.
-
-The weights of fp4, nvfp4, nvfp4_qat and mxfp4 are packed in 4 bits; those of fp8 and msamp go as FP8.
-"""
+"""The `export` command, a thin layer over `paddle_fp4.exporting`."""
 
 from __future__ import annotations
 
@@ -12,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from paddle_fp4.cli import display, inputs, libraries, ranks
+from paddle_fp4.cli import display, inputs, installed, ranks
 from paddle_fp4.config.errors import ConfigError
 
 _CALIBRATION_TOKENS = 8192
@@ -64,12 +61,16 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _calibrate(args: argparse.Namespace) -> Iterable[tuple[str, float]]:
-    request = libraries.find_whole(args.model, args.base)
+    request = installed.locate_model(args.model, args.base)
     request |= {"data": inputs.rereadable(args.data), "tokens": args.tokens or _CALIBRATION_TOKENS}
     return ranks.run_task("calibration", request).items()
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Write a model with its quantized weights, as a folder that transformers, vLLM or FastDeploy reads.
+
+    The weights of fp4, nvfp4, nvfp4_qat and mxfp4 are packed in 4 bits. Those of fp8 and msamp are FP8.
+    """
     if args.tokens and args.data is None:
         raise ConfigError("--tokens counts those of --data, which is not given.")
     if args.data is not None:

@@ -1,8 +1,4 @@
-"""Show what each recipe costs a model in loss, and which layers to keep unquantized.
-
-Layers are ranked under the first recipe, by the loss that sparing them wins back for the FLOPs that it costs.
-For an export it shows the loss that a server has.
-"""
+"""The `inspect` command. `tasks/inspection.py` does the measuring, and this file prints the result."""
 
 from __future__ import annotations
 
@@ -12,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, libraries, ranks
+from paddle_fp4.cli import display, inputs, installed, ranks
 from paddle_fp4.cli.tasks.advice import place_of
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,nvfp4_qat,mxfp4,fp8"
@@ -57,16 +53,21 @@ def _share(text: str) -> float:
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Show how much each recipe raises a model's loss, and which layers to keep unquantized.
+
+    Layers are ranked under the first recipe, by the loss that leaving them unquantized recovers per FLOP.
+    For an export it shows the loss that a server would have.
+    """
     variants = inputs.parse_recipes(_RECIPES if args.recipes is None else args.recipes)
     variants.pop("off", None)  # It is always the baseline.
     inputs.check_plot_path(args.plot, args.overwrite)
     inputs.check_text(args.data)
-    request = libraries.find_whole(args.model, args.base, takes_experts=False)
+    request = installed.locate_model(args.model, args.base, takes_experts=False)
     request |= {
         "variants": variants,
         "asks_for_recipes": bool(args.plot or (args.recipes and variants)),
         "data": inputs.rereadable(args.data),
-        "reference": args.reference and libraries.find_whole(args.reference, None),
+        "reference": args.reference and installed.locate_model(args.reference, None),
     }
     result = ranks.run_task("inspection", request | {key: vars(args)[key] for key in ("tokens", "budget")})
     first, in_order = next(iter(variants), "off"), list(result["layers"])

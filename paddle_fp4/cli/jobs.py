@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import inputs, libraries, ranks, results, resume
+from paddle_fp4.cli import checkpoints, inputs, installed, ranks, results
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_config
@@ -49,7 +49,7 @@ def read_keys(args: argparse.Namespace) -> Keys:
     for layer in layers:
         ours, others = split_config(layer)
         keys |= as_keys(ours) | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
-    libraries.require(PADDLENLP, "this command")
+    installed.require(PADDLENLP, "this command")
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):
             raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")
@@ -65,7 +65,7 @@ def read_keys(args: argparse.Namespace) -> Keys:
 
 def as_keys(values: dict[str, Any]) -> Keys:
     """Flags, from their variables' names to their config keys."""
-    return {resume.flag_key(name): value for name, value in values.items()}
+    return {checkpoints.flag_key(name): value for name, value in values.items()}
 
 
 def switch_or_text(value: Any) -> bool | str:
@@ -84,7 +84,7 @@ def output_folder(keys: Keys, command: str) -> Path:
 
 def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, Any]:
     """Check one run's recipe, text, folder and model, and describe it for the workers."""
-    values, settings = split_config(keys if checkpoint is None else resume.merge(checkpoint, keys))
+    values, settings = split_config(keys if checkpoint is None else checkpoints.merge(checkpoint, keys))
     settings |= {"output_dir": str(folder), "resume_from_checkpoint": checkpoint and str(checkpoint)}
     try:
         nproc = inputs.positive_int(str(settings.pop("nproc", 1)))
@@ -94,7 +94,7 @@ def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, 
     text, model = settings.get("data") or None, settings.get("model_name_or_path")
     checksum = inputs.check_text(text)
     if checkpoint is not None:
-        resume.check_same_text(checkpoint, checksum, text or "the built-in text")
+        checkpoints.check_same_text(checkpoint, checksum, text or "the built-in text")
     if checkpoint is None or checkpoint.parent != folder.resolve():
         # A model may be given as the folder of the run that made it.
         models = [

@@ -19,7 +19,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from paddle_fp4.cli.display import Progress, note
+from paddle_fp4.cli.tasks import EVENTS
 from paddle_fp4.config.errors import ConfigError
 
 
@@ -112,7 +115,7 @@ def _supervise(scratch: Path, nproc: int, cpu: bool) -> int:
     with (
         _signals_interrupt(),
         (scratch / output_name).open("wb") as output,
-        (scratch / "progress.jsonl").open("w+") as events,
+        (scratch / EVENTS).open("w+") as events,
         Progress() as progress,
     ):
         # In a session of its own, so that Ctrl-C comes here and the ranks are ended in order.
@@ -131,8 +134,8 @@ def _supervise(scratch: Path, nproc: int, cpu: bool) -> int:
                 *lines, unread = (unread + events.read()).split("\n")
                 for event in map(json.loads, lines):
                     if "warning" in event:
-                        progress.clear()
-                        logging.getLogger("paddle_fp4").warning(event["warning"])
+                        with tqdm.external_write_mode():  # which takes the bar away meanwhile
+                            logging.getLogger("paddle_fp4").warning(event["warning"])
                     else:
                         progress.update(**event)
                 if status is not None:

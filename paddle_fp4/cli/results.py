@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
-import os
 import re
 import secrets
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from paddle_fp4.cli import display
+from filelock import Timeout
+
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import locked_folder, write_file
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
@@ -34,38 +34,19 @@ def new_folder(command: str) -> Path:
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Make the folder this process's alone. A folder that was made here and stays empty is removed."""
+    """Create a run's output folder, and refuse it if another run is using it."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"the output folder {folder} is a file. Choose another --output-dir.")
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as stack:
         try:
-            for made in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
-                made.mkdir(exist_ok=True)
-                undo.callback(_remove_if_empty, made)
-            lock = undo.enter_context((folder / _LOCK).open("a"))
+            stack.enter_context(locked_folder(folder, _LOCK, lock_is_optional=True))
+        except Timeout:
+            raise ConfigError(
+                f"another run is using {folder}. Wait for it, or choose another --output-dir."
+            ) from None
         except OSError as error:
             raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
-        if not _take(lock):
-            raise ConfigError(f"another run is using {folder}. Wait for it, or choose another --output-dir.")
-        undo.callback((folder / _LOCK).unlink, missing_ok=True)
         yield
-
-
-def _take(lock: IO[str]) -> bool:
-    """The system lets go of the lock when its process ends, however it ends."""
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        display.note(f"cannot lock {lock.name} ({error.strerror}), so a second run there won't be noticed.")
-    # Its last holder may have removed the file since it was opened.
-    return os.fstat(lock.fileno()).st_nlink > 0
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
@@ -115,18 +96,5 @@ def drop_steps_after(folder: Path, step: int) -> None:
     """Forget the steps that a resumed run is about to take again."""
     for path in (folder / METRICS, folder / MONITOR):
         if path.exists():
-            _replace(path, "".join(json.dumps(row) + "\n" for row in read_lines(path) if row["step"] <= step))
-
-
-def write_json(path: Path, value: Any) -> None:
-    _replace(path, json.dumps(value, indent=2) + "\n")
-
-
-def _replace(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file or the new one, never half of either."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            kept = [json.dumps(row) + "\n" for row in read_lines(path) if row["step"] <= step]
+            write_file(path, "".join(kept).encode())

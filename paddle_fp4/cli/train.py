@@ -1,7 +1,4 @@
-"""Train a PaddleNLP language model in FP4.
-
-Any key of the config, a Trainer argument or an FP4 flag, may follow as `--key value`.
-"""
+"""The `train` command."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, jobs, results, resume
+from paddle_fp4.cli import checkpoints, display, inputs, jobs, results
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core import flags
 
@@ -28,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
+    """Train a PaddleNLP language model in FP4.
+
+    Any key of the config, a Trainer argument or an FP4 flag, may follow as `--key value`.
+    """
     keys = jobs.read_keys(args)
     if args.recipe is not None:
         keys |= jobs.as_keys(inputs.recipe_flags(args.recipe))
@@ -39,7 +40,7 @@ def execute(args: argparse.Namespace) -> None:
         keys.setdefault("output_dir", place)
     folder = jobs.output_folder(keys, "train")
     with results.claim(folder):
-        checkpoint = resume.find_checkpoint(place or folder, keys.get("max_steps")) if request else None
+        checkpoint = checkpoints.find_checkpoint(place or folder, keys.get("max_steps")) if request else None
         (summary,) = jobs.run([jobs.make(keys, folder, checkpoint)], folder)
     if args.json:
         display.print_json(summary)

@@ -16,10 +16,11 @@ import paddle
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.formats import check_choice, check_switch
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.exporting import choice, companions, folder, lora, trained
-from paddle_fp4.exporting.activations import InputScales
-from paddle_fp4.exporting.formats import FORMATS
-from paddle_fp4.exporting.layers import Exporter
+from paddle_fp4.core.writing import write_json
+from paddle_fp4.exporting import extra_files, folder, lora_weights, plan, trained
+from paddle_fp4.exporting.checkpoint_formats import FORMATS
+from paddle_fp4.exporting.exporter import Exporter
+from paddle_fp4.exporting.input_scales import InputScales
 from paddle_fp4.integrations.reader.quantized import PEFT_FOLDER
 
 __all__ = ["export"]
@@ -72,13 +73,13 @@ def write(
     progress: Callable[[int, int], None] = lambda done, total: None,
     keep_adapter: bool = False,
 ) -> dict[str, Any]:
-    target, asked = Path(output_dir).expanduser(), choice.recipe_flags(recipe)
+    target, asked = Path(output_dir).expanduser(), plan.recipe_flags(recipe)
     folder.check_unused(target, overwrite)
     model = _open(source, base)
-    others = companions.Companions(model, tokenizer)
+    others = extra_files.Companions(model, tokenizer)
     folder.check_unused(target, overwrite, others.folders)
-    recipes, warnings = choice.choose_recipes(model, asked)
-    if keep_adapter and not lora.adapted_linears(model):
+    recipes, warnings = plan.choose_recipes(model, asked)
+    if keep_adapter and not lora_weights.adapted_linears(model):
         raise ConfigError("--keep-adapter is for a LoRA adapter, and this model has none. Leave it out.")
     # FastDeploy always quantizes the inputs.
     inputs = InputScales(calibrate or model.amaxes) if activations or format == "modelopt" else None
@@ -95,8 +96,8 @@ def write(
         folder.check_room(staging, target)  # before the long part
         size = folder.write_weights(staging, batches())
         if keep_adapter:
-            size += lora.write_peft(model, exporter.factors, staging, target)
-        folder.write_json(staging / "config.json", others.config(_config(model, exporter)))
+            size += lora_weights.write_peft(model, exporter.factors, staging, target)
+        write_json(staging / "config.json", others.config(_config(model, exporter)))
     return {
         "output_dir": str(target),
         "bytes": size,

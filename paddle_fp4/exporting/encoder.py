@@ -7,9 +7,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from paddle_fp4.exporting import lora
-from paddle_fp4.exporting.coded import Coded, Weight, encode, multiplied, shared_scale, values_of
-from paddle_fp4.exporting.plan import UNQUANTIZED, Plan
+from paddle_fp4.exporting import lora_weights
+from paddle_fp4.exporting.plan import UNQUANTIZED, WeightPlan
+from paddle_fp4.exporting.quantized_weight import (
+    ExportedWeight,
+    QuantizedWeight,
+    encode,
+    multiplied,
+    shared_scale,
+    values_of,
+)
 from paddle_fp4.exporting.trained import Trained
 from paddle_fp4.integrations.reader.architecture import Linear
 
@@ -32,29 +39,31 @@ _UNPACKED = {
 
 class Encoder:
     def __init__(
-        self, model: Trained, plans: Mapping[str, Plan], dtype: np.dtype, merges: bool, may_unpack: bool
+        self, model: Trained, plans: Mapping[str, WeightPlan], dtype: np.dtype, merges: bool, may_unpack: bool
     ) -> None:
         """`merges` adds an adapter to the weights. `may_unpack` allows 16 bits where 4 would be wrong."""
         self._model, self._plans, self.dtype = model, plans, dtype
         self._merges, self._may_unpack = merges, may_unpack
-        self.survival = lora.Survival()
+        self.survival = lora_weights.Survival()
         self._errors: dict[str, dict[str, float]] = defaultdict(dict)  # by cause, then by layer
         self._unpacked: dict[str, int] = defaultdict(int)  # by cause
 
-    def weights(self, siblings: list[Linear]) -> dict[str, Weight]:
+    def weights(self, siblings: list[Linear]) -> dict[str, ExportedWeight]:
         """The weights of layers that read one input. Those in nvfp4 have one global scale."""
-        weights: dict[str, Weight] = {}
+        weights: dict[str, ExportedWeight] = {}
         for linear in siblings:
             whole = self._whole(linear)
             for name, rows in linear.parts.items():
-                weights[name] = whole.rows(rows) if isinstance(whole, Coded) else whole[rows]
+                weights[name] = whole.rows(rows) if isinstance(whole, QuantizedWeight) else whole[rows]
         specs = [spec for linear in siblings for spec in self._plans[linear.name].scheme.weight]
         has_exact_scales = any(spec.format == "nvfp4" and spec.scaling == "exact" for spec in specs)
-        nvfp4 = {name: w for name, w in weights.items() if isinstance(w, Coded) and w.format == "nvfp4"}
+        nvfp4 = {
+            name: w for name, w in weights.items() if isinstance(w, QuantizedWeight) and w.format == "nvfp4"
+        }
         return weights | self._sharing_a_scale(nvfp4, "exact scales" if has_exact_scales else "range")
 
-    def _whole(self, linear: Linear) -> Weight:
-        plan, update = self._plans[linear.name], lora.update_of(self._model, linear)
+    def _whole(self, linear: Linear) -> ExportedWeight:
+        plan, update = self._plans[linear.name], lora_weights.update_of(self._model, linear)
         base = master = self._model.joined(linear)
         if update is not None and self._model.is_merged:
             base = master.astype(np.float32) - update
@@ -69,19 +78,25 @@ class Encoder:
         whole = self._rounded(master, linear)
         if update is not None:
             self.survival.add(update, values_of(whole), values_of(self._rounded(base, linear)))
-        if isinstance(whole, Coded) and plan.is_as_trained and (update is not None or plan.splits_blocks):
+        if (
+            isinstance(whole, QuantizedWeight)
+            and plan.is_as_trained
+            and (update is not None or plan.splits_blocks)
+        ):
             trained = multiplied(base, plan.scheme, linear, plan.ranks) + (0 if update is None else update)
             for name, rows in linear.parts.items():
                 self._note("blocks" if update is None else "adapter", name, trained[rows], whole.rows(rows))
         return whole
 
-    def _rounded(self, master: np.ndarray, linear: Linear) -> Weight:
+    def _rounded(self, master: np.ndarray, linear: Linear) -> ExportedWeight:
         plan = self._plans[linear.name]
         if plan.format == UNQUANTIZED:
             return master.astype(self.dtype, copy=False)
         return encode(master, plan.scheme, plan.format, linear, 1 if plan.splits_blocks else plan.ranks)
 
-    def _sharing_a_scale(self, weights: Mapping[str, Coded], cause: str) -> dict[str, Weight]:
+    def _sharing_a_scale(
+        self, weights: Mapping[str, QuantizedWeight], cause: str
+    ) -> dict[str, ExportedWeight]:
         scale = shared_scale(weights.values())
         shared = {name: weight.under_scale(scale) for name, weight in weights.items()}
         # Where there is nothing to fall back on, a few faint rows are not worth a refusal.
@@ -92,17 +107,17 @@ class Encoder:
                 self._note(cause, name, weight.values(), shared[name])
         return dict(shared)
 
-    def with_one_scale_a_row(self, name: str, weight: Coded) -> Coded:
+    def with_one_scale_a_row(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
         rescaled = weight.under_scale(weight.scales.max(1, keepdims=True))
         self._note("vllm", name, weight.values(), rescaled)
         return rescaled
 
-    def unpacked(self, cause: str, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    def unpacked(self, cause: str, weights: Mapping[str, ExportedWeight]) -> dict[str, ExportedWeight]:
         """The same quantized values, in the model's dtype."""
-        self._unpacked[cause] += sum(isinstance(weight, Coded) for weight in weights.values())
+        self._unpacked[cause] += sum(isinstance(weight, QuantizedWeight) for weight in weights.values())
         return {name: values_of(weight).astype(self.dtype, copy=False) for name, weight in weights.items()}
 
-    def _note(self, cause: str, name: str, wanted: np.ndarray, got: Coded) -> None:
+    def _note(self, cause: str, name: str, wanted: np.ndarray, got: QuantizedWeight) -> None:
         if error := np.linalg.norm(got.values() - wanted):
             self._errors[cause][name] = float(error / np.linalg.norm(wanted))
 

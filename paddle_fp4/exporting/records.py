@@ -11,9 +11,9 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe, parse
 from paddle_fp4.integrations.model_files import KEPT_FOLDER
-from paddle_fp4.integrations.reader import experts
+from paddle_fp4.integrations.reader import stacked_experts
 from paddle_fp4.integrations.reader.architecture import Architecture, Linear
-from paddle_fp4.integrations.reader.tensors import Weights
+from paddle_fp4.integrations.reader.weights import Weights
 from paddle_fp4.integrations.trainer import input_record
 from paddle_fp4.integrations.trainer.digest import DTYPES, Digest
 from paddle_fp4.integrations.trainer.record import FILES, VERSION, Record
@@ -101,8 +101,8 @@ def _check_weights(
 def _stored_names(name: str, architecture: Architecture, fused: Mapping[str, Linear]) -> Iterator[str]:
     """The tensors that may start with that weight's first channel, once they are unstacked and unfused."""
     layer, _, role = architecture.usual_name(name).rpartition(".")
-    if experts.is_stacked(f"{layer}.{role}") and architecture.experts:
-        up, down, *_ = experts.listed_layers([layer], architecture)  # the first expert's
+    if stacked_experts.is_stacked(f"{layer}.{role}") and architecture.experts:
+        up, down, *_ = stacked_experts.listed_layers([layer], architecture)  # the first expert's
         layer = down if role.startswith(("down_proj", "weight2")) else up
         adapter_role = _ADAPTER_ROLE.search(role)
         role = adapter_role[0] if adapter_role else "weight"

@@ -15,8 +15,8 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.exporting import records
 from paddle_fp4.integrations import hub
-from paddle_fp4.integrations.reader import adapters, configs, experts, quantized, stored
-from paddle_fp4.integrations.reader import tensors as reading
+from paddle_fp4.integrations.reader import configs, lora_config, quantized, stacked_experts, stored
+from paddle_fp4.integrations.reader import weights as reading
 from paddle_fp4.integrations.reader.architecture import Architecture, Linear
 from paddle_fp4.integrations.trainer import input_record, record, starting_model
 
@@ -38,7 +38,7 @@ class Trained(stored.Stored):
     amaxes: Callable[[], Iterable[tuple[str, float]]] = tuple
 
     def __post_init__(self) -> None:
-        adapters.refuse(self.lora or {}, ["use_mora"], self.architecture.library)
+        lora_config.refuse(self.lora or {}, ["use_mora"], self.architecture.library)
         for key, value in self.own_settings.items():
             raise ConfigError(
                 f"a model with {key}={value!r} cannot be exported: transformers has no such setting"
@@ -76,13 +76,13 @@ def from_folder(name: str, base: str | None) -> Trained:
 
 
 def _by_linear(found: record.Record, architecture: Architecture) -> record.Record:
-    layers = experts.listed_layers(
+    layers = stacked_experts.listed_layers(
         (n for n in found.recipes if not architecture.is_left_out(n)), architecture
     )
     return found._replace(
         recipes={name: found.recipes[layer] for name, layer in layers.items()},
         overridden={name for name, layer in layers.items() if layer in found.overridden},
-        spared=set(experts.listed_layers(found.spared, architecture)),
+        spared=set(stacked_experts.listed_layers(found.spared, architecture)),
         unsplit={name for name, layer in layers.items() if layer in found.unsplit},
     )
 
@@ -125,7 +125,7 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
     if (
         max(
             config.get(key.replace("tensor", kind), 1)
-            for key in adapters.DEGREES
+            for key in lora_config.DEGREES
             for kind in ("tensor", "pipeline")
         )
         > 1
@@ -140,7 +140,7 @@ def from_layer(model: paddle.nn.Layer) -> Trained:
             for factor in factors:
                 state.pop(f"{name}.{factor}", None)
     is_tied = getattr(getattr(whole, "lm_head", None), "transpose_y", architecture.is_tied)
-    tensors = experts.unstacked(reading.from_stored(state, architecture, is_tied), architecture)
+    tensors = stacked_experts.unstacked(reading.from_stored(state, architecture, is_tied), architecture)
     generation = getattr(whole, "generation_config", None)
     found = _by_linear(record.of_model(model), architecture)
     return Trained(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import sysconfig
 from pathlib import Path
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import atomic_path
 from paddle_fp4.integrations.libraries import WITH_TRAINER
 
 # Every Python process of the environment runs this, so it imports nothing. It must also survive our removal.
@@ -38,13 +37,12 @@ def state() -> str:
 def enable() -> None:
     line = f"import sys; exec({_WATCHER!a}, dict(sys=sys, file={str(path())!a}))"
     # Renamed into place: a process that starts meanwhile must not read half a line.
-    partial = path().with_suffix(f".{os.getpid()}")
     try:
-        partial.write_text(f"# Written by `paddle-fp4 enable`; `paddle-fp4 disable` removes it.\n{line}\n")
-        partial.replace(path())
+        with atomic_path(path()) as temporary:
+            temporary.write_text(
+                f"# Written by `paddle-fp4 enable`; `paddle-fp4 disable` removes it.\n{line}\n"
+            )
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise ConfigError(
             f"cannot write {path()}: {error.strerror}. Use a virtual environment of your own, "
             "or start the script with `paddle-fp4 run`."

@@ -14,6 +14,7 @@ import paddle
 from filelock import FileLock
 
 from paddle_fp4.core.library import DIRECTORY, NativeUnavailableError, native
+from paddle_fp4.core.writing import atomic_path
 from paddle_fp4.paddle_api.headers import compile_against
 from paddle_fp4.paddle_api.kernels import register_custom_ops
 
@@ -36,9 +37,8 @@ def binding_path() -> Path:
     return cache_directory() / f"paddle-{paddle.__version__}-{digest.hexdigest()[:16]}" / "binding.so"
 
 
-def _compile(target: Path) -> None:
+def _compile(target: Path, unfinished: Path) -> None:
     root = Path(paddle.__file__).parent
-    unfinished = target.with_suffix(".part")
     arguments = [
         *("-O1", "-w", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_KERNEL", "-DPADDLE_NO_PYTHON"),
         *(f"-I{DIRECTORY / 'include'}", f"-I{sysconfig.get_path('include')}"),
@@ -60,7 +60,6 @@ def _compile(target: Path) -> None:
             f"The binding did not compile against Paddle {paddle.__version__}. {errors}"
         )
     target.with_suffix(".sha256").write_text(_digest(unfinished))
-    unfinished.replace(target)
 
 
 def _digest(path: Path) -> str:
@@ -86,7 +85,8 @@ def load_binding() -> int:
             # Ranks start together: one builds while the others wait.
             with FileLock(target.with_suffix(".lock")):
                 if not _is_whole(target):
-                    _compile(target)
+                    with atomic_path(target) as unfinished:
+                        _compile(target, unfinished)
     except OSError as error:
         raise NativeUnavailableError(
             f"The binding can't be written ({error}). Set PADDLE_FP4_CACHE to a writable folder."

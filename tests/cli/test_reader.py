@@ -197,8 +197,7 @@ def test_a_fifo_is_read_once_and_its_records_are_seen(folders, ours, tmp_path):
 def _windows_of_calibration(request, scratch):
     from paddlenlp.transformers import LlamaForCausalLM
 
-    from paddle_fp4.cli.tasks import calibration
-    from paddle_fp4.cli.worker import Worker
+    from paddle_fp4.cli.tasks import Worker, calibration
 
     seen, stock = [], LlamaForCausalLM.forward
 

@@ -10,8 +10,7 @@ import pytest
 from harness import device as simulated
 from paddle_fp4 import convert
 from paddle_fp4.cli import main, ranks
-from paddle_fp4.cli.tasks import diagnosis
-from paddle_fp4.cli.worker import Worker
+from paddle_fp4.cli.tasks import Worker, diagnosis
 from paddle_fp4.core import operand
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.recorder import Buffer

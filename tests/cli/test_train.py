@@ -143,7 +143,7 @@ def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean,
         json.loads(done.stdout)["options"]
         == json.loads((clean[0] / "out/summary.json").read_text())["options"]
     )
-    assert checkpoints.fault(out / "checkpoint-4") is None
+    assert checkpoints.defect(out / "checkpoint-4") is None
 
 
 @pytest.mark.slow
@@ -218,7 +218,7 @@ def test_a_rollback_sets_the_later_checkpoints_aside(clean, planned, tmp_path):
     paddle_fp4(
         "train", "--resume", out / "checkpoint-2", "--output-dir", out, "--recipe", "fp8", "--steps", 3
     )
-    assert checkpoints.fault(out / "abandoned-1" / "checkpoint-4") is None
+    assert checkpoints.defect(out / "abandoned-1" / "checkpoint-4") is None
     job, _ = planned("train", "--resume", out, "--steps", 8)
     assert Path(job["settings"]["resume_from_checkpoint"]).name != "checkpoint-4"
 

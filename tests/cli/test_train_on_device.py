@@ -10,8 +10,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "nu
 
 
 def train(folder, keys, flags=None):
-    from paddle_fp4.cli.tasks import training
-    from paddle_fp4.cli.worker import Worker
+    from paddle_fp4.cli.tasks import Worker, training
 
     settings = SIZES | {
         "max_seq_length": 8,

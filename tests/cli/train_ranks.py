@@ -5,8 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from paddle_fp4.cli.tasks import training
-from paddle_fp4.cli.worker import Worker
+from paddle_fp4.cli.tasks import Worker, training
 from paddle_fp4.comm import pipelined
 from paddle_fp4.config.errors import ConfigError
 from tests.distributed.ranks.common import split_small_problems

@@ -14,7 +14,7 @@ from paddle_fp4.core.recipe import parse
 from paddle_fp4.core.selection import matches
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.integrations.libraries import PADDLENLP
-from paddle_fp4.integrations.reader import tokenizing
+from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.ops import ops_for
 from tests.exporting.folders import read_tensors
 
@@ -44,7 +44,7 @@ for case in job["cases"]:
             scheme = parse(recipe).scheme
             shards = [quantize_weight(ops_for(w), scheme, w, "float32")[0].dequantize() for w in shards]
         layer.weight.set_value(paddle.concat(shards, axis))
-    encode = tokenizing.require([Path(source)], PADDLENLP, model.config.vocab_size).encode
+    encode = tokenizer.require([Path(source)], PADDLENLP, model.config.vocab_size).encode
     case["our_tokens"] = list(encode(job["text"]))[: job["length"]]
     tokens = paddle.to_tensor(case["our_tokens"])
     model.eval()

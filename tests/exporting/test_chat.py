@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from harness import launcher
-from paddle_fp4.exporting import chat, export
+from paddle_fp4.exporting import chat_template, export
 from tests.exporting.folders import make_model
 
 TEXT = [
@@ -65,9 +65,9 @@ def compare_random_templates():
             wanted = ChatTemplate(**parts)([texts[:2], texts[2:4], texts[4:]], {})
         except TemplateError:
             with pytest.raises(ValueError, match="the file has a part that is broken Jinja"):
-                chat.from_parts(parts, "the file")
+                chat_template.from_parts(parts, "the file")
         else:
-            assert render(chat.from_parts(parts, "the file"), *texts) == wanted, parts
+            assert render(chat_template.from_parts(parts, "the file"), *texts) == wanted, parts
             compared += 1
     return compared
 

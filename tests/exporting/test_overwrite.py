@@ -10,7 +10,7 @@ import pytest
 from paddle_fp4.cli import main
 from paddle_fp4.exporting import export
 from paddle_fp4.exporting import folder as writing
-from tests.exporting.folders import edit_json, make_model, read_quantization
+from tests.exporting.folders import edit_json, make_model
 
 
 @pytest.fixture(autouse=True)
@@ -54,12 +54,11 @@ def test_a_users_file_that_is_in_the_way_is_refused(source, out, name):
     assert_refused(source, out, name)
 
 
-@pytest.mark.parametrize("earlier", [export, unlisted_export])
 @pytest.mark.parametrize("shard_bytes", [20_000, 10**9])
-def test_an_export_goes_and_a_users_files_stay(source, out, tmp_path, monkeypatch, earlier, shard_bytes):
+def test_an_export_goes_and_a_users_files_stay(source, out, tmp_path, monkeypatch, shard_bytes):
     with monkeypatch.context() as patch:
         patch.setattr(writing, "SHARD_BYTES", shard_bytes)
-        earlier(source, out, "mxfp4")
+        export(source, out, "mxfp4")
     edit_json(out / "config.json", max_position_embeddings=32)
     mine = dict.fromkeys(("model-backup.safetensors", "model_v2.safetensors", ".exporting.txt"), b"mine")
     for name, data in mine.items():
@@ -69,21 +68,22 @@ def test_an_export_goes_and_a_users_files_stay(source, out, tmp_path, monkeypatc
     assert contents(out) == contents(tmp_path / "fresh") | mine
 
 
-@pytest.mark.parametrize("earlier", [export, unlisted_export])
-def test_a_tokenizer_that_was_put_in_by_hand_stays(source, out, monkeypatch, earlier):
-    monkeypatch.setattr("paddle_fp4.exporting.tokenizer.byte_tokenizer", dict)
-    earlier(source, out, "mxfp4")
+def test_a_tokenizer_that_was_put_in_by_hand_stays(source, out, monkeypatch):
+    monkeypatch.setattr("paddle_fp4.exporting.tokenizer_files.byte_tokenizer", dict)
+    export(source, out, "mxfp4")
     (out / "tokenizer.json").write_text("mine")
     export(source, out, "fp8", overwrite=True)
     assert (out / "tokenizer.json").read_text() == "mine"
 
 
-def test_unlisted_files_that_may_be_anothers_are_refused(source, out, tmp_path):
-    unlisted_export(source, out, "off")
+@pytest.mark.parametrize("recipe", ["off", "fp8", "mxfp4"])
+@pytest.mark.parametrize("shard_bytes", [20_000, 10**9])
+def test_an_export_with_no_list_is_refused_and_left_whole(source, out, monkeypatch, recipe, shard_bytes):
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "SHARD_BYTES", shard_bytes)
+        unlisted_export(source, out, recipe)
+    (out / "tokenizer.json").write_text("mine")
     assert_refused(source, out, "config.json")
-    unlisted_export(source, other := tmp_path / "other", "fp8")
-    edit_json(other / "config.json", quantization_config=read_quantization(other) | {"version": "0.9"})
-    assert_refused(source, other, "config.json")
 
 
 def write_files(folder, files):

@@ -79,8 +79,7 @@ def test_calibration_gives_each_expert_a_scale(inputs, tmp_path):
 
 
 def _calibrate(request, scratch):
-    from paddle_fp4.cli.tasks import calibration
-    from paddle_fp4.cli.worker import Worker
+    from paddle_fp4.cli.tasks import Worker, calibration
 
     run_without_paddlefleet()
     return calibration.run(request, Worker(0, scratch))

@@ -16,15 +16,15 @@ MIXTURES = ("qwen3_moe",)
 
 def _inspect(cases, scratch):
     """`inspect` takes no mixture, so those are run as calibration builds them."""
-    from paddle_fp4.cli.libraries import find_whole
-    from paddle_fp4.cli.tasks import sensitivity
-    from paddle_fp4.cli.tasks.whole_model import WholeModel
+    from paddle_fp4.cli.installed import locate_model
+    from paddle_fp4.cli.tasks import inspection
+    from paddle_fp4.cli.tasks.inference import InferenceModel
 
     run_without_paddlefleet()
     results = reading.inspect_each(cases, scratch)
     for name in MIXTURES:
-        model = WholeModel(find_whole(str(cases[name][0]), None)).build(64)
-        loss = sensitivity.predict(model, np.array([reading.TOKENS] * 2))[1]
+        model = InferenceModel(locate_model(str(cases[name][0]), None)).build(64)
+        loss = inspection.predict(model, np.array([reading.TOKENS] * 2))[1]
         results[name] = {"recipes": {"off": {"loss": loss}}}
     return results
 

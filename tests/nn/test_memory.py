@@ -6,7 +6,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_fp4 as fp4
-from paddle_fp4.nn.memory import measure_kept
+from paddle_fp4.cli.memory import measure_kept
 
 ROWS, WIDTH = 64, 256
 MATRIX = 4 * ROWS * WIDTH

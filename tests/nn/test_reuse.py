@@ -14,9 +14,9 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_fp4 as fp4
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.core import passes
 from paddle_fp4.nn import reuse
-from paddle_fp4.nn.memory import measure_kept
 from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
 
 

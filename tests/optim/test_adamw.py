@@ -4,8 +4,8 @@ import pytest
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 
 from harness import device
+from paddle_fp4.cli.memory import bytes_per_parameter
 from paddle_fp4.optim import AdamW
-from paddle_fp4.optim.footprint import bytes_per_parameter
 from tests.optim.common import Reference, enabled_scaler, give_gradients, moment, parameter, relative_error
 from tests.tensors import array, normal, tensor
 

@@ -10,8 +10,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from paddle.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import paddle_fp4 as fp4
+from paddle_fp4.cli.memory import bytes_per_parameter
 from paddle_fp4.optim import AdamW
-from paddle_fp4.optim.footprint import bytes_per_parameter
 from tests.optim.common import enabled_scaler, moment, relative_error
 from tests.tensors import array, normal, run_backward, tensor
 

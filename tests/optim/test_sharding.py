@@ -10,8 +10,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from paddle.distributed.sharding import group_sharded_parallel
 
 from harness import device
+from paddle_fp4.cli.memory import bytes_per_parameter
 from paddle_fp4.optim import AdamW
-from paddle_fp4.optim.footprint import bytes_per_parameter
 from tests.optim.common import relative_error
 from tests.tensors import array, normal, run_backward, tensor
 

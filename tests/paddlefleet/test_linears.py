@@ -11,8 +11,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_fp4 as fp4
 from harness import device, launcher
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
-from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.paddlefleet.library import MLP, RecomputeWithoutOutput
 from tests.paddlefleet.parts import KINDS, assert_same, config, converted, linear, step

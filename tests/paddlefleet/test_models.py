@@ -8,9 +8,9 @@ import pytest
 
 import paddle_fp4 as fp4
 from harness.launcher import launch
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.integrations import startup
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
-from paddle_fp4.nn.memory import measure_kept
 from tests.paddlefleet.library import FOLDER, MLP, GroupedMLPExpert, layers
 from tests.paddlefleet.parts import KINDS, assert_same, config, converted, linear, step
 from tests.tensors import normal, tensor

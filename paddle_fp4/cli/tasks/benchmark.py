@@ -11,7 +11,8 @@ import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 
-from paddle_fp4.cli.worker import Worker
+from paddle_fp4.cli.memory import measure_kept
+from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.recipe import resolve
@@ -19,7 +20,6 @@ from paddle_fp4.core.selection import Selection
 from paddle_fp4.integrations import patches
 from paddle_fp4.nn import quality
 from paddle_fp4.nn.convert import convert_under
-from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
 _WARM_UP_STEPS = 2

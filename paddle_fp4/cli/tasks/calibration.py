@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.cli.tasks.whole_model import WholeModel
-from paddle_fp4.cli.worker import Worker
+from paddle_fp4.cli.tasks import Worker
+from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.selection import Selection
@@ -20,7 +20,7 @@ _WINDOW = 512
 
 def run(request: dict[str, Any], worker: Worker) -> dict[str, float]:
     worker.progress("loading the model")
-    source = WholeModel(request)
+    source = InferenceModel(request)
     length = min(_WINDOW, source.config.max_position_embeddings)
     text = source.read_text(request["data"], request["tokens"])
     model = source.build(length)

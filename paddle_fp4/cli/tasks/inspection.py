@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle import Tensor
+from paddle.nn.functional import cross_entropy, softmax
 
 from paddle_fp4.cli import inputs
-from paddle_fp4.cli.tasks import advice, corpus, sensitivity
-from paddle_fp4.cli.tasks.whole_model import WholeModel
-from paddle_fp4.cli.worker import Worker
+from paddle_fp4.cli.tasks import Worker, advice, corpus
+from paddle_fp4.cli.tasks.corpus import IGNORED
+from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
-from paddle_fp4.integrations.reader import tokenizing
+from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.divergence import mean_divergence
+from paddle_fp4.nn.quality import snr_db
 
 _DEFAULT_TOKENS = 512
 _OFF = PRESETS["off"]
@@ -49,12 +53,12 @@ class _Subject:
     def predict(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> tuple[paddle.Tensor, float]:
         for name, layer in self.layers.items():
             layer.switch(recipes.get(name, _OFF))
-        return sensitivity.predict(self.model, window)
+        return predict(self.model, window)
 
 
 def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     worker.progress("loading the model")
-    source = WholeModel(request)
+    source = InferenceModel(request)
     if source.served and request["asks_for_recipes"]:
         raise ConfigError(
             f"{source.folder} is an export, whose layers have their formats already. Leave out --recipes and "
@@ -62,7 +66,9 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         )
     window, unseen = _read_windows(request, source)
     reference = (
-        _reference_logits(WholeModel(request["reference"]), source, window) if request["reference"] else None
+        _reference_logits(InferenceModel(request["reference"]), source, window)
+        if request["reference"]
+        else None
     )
     if source.served:
         return _as_served(source, window, reference)
@@ -72,9 +78,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         variants[label], idle = subject.recipes(flags)
         for warning in idle:
             logging.getLogger("paddle_fp4").warning(warning)
-    exact, baseline, snrs, harms = sensitivity.trace(
-        subject.model, subject.layers, window, variants, worker.progress
-    )
+    exact, baseline, snrs, harms = trace(subject.model, subject.layers, window, variants, worker.progress)
     reference = exact if reference is None else reference
     rows: dict[str, dict[str, float]] = {"off": {"loss": baseline, "kl": _divergence(exact, reference)}}
     for label, recipes in variants.items():
@@ -114,9 +118,9 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
 
 
 @paddle.no_grad()
-def _as_served(source: WholeModel, window: np.ndarray, reference: paddle.Tensor | None) -> dict[str, Any]:
+def _as_served(source: InferenceModel, window: np.ndarray, reference: paddle.Tensor | None) -> dict[str, Any]:
     assert source.served is not None
-    logits, loss = sensitivity.predict(source.build(window.shape[1]), window)
+    logits, loss = predict(source.build(window.shape[1]), window)
     row = {"loss": loss, "kl": 0.0 if reference is None else _divergence(logits, reference)}
     served = {
         "quantized_inputs": len(source.served.input_scales),
@@ -126,16 +130,16 @@ def _as_served(source: WholeModel, window: np.ndarray, reference: paddle.Tensor 
 
 
 @paddle.no_grad()
-def _reference_logits(reference: WholeModel, source: WholeModel, window: np.ndarray) -> paddle.Tensor:
+def _reference_logits(reference: InferenceModel, source: InferenceModel, window: np.ndarray) -> paddle.Tensor:
     theirs, ours = reference.config.vocab_size, source.config.vocab_size
     if theirs != ours:
         raise ConfigError(
             f"the reference has a vocabulary of {theirs}, and the model of {ours}. "
             "They need the same tokenizer."
         )
-    if tokenizer := reference.find_tokenizer():
-        tokenizing.check_same(source.tokenizer, tokenizer, "the reference")
-    return sensitivity.predict(reference.build(window.shape[1]), window)[0]
+    if reference_tokenizer := reference.find_tokenizer():
+        tokenizer.check_same(source.tokenizer, reference_tokenizer, "the reference")
+    return predict(reference.build(window.shape[1]), window)[0]
 
 
 def _divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> float:
@@ -143,7 +147,7 @@ def _divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> float:
     return max(mean_divergence(logits, paddle.arange(len(logits)), reference.gather).item(), 0.0)
 
 
-def _read_windows(request: dict[str, Any], source: WholeModel) -> tuple[np.ndarray, np.ndarray | None]:
+def _read_windows(request: dict[str, Any], source: InferenceModel) -> tuple[np.ndarray, np.ndarray | None]:
     """The text's start, and as many tokens after it if there are enough."""
     wanted = request["tokens"] or min(_DEFAULT_TOKENS, source.config.max_position_embeddings)
     text = source.read_text(request["data"], 2 * wanted)
@@ -154,3 +158,52 @@ def _read_windows(request: dict[str, Any], source: WholeModel) -> tuple[np.ndarr
             f"nothing to predict in {first.shape[1]} token(s). Give more text, or raise --tokens."
         )
     return first, second if 4 * unseen >= targets else None
+
+
+def predict(model: Any, window: np.ndarray) -> tuple[Tensor, float]:
+    """The logits of the tokens that are to be predicted, and their loss."""
+    (places,) = np.nonzero(window[1, 1:] != IGNORED)
+    logits = model(paddle.to_tensor(window[:1]), return_dict=True).logits[0].gather(paddle.to_tensor(places))
+    return logits, cross_entropy(logits.detach(), paddle.to_tensor(window[1, places + 1])).item()
+
+
+def trace(
+    model: Any,
+    layers: Mapping[str, Any],
+    window: np.ndarray,
+    variants: Mapping[str, Mapping[str, Recipe]],
+    progress: Callable[[str, int, int], None],
+) -> tuple[Tensor, float, dict[str, dict[str, float]], dict[str, float]]:
+    """The unquantized logits and loss, each layer's SNR under each variant, and its harm under the first."""
+    snrs: dict[str, dict[str, float]] = {}
+    harms: dict[str, float] = {}
+
+    def weigh(name: str, error: Tensor, gradient: Tensor) -> None:
+        harms[name] = (gradient.astype("float64") * error.astype("float64")).sum(-1).square().sum().item() / 2
+        progress("effect of layer", len(harms), len(layers))
+
+    def measure(name: str, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if output.stop_gradient:  # The copy is no leaf, so the model may change it in place.
+            output.stop_gradient = False
+            output = output.clone()
+        x, snrs[name] = arguments[0].detach(), {}
+        exact = layer.project(x) if hasattr(layer, "lora_A") else output.detach()
+        bias = 0.0 if layer.bias is None else layer.bias
+        for label, recipes in variants.items():
+            layer.configure(recipes[name])
+            rounded = layer.project(x)
+            if not snrs[name]:
+                output.register_hook(functools.partial(weigh, name, rounded - exact))
+            snrs[name][label] = snr_db(exact - bias, rounded - bias)
+        layer.configure("off")
+        progress("SNR of layer", len(snrs), len(layers))
+        return output
+
+    hooks = [layer.register_forward_post_hook(functools.partial(measure, n)) for n, layer in layers.items()]
+    logits, loss = predict(model, window)
+    for hook in hooks:
+        hook.remove()
+    if variants and np.isfinite(loss):
+        paddle.seed(0)
+        cross_entropy(logits, paddle.multinomial(softmax(logits.detach())), reduction="sum").backward()
+    return logits.detach(), loss, snrs, harms

@@ -16,7 +16,7 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations import patches
 from paddle_fp4.integrations.libraries import PADDLENLP
 from paddle_fp4.integrations.reader import building
-from paddle_fp4.integrations.reader.tokenizing import BYTE_VOCABULARY
+from paddle_fp4.integrations.reader.tokenizer import BYTE_VOCABULARY
 
 _CLASS_PREFIXES = {"llama": "Llama", "qwen2": "Qwen2", "gpt": "GPT"}
 

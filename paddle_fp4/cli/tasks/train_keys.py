@@ -9,14 +9,14 @@ from typing import Any
 import paddle
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
-from paddle_fp4.cli import resume
+from paddle_fp4.cli import checkpoints
 from paddle_fp4.cli.tasks.models import ModelArguments
 from paddle_fp4.config import keys
 from paddle_fp4.config.errors import ConfigError
 
 _DEFAULTS = {
     "max_steps": 250,
-    "learning_rate": resume.PRETRAINING_RATE,
+    "learning_rate": checkpoints.PRETRAINING_RATE,
     "lr_scheduler_type": "cosine",
     "warmup_ratio": 0.1,
     "adam_beta2": 0.95,
@@ -76,7 +76,7 @@ def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any,
     # These follow from the others, or from the machine.
     implied = {"per_device_train_batch_size", "per_device_eval_batch_size", "device", "save_strategy"}
     implied |= set(SHAPE if model.model_name_or_path else ())
-    left_out = (implied - settings.keys()) | set(resume.UNRECORDED)
+    left_out = (implied - settings.keys()) | set(checkpoints.UNRECORDED)
     return model, data, training, {key: v for key, v in record.items() if key not in left_out and v != ""}
 
 

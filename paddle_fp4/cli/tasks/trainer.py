@@ -25,7 +25,7 @@ def wait_for_ranks() -> None:
 
 class RunTrainer(Trainer):
     run_record: dict[str, Any]  # What each checkpoint says of its run.
-    starting_folder: Path  # Each checkpoint gets its tokenizer and the like.
+    extra_files: dict[str, bytes]  # the starting model's tokenizer, templates and licence, by file name
 
     def _get_train_sampler(self) -> Any:
         """Takes windows in order, as they are already random. The stock shuffle differs with the ranks."""
@@ -45,7 +45,7 @@ class RunTrainer(Trainer):
         super()._maybe_log_save_evaluate(*arguments, **options)
         wait_for_ranks()
         if is_first:
-            model_files.copy_other_files(self.starting_folder, checkpoint)
+            model_files.write(self.extra_files, checkpoint)
             checkpoints.finish(checkpoint, self.run_record)
             super()._rotate_checkpoints(use_mtime=False, output_dir=self.args.output_dir)
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.cli import checkpoints, inputs, results, resume
-from paddle_fp4.cli.tasks import corpus, models, train_keys
-from paddle_fp4.cli.tasks.footprint import Footprint
-from paddle_fp4.cli.tasks.metrics import Metrics
+from paddle_fp4.cli import checkpoints, inputs, results
+from paddle_fp4.cli.tasks import Worker, corpus, models, train_keys
+from paddle_fp4.cli.tasks.metrics import Footprint, Metrics
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
-from paddle_fp4.cli.worker import Worker
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.settings import Settings, texts_of
 from paddle_fp4.core import flags
+from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations import model_files, patches
 from paddle_fp4.integrations.libraries import PADDLENLP
-from paddle_fp4.integrations.reader import tokenizing
+from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.integrations.trainer.distill import obstacles
 from paddle_fp4.integrations.trainer.prepare import prepare_with
 from paddle_fp4.integrations.trainer.record import recipes_of
@@ -43,7 +42,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     model_args, data_args, args, keys = train_keys.parse(job["settings"])
     texts = flags.environment() | texts_of(job["flags"])
     texts["FLAGS_FP4_RECIPE"] = inputs.recipe_of(texts).name
-    options = {resume.flag_key(name): texts[name] for name in flags.FLAGS if texts.get(name)}
+    options = {checkpoints.flag_key(name): texts[name] for name in flags.FLAGS if texts.get(name)}
     keys = options | keys | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")
     label = job.get("label") or recipe
@@ -54,16 +53,17 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         job["model_folder"] or _stage_new_model(model_args, length, args.seed, worker.rank, staging)
     )
     model = trained = _load_model(str(source), length, model_args, args)
-    model_files.gather(model_files.places_of(source))  # It refuses now what could not be copied at the end.
-    tokenizer = tokenizing.require(model_files.places_of(source), PADDLENLP, model.config.vocab_size)
-    prompt_start = tokenizer.prompt_start
+    # Read now: a file that can't be copied is refused before training, not at the first checkpoint.
+    extra_files = model_files.gather(model_files.places_of(source)).contents
+    text_tokenizer = tokenizer.require(model_files.places_of(source), PADDLENLP, model.config.vocab_size)
+    prompt_start = text_tokenizer.prompt_start
     if args.resume_from_checkpoint:
         checkpoint = Path(args.resume_from_checkpoint)
         _check_checkpoint(checkpoint, model.config, args)
         prompt_start = tuple((checkpoints.read_record(checkpoint) or {}).get("prompt_start", ()))
     passages = inputs.read_passages(job.get("text") or data_args.data or None)
     text = corpus.tokenize(
-        passages, tokenizer.encode, prompt_start=prompt_start, vocab_size=model.config.vocab_size
+        passages, text_tokenizer.encode, prompt_start=prompt_start, vocab_size=model.config.vocab_size
     )
     windows, held_out = corpus.split_windows(
         text, data_args.data or "the built-in text", length, batch, args.max_steps, args.seed
@@ -82,7 +82,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         "text_checksum": job["text_checksum"],
         "prompt_start": prompt_start,
     }
-    trainer.starting_folder, trainer.fp4_tokenizer = source, tokenizer
+    trainer.extra_files, trainer.fp4_tokenizer = extra_files, text_tokenizer
     footprint = Footprint(trainer, model)
     trainer.add_callback(footprint)
     report = prepare_with(texts, trainer)
@@ -117,9 +117,9 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     # A summary says that the run is complete, so it comes after every rank's files.
     wait_for_ranks()
     if worker.rank == 0:
-        model_files.copy_other_files(source, folder / results.MODEL)
+        model_files.write(extra_files, folder / results.MODEL)
         summary |= metrics.summary(args.max_steps) | footprint.figures
-        results.write_json(folder / results.SUMMARY, summary)
+        write_json(folder / results.SUMMARY, summary)
     return summary
 
 
@@ -141,7 +141,7 @@ def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
             logging.getLogger("paddle_fp4").warning("the checkpoints after this one were moved to %s.", aside)
     elif args.overwrite_output_dir:
         results.clear(folder)
-    results.write_json(folder / results.SETTINGS, keys)
+    write_json(folder / results.SETTINGS, keys)
 
 
 def _check_checkpoint(checkpoint: Path, model_config: Any, args: Any) -> None:

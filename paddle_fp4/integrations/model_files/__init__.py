@@ -13,10 +13,11 @@ from typing import Any
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.integrations.model_files import code, generation, kinds, publishing
 from paddle_fp4.integrations.model_files.kinds import KEPT_FOLDER, has_tokenizer, is_document
 
-__all__ = ["KEPT_FOLDER", "copy_other_files", "gather", "has_tokenizer", "is_document", "places_of"]
+__all__ = ["KEPT_FOLDER", "gather", "has_tokenizer", "is_document", "places_of"]
 
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers")
 
@@ -90,11 +91,6 @@ def write(contents: Mapping[str, bytes], folder: Path) -> None:
     for name, data in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
-
-
-def copy_other_files(source: Path, target: Path) -> None:
-    """Give a save of the model in `source` that model's files, but for its weights and config.json."""
-    write(gather(places_of(source)).contents, target)
 
 
 def _take_tokenizer(found: Gathered, folder: Path, places: Sequence[Path]) -> None:
@@ -186,4 +182,4 @@ def _take_generation_config(
             settings, publishing.scrubbed(in_memory[0]), in_memory[1], is_paddles=True
         )
     if settings:
-        found.contents[generation.FILE] = publishing.json_bytes(settings)
+        found.contents[generation.FILE] = json_bytes(settings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import json_bytes
 
 # The libraries save the arguments that a config or a tokenizer was loaded with.
 _SECRET = re.compile(r"((use_auth|auth|access|hf|hub|api)_)?token|.*(secret|password|api_key|private_key).*")
@@ -41,10 +41,6 @@ def read(folder: Path, name: str) -> bytes:
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:
     return scrubbed(files.read_stored(_checked(folder, name)))
-
-
-def json_bytes(value: Any) -> bytes:
-    return (json.dumps(value, indent=2) + "\n").encode()
 
 
 def scrubbed(settings: Mapping[str, Any]) -> dict[str, Any]:

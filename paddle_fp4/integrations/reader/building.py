@@ -1,19 +1,208 @@
-"""Builds a library's model from a folder, in place of its `from_pretrained`, which overlooks too much."""
+"""What the two ways of building a library's model share."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import paddle
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.libraries import LIBRARIES, PADDLEFLEET, PADDLEFORMERS, PADDLENLP
 from paddle_fp4.integrations.libraries.rows import Library
-from paddle_fp4.integrations.reader import stored
-from paddle_fp4.integrations.reader.as_saved import AsSaved
-from paddle_fp4.integrations.reader.blueprint import Blueprint
-from paddle_fp4.integrations.reader.of_family import OfFamily
+from paddle_fp4.integrations.reader import configs, lora_config, quantized, saves, stored
+from paddle_fp4.integrations.reader import weights as reading
+from paddle_fp4.integrations.reader.architecture import HEAD, ROUTER, Architecture, Linear
+from paddle_fp4.integrations.reader.weights import LORA_ROLES, NOT_WEIGHTS, check_shape, check_values
+from paddle_fp4.paddle_api.fleet import fleet_group
+from paddle_fp4.paddle_api.pipeline import from_every_stage
+
+_LORA_SWITCHES = ("rslora", "use_mora", "lora_use_mixer")
+
+
+class Blueprint:
+    """A model that has been read. `config` is the library's, and may be changed before `build`."""
+
+    config: Any
+    served: quantized.Served | None = None  # None unless it is an export
+    notes: tuple[str, ...] = ()
+    _lora: Mapping[str, Any] | None = None
+    _tensors: Mapping[str, Any]
+
+    def __init__(self, library: Library, model_class: Any) -> None:
+        self.library, self.model_class = library, model_class
+
+    def build(self, model_class: Any = None) -> Any:
+        """The model, or this rank's part of it. An adapter's layers are LoRA layers."""
+        with _default_dtype(self.config.dtype):
+            model = (model_class or self.model_class)(self.config)
+            if self._lora:
+                model = self._with_lora(model, self._lora)
+        self._fill(model)
+        return model
+
+    def _with_lora(self, model: Any, lora: Mapping[str, Any]) -> Any:
+        peft = importlib.import_module(f"{self.library.package}.peft")
+        layers = [re.escape(n.removesuffix(".lora_A")) for n in self._tensors if n.endswith(".lora_A")]
+        keys = {key: lora[key] for key in ("r", "lora_alpha")}
+        keys |= dict.fromkeys(filter(lora.get, _LORA_SWITCHES), True)
+        config = peft.LoRAConfig(target_modules=layers, dtype=self.config.dtype, **keys)
+        return peft.LoRAModel(model, config).model
+
+    def parts_of(self, layer: str) -> dict[str, np.ndarray]:
+        """The rows of each of Hugging Face's linears in one of the built model's."""
+        return {}
+
+    def _fill(self, model: Any) -> None:
+        raise NotImplementedError
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: Any) -> Iterator[None]:
+    before = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype(before)
+
+
+def assign(parameter: paddle.Tensor, array: np.ndarray) -> None:
+    parameter.set_value(paddle.to_tensor(np.ascontiguousarray(array, np.float32)).astype(parameter.dtype))
+
+
+# The kernels that every device has, and experts in a list. Paddle would zero the padding token's embedding.
+_PLAIN_FORMERS = {"_attn_implementation": "eager", "fuse_rms_norm": False, "fuse_swiglu": False}
+_PLAIN_FORMERS |= {"fd_fallback": False, "pad_token_id": None}
+_ACTIVATIONS = {"paddlenlp": "transformers.activations", "paddleformers": "nn.activation"}
+
+
+class OfFamily(Blueprint):
+    def __init__(self, library: Library, model_class: Any, folder: stored.Folder) -> None:
+        super().__init__(library, model_class)
+        self._source = source = folder.checked()
+        self._lora, self._tensors = source.lora, source.tensors
+        self.served, self.notes = folder.served, tuple(source.notes)
+        keys = configs.for_library(source.config, source.architecture, library)
+        if source.own_settings and library is not PADDLENLP:
+            raise ConfigError(f"a model with {next(iter(source.own_settings))} runs only under PaddleNLP.")
+        # The same model under this library's names.
+        own = self._architecture = Architecture(
+            source.architecture.config, source.architecture.source, library
+        )
+        self._linears = own.linears(set()) | own.linears(own.fusable)
+        keys |= {key: kind in source.fused for kind, key in own.family.fusing_keys.items()}
+        keys |= _PLAIN_FORMERS if library is PADDLEFORMERS else source.own_settings
+        self.config = model_class.config_class(**keys)
+        activations = importlib.import_module(f"{library.package}.{_ACTIVATIONS[library.package]}").ACT2FN
+        own.require("hidden_act", keys.get("hidden_act", "silu") in activations, f"one of {library.title}'s")
+
+    def build(self, model_class: Any = None) -> Any:
+        activation = getattr(self.config, "hidden_act", "silu")
+        if getattr(self.config, "fuse_attention_ffn", False) and activation not in ("silu", "swish"):
+            raise ConfigError(
+                f"fuse_attention_ffn would ignore the model's hidden_act={activation!r}. Turn it off."
+            )
+        return super().build(model_class)
+
+    def parts_of(self, layer: str) -> dict[str, np.ndarray]:
+        parts = self._linears[layer].parts if layer in self._linears else {}
+        return {self._architecture.exported_name(name): rows for name, rows in parts.items()}
+
+    def _stored_name(self, name: str) -> str:
+        return self._source.architecture.usual_name(self._architecture.exported_name(name))
+
+    def _fill(self, model: Any) -> None:
+        state, shapes = model.state_dict(), self._architecture.other_shapes()
+        for name, parameter in state.items():
+            layer, _, role = name.rpartition(".")
+            linear = self._linears.get(layer)
+            if linear is None:
+                assign(parameter, _shard(name, self._other(name, shapes), parameter.shape))
+            elif role in LORA_ROLES:
+                factor = self._source.tensor(self._stored_name(name), tuple(parameter.shape[::-1]))
+                assign(parameter, factor.T)
+            else:
+                parts = {self._stored_name(part): rows for part, rows in linear.parts.items()}
+                if (f"{next(iter(parts))}.bias" in self._tensors) != (f"{layer}.bias" in state):
+                    raise ConfigError(f"{self.library.title} and the files differ on {layer}'s bias.")
+                whole = self._source.joined(Linear(layer, parts, linear.inputs), role)
+                if len(whole) > parameter.shape[-1]:  # Each rank has its share of gate, then of up.
+                    whole = whole[linear.rows_by_rank(len(whole) // parameter.shape[-1]).ravel()]
+                assign(parameter, _shard(name, whole.T, parameter.shape))
+
+    def _other(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
+        """A table, a norm or a router, turned as the library holds it."""
+        architecture = self._architecture
+        if name == HEAD and architecture.is_tied:
+            name = architecture.embedding
+        if name not in shapes:
+            raise ConfigError(f"{self.library.title}'s model needs {name}, which the files lack.")
+        array = self._source.tensor(self._stored_name(name), shapes[name])
+        is_linear_head = name == HEAD and architecture.family.head_is_linear
+        return array.T if is_linear_head or name.endswith(f".{ROUTER}.weight") else array
+
+
+def _shard(name: str, whole: np.ndarray, shape: list[int]) -> np.ndarray:
+    """This tensor-parallel rank's part, along the axis on which the parameter is shorter."""
+    group = fleet_group()
+    for axis, (length, own) in enumerate(zip(whole.shape, shape, strict=False)):
+        if group is not None and length == own * group.nranks:
+            whole = np.split(whole, group.nranks, axis)[max(group.rank, 0)]
+    return check_shape(name, whole, tuple(shape))
+
+
+class AsSaved(Blueprint):
+    def __init__(
+        self, library: Library, model_class: Any, config: dict[str, Any], folder: Path, base: Path | None
+    ) -> None:
+        super().__init__(library, model_class)
+        weights = [reading.read(base or folder, None)]
+        if base:
+            self._lora = lora_config.read_config(folder)
+            lora_config.refuse(self._lora, ("pissa", "loraga"), library)
+            weights.append(reading.read(folder, None, saves.ADAPTER, False))
+        if any(each.is_torch or each.degree > 1 for each in weights) or quantized.is_export(folder, config):
+            raise ConfigError(
+                f"a {config.get('model_type')} is read only as PaddleNLP saves it whole, and "
+                f"{folder} is not so. Save it with save_pretrained(merge_tensor_parallel=True)."
+            )
+        self._tensors = {name: load for each in weights for name, load in each.tensors.items()}
+        self.notes = tuple(note for each in weights for note in each.notes)
+        self.config = model_class.config_class.from_dict(config)
+        # These say how the run that saved it was split.
+        self.config.tensor_parallel_degree, self.config.pipeline_parallel_degree = 1, 1
+        self.config.sequence_parallel = False
+
+    def _fill(self, model: Any) -> None:
+        names = [name for name in self._tensors if not any(part in name for part in NOT_WEIGHTS)]
+        arrays = {name: check_values(name, self._tensors[name]()) for name in names}
+        arrays, _ = self.model_class.convert_fuse_and_split(self.config, arrays)
+        splitters: dict[str, Callable[[Any], Any]] = {}
+        if self.config.tensor_parallel_degree > 1:
+            splitters = self.model_class.get_tensor_parallel_convert_actions(
+                self.config, arrays, ignore_error=True
+            )
+        # A tied table has two names, and either may be stored.
+        by_parameter: dict[int, list[str]] = {}
+        state = model.state_dict()
+        for name, parameter in state.items():
+            by_parameter.setdefault(id(parameter), []).append(name)
+        held = {name for stage in from_every_stage(model, list(state)) for name in stage}
+        if extra := arrays.keys() - held - {HEAD}:
+            raise ConfigError(f"{min(extra)} is no part of a causal {self.config.model_type} model")
+        for aliases in by_parameter.values():
+            name = next((name for name in aliases if name in arrays), None)
+            if name is None:
+                raise ConfigError(f"{aliases[0]} is missing. Gather every rank's files in one folder.")
+            array = splitters[name](arrays[name]) if name in splitters else arrays[name]
+            assign(state[name], check_shape(name, np.asarray(array), tuple(state[name].shape)))
 
 
 def read(folder: str, base: str | None, library: Library, family_class: Any = None) -> Blueprint:

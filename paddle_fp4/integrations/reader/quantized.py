@@ -17,8 +17,8 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.reader import weight_files
 from paddle_fp4.integrations.reader.architecture import Architecture
-from paddle_fp4.integrations.reader.tensors import check_shape, check_values
 from paddle_fp4.integrations.reader.weight_files import Tensors
+from paddle_fp4.integrations.reader.weights import check_shape, check_values
 
 PEFT_FOLDER, PEFT_CONFIG = "adapter", "adapter_config.json"
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
@@ -30,7 +30,7 @@ _INPUT_ROLES = ("input_global_scale", "input_scale")
 _PEFT_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "layer_replication")
 
 
-class Factors(NamedTuple):
+class LoraMatrices(NamedTuple):
     """An adapter adds `up @ down` to a weight."""
 
     down: np.ndarray
@@ -42,7 +42,7 @@ class Served:
     """What a server applies beside the weights, by Hugging Face's names of the layers."""
 
     input_scales: dict[str, float] = field(default_factory=dict)  # they multiply nvfp4's block scales
-    adapter: dict[str, Factors] = field(default_factory=dict)
+    adapter: dict[str, LoraMatrices] = field(default_factory=dict)
 
 
 def is_export(folder: Path, config: Mapping[str, Any]) -> bool:
@@ -156,7 +156,7 @@ def _peft_folder(folder: Path) -> Path | None:
     return next((place for place in (folder, folder / PEFT_FOLDER) if (place / PEFT_CONFIG).is_file()), None)
 
 
-def _read_adapter(export: Path, architecture: Architecture) -> dict[str, Factors]:
+def _read_adapter(export: Path, architecture: Architecture) -> dict[str, LoraMatrices]:
     if (folder := _peft_folder(export)) is None:
         return {}
     config = files.read_config(folder / PEFT_CONFIG)
@@ -180,7 +180,9 @@ def _read_adapter(export: Path, architecture: Architecture) -> dict[str, Factors
         name = architecture.exported_name(layer)
         if (stored := f"base_model.model.{name}") in adapted:
             down = take(f"{stored}.lora_A.weight", (rank, linear.inputs))
-            adapter[name] = Factors(down, take(f"{stored}.lora_B.weight", (linear.outputs, rank)) * scaling)
+            adapter[name] = LoraMatrices(
+                down, take(f"{stored}.lora_B.weight", (linear.outputs, rank)) * scaling
+            )
     if tensors:
         raise ConfigError(f"{min(tensors)} in {folder} is no factor of one of the model's linears.")
     return adapter

@@ -15,11 +15,11 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries import PADDLEFORMERS, library_of, saver_of
 from paddle_fp4.integrations.libraries.rows import Library
-from paddle_fp4.integrations.reader import adapters, configs, quantized, saves
-from paddle_fp4.integrations.reader import tensors as reading
+from paddle_fp4.integrations.reader import configs, lora_config, quantized, saves
+from paddle_fp4.integrations.reader import weights as reading
 from paddle_fp4.integrations.reader.architecture import HEAD, Architecture, Linear
-from paddle_fp4.integrations.reader.tensors import LORA_ROLES, NOT_WEIGHTS, Weights, check_shape, check_values
 from paddle_fp4.integrations.reader.weight_files import Tensors
+from paddle_fp4.integrations.reader.weights import LORA_ROLES, NOT_WEIGHTS, Weights, check_shape, check_values
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Stored:
         needed |= {f"{name}.bias" for name in linears if configs.has_bias(self.config, name)}
         allowed = set()
         if self.lora:
-            adapters.check_is_whole(self.lora, self.linears, self.tensors, self.architecture.library)
+            lora_config.check_is_whole(self.lora, self.linears, self.tensors, self.architecture.library)
             allowed = {f"{name}.{role}" for name in self.linears for role in LORA_ROLES}
         for name in sorted(self.tensors.keys() - needed - allowed):
             if ".packed_weight." in name:
@@ -125,7 +125,7 @@ def read(folder: Path, base: Path | None, library: Library | None = None) -> Fol
     own_settings = {} if is_for_transformers else configs.only_in_paddlenlp(architecture)
     if base is None:
         return Folder(architecture, config, weights, None, own_settings, served)
-    lora = adapters.read_config(folder)
+    lora = lora_config.read_config(folder)
     weights.tensors = reading.without_tied_head(weights.tensors, architecture)
     if own != home:
         # The adapter was trained under this config, which may set another rope or length than its base's.
@@ -155,7 +155,7 @@ def _architecture_in(folder: Path, library: Library) -> Architecture:
 def _with_adapter(
     base: Weights, folder: Path, architecture: Architecture, lora: Mapping[str, Any]
 ) -> Weights:
-    degree = adapters.degree_of(lora)
+    degree = lora_config.degree_of(lora)
     adapter = reading.read(folder, architecture, saves.ADAPTER, degree > 1)
     if adapter.degree == 1 < degree and architecture.library is PADDLEFORMERS:
         if architecture.heads % degree:

@@ -13,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.reader import experts, saves
+from paddle_fp4.integrations.reader import saves, stacked_experts
 from paddle_fp4.paddle_api import PaddleChangedError, pickles
 from paddle_fp4.paddle_api.pickles import files_of_shards
 
@@ -57,7 +57,7 @@ def _read_flex(index: Path) -> tuple[dict[int, Tensors], list[Path]]:
     except (PaddleChangedError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"cannot read {index}: {error}. Is the file whole?") from None
     held = {path: read_file(path)[0] for path in set().union(*shards.values())}
-    stacks = {name: paths for name, paths in shards.items() if experts.is_stacked(name)}
+    stacks = {name: paths for name, paths in shards.items() if stacked_experts.is_stacked(name)}
     degree = max((len(paths) for name, paths in shards.items() if name not in stacks), default=bool(stacks))
     if not degree or any(name not in held[path] for name, paths in shards.items() for path in paths):
         raise ConfigError(f"the files in {index.parent} do not hold what its index lists. {GATHER}")
@@ -89,7 +89,7 @@ def _read_files(paths: list[Path]) -> tuple[Tensors, str | None]:
         array = loader()
         for path, other in others:
             if array.tobytes() != other().tobytes():
-                if experts.is_stacked(name) and "moe" in path.name:
+                if stacked_experts.is_stacked(name) and "moe" in path.name:
                     return _end_to_end(holders[name].values())
                 raise ConfigError(f"{first} and {path.name} hold different values of {name}. {GATHER}")
         return array

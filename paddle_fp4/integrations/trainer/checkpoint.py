@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import atomic_path
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
@@ -100,9 +101,8 @@ def _save(model: paddle.nn.Layer, path: Path) -> None:
     if not buffers:
         return path.unlink(missing_ok=True)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"partial.{path.name}")
-    np.savez(partial, **{name: buffer.numpy() for name, buffer in buffers.items()})
-    partial.replace(path)
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        np.savez(file, **{name: buffer.numpy() for name, buffer in buffers.items()})
 
 
 def _load(model: paddle.nn.Layer, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.integrations.trainer import saving
+from paddle_fp4.core.writing import write_json
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names, without_lora
 from paddle_fp4.ops.state import RunningAmax
@@ -37,4 +37,4 @@ def write(model: Any, folder: Path, step: int) -> None:
             path.unlink(missing_ok=True)
     if amaxes := amaxes_of(model):
         # The step ties the file to the recipe record, whose digests tie both to the weights.
-        saving.write_json(own, {"version": VERSION, "step": step, "amax": amaxes})
+        write_json(own, {"version": VERSION, "step": step, "amax": amaxes})

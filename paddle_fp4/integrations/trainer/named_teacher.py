@@ -9,7 +9,7 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.libraries import LIBRARIES
 from paddle_fp4.integrations.libraries.rows import Library
-from paddle_fp4.integrations.reader import building, tokenizing
+from paddle_fp4.integrations.reader import building, tokenizer
 from paddle_fp4.integrations.trainer import starting_model
 from paddle_fp4.integrations.trainer.callback import logger
 from paddle_fp4.nn.names import without_lora
@@ -71,27 +71,25 @@ def _library_of(model: Any) -> Library:
 def _check_tokenizer(folder: Path, trainer: Any, library: Library, vocab_size: int) -> None:
     # Only for `train` does the size of a vocabulary say that its tokens are bytes.
     given = getattr(trainer, "fp4_tokenizer", None)
-    theirs = tokenizing.find(model_files.places_of(folder), library, vocab_size if given else None)
+    theirs = tokenizer.find(model_files.places_of(folder), library, vocab_size if given else None)
     ours = given or _tokenizer_of(trainer, library)
     if ours and theirs:
-        tokenizing.check_same(ours, theirs, str(folder))
+        tokenizer.check_same(ours, theirs, str(folder))
     elif theirs:
         logger().warning(f"The Trainer has no tokenizer, so that of the teacher in {folder} is not checked.")
     elif ours:
         logger().warning(f"The teacher in {folder} has no tokenizer, so it is taken to have the model's.")
 
 
-def _tokenizer_of(trainer: Any, library: Library) -> tokenizing.Tokenizer | None:
+def _tokenizer_of(trainer: Any, library: Library) -> tokenizer.Tokenizer | None:
     collator = getattr(trainer, "data_collator", None)
     held = [getattr(trainer, "tokenizer", None), getattr(trainer, "processing_class", None)]
     held += [getattr(collator, "tokenizer", None), getattr(collator, "keywords", {}).get("tokenizer")]
-    for tokenizer in held:
-        if hasattr(tokenizer, "get_vocab"):
-            return tokenizing.of_library(tokenizer)
+    for candidate in held:
+        if hasattr(candidate, "get_vocab"):
+            return tokenizer.of_library(candidate)
     named = starting_model.find(
         getattr(trainer.args, "model_name_or_path", None), trainer.model.config.to_dict()
     )
     folders = [named] if named else starting_model.folders_of(trainer.model)
-    return tokenizing.find(
-        [place for each in folders for place in model_files.places_of(each)], library, None
-    )
+    return tokenizer.find([place for each in folders for place in model_files.places_of(each)], library, None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from paddle_fp4.core.recipe import Recipe, describe
+from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations.hub import FLEX_FOLDER
 from paddle_fp4.integrations.trainer import digest, input_record, saving, starting_model
 from paddle_fp4.integrations.trainer.arguments import degree_of
@@ -122,7 +123,7 @@ def _write_stage(trainer: Any, folder: Path, converted: bool, step: int) -> None
         "spared": sorted(record.spared),
         "digests": {name: each._asdict() for name, each in digests.items()},
     }
-    saving.write_json(folder / names[stage], contents)
+    write_json(folder / names[stage], contents)
 
 
 def _join_ranks(stage: int, record: Record, digests: dict[str, digest.Digest]) -> dict[str, digest.Digest]:

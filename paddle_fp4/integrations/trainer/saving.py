@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import paddle
 
 from paddle_fp4.integrations.libraries import WITH_TRAINER
 from paddle_fp4.integrations.patches import wrap
@@ -41,18 +38,6 @@ def checkpoint_folders(args: Any, state: Any) -> list[Path]:
         loaded = (sys.modules.get(f"{library}.utils.pdc_sdk") for library in WITH_TRAINER)
         folders.append(Path(next(module.FLASH_DEVICE for module in loaded if module), name))
     return folders
-
-
-def write_file(path: Path, data: bytes) -> None:
-    """Whole or not at all, though other ranks may be writing the same file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"partial.rank{paddle.distributed.get_rank()}.{path.name}")
-    partial.write_bytes(data)
-    partial.replace(path)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_file(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 class _Watcher(Callback):

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import PARTIAL_SUFFIX, write_file
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.libraries import WITH_TRAINER
 from paddle_fp4.integrations.model_files import generation
-from paddle_fp4.integrations.trainer import saving
 from paddle_fp4.integrations.trainer.callback import logger
 from paddle_fp4.nn.names import without_lora
 
@@ -73,10 +73,10 @@ class Files:
         for path in kept.rglob("*"):
             is_stale = path.relative_to(kept).as_posix() not in contents
             # A partial file may be that of a rank on another node.
-            if is_stale and not path.is_dir() and not path.name.startswith("partial."):
+            if is_stale and not path.is_dir() and not path.name.endswith(PARTIAL_SUFFIX):
                 path.unlink(missing_ok=True)
         for name, data in contents.items():
-            saving.write_file(kept / name, data)
+            write_file(kept / name, data)
 
     def _generation_config(self) -> dict[str, bytes]:
         own = getattr(without_lora(self._model), "generation_config", None)

@@ -10,7 +10,7 @@ import paddle
 
 import paddle_fp4 as fp4
 from paddle_fp4 import comm
-from paddle_fp4.nn.memory import measure_kept
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import array, run_checks, split_small_problems, tensor, using
 from tests.distributed.ranks.layer_parts import RECIPES, World, assert_close, assign, normal, rounding_limit

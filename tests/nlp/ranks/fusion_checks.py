@@ -10,9 +10,9 @@ from paddle.distributed import fleet
 from paddlenlp import transformers
 
 import paddle_fp4 as fp4
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.comm import backends
 from paddle_fp4.nn.fuse import fuse, unfuse
-from paddle_fp4.nn.memory import measure_kept
 from tests.distributed.ranks.common import array, run_checks
 from tests.reference import relative_error
 from tests.tensors import RECIPES

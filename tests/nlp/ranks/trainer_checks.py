@@ -24,11 +24,11 @@ from paddlenlp.transformers import (
 )
 
 import paddle_fp4 as fp4
+from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.comm.backends import wire_of
 from paddle_fp4.core.flags import FLAGS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
-from paddle_fp4.nn.memory import measure_kept
 from paddle_fp4.optim import AdamW
 from tests.nlp.ranks import runs
 

@@ -10,8 +10,8 @@ from paddlenlp.trainer import Trainer, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import paddle_fp4 as fp4
+from paddle_fp4.cli.memory import bytes_per_parameter
 from paddle_fp4.integrations.trainer.prepare import prepare_with
-from paddle_fp4.optim.footprint import bytes_per_parameter
 
 fp4.enable_cpu_fleet()
 folder, layout = Path(sys.argv[1]), json.loads(sys.argv[2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,7 +12,11 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import saved_tensors_hooks
 
+from paddle_fp4.optim.adamw import AdamW
+from paddle_fp4.optim.blocks import BLOCK
+from paddle_fp4.optim.gradients import kept_gradient
 from paddle_fp4.paddle_api.memory import hooks_around_recompute
+from paddle_fp4.paddle_api.optimizer import innermost, keeps_gradient, local_part, master_weights
 from paddle_fp4.paddle_api.tensors import has_data, storage
 
 Output = TypeVar("Output")
@@ -55,3 +60,35 @@ def own_bytes(model: paddle.nn.Layer) -> int:
 def _storages(values: Iterable[Any]) -> dict[int, int]:
     """The size in bytes of each distinct storage behind the tensors among `values`, by its address."""
     return dict(storage(x) for x in values if isinstance(x, Tensor) and has_data(x))
+
+
+def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
+    """Return this rank's bytes of weight, gradient and optimizer state for each trainable value.
+
+    The optimizer, which may be a stock one or wrapped by fleet, must have taken a step.
+    """
+    trained = [parameter for parameter in parameters if not parameter.stop_gradient]
+    total = sum(map(_bytes, (*_state(innermost(optimizer)), *map(local_part, trained))))
+    total += sum(_gradient_bytes(parameter) for parameter in trained if keeps_gradient(optimizer, parameter))
+    return total / sum(math.prod(parameter.shape) for parameter in trained)
+
+
+def _state(optimizer: Any) -> list[Tensor]:
+    if isinstance(optimizer, AdamW):
+        # Not its `state_dict`, which may give the stock form.
+        states = optimizer._store.states.items()
+        held = [tensor for name, moments in states for tensor in moments.own_entries(name).values()]
+    else:
+        held = [value for value in optimizer.state_dict().values() if isinstance(value, Tensor)]
+    return [*held, *master_weights(optimizer).values()]
+
+
+def _bytes(tensor: Tensor) -> int:
+    return int(math.prod(tensor.shape) * tensor.element_size())
+
+
+def _gradient_bytes(parameter: Tensor) -> int:
+    if kept := kept_gradient(parameter):
+        return kept.block_count * (BLOCK + 4)
+    part = local_part(parameter)
+    return 4 * math.prod(part.shape) if hasattr(parameter, "main_grad") else _bytes(part)

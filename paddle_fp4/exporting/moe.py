@@ -16,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_fp4.exporting.coded import Coded, Weight
+from paddle_fp4.exporting.quantized_weight import ExportedWeight, QuantizedWeight
 from paddle_fp4.integrations.reader.architecture import ROUTER, kind_of
 
 _LARGEST_EXPONENT = 32  # of a or c. Activations then stay far inside bfloat16's range.
 
 
-class Factors(NamedTuple):
+class Rescaling(NamedTuple):
     """By which a layer's input and output differ from the trained model's."""
 
     input: float = 1.0
@@ -50,7 +50,7 @@ def stacked(weights: Mapping[str, np.ndarray]) -> np.ndarray:
     return rows.reshape(len(experts), -1, rows.shape[1])
 
 
-def find_fold(weights: Mapping[str, Weight], has_input_scales: bool) -> dict[str, Factors] | None:
+def find_fold(weights: Mapping[str, ExportedWeight], has_input_scales: bool) -> dict[str, Rescaling] | None:
     """The factors under which a block's nvfp4 experts are exact with a global scale of 1, if there are any.
 
     `weights` has all of the block's experts. The result has its norm and its router too.
@@ -74,13 +74,13 @@ def find_fold(weights: Mapping[str, Weight], has_input_scales: bool) -> dict[str
 
     mlp = next(filter(is_routed, weights)).partition(".experts.")[0]
     block = mlp.rpartition(".")[0]
-    factors = {name: Factors(input=2.0**-a) for name in weights if kind_of(name) != "down_proj"}
-    factors[f"{block}.{ROUTER}"] = Factors(input=2.0**-a)
-    factors[f"{block}.post_attention_layernorm"] = Factors(output=2.0**-a)
+    factors = {name: Rescaling(input=2.0**-a) for name in weights if kind_of(name) != "down_proj"}
+    factors[f"{block}.{ROUTER}"] = Rescaling(input=2.0**-a)
+    factors[f"{block}.post_attention_layernorm"] = Rescaling(output=2.0**-a)
     for names, up, down in rooms:
         c = min((c for c in down if a - c in up), key=abs)
-        factors |= {name: Factors(2.0**-a, 2.0**-c) for name in names if kind_of(name) == "up_proj"}
-        factors |= {name: Factors(input=2.0**-c) for name in names if kind_of(name) == "down_proj"}
+        factors |= {name: Rescaling(2.0**-a, 2.0**-c) for name in names if kind_of(name) == "up_proj"}
+        factors |= {name: Rescaling(input=2.0**-c) for name in names if kind_of(name) == "down_proj"}
     return factors
 
 
@@ -91,9 +91,9 @@ def _common(ranges: Iterable[range]) -> range:
     return range(start, stop)
 
 
-def _exponents(weight: Weight) -> range:
+def _exponents(weight: ExportedWeight) -> range:
     """Each n for which weight * 2^n needs no global scale."""
-    if not isinstance(weight, Coded) or weight.format != "nvfp4" or not weight.blocks.any():
+    if not isinstance(weight, QuantizedWeight) or weight.format != "nvfp4" or not weight.blocks.any():
         return _common([])
     exponent = math.log2(weight.scales[0, 0])
     if not exponent.is_integer():

@@ -13,13 +13,13 @@ from ml_dtypes import bfloat16
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.exporting import lora, mixtures
-from paddle_fp4.exporting.activations import InputScales
-from paddle_fp4.exporting.coded import Coded, Weight
+from paddle_fp4.exporting import lora_weights, moe
+from paddle_fp4.exporting.checkpoint_formats import CompressedTensors, ModelOpt
 from paddle_fp4.exporting.encoder import Encoder
-from paddle_fp4.exporting.formats import CompressedTensors, ModelOpt
-from paddle_fp4.exporting.mixtures import Factors, is_routed
-from paddle_fp4.exporting.plan import UNQUANTIZED, Plan, format_of_experts, make_plans, notes_on
+from paddle_fp4.exporting.input_scales import InputScales
+from paddle_fp4.exporting.moe import Rescaling, is_routed
+from paddle_fp4.exporting.plan import UNQUANTIZED, WeightPlan, format_of_experts, make_plans, notes_on
+from paddle_fp4.exporting.quantized_weight import ExportedWeight, QuantizedWeight
 from paddle_fp4.exporting.trained import Trained
 from paddle_fp4.integrations.reader.architecture import ROUTER, Linear
 
@@ -53,7 +53,7 @@ class Exporter:
         self._encoder = Encoder(model, self._plans, self.dtype, not keep_adapter, not self._is_modelopt)
         self.survival = self._encoder.survival
         self.formats: dict[str, str] = {}  # by each layer's exported name
-        self.factors: dict[str, Factors] = {}  # of the layers that a fold has changed
+        self.factors: dict[str, Rescaling] = {}  # of the layers that a fold has changed
         self._faults: set[str] = set()  # for which vLLM will refuse the export
         self._unfolded: list[str] = []  # the mixtures whose experts kept their global scales
 
@@ -76,12 +76,12 @@ class Exporter:
         self.survival.check()
         architecture = self._model.architecture
         for name, shape in architecture.other_shapes().items():
-            factor = self.factors.get(name.removesuffix(".weight"), Factors()).weight
+            factor = self.factors.get(name.removesuffix(".weight"), Rescaling()).weight
             array = _times(self._model.tensor(name, shape), factor)
             array = array if architecture.keeps_dtype(name) else array.astype(self.dtype, copy=False)
             yield {architecture.exported_name(name): array}
 
-    def _weights(self, module: list[list[Linear]]) -> dict[str, Weight]:
+    def _weights(self, module: list[list[Linear]]) -> dict[str, ExportedWeight]:
         weights = {name: w for siblings in module for name, w in self._encoder.weights(siblings).items()}
         for stack in _stacks(weights).values():
             if any(_format_of(w) != self._experts_format or _is_by_shard(w) for w in stack.values()):
@@ -91,20 +91,20 @@ class Exporter:
         has_nvfp4_experts = any(is_routed(name) and _format_of(w) == "nvfp4" for name, w in weights.items())
         return self._folded(weights) if has_nvfp4_experts and not self._is_modelopt else weights
 
-    def _for_vllm(self, joined: dict[str, Weight]) -> dict[str, Weight]:
+    def _for_vllm(self, joined: dict[str, ExportedWeight]) -> dict[str, ExportedWeight]:
         fault = _fault_for_vllm(joined)
         if fault and not self._vllm:
             self._faults.add(fault)
         elif fault == "shards":
-            coded = {name: weight for name, weight in joined.items() if isinstance(weight, Coded)}
+            coded = {name: weight for name, weight in joined.items() if isinstance(weight, QuantizedWeight)}
             return {name: self._encoder.with_one_scale_a_row(name, weight) for name, weight in coded.items()}
         elif fault:
             return self._encoder.unpacked("vllm", joined)
         return joined
 
-    def _folded(self, weights: dict[str, Weight]) -> dict[str, Weight]:
+    def _folded(self, weights: dict[str, ExportedWeight]) -> dict[str, ExportedWeight]:
         routed = list(filter(is_routed, weights))
-        factors = mixtures.find_fold(weights, has_input_scales=routed[0] in self._input_scales)
+        factors = moe.find_fold(weights, has_input_scales=routed[0] in self._input_scales)
         if factors is None:
             self._unfolded.append(mlp := routed[0].partition(".experts.")[0])
             if self._vllm:
@@ -115,10 +115,10 @@ class Exporter:
                 "another format, as in --recipe nvfp4_qat:overrides=experts=fp8."
             )
         self.factors |= factors
-        folded: dict[str, Weight] = {}
+        folded: dict[str, ExportedWeight] = {}
         for name, weight in weights.items():
-            factor = factors.get(name, Factors()).weight
-            if not isinstance(weight, Coded):
+            factor = factors.get(name, Rescaling()).weight
+            if not isinstance(weight, QuantizedWeight):
                 folded[name] = _times(weight, factor)
             elif is_routed(name):
                 folded[name] = weight.times(factor).under_scale(np.ones((), np.float32))
@@ -126,7 +126,7 @@ class Exporter:
                 folded[name] = weight.times(factor)
         return folded
 
-    def _stored(self, weights: dict[str, Weight]) -> dict[str, np.ndarray]:
+    def _stored(self, weights: dict[str, ExportedWeight]) -> dict[str, np.ndarray]:
         exported_name = self._model.architecture.exported_name
         tensors: dict[str, np.ndarray] = {}
         for name, weight in weights.items():
@@ -135,14 +135,14 @@ class Exporter:
             tensors |= {f"{exported_name(name)}.{role}": array for role, array in stored.items()}
         # Once it looks for packed experts, transformers finds unpacked ones only in its own stacks.
         for name, stack in _stacks(weights).items() if self._experts_format in BLOCK_WIDTHS else ():
-            if not any(isinstance(weight, Coded) for weight in stack.values()):
+            if not any(isinstance(weight, QuantizedWeight) for weight in stack.values()):
                 layers = {layer: tensors.pop(f"{exported_name(layer)}.weight") for layer in stack}
-                tensors[exported_name(name)] = mixtures.stacked(layers)
+                tensors[exported_name(name)] = moe.stacked(layers)
         return tensors
 
-    def _layer_tensors(self, name: str, weight: Weight) -> dict[str, np.ndarray]:
-        factors = self.factors.get(name, Factors())
-        if isinstance(weight, Coded):
+    def _layer_tensors(self, name: str, weight: ExportedWeight) -> dict[str, np.ndarray]:
+        factors = self.factors.get(name, Rescaling())
+        if isinstance(weight, QuantizedWeight):
             scale = self._input_scales[name] * factors.input if name in self._input_scales else None
             tensors = self._format.store(self._model.architecture.exported_name(name), weight, scale)
         elif self._is_modelopt:
@@ -150,7 +150,7 @@ class Exporter:
         else:
             tensors = {"weight": weight.astype(self.dtype, copy=False)}
         if f"{name}.bias" in self._model.tensors:
-            outputs = len(weight.codes if isinstance(weight, Coded) else weight)
+            outputs = len(weight.codes if isinstance(weight, QuantizedWeight) else weight)
             bias = _times(self._model.tensor(f"{name}.bias", (outputs,)), factors.output)
             tensors["bias"] = bias.astype(self.dtype, copy=False)
         return tensors
@@ -190,7 +190,7 @@ def _attentions_and_mlps(model: Trained) -> Iterator[list[list[Linear]]]:
         yield list(module)
 
 
-def _choose_dtype(model: Trained, plans: Mapping[str, Plan], merges: bool) -> np.dtype:
+def _choose_dtype(model: Trained, plans: Mapping[str, WeightPlan], merges: bool) -> np.dtype:
     """Of all that is not quantized."""
     formats = {plan.format for plan in plans.values()}
     if formats & BLOCK_WIDTHS.keys():
@@ -200,7 +200,9 @@ def _choose_dtype(model: Trained, plans: Mapping[str, Plan], merges: bool) -> np
     if formats != {UNQUANTIZED} or own == np.float32:
         return own
     # An unquantized export rounds nothing.
-    if merges and any(lora.update_of(model, x) is not None for x in lora.adapted_linears(model)):
+    if merges and any(
+        lora_weights.update_of(model, x) is not None for x in lora_weights.adapted_linears(model)
+    ):
         return np.dtype(np.float32)
     names = (name for name in model.tensors if name.endswith((".weight", ".bias")))
     arrays = (model.tensors[name]() for name in names if not model.architecture.keeps_dtype(name))
@@ -212,18 +214,18 @@ def _times(array: np.ndarray, factor: float) -> np.ndarray:
     return array if factor == 1 else array.astype(np.float32) * np.float32(factor)
 
 
-def _format_of(weight: Weight) -> str:
-    return weight.format if isinstance(weight, Coded) else UNQUANTIZED
+def _format_of(weight: ExportedWeight) -> str:
+    return weight.format if isinstance(weight, QuantizedWeight) else UNQUANTIZED
 
 
-def _is_by_shard(weight: Weight) -> bool:
-    return isinstance(weight, Coded) and weight.format == "fp8" and weight.scales.shape[1] > 1
+def _is_by_shard(weight: ExportedWeight) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.format == "fp8" and weight.scales.shape[1] > 1
 
 
-def _stacks(weights: Mapping[str, Weight]) -> dict[str, dict[str, Weight]]:
-    stacks: dict[str, dict[str, Weight]] = defaultdict(dict)
+def _stacks(weights: Mapping[str, ExportedWeight]) -> dict[str, dict[str, ExportedWeight]]:
+    stacks: dict[str, dict[str, ExportedWeight]] = defaultdict(dict)
     for name in filter(is_routed, weights):
-        stacks[mixtures.stack_of(name)][name] = weights[name]
+        stacks[moe.stack_of(name)][name] = weights[name]
     return stacks
 
 
@@ -234,7 +236,7 @@ def _as_vllm_joins(module: list[list[Linear]]) -> list[list[Linear]]:
     return [*others, routed] if routed else others
 
 
-def _fault_for_vllm(joined: Mapping[str, Weight]) -> str | None:
+def _fault_for_vllm(joined: Mapping[str, ExportedWeight]) -> str | None:
     formats = set(map(_format_of, joined.values()))
     if len(formats) > 1:
         return "mixed"

@@ -42,7 +42,7 @@ def loader_of(model: str, base: str | None) -> Library:
     return library
 
 
-def find_whole(name: str, base: str | None, takes_experts: bool = True) -> dict[str, Any]:
+def locate_model(name: str, base: str | None, takes_experts: bool = True) -> dict[str, Any]:
     """What a task needs to load a model: its folder, its base's if it is an adapter, and its library."""
     model = hub.find_model(name)
     base = hub.find_base(Path(model), base)

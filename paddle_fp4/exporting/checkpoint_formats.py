@@ -13,9 +13,9 @@ from ml_dtypes import float8_e4m3fn
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.recipe import describe
-from paddle_fp4.exporting.coded import Coded
-from paddle_fp4.exporting.mixtures import is_routed
-from paddle_fp4.exporting.plan import UNQUANTIZED, Plan
+from paddle_fp4.exporting.moe import is_routed
+from paddle_fp4.exporting.plan import UNQUANTIZED, WeightPlan
+from paddle_fp4.exporting.quantized_weight import QuantizedWeight
 from paddle_fp4.integrations.reader.architecture import Architecture
 
 _FLOATS = {"type": "float", "symmetric": True, "dynamic": False}
@@ -27,7 +27,7 @@ _FASTDEPLOY_TILE = 256
 _WAY_OUT = "For vLLM, use the default --format with --activations."
 
 
-def _packed(weight: Coded) -> np.ndarray:
+def _packed(weight: QuantizedWeight) -> np.ndarray:
     return weight.codes[:, 0::2] | weight.codes[:, 1::2] << 4
 
 
@@ -37,7 +37,7 @@ class CompressedTensors:
     def __init__(self) -> None:
         self._targets: dict[str, list[str]] = defaultdict(list)  # by a config group's JSON
 
-    def store(self, layer: str, weight: Coded, input_scale: float | None) -> dict[str, np.ndarray]:
+    def store(self, layer: str, weight: QuantizedWeight, input_scale: float | None) -> dict[str, np.ndarray]:
         """The layer's tensors. An nvfp4 weight must have one scale by now."""
         inputs = {} if input_scale is None else {"input_activations": _FLOATS | _NVFP4 | {"dynamic": "local"}}
         self._targets[json.dumps(self._group(weight) | inputs)].append(layer)
@@ -52,7 +52,7 @@ class CompressedTensors:
         return tensors
 
     @staticmethod
-    def _group(weight: Coded) -> dict[str, Any]:
+    def _group(weight: QuantizedWeight) -> dict[str, Any]:
         if weight.format == "fp8":
             shards = weight.scales.shape[1]
             by_shard = {"strategy": "group", "group_size": weight.codes.shape[1] // shards}
@@ -86,7 +86,7 @@ class ModelOpt:
     """For FastDeploy, and vLLM too. It holds nvfp4 alone, and always with the inputs' scales."""
 
     @classmethod
-    def check(cls, architecture: Architecture, plans: Mapping[str, Plan]) -> None:
+    def check(cls, architecture: Architecture, plans: Mapping[str, WeightPlan]) -> None:
         """Refuse a model that FastDeploy would misread."""
         for name, plan in plans.items():
             if plan.format == UNQUANTIZED:
@@ -110,7 +110,7 @@ class ModelOpt:
     def refusal(cause: str) -> ConfigError:
         return ConfigError(f"FastDeploy reads every linear of a block as nvfp4, and {cause}. {_WAY_OUT}")
 
-    def store(self, layer: str, weight: Coded, input_scale: float | None) -> dict[str, np.ndarray]:
+    def store(self, layer: str, weight: QuantizedWeight, input_scale: float | None) -> dict[str, np.ndarray]:
         return {
             "weight": _packed(weight),
             "weight_scale": weight.blocks.view(float8_e4m3fn),

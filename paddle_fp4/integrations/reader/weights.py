@@ -13,7 +13,7 @@ import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.libraries import PADDLENLP
-from paddle_fp4.integrations.reader import experts, saves, weight_files
+from paddle_fp4.integrations.reader import saves, stacked_experts, weight_files
 from paddle_fp4.integrations.reader.architecture import (
     HEAD,
     ROUTER,
@@ -97,7 +97,7 @@ def _read_save(save: saves.Save, architecture: Architecture | None, is_whole: bo
         architecture.check_extent(len(ranks[0]), size)
     shards = [from_stored(tensors, architecture, architecture.is_tied, is_torch) for tensors in ranks]
     tensors = shards[0] if degree == 1 else _joined(shards, architecture)
-    tensors = experts.unstacked(tensors, architecture, is_turned=is_whole and label == "pt")
+    tensors = stacked_experts.unstacked(tensors, architecture, is_turned=is_whole and label == "pt")
     if is_whole and architecture.is_tied and HEAD in tensors and architecture.embedding not in tensors:
         tensors[architecture.embedding] = tensors.pop(HEAD)  # Either name may be kept for a shared tensor.
     fused = fused_kinds(tensors, architecture)
@@ -153,7 +153,7 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
         pieces = [shard[name]() for shard in shards]
         if any(piece.shape != pieces[0].shape for piece in pieces):
             raise ConfigError(f"the ranks' parts of {name} differ in shape. {GATHER}")
-        if experts.is_stacked(name) or pieces[0].shape == whole_shapes.get(name):
+        if stacked_experts.is_stacked(name) or pieces[0].shape == whole_shapes.get(name):
             return pieces[0]
         if layer not in linears:
             return np.concatenate(pieces)

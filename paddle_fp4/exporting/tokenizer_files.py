@@ -12,11 +12,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.integrations.libraries import PADDLENLP, saver_of
 from paddle_fp4.integrations.model_files import Gathered, read_json
 from paddle_fp4.integrations.model_files.kinds import TOKENIZER_CONFIG
-from paddle_fp4.integrations.model_files.publishing import json_bytes
-from paddle_fp4.integrations.reader.tokenizing import byte_letters
+from paddle_fp4.integrations.reader.tokenizer import byte_letters
 
 _WHOLE, _MODEL = "tokenizer.json", "tokenizer.model"
 _ANY_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -11,8 +12,8 @@ from typing import Any
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.exporting import chat, generation
-from paddle_fp4.exporting import tokenizer as tokenizers
+from paddle_fp4.core.writing import json_bytes
+from paddle_fp4.exporting import chat_template, tokenizer_files
 from paddle_fp4.exporting.trained import Trained
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.libraries import PADDLEFORMERS, saver_of
@@ -35,9 +36,9 @@ class Companions:
         self._found = found = model_files.gather(places, given, config.get("auto_map"), in_memory)
 
         if any(map(model_files.has_tokenizer, self.folders)):
-            tokenizers.translate(found)
+            tokenizer_files.translate(found)
         elif model.config["vocab_size"] == 256:
-            found.contents |= tokenizers.byte_tokenizer()
+            found.contents |= tokenizer_files.byte_tokenizer()
         else:
             found.notes.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
         is_bare = model.record_version == 1 and saver_of(config) is PADDLEFORMERS
@@ -102,7 +103,7 @@ def _translate_template(found: model_files.Gathered) -> None:
     parts = files.read_stored(source) if source else {}
     contents.pop(kinds.JSON_TEMPLATE, None)
     if parts and not isinstance(parts.get("chat_template"), str):
-        template = chat.from_parts(parts, source)
+        template = chat_template.from_parts(parts, source)
     elif kinds.JINJA_TEMPLATE in found.sources or not parts:
         template = None
     else:
@@ -116,7 +117,46 @@ def _translate_template(found: model_files.Gathered) -> None:
 
 
 def _translate_generation_config(found: model_files.Gathered) -> None:
-    settings, warnings = generation.for_transformers(json.loads(found.contents.pop(GENERATION_FILE, b"{}")))
+    settings, warnings = for_transformers(json.loads(found.contents.pop(GENERATION_FILE, b"{}")))
     found.notes += warnings
     if settings:
-        found.contents[GENERATION_FILE] = publishing.json_bytes(settings)
+        found.contents[GENERATION_FILE] = json_bytes(settings)
+
+
+# These mean nothing outside Paddle's libraries.
+_PADDLES_OWN = (
+    *("paddlenlp_version", "paddleformers_version", "paddlefleet_version", "decode_strategy"),
+    *("trunc_input", "diversity_rate", "use_fast", "use_fp16_decoding", "fast_ptq_sampling"),
+)
+_NUMBERS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+)
+
+
+def for_transformers(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The settings, and warnings."""
+    exported = {key: value for key, value in config.items() if key not in _PADDLES_OWN}
+    for key in _NUMBERS:
+        if exported.get(key) is not None and not _holds_numbers(exported[key]):
+            raise ConfigError(
+                f"the model's generation_config.json has {key}={exported[key]!r}. It must be a number."
+            )
+    if config.get("decode_strategy") == "sampling":
+        exported.setdefault("do_sample", True)
+    stops = exported.get("eos_token_id")
+    if not isinstance(stops, list):
+        return exported, []
+    # PaddleNLP also takes a list of sequences.
+    sequences = [stop if isinstance(stop, list) else [stop] for stop in stops]
+    exported["eos_token_id"] = [tokens[0] for tokens in sequences if len(tokens) == 1]
+    left = [tokens for tokens in sequences if len(tokens) > 1]
+    return exported, [
+        f"The stop sequence {each} is left out: transformers stops at one token." for each in left
+    ]
+
+
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_holds_numbers, value))
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

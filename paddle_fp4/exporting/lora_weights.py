@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core.writing import write_json
 from paddle_fp4.exporting import folder
-from paddle_fp4.exporting.mixtures import Factors
+from paddle_fp4.exporting.moe import Rescaling
 from paddle_fp4.exporting.trained import Trained
 from paddle_fp4.integrations.reader.architecture import Linear
 from paddle_fp4.integrations.reader.quantized import PEFT_CONFIG, PEFT_FOLDER
@@ -76,7 +77,7 @@ class Survival:
             )
 
 
-def write_peft(model: Trained, factors: Mapping[str, Factors], staging: Path, base: Path) -> int:
+def write_peft(model: Trained, factors: Mapping[str, Rescaling], staging: Path, base: Path) -> int:
     """Write the adapter for the export in `base`, whose layers have these factors. Return its size."""
     tensors, layers = {}, []
     for linear in adapted_linears(model):
@@ -84,7 +85,7 @@ def write_peft(model: Trained, factors: Mapping[str, Factors], staging: Path, ba
         # The parts of a fused layer each take its A, and their own rows of B.
         for name, rows in linear.parts.items():
             layer = model.architecture.exported_name(name)
-            weight_factor = np.float32(factors.get(name, Factors()).weight)
+            weight_factor = np.float32(factors.get(name, Rescaling()).weight)
             tensors[f"base_model.model.{layer}.lora_A.weight"] = a
             tensors[f"base_model.model.{layer}.lora_B.weight"] = b[rows] * weight_factor
             # transformers holds a block's routed experts in one module.
@@ -103,7 +104,7 @@ def write_peft(model: Trained, factors: Mapping[str, Factors], staging: Path, ba
         "bias": "none",
     }
     (staging / PEFT_FOLDER).mkdir()
-    folder.write_json(staging / PEFT_FOLDER / PEFT_CONFIG, config)
+    write_json(staging / PEFT_FOLDER / PEFT_CONFIG, config)
     size = folder.write_weights(staging / PEFT_FOLDER, [tensors])
     (staging / PEFT_FOLDER / "model.safetensors").rename(staging / PEFT_FOLDER / "adapter_model.safetensors")
     return size

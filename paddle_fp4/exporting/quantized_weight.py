@@ -34,7 +34,7 @@ def _widen(array: np.ndarray, columns: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Coded:
+class QuantizedWeight:
     """An [out, in] weight. Each row has scales of its own, so rows can be regrouped without loss."""
 
     format: str  # nvfp4, mxfp4 or fp8
@@ -42,8 +42,8 @@ class Coded:
     blocks: np.ndarray  # uint8 [out, blocks]: the block scales, of which fp8 has none
     scales: np.ndarray  # float32 [out, shards of `in`]
 
-    def rows(self, index: np.ndarray) -> Coded:
-        return Coded(self.format, self.codes[index], self.blocks[index], self.scales[index])
+    def rows(self, index: np.ndarray) -> QuantizedWeight:
+        return QuantizedWeight(self.format, self.codes[index], self.blocks[index], self.scales[index])
 
     def values(self) -> np.ndarray:
         columns = self.codes.shape[1]
@@ -52,7 +52,7 @@ class Coded:
         blocks = (_E4M3 if self.format == "nvfp4" else _E8M0)[self.blocks]
         return _E2M1[self.codes] * _widen(blocks, columns) * _widen(self.scales, columns)
 
-    def under_scale(self, scale: np.ndarray) -> Coded:
+    def under_scale(self, scale: np.ndarray) -> QuantizedWeight:
         """The nearest weight with `scale`, one for all or for each row, which must be at least its own."""
         scales = np.broadcast_to(scale, (len(self.codes), 1))
         if (self.scales == scales).all():
@@ -64,7 +64,7 @@ class Coded:
         changed: dict[str, Any] = {name: _to_e4m3(_E4M3[old] * _widen(ratio, old.shape[1]))}
         return replace(self, scales=scales, **changed)
 
-    def times(self, power_of_two: float) -> Coded:
+    def times(self, power_of_two: float) -> QuantizedWeight:
         if self.format != "mxfp4":
             return replace(self, scales=self.scales * np.float32(power_of_two))
         blocks = self.blocks.astype(np.int16) + int(math.log2(power_of_two))
@@ -76,7 +76,7 @@ class Coded:
         least = min(math.ceil(math.log2(_LEAST_NORMAL / blocks.min())), 0)
         return range(least, math.floor(math.log2(_LARGEST / blocks.max())) + 1)
 
-    def share_at_risk(self, rescaled: Coded, by_row: bool) -> float:
+    def share_at_risk(self, rescaled: QuantizedWeight, by_row: bool) -> float:
         """The share of the norm, or the largest of a row's, in blocks whose scale has become subnormal.
 
         Those have lost bits, and vLLM's Marlin kernel reads them as zero.
@@ -89,19 +89,19 @@ class Coded:
         return math.sqrt(np.max(lost / np.where(whole > 0, whole, 1)))
 
 
-Weight = Coded | np.ndarray
+ExportedWeight = QuantizedWeight | np.ndarray
 
 
-def values_of(weight: Weight) -> np.ndarray:
-    return weight.values() if isinstance(weight, Coded) else weight
+def values_of(weight: ExportedWeight) -> np.ndarray:
+    return weight.values() if isinstance(weight, QuantizedWeight) else weight
 
 
-def shared_scale(weights: Iterable[Coded]) -> np.ndarray:
+def shared_scale(weights: Iterable[QuantizedWeight]) -> np.ndarray:
     """The global scale that nvfp4 weights, and their shards, can have in common."""
     return np.max([_LEAST_GLOBAL_SCALE, *(weight.scales.max() for weight in weights)])
 
 
-def encode(weight: np.ndarray, scheme: Scheme, format: str, linear: Linear, ranks: int) -> Coded:
+def encode(weight: np.ndarray, scheme: Scheme, format: str, linear: Linear, ranks: int) -> QuantizedWeight:
     """Quantize each rank's shard by itself, as training does."""
     pieces = [_encode_whole(shard, scheme, format) for shard in _shards(weight, linear, ranks)]
     if linear.splits_inputs:
@@ -129,7 +129,7 @@ def _quantize(weight: np.ndarray, scheme: Scheme) -> Any:
         return quantize_weight(ops_for(tensor), scheme, tensor, "float32")[0]
 
 
-def _encode_whole(weight: np.ndarray, scheme: Scheme, format: str) -> Coded:
+def _encode_whole(weight: np.ndarray, scheme: Scheme, format: str) -> QuantizedWeight:
     packed, outputs = _quantize(weight, scheme), len(weight)
     codes, scales = packed.buffers["codes"].numpy(), packed.scales.numpy()
     if packed.format != "e4m3":
@@ -141,21 +141,23 @@ def _encode_whole(weight: np.ndarray, scheme: Scheme, format: str) -> Coded:
         # Every e2m1 value is an e4m3 value too.
         codes = codes if packed.format == "e4m3" else _to_e4m3(_E2M1)[codes]
         no_blocks = np.empty((outputs, 0), np.uint8)
-        return Coded("fp8", codes, no_blocks, np.broadcast_to(scales[:, None], (outputs, 1)))
+        return QuantizedWeight("fp8", codes, no_blocks, np.broadcast_to(scales[:, None], (outputs, 1)))
     if packed.granularity == "tile":
         scales = np.repeat(scales.T, BLOCK_WIDTHS[packed.format], axis=0)[:outputs]
     outer = np.float32(1) if packed.tensor_scale is None else packed.tensor_scale.numpy()
-    return Coded(packed.format, codes, scales, np.broadcast_to(outer, (outputs, 1)))
+    return QuantizedWeight(packed.format, codes, scales, np.broadcast_to(outer, (outputs, 1)))
 
 
-def _channels_as_nvfp4(codes: np.ndarray, scales: np.ndarray) -> Coded:
+def _channels_as_nvfp4(codes: np.ndarray, scales: np.ndarray) -> QuantizedWeight:
     """Split each row's scale, of four significant bits, into a large e4m3 value and a power of two."""
     fractions, _ = np.frexp(scales[:, None])
     blocks = np.where(fractions * 512 <= _LARGEST, fractions * 512, fractions * 256)
     powers = scales[:, None] / np.where(blocks > 0, blocks, np.float32(1))
-    return Coded("nvfp4", codes, _widen(_to_e4m3(blocks), codes.shape[1] // BLOCK_WIDTHS["nvfp4"]), powers)
+    return QuantizedWeight(
+        "nvfp4", codes, _widen(_to_e4m3(blocks), codes.shape[1] // BLOCK_WIDTHS["nvfp4"]), powers
+    )
 
 
-def _concatenate(pieces: Sequence[Coded], axis: int) -> Coded:
+def _concatenate(pieces: Sequence[QuantizedWeight], axis: int) -> QuantizedWeight:
     arrays = ([getattr(piece, name) for piece in pieces] for name in ("codes", "blocks", "scales"))
-    return Coded(pieces[0].format, *(np.concatenate(array, axis) for array in arrays))
+    return QuantizedWeight(pieces[0].format, *(np.concatenate(array, axis) for array in arrays))

@@ -1,0 +1,101 @@
+"""An unsplit model in float32 and its tokenizer, for the commands that run a model without training it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fp4.cli import inputs
+from paddle_fp4.cli.tasks import corpus
+from paddle_fp4.integrations import model_files
+from paddle_fp4.integrations.libraries import LIBRARIES
+from paddle_fp4.integrations.reader import building, tokenizer
+from paddle_fp4.integrations.reader.quantized import LoraMatrices, Served
+from paddle_fp4.integrations.reader.tokenizer import Tokenizer
+
+
+class InferenceModel:
+    def __init__(self, request: Mapping[str, Any]) -> None:
+        """`request` is what `libraries.locate_model` returns."""
+        self.folder = request["model"]
+        library = next(each for each in LIBRARIES if each.package == request["library"])
+        self._blueprint = building.read(request["model"], request["base"], library)
+        folders = [Path(folder) for folder in (request["model"], request["base"]) if folder]
+        self._places = [place for folder in folders for place in model_files.places_of(folder)]
+        self.config, self.served = self._blueprint.config, self._blueprint.served
+        for note in self._blueprint.notes:
+            logging.getLogger("paddle_fp4").warning(note)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return tokenizer.require(self._places, self._blueprint.library, self.config.vocab_size)
+
+    def find_tokenizer(self) -> Tokenizer | None:
+        return tokenizer.find(self._places, self._blueprint.library, self.config.vocab_size)
+
+    def read_text(self, path: str | None, limit: int) -> corpus.Corpus:
+        encode, start = self.tokenizer.encode, self.tokenizer.prompt_start
+        return corpus.tokenize(inputs.read_passages(path), encode, limit, start, self.config.vocab_size)
+
+    def build(self, length: int) -> Any:
+        """The model, for sequences of up to `length` tokens. An export computes what a server does."""
+        corpus.check_length(length, self.config.max_position_embeddings)
+        model = self._blueprint.build()
+        if self.served:
+            apply(model, self.served, self._blueprint.parts_of)
+        model.eval()
+        return model
+
+
+_BLOCK, _LARGEST_CODE, _LARGEST_SCALE = 16, 6, 448
+
+Rows = Mapping[str, np.ndarray]  # of each of Hugging Face's linears in a layer that may be fused
+
+
+def apply(model: Any, served: Served, parts_of: Callable[[str], Rows]) -> None:
+    for name, layer in model.named_sublayers():
+        parts = parts_of(name)
+        # A server that joins layers takes the largest of their scales.
+        scale = max(
+            (served.input_scales[part] for part in parts if part in served.input_scales), default=None
+        )
+        factors = _joined(served.adapter, parts)
+        if scale or factors:
+            vars(layer)["forward"] = partial(_forward, layer.forward, scale, factors)
+
+
+def _joined(adapter: Mapping[str, LoraMatrices], parts: Rows) -> tuple[Tensor, Tensor] | None:
+    """The parts' factors side by side, as [in, rank] and [rank, out]."""
+    downs, ups = [], []
+    for part in filter(adapter.__contains__, parts):
+        down, up = adapter[part]
+        padded = np.zeros((sum(map(len, parts.values())), len(down)), np.float32)
+        padded[parts[part]] = up
+        downs.append(down)
+        ups.append(padded.T)
+    if not downs:
+        return None
+    return paddle.to_tensor(np.concatenate(downs).T.copy()), paddle.to_tensor(np.concatenate(ups))
+
+
+def _forward(stock: Any, scale: float | None, factors: tuple[Tensor, Tensor] | None, x: Tensor) -> Tensor:
+    """An adapter reads the input before it is rounded."""
+    y = stock(_rounded(x, scale) if scale else x)
+    return y + x @ factors[0] @ factors[1] if factors else y
+
+
+def _rounded(x: Tensor, scale: float) -> Tensor:
+    """nvfp4 under a tensor scale that is fixed, so that a larger input than it allows for is cut off."""
+    blocks = x.numpy().reshape(-1, _BLOCK)
+    scales = np.abs(blocks).max(1, keepdims=True) / _LARGEST_CODE / scale
+    units = np.minimum(scales, _LARGEST_SCALE).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scale
+    codes = np.clip(blocks / np.where(units, units, 1), -_LARGEST_CODE, _LARGEST_CODE)
+    return paddle.to_tensor(codes.astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * units).reshape(x.shape)
