@@ -13,10 +13,10 @@ from benchmarks.shapes import SHAPES
 from benchmarks.tables import print_table
 from paddle_fp4.core import linear
 from paddle_fp4.core.library import native
-from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.protocols import ITEM_BYTES
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
+from paddle_fp4.core.tracing.pytree import Placeholder
 
 
 class CountingOps:
@@ -25,22 +25,22 @@ class CountingOps:
     native = True
     bytes = 0
 
-    def dtype(self, array: Hole) -> str:
+    def dtype(self, array: Placeholder) -> str:
         return array.dtype
 
-    def run(self, op: str, inputs: Mapping[str, Any], **options: object) -> dict[str, Hole]:
+    def run(self, op: str, inputs: Mapping[str, Any], **options: object) -> dict[str, Placeholder]:
         given = {name: (x.shape, x.dtype) for name, x in inputs.items() if x is not None}
         made = native().infer(op, given, options)
         self.bytes += sum(
             math.prod(shape) * ITEM_BYTES[dtype] for shape, dtype in [*given.values(), *made.values()]
         )
-        return {name: Hole(*described) for name, described in made.items()}
+        return {name: Placeholder(*described) for name, described in made.items()}
 
 
 def step_bytes(tokens: int, width: int, out: int) -> int:
     ops, needs = CountingOps(), linear.Needs()
     plan = linear.Plan(ops, Recipe.preset("fp4").scheme, "bfloat16")
-    x, weight = Hole([tokens, width], "bfloat16"), Hole([width, out], "bfloat16")
+    x, weight = Placeholder([tokens, width], "bfloat16"), Placeholder([width, out], "bfloat16")
     y, saved = linear.forward(plan, Source(x), weight, None, needs)
     linear.backward(plan, saved, Source(y), needs)
     return ops.bytes

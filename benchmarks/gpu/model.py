@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from paddle_fp4.core import passes
 from paddle_fp4.core.linear import Needs, Plan
-from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.recipe import resolve
+from paddle_fp4.core.tracing.pytree import Bundle
 
 MakeLinear = Callable[[int, int], nn.Module]
 

@@ -16,8 +16,8 @@ from paddle_fp4.comm.wire import Wire, open_wire
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import flags
 from paddle_fp4.core.agreement import Description, Terms, check_same
+from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import check_choice
-from paddle_fp4.core.protocols import Comm
 from paddle_fp4.paddle_api.amp import exact_ops
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from paddle_fp4.comm.wire import Wait, Wire
 from paddle_fp4.core.agreement import Description, Terms, describe_gather, describe_sum
+from paddle_fp4.core.communicator import Bound
 from paddle_fp4.core.linear import partial_dtype
-from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.operand import Operand, gemm, left_operand
-from paddle_fp4.core.protocols import Array, Bound
-from paddle_fp4.core.recorder import at_replay
+from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, dtype_name, message_of, with_message
+from paddle_fp4.core.tracing.pytree import Placeholder
+from paddle_fp4.core.tracing.tracer import at_replay
 from paddle_fp4.ops import ops_for, ops_on
 from paddle_fp4.paddle_api.fleet import ReduceOp
 
@@ -41,7 +42,7 @@ def add_parts(parts: Array, dtype: str, bias: Array | None, addend: Array | None
 
 
 class Collective(Bound):
-    """Implements `core.protocols.Comm`. The other backends extend it, and leave it what they can't do."""
+    """Implements `core.communicator.Comm`. The other backends extend it, and leave it what they can't do."""
 
     def __init__(self, wire: Wire, terms: str) -> None:
         self.wire, self.terms, self.ops = wire, Terms(terms), ops_on(wire.device)
@@ -90,7 +91,7 @@ class Collective(Bound):
             return self.wire.all_reduce(bits.clone(), call, ReduceOp.MAX)()
 
         call = Description("a maximum of int32", list(bits.shape), self.terms)
-        return at_replay(self.ops, reduce, bits, call, like=Hole(bits.shape, "int32"))
+        return at_replay(self.ops, reduce, bits, call, like=Placeholder(bits.shape, "int32"))
 
     def _multiply_rows(self, x: Matrix, w: Operand, dtype: str, bias: Array | None) -> Array:
         return gemm(
@@ -101,9 +102,9 @@ class Collective(Bound):
         wait = self._start(self.wire.all_gather, message_of(x), call, like=self._gathered(x))
         return lambda: with_message(x, wait())
 
-    def _gathered(self, x: Matrix) -> Hole:
+    def _gathered(self, x: Matrix) -> Placeholder:
         message = message_of(x)
-        return Hole([message.shape[0] * self.size, message.shape[1]], self.ops.dtype(message))
+        return Placeholder([message.shape[0] * self.size, message.shape[1]], self.ops.dtype(message))
 
     def _sum(
         self,
@@ -127,8 +128,8 @@ class Collective(Bound):
         )
         return self._start(start, product, bias, addend, call, like=self._summed(scatters, a, b, dtype))
 
-    def _summed(self, scatters: bool, a: Operand, b: Operand, dtype: str) -> Hole:
-        return Hole([a.rows // self.size if scatters else a.rows, b.rows], dtype)
+    def _summed(self, scatters: bool, a: Operand, b: Operand, dtype: str) -> Placeholder:
+        return Placeholder([a.rows // self.size if scatters else a.rows, b.rows], dtype)
 
     def _start(self, start: Callable[..., Wait[Any]], *arguments: Any, like: Any) -> Wait[Any]:
         """Call `start` with real arrays. The function that it returns gives a result `like` this."""

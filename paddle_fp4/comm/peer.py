@@ -11,18 +11,21 @@ from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.wire import Wire
 from paddle_fp4.core import devices
 from paddle_fp4.core.agreement import CommError
-from paddle_fp4.core.nests import Hole
+from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.peer import MAX_RANKS, SPLIT_ROWS, PeerComm, PeerGroup, find_transport
-from paddle_fp4.core.protocols import Array, Comm
-from paddle_fp4.core.recorder import at_replay
+from paddle_fp4.core.protocols import Array
+from paddle_fp4.core.tracing.pytree import Placeholder
+from paddle_fp4.core.tracing.tracer import at_replay
 from paddle_fp4.ops import ops_on
 
 
 class Peer(PeerComm):
     def all_reduce_max(self, bits: Array) -> Array:
-        row = at_replay(self.ops, lambda bits: bits.unsqueeze(0), bits, like=Hole([1, 1], "int32"))
-        return at_replay(self.ops, lambda rows: rows.max(0), self.all_gather(row)(), like=Hole([1], "int32"))
+        row = at_replay(self.ops, lambda bits: bits.unsqueeze(0), bits, like=Placeholder([1, 1], "int32"))
+        return at_replay(
+            self.ops, lambda rows: rows.max(0), self.all_gather(row)(), like=Placeholder([1], "int32")
+        )
 
 
 def why_unavailable(device: str, size: int) -> str | None:

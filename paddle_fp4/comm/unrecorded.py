@@ -6,24 +6,24 @@ from typing import Any
 
 from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.wire import Wait
-from paddle_fp4.core.nests import Hole
 from paddle_fp4.core.operand import Operand
 from paddle_fp4.core.protocols import Array, Ops
-from paddle_fp4.core.recorder import Recorder, at_replay
 from paddle_fp4.core.tensor import Matrix, message_of, with_message
+from paddle_fp4.core.tracing.pytree import Placeholder
+from paddle_fp4.core.tracing.tracer import Tracer, at_replay
 
 
 class Unrecorded(Collective):
     """The base of such backends."""
 
     def using(self, ops: Ops) -> Any:
-        return _Deferred(super().using(ops.target), ops) if isinstance(ops, Recorder) else super().using(ops)
+        return _Deferred(super().using(ops.target), ops) if isinstance(ops, Tracer) else super().using(ops)
 
 
 class _Deferred(Collective):
     """Records each fused operation as one call of the backend."""
 
-    def __init__(self, backend: Collective, recorder: Recorder) -> None:
+    def __init__(self, backend: Collective, recorder: Tracer) -> None:
         vars(self).update(vars(backend), ops=recorder)
         self._backend = backend
 
@@ -34,7 +34,7 @@ class _Deferred(Collective):
             y, whole = self._backend.all_gather_matmul(*arguments)
             return y, message_of(whole)
 
-        like = Hole([x.shape[0] * self.size, w.rows], dtype), self._gathered(x) if keep else None
+        like = Placeholder([x.shape[0] * self.size, w.rows], dtype), self._gathered(x) if keep else None
         y, message = at_replay(self.ops, run, x, w, dtype, bias, keep, like=like)
         return y, with_message(x, message) if keep else None
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import FP8_FORMATS, Spec
 from paddle_fp4.core.operand import Operand, as_operand, cast_operands
-from paddle_fp4.core.protocols import Array, Comm, Ops
+from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.quantize import History, Noise, agreed_amax, cast_transpose, quantize, quantized_operand
 from paddle_fp4.core.rotation import Unrotated, transpose_for_rotation
 from paddle_fp4.core.source import Source

@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import FP8_FORMATS
 from paddle_fp4.core.gradient import GradientCaster
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.operand import Operand, as_operand, codes_are_operand, gemm, token_scales
-from paddle_fp4.core.protocols import ITEM_BYTES, Array, Comm, Ops
+from paddle_fp4.core.protocols import ITEM_BYTES, Array, Ops
 from paddle_fp4.core.quantize import History, Noise, quantize, simulate
 from paddle_fp4.core.recipe import Scheme
-from paddle_fp4.core.recorder import at_replay
 from paddle_fp4.core.rotation import Unrotated, rotated_operands, transpose_for_rotation
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor, message_of
+from paddle_fp4.core.tracing.tracer import at_replay
 from paddle_fp4.core.weight import Weight, WeightForm, prepare_weight
 
 

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 from paddle_fp4.core import linear, mlp
 from paddle_fp4.core.linear import Gradient, Needs, Plan, Projection
-from paddle_fp4.core.nests import Bundle, bundle, is_array
 from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.quantize import History, Noise
-from paddle_fp4.core.recorder import TOKENS, Recorder, Size
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.core.tracing.pytree import Bundle, bundle, is_array
+from paddle_fp4.core.tracing.tracer import TOKENS, Size, Tracer
 from paddle_fp4.core.weight import prepare_weight
 
 # Programs for each device. A model needs a few for each shape of weight, whatever its numbers of tokens.
@@ -175,7 +175,7 @@ def _perform(
     key = steps, subject, counts is None, ops.runner.key(arguments, len(rows))
     program = ops.programs.get(key)
     if program is None:
-        recorder = Recorder(ops, for_experts=counts is not None)
+        recorder = Tracer(ops, for_experts=counts is not None)
         given = (recorder.argument(x, rows[i] if i < len(rows) else None) for i, x in enumerate(arguments))
         program = recorder.finish(steps(subject.on(recorder), *given))
         if len(ops.programs) >= MAX_PROGRAMS:

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from paddle_fp4.core.agreement import CommError, Description, Terms, describe_gather, describe_sum, timeout
+from paddle_fp4.core.communicator import Bound
 from paddle_fp4.core.library import library_path, native
 from paddle_fp4.core.operand import Operand, gemm_arguments, left_operand_arguments
-from paddle_fp4.core.protocols import Array, Bound, Ops
-from paddle_fp4.core.recorder import at_replay
+from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, with_message
+from paddle_fp4.core.tracing.tracer import at_replay
 
 MAX_RANKS = 16
 SLOTS = 8
@@ -60,7 +61,7 @@ class PeerGroup:
 
 
 class PeerComm(Bound):
-    """All of `protocols.Comm` but `all_reduce_max`, which needs a framework's maximum."""
+    """All of `communicator.Comm` but `all_reduce_max`, which needs a framework's maximum."""
 
     def __init__(self, group: PeerGroup, terms: str) -> None:
         self.group, self.terms, self.ops = group, Terms(terms), group.ops

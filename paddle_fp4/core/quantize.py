@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.operand import Operand, as_operand, quantizer_operands, quantizer_options
-from paddle_fp4.core.protocols import Array, Comm, Ops
+from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import BUFFERS, Expansions, QuantizedTensor
 

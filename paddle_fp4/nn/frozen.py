@@ -7,9 +7,9 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.core.nests import Bundle, Form, bundle
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.core.tracing.pytree import Bundle, Form, bundle
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.ops import ops_for

@@ -13,8 +13,8 @@ from paddle_fp4 import comm
 from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import passes
 from paddle_fp4.core.linear import NOTHING, PLAIN, Layout, Needs, Plan
-from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.recipe import Recipe, resolve
+from paddle_fp4.core.tracing.pytree import Bundle
 from paddle_fp4.nn.reuse import prepared
 from paddle_fp4.nn.site import ScalingState, Site
 from paddle_fp4.ops import ops_for

@@ -9,10 +9,10 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.comm.rows import check_gatherable, joined, read_counts
-from paddle_fp4.core.nests import Bundle
 from paddle_fp4.core.passes import Records
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.tracing.pytree import Bundle
 from paddle_fp4.nn.function import BlockStep, Part, block_for, follow_weight
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.autograd import Step, apply_step, link_of, needs_gradient, run_step

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.core.nests import Bundle, bundle
 from paddle_fp4.core.tensor import QuantizedTensor
+from paddle_fp4.core.tracing.pytree import Bundle, bundle
 from paddle_fp4.paddle_api.amp import exact_ops, has_grad
 from paddle_fp4.paddle_api.gradients import register_grad_hook
 from paddle_fp4.paddle_api.recompute import in_reentrant_recompute

@@ -13,7 +13,7 @@ from paddle_fp4.cli import main, ranks
 from paddle_fp4.cli.tasks import Worker, diagnosis
 from paddle_fp4.core import operand
 from paddle_fp4.core.recipe import PRESETS
-from paddle_fp4.core.recorder import Buffer
+from paddle_fp4.core.tracing.tracer import TracedTensor
 from paddle_fp4.integrations import startup
 from paddle_fp4.ops import ops_on
 from tests.cli.commands import SMALL, as_arguments, losses, paddle_fp4
@@ -151,7 +151,7 @@ def test_doctor_exits_with_1_on_a_mismatch(fault, monkeypatch, capsys, tmp_path)
     monkeypatch.setattr(
         operand,
         "gemm_arguments",
-        lambda a, b: (spoilt if isinstance(a.values, Buffer) else operand_arguments)(a, b),
+        lambda a, b: (spoilt if isinstance(a.values, TracedTensor) else operand_arguments)(a, b),
     )
     monkeypatch.setattr(ops_on("cpu"), "programs", {})
     monkeypatch.setattr(ranks, "run_task", in_this_process)

@@ -11,7 +11,7 @@ from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.utils import recompute, sequence_parallel_utils
 
 import paddle_fp4 as fp4
-from paddle_fp4.core.recorder import Recorder
+from paddle_fp4.core.tracing.tracer import Tracer
 from paddle_fp4.ops import ops_for
 from tests import reference
 from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
@@ -159,8 +159,8 @@ def test_nothing_unneeded_is_computed_or_kept(monkeypatch, recipe, wants_input, 
     layer, x, calls, kept = make(recipe, normal(120, 15)), tensor(normal(50, 120), grad=wants_input), [], []
     layer.weight.stop_gradient = not wants_weight
     ops_for(x).programs.clear()
-    run = Recorder.run
-    monkeypatch.setattr(Recorder, "run", lambda ops, op, *a, **k: calls.append(op) or run(ops, op, *a, **k))
+    run = Tracer.run
+    monkeypatch.setattr(Tracer, "run", lambda ops, op, *a, **k: calls.append(op) or run(ops, op, *a, **k))
     with paddle.autograd.saved_tensors_hooks(lambda t: kept.append(t.shape[0]) or t, lambda t: t):
         y = layer(x)
     y.sum().backward()

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import paddle_fp4 as fp4
 from paddle_fp4.core import linear, passes
 from paddle_fp4.core.quantize import Noise
-from paddle_fp4.core.recorder import TOKENS, Recorder
 from paddle_fp4.core.source import Source
+from paddle_fp4.core.tracing.tracer import TOKENS, Tracer
 from paddle_fp4.ops import ops_for
 from tests.tensors import RECIPES, array, normal, run_backward, tensor
 
@@ -60,7 +60,7 @@ def test_the_cache_is_bounded(ops, monkeypatch):
         fp4.Linear(8, width)(x)
     assert len(ops.programs) == 3
     gc.collect()
-    assert sum(type(x) is Recorder and x._program is not None for x in gc.get_objects()) == 0
+    assert sum(type(x) is Tracer and x._program is not None for x in gc.get_objects()) == 0
     y.sum().backward()
     assert_array_equal(array(first(x)), array(y))
 

@@ -10,7 +10,7 @@ import paddle
 import pytest
 
 import paddle_fp4
-from paddle_fp4.core.recorder import Recorder
+from paddle_fp4.core.tracing.tracer import Tracer
 from paddle_fp4.ops import binding, ops_for
 from paddle_fp4.ops.native import run_custom_op
 from paddle_fp4.paddle_api.headers import compile_against
@@ -115,7 +115,7 @@ def test_unknown_or_mistyped_arguments_are_errors(route, inputs, options, words)
     x = paddle.ones([2, 4])
     ops = ops_for(x)
     if route == "program":
-        ops = Recorder(ops)
+        ops = Tracer(ops)
         x = ops.argument(x)
     with pytest.raises(ValueError, match=words):
         ops.run("quantize", {"x": x} | dict.fromkeys(inputs, x), **options)

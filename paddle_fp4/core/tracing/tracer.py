@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from paddle_fp4.core.library import native
-from paddle_fp4.core.nests import Bundle, Form, Hole, bundle, is_array, leaves, swap
 from paddle_fp4.core.protocols import Array, Ops
+from paddle_fp4.core.tracing.pytree import Bundle, Form, Placeholder, bundle, is_array, leaves, swap
 
 
 class Size:
@@ -42,7 +42,7 @@ class Size:
 TOKENS = Size(1009, 2019)
 
 
-class Buffer(Hole):
+class TracedTensor(Placeholder):
     """An array of the program, or another value that one call hands to a later one."""
 
     def __init__(self, slot: int, shape: Sequence[Any], dtype: str) -> None:
@@ -60,16 +60,16 @@ def _in_trial(value: Any, trial: int) -> Any:
     return value.trials[trial] if isinstance(value, Size) else value
 
 
-class Recorder:
+class Tracer:
     """`Ops` that add to a program. It will run with `target`, and if `for_experts` once for each of those."""
 
     native = True
 
     def __init__(self, target: Any, for_experts: bool = False) -> None:
         self.target, self._for_experts, self._program = target, for_experts, native().Program()
-        self._buffers: list[Buffer] = []
+        self._buffers: list[TracedTensor] = []
 
-    def dtype(self, array: Buffer) -> str:
+    def dtype(self, array: TracedTensor) -> str:
         return array.dtype
 
     def argument(self, value: Array | Bundle | None, rows: Size | None = None) -> Any:
@@ -81,7 +81,7 @@ class Recorder:
         first = [rows] if rows is not None else [] if self._for_experts else [value.shape[0]]
         return self._new([*first, *value.shape[1:]], self.target.dtype(value))
 
-    def run(self, op: str, inputs: Mapping[str, Buffer | None], **options: object) -> dict[str, Any]:
+    def run(self, op: str, inputs: Mapping[str, TracedTensor | None], **options: object) -> dict[str, Any]:
         given = {name: buffer for name, buffer in inputs.items() if buffer is not None}
         first, second = (
             native().infer(
@@ -92,7 +92,7 @@ class Recorder:
             for trial in (0, 1)
         )
         holes = {
-            name: Hole(
+            name: Placeholder(
                 [a if a == b else Size(a, b) for a, b in zip(shape, second[name][0], strict=True)], dtype
             )
             for name, (shape, dtype) in first.items()
@@ -111,12 +111,14 @@ class Recorder:
         axes: list[int | None] = []
 
         def take(leaf: Any) -> Any:
-            if not isinstance(leaf, Buffer | Size):
+            if not isinstance(leaf, TracedTensor | Size):
                 return leaf
-            slot, axis = (leaf.slot, None) if isinstance(leaf, Buffer) else self._locate(leaf, arguments)
+            slot, axis = (
+                (leaf.slot, None) if isinstance(leaf, TracedTensor) else self._locate(leaf, arguments)
+            )
             slots.append(slot)
             axes.append(axis)
-            return Hole()
+            return Placeholder()
 
         form, target, opaque = Form(swap(arguments, take)), self.target, like is None
 
@@ -126,7 +128,7 @@ class Recorder:
             return [result] if opaque else [leaf for leaf in leaves(result) if is_array(leaf)]
 
         count = len(self._buffers)
-        result = self._fill(bundle(Hole() if opaque else like, self)[0])
+        result = self._fill(bundle(Placeholder() if opaque else like, self)[0])
         self._program.add_call(replay, slots, list(range(count, len(self._buffers))))
         return result
 
@@ -134,7 +136,7 @@ class Recorder:
         """Return the program. Of its results, those that are nests come as bundles."""
 
         def numbered(result: Any) -> Any:
-            if result is None or isinstance(result, Buffer):
+            if result is None or isinstance(result, TracedTensor):
                 return result and result.slot
             form, buffers = bundle(result, self)
             return form, tuple(buffer.slot for buffer in buffers)
@@ -144,8 +146,8 @@ class Recorder:
         program.finish([buffer.parts for buffer in self._buffers], tuple(map(numbered, results)))
         return program
 
-    def _new(self, shape: Sequence[Any], dtype: str) -> Buffer:
-        self._buffers.append(Buffer(len(self._buffers), shape, dtype))
+    def _new(self, shape: Sequence[Any], dtype: str) -> TracedTensor:
+        self._buffers.append(TracedTensor(len(self._buffers), shape, dtype))
         return self._buffers[-1]
 
     def _fill(self, form: Form) -> Any:
@@ -153,14 +155,14 @@ class Recorder:
 
     def _locate(self, size: Size, used: Any) -> tuple[int, int]:
         """Return a slot and an axis of this length. The arguments and the `used` arrays are alive anyway."""
-        for buffer in (*(leaf for leaf in leaves(used) if isinstance(leaf, Buffer)), *self._buffers):
+        for buffer in (*(leaf for leaf in leaves(used) if isinstance(leaf, TracedTensor)), *self._buffers):
             for axis, length in enumerate(buffer.shape):
                 if isinstance(length, Size) and length == size:
                     return buffer.slot, axis
         raise ValueError(f"No array of the pass has an axis of {size.trials} in the two trials.")
 
 
-def _slots(buffers: Mapping[str, Buffer]) -> dict[str, int]:
+def _slots(buffers: Mapping[str, TracedTensor]) -> dict[str, int]:
     return {name: buffer.slot for name, buffer in buffers.items()}
 
 
@@ -173,4 +175,4 @@ def at_replay(ops: Ops, function: Callable[..., Any], *arguments: Any, like: Any
 
     `like` is its result with holes for the arrays. Without it, the result can only be passed to another call.
     """
-    return ops.call(function, *arguments, like=like) if isinstance(ops, Recorder) else function(*arguments)
+    return ops.call(function, *arguments, like=like) if isinstance(ops, Tracer) else function(*arguments)

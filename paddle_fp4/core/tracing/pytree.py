@@ -23,7 +23,7 @@ def swap(nest: Any, swap_leaf: Callable[[Any], Any], ops: Ops | None = None) -> 
     return cls(**(fields | {"ops": ops} if ops and "ops" in fields else fields))
 
 
-class Hole:
+class Placeholder:
     """Where an array was, with its shape and dtype if they matter."""
 
     def __init__(self, shape: Iterable[Any] = (), dtype: str = "") -> None:
@@ -38,10 +38,10 @@ class Form:
 
     def fill(self, arrays: Iterable[Array], ops: Ops | None = None) -> Any:
         remaining = iter(arrays)
-        return swap(self.nest, lambda leaf: next(remaining) if type(leaf) is Hole else leaf, ops)
+        return swap(self.nest, lambda leaf: next(remaining) if type(leaf) is Placeholder else leaf, ops)
 
-    def holes(self) -> list[Hole]:
-        return [leaf for leaf in leaves(self.nest) if type(leaf) is Hole]
+    def holes(self) -> list[Placeholder]:
+        return [leaf for leaf in leaves(self.nest) if type(leaf) is Placeholder]
 
 
 Bundle = tuple[Form, tuple[Array, ...]]
@@ -65,6 +65,6 @@ def bundle(nest: Any, ops: Ops | None = None) -> Bundle:
         if not is_array(leaf):
             return leaf
         arrays.append(leaf)
-        return Hole(leaf.shape, ops.dtype(leaf)) if ops else Hole()
+        return Placeholder(leaf.shape, ops.dtype(leaf)) if ops else Placeholder()
 
     return Form(swap(nest, take)), tuple(arrays)

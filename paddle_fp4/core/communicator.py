@@ -1,0 +1,80 @@
+"""How the steps of a linear layer reach the other ranks. comm/ has the implementations."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from paddle_fp4.core.agreement import Terms
+from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.protocols import Array, Ops
+from paddle_fp4.core.tensor import Matrix
+
+
+class Comm(Protocol):
+    """The fused operations over one group of two or more ranks, on matrices, along axis 0.
+
+    A method that returns a function has only started its work. The caller computes something else,
+    may start further operations, and calls the function once to wait for the result.
+
+    Of a QuantizedTensor only its `message` travels: the ranks already share the rest.
+    """
+
+    size: int
+    rank: int
+    terms: Terms
+
+    @property
+    def spare_processors(self) -> int:
+        """The multiprocessors that a GEMM should leave to the operations that are in flight."""
+
+    def using(self, ops: Ops) -> Comm:
+        """Return a communicator for one pass, which computes with `ops`."""
+
+    def all_gather_matmul(
+        self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
+    ) -> tuple[Array, Matrix | None]:
+        """Return `gemm(left_operand(gathered, w), w)` and, if `keep`, the gathered `x`."""
+
+    def matmul_reduce_scatter(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        addend: Array | None = None,
+        partial: Array | None = None,
+    ) -> Callable[[], Array]:
+        """Start this rank's rows of the sum of `gemm(a, b) + partial`, plus `bias` and `addend`."""
+
+    def matmul_all_reduce(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        addend: Array | None = None,
+        partial: Array | None = None,
+    ) -> Callable[[], Array]:
+        """Start the whole of that sum."""
+
+    def all_gather(self, x: Matrix) -> Callable[[], Matrix]:
+        """Start a gather with no product."""
+
+    def all_reduce_max(self, bits: Array) -> Array:
+        """Return the largest of the ranks' int32 values."""
+
+
+B = TypeVar("B", bound="Bound")
+
+
+class Bound:
+    """Gives a communicator its `using`."""
+
+    ops: Ops
+
+    def using(self: B, ops: Ops) -> B:
+        bound = copy.copy(self)
+        bound.ops = ops
+        return bound
