@@ -1,8 +1,8 @@
-// The GEMM with its epilogue, DGE, tokens' factors and ordered sums.
+// The GEMM with its epilogue, DGE, the per-token factors of `balance`, and ordered sums.
 #include "device.h"
 #include "float_product.h"
 #include "functions.h"
-#include "integer_product.h"
+#include "int8_product.h"
 #include "rows.h"
 
 namespace fp4::cpu {
@@ -24,7 +24,7 @@ void apply_dge(const Dge& dge, int64_t row, int64_t col, int64_t cols, int64_t c
     fill_factors(dge.scales, col, count, scales);
   }
   const float k = dge.k, limit = dge.limit;
-  // As one loop, weight_dge is too long a chain for the processor to overlap its turns.
+  // As one loop, weight_dge is too long a dependency chain for the processor to overlap its iterations.
   float scaled[kRun], powers[kRun];
   for (int64_t i = 0; i < count; ++i) {
     scaled[i] = dge_scaled(weights[i], scales[i]);
@@ -57,12 +57,12 @@ void CpuKernels::gemm(const Context& context, const GemmArgs& args) const {
   const Buffer<float> scratch(context, in_place ? 0 : rows * cols);
   float* product = in_place ? static_cast<float*>(args.out.data) : scratch;
 
-  IntegerProduct integers;
+  Int8Product integers;
   const bool in_integers = integers.compute(context, onednn_, args, product);
   if (!in_integers) multiply_floats(context, onednn_, args, product);
   parallel_ranges(rows, rows * cols, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin; first < end; first += IntegerProduct::kBand) {
-      const int64_t count = std::min(IntegerProduct::kBand, end - first);
+    for (int64_t first = begin; first < end; first += Int8Product::kBand) {
+      const int64_t count = std::min(Int8Product::kBand, end - first);
       if (in_integers) integers.to_float(args, first, count, product);
       for (int64_t row = first; row < first + count; ++row) {
         float* values = product + row * cols;

@@ -49,7 +49,7 @@ void pack_panel(const int8_t* b, int64_t rows, int64_t depth, uint8_t offset, ui
 #ifdef __x86_64__
 #define FP4_AVX2 __attribute__((target("avx2")))
 
-// Multiplies four of the depth. Each 16-bit sum takes two products.
+// Multiplies four elements along the depth. Each 16-bit sum takes two products.
 template <bool kIsFirst>
 FP4_AVX2 FP4_INLINE void multiply_four(const int8_t* const* a, const uint8_t* panel, int64_t k,
                                        __m256i* sums) {
@@ -76,7 +76,7 @@ FP4_AVX2 __attribute__((noinline)) void multiply_tile(const int8_t* const* rows,
                                                       int32_t (*totals)[kTileCols]) {
   const int8_t* a[kTileRows];
   std::copy_n(rows, kTileRows, a);
-  // Read at each use, for want of a register.
+  // Volatile, so that it is read at each use: no register is free for it.
   static const volatile int32_t kTwoOnes = 0x10001;
   for (int64_t k = 0; k < depth;) {
     __m256i sums[2 * kTileRows];
@@ -113,7 +113,7 @@ void multiply_block(const int8_t* a, const RowSummary* summaries, const int8_t* 
       amax = std::max(amax, summaries[source].amax);
       starts[i] = -offset * summaries[source].sum;
     }
-    // Four of the depth add two products to each 16-bit sum.
+    // Each four elements along the depth add two products to each 16-bit sum.
     const int64_t span = INT16_MAX / std::max(1, 2 * amax * 2 * offset) * 4;
     for (int64_t col = 0; col < n; col += kTileCols) {
       alignas(32) int32_t totals[kTileRows][kTileCols];

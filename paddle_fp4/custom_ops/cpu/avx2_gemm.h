@@ -1,6 +1,6 @@
 // An exact int8 GEMM for AVX2, whose one int8 multiplication adds its products in 16 bits.
 //
-// oneDNN's widens every such sum to 32 bits at once. Products of 4-bit codes are small enough to pile up
+// oneDNN's widens every such sum to 32 bits at once. Products of 4-bit codes are small enough to be added
 // several times first, which saves up to half of the multiplications.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The kernels that read a source tile by tile.
+// The kernels that read a `Source` without packing it: amax, evaluate and cast_transpose.
 #include <atomic>
 
 #include "device.h"
@@ -7,7 +7,8 @@
 namespace fp4::cpu {
 namespace {
 
-class LargestBits {
+// An amax that several threads update.
+class SharedAmax {
  public:
   void add(uint32_t bits) {
     uint32_t seen = bits_.load();
@@ -20,14 +21,14 @@ class LargestBits {
   std::atomic<uint32_t> bits_{0};
 };
 
-// One of cast_transpose's two copies.
-class Copy {
+// One of cast_transpose's two FP8 outputs, with its amax and its scale.
+class Fp8Output {
  public:
-  Copy(const CastTransposeArgs& args, bool transposed)
+  Fp8Output(const CastTransposeArgs& args, bool transposed)
       : args_(args), cast_(transposed ? args.transposed : args.straight), transposed_(transposed) {}
 
-  // Takes the scale to try from the sample, which is all that has been measured so far.
-  void guess() {
+  // Takes a provisional scale from the amax of the sampled rows.
+  void guess_scale() {
     guess_ = sampled_guess(largest_.amax(), minifloat(args_.format).max);
     multiplier_ = guess_.multiplier;
   }
@@ -36,27 +37,27 @@ class Copy {
     if (!cast_.scale) return;
     float scaled[kRun];
     apply_factors(values, row, col, count, scaled);
-    largest_.add(largest_bits(scaled, count));
+    largest_.add(amax_bits(scaled, count));
   }
 
-  // Measures the tile, and writes it if there is a multiplier to write it with.
+  // Updates the amax from the tile, and casts the tile if there is a scale yet.
   void convert(Tile& tile) {
     if (!cast_.scale) return;
     uint32_t bits = 0;
     for (int64_t i = 0; i < tile.rows; ++i) {
       float scaled[Tile::kCols];
       apply_factors(tile.values[i], tile.row + i, tile.col, tile.cols, scaled);
-      if (!settled_) bits = std::max(bits, largest_bits(scaled, tile.cols));
-      if (!writes()) continue;
+      if (!has_final_scale_) bits = std::max(bits, amax_bits(scaled, tile.cols));
+      if (!has_scale()) continue;
       multiply(scaled, tile.cols, multiplier_);
       store(scaled, tile.cols, {tile.bytes[i], dtype()}, 0);
     }
     largest_.add(bits);
-    if (writes()) tile.write_bytes(cast_.codes, cast_.stride, transposed_);
+    if (has_scale()) tile.write_bytes(cast_.codes, cast_.stride, transposed_);
   }
 
-  // Stores the scale, once all has been measured. True if the codes are still to be written.
-  bool settle() {
+  // Stores the final scale, once the amax is known. Returns true if the codes must be written with it.
+  bool finalize_scale() {
     if (!cast_.scale) return false;
     const Source& source = args_.source;
     const float max = minifloat(args_.format).max;
@@ -66,15 +67,15 @@ class Copy {
     const Scale scale = fits ? guess_ : group_scale(amax, max, args_.scaling);
     *cast_.scale = scale.stored;
     multiplier_ = scale.multiplier;
-    settled_ = true;
-    // A non-finite copy is all padding.
+    has_final_scale_ = true;
+    // The codes of a non-finite output are all 0.
     const int64_t filled = is_finite(amax) ? (transposed_ ? source.rows : source.cols) : 0;
     zero_padding({cast_.codes, dtype()}, transposed_ ? source.cols : source.rows, filled, cast_.stride);
     return !fits && is_finite(amax);
   }
 
  private:
-  bool writes() const { return settled_ || multiplier_ > 0.f; }
+  bool has_scale() const { return has_final_scale_ || multiplier_ > 0.f; }
   DType dtype() const { return args_.format == Format::e4m3 ? DType::e4m3 : DType::e5m2; }
 
   void apply_factors(const float* values, int64_t row, int64_t col, int64_t count,
@@ -91,20 +92,20 @@ class Copy {
   const CastTransposeArgs& args_;
   const Cast& cast_;
   const bool transposed_;
-  LargestBits largest_;
+  SharedAmax largest_;
   Scale guess_{};
   float multiplier_ = 0.f;
-  bool settled_ = false;
+  bool has_final_scale_ = false;
 };
 
 }  // namespace
 
 void CpuKernels::amax(const Context&, const Source& source, bool finite_only, float* out) const {
-  LargestBits largest;
+  SharedAmax largest;
   for_each_run(source.rows, source.cols, [&](int64_t row, int64_t col, int64_t count) {
     float values[kRun];
     read_source(source, row, col, count, values);
-    largest.add(largest_bits(values, count, finite_only));
+    largest.add(amax_bits(values, count, finite_only));
   });
   *out = largest.amax();
 }
@@ -127,37 +128,37 @@ void CpuKernels::evaluate(const Context& context, const EvaluateArgs& args) cons
 void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs& args) const {
   const int64_t rows = args.source.rows, cols = args.source.cols;
   Source source = args.source;
-  Copy copies[] = {{args, false}, {args, true}};
+  Fp8Output outputs[] = {{args, false}, {args, true}};
   // An activation costs more to compute twice than to keep between two passes.
-  const bool keeps = args.scaling != Scaling::sampled && source.transform != Transform::none;
-  const Buffer<float> kept(context, keeps ? rows * cols : 0);
+  const bool caches = args.scaling != Scaling::sampled && source.transform != Transform::none;
+  const Buffer<float> cached(context, caches ? rows * cols : 0);
   if (args.scaling == Scaling::sampled) {
     for_each_run(ceil_div(rows, kSampleEvery), cols, [&](int64_t sample, int64_t col, int64_t count) {
       const int64_t row = sampled_row(sample);
       if (row >= rows) return;
       float values[kRun];
       read_source(source, row, col, count, values);
-      for (Copy& copy : copies) copy.measure(values, row, col, count);
+      for (Fp8Output& output : outputs) output.measure(values, row, col, count);
     });
-    for (Copy& copy : copies) copy.guess();
+    for (Fp8Output& output : outputs) output.guess_scale();
   }
 
   const ColumnSums sums(context, source, args.column_sums);
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     sums.add(tile);
-    if (keeps) tile.write({kept, DType::f32}, cols, false);
-    for (Copy& copy : copies) copy.convert(tile);
+    if (caches) tile.write({cached, DType::f32}, cols, false);
+    for (Fp8Output& output : outputs) output.convert(tile);
   });
   sums.finish();
 
-  const bool unwritten[] = {copies[0].settle(), copies[1].settle()};
+  const bool unwritten[] = {outputs[0].finalize_scale(), outputs[1].finalize_scale()};
   if (!unwritten[0] && !unwritten[1]) return;
-  if (keeps) source = {kept, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
+  if (caches) source = {cached, nullptr, DType::f32, rows, cols, cols, Transform::none, 0};
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     for (int side = 0; side < 2; ++side) {
-      if (unwritten[side]) copies[side].convert(tile);
+      if (unwritten[side]) outputs[side].convert(tile);
     }
   });
 }

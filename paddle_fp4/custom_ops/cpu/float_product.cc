@@ -5,8 +5,8 @@
 namespace fp4::cpu {
 namespace {
 
-// With no more weights than this, a few tokens take less time than a call of oneDNN does. The number of
-// tokens has no say, so that their sums are added in one order.
+// Up to this many weights, plain loops multiply a few tokens faster than oneDNN can be called. The choice
+// ignores the number of tokens, so that a token's sums are always added in the same order.
 constexpr int64_t kLargestLoopOperand = 2048;
 constexpr int64_t kLoopCols = 16;
 

@@ -38,10 +38,10 @@ void draw_noise(uint32_t key, int64_t start, Noise& noise) {
   for (uint32_t i = 0; i < kBlockSize; ++i) noise[i] = pair_noise(key, uint32_t(start) + i);
 }
 
-// Returns the scale.
+// Quantizes a block to FP8 with stochastic rounding, and returns its scale.
 template <bool kFlush>
 float write_block(const Block& values, const Noise& noise, uint8_t* __restrict codes) {
-  const BlockRange range(largest_bits(values, kBlockSize));
+  const BlockRange range(amax_bits(values, kBlockSize));
   uint32_t wide[kBlockSize];
   for (int i = 0; i < kBlockSize; ++i) {
     wide[i] = stochastic_code(values[i] * range.inverse, code_noise(noise[i]), kFlush);
@@ -51,11 +51,13 @@ float write_block(const Block& values, const Noise& noise, uint8_t* __restrict c
   return range.scale;
 }
 
-template <uint32_t kShare(uint32_t)>
+// Stores float32, or bf16 with stochastic rounding. `kNoiseBits` picks this array's bits of the noise.
+template <uint32_t kNoiseBits(uint32_t)>
 void write_floats(const Block& values, const Noise& noise, Output to, int64_t start, int64_t count) {
   if (to.dtype == DType::f32) return store(values, count, to, start);
   uint16_t* __restrict out = static_cast<uint16_t*>(to.data) + start;
-  for (int64_t i = 0; i < count; ++i) out[i] = uint16_t(stochastic_bf16(values[i], kShare(noise[i])) >> 16);
+  for (int64_t i = 0; i < count; ++i)
+    out[i] = uint16_t(stochastic_bf16(values[i], kNoiseBits(noise[i])) >> 16);
 }
 
 template <typename Pointer>

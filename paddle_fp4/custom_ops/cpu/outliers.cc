@@ -14,9 +14,10 @@ void set_index(Output index, int64_t slot, int64_t position) {
 
 }  // namespace
 
-// Deal the values into more lanes than are clamped at either end. Every lane's maximum is then at or
-// above the smallest of them, so the high bound is too, and only values that reach it can matter.
-void Clamper::find_candidates(const float* values, int64_t count) {
+// Narrows the search for the quantiles to a few candidates. The values are split into more lanes than there
+// are values to clamp at one end. The smallest of the lanes' maxima is then a lower bound on the high
+// quantile, so only values that reach it need sorting. The low end is the mirror image.
+void QuantileClamper::find_candidates(const float* values, int64_t count) {
   const int64_t lanes = std::min(count, round_up(std::max(args_.below, args_.above) + 1, 16));
   lane_low_.assign(values, values + lanes);
   lane_high_ = lane_low_;
@@ -49,21 +50,22 @@ void Clamper::find_candidates(const float* values, int64_t count) {
   }
 }
 
-// Returns the values at two ranks of `chosen_`, counted from its two ends.
-std::pair<float, float> Clamper::select() {
+// Returns the candidates that have `below` smaller ones and `above` larger ones.
+std::pair<float, float> QuantileClamper::select_bounds() {
   constexpr size_t kMostToCount = 512;
-  if (chosen_.size() > kMostToCount) {
-    const auto low = chosen_.begin() + args_.below, high = chosen_.end() - 1 - args_.above;
-    std::nth_element(chosen_.begin(), low, chosen_.end());
+  if (candidate_values_.size() > kMostToCount) {
+    const auto low = candidate_values_.begin() + args_.below,
+               high = candidate_values_.end() - 1 - args_.above;
+    std::nth_element(candidate_values_.begin(), low, candidate_values_.end());
     const float lowest = *low;
-    std::nth_element(low, high, chosen_.end());
+    std::nth_element(low, high, candidate_values_.end());
     return {lowest, *high};
   }
   // Counting the smaller values of each is quadratic, but has no branches to mispredict. The value at a rank
   // is the largest that has no more than that many below it.
-  const int32_t count = int32_t(chosen_.size());
-  chosen_.resize(round_up(count, 16), kFloatMax);
-  const float* chosen = chosen_.data();
+  const int32_t count = int32_t(candidate_values_.size());
+  candidate_values_.resize(round_up(count, 16), kFloatMax);
+  const float* chosen = candidate_values_.data();
   float low = -kFloatMax, high = -kFloatMax;
   for (int32_t first = 0; first < count; first += 16) {
     int32_t smaller[16] = {};
@@ -79,8 +81,8 @@ std::pair<float, float> Clamper::select() {
   return {low, high};
 }
 
-GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
-  const float unclamped_amax = amax_from_bits(largest_bits(values, count));
+GroupRange QuantileClamper::measure(const float* values, int64_t count, int64_t group) {
+  const float unclamped_amax = amax_from_bits(amax_bits(values, count));
   GroupRange range{-kFloatMax, kFloatMax, unclamped_amax, unclamped_amax};
   if (args_.below + args_.above == 0) return range;
 
@@ -88,19 +90,19 @@ GroupRange Clamper::measure(const float* values, int64_t count, int64_t group) {
   candidates_.clear();
   if (is_finite(unclamped_amax)) {
     find_candidates(values, count);
-    chosen_.resize(candidates_.size());
-    for (size_t i = 0; i < candidates_.size(); ++i) chosen_[i] = values[candidates_[i]];
-    const auto [low, high] = select();
-    // Adding zero turns -0 into +0, whichever of the two the selection happened on.
+    candidate_values_.resize(candidates_.size());
+    for (size_t i = 0; i < candidates_.size(); ++i) candidate_values_[i] = values[candidates_[i]];
+    const auto [low, high] = select_bounds();
+    // Adding zero turns -0 into +0, whichever of the two the selection picked.
     range.low = low + 0.f;
     range.high = high + 0.f;
     range.amax = std::max(magnitude(range.low), magnitude(range.high));
   }
-  if (args_.out.outliers.capacity) keep_outliers(values, range, group);
+  if (args_.out.outliers.capacity) store_outliers(values, range, group);
   return range;
 }
 
-void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_t group) {
+void QuantileClamper::store_outliers(const float* values, const GroupRange& range, int64_t group) {
   const Outliers& out = args_.out.outliers;
   bounds_of(args_.out, group)[0] = range.low;
   bounds_of(args_.out, group)[1] = range.high;
@@ -111,13 +113,13 @@ void Clamper::keep_outliers(const float* values, const GroupRange& range, int64_
   }
   candidates_.resize(kept);
   candidates_.resize(out.capacity, -1);
-  chosen_.resize(out.capacity);
+  candidate_values_.resize(out.capacity);
   const Output index = slots_of(args_.out, out.index, group);
   for (int64_t i = 0; i < out.capacity; ++i) {
     set_index(index, i, candidates_[i]);
-    chosen_[i] = candidates_[i] < 0 ? 0.f : values[candidates_[i]];
+    candidate_values_[i] = candidates_[i] < 0 ? 0.f : values[candidates_[i]];
   }
-  store(chosen_.data(), out.capacity, slots_of(args_.out, out.value, group), 0);
+  store(candidate_values_.data(), out.capacity, slots_of(args_.out, out.value, group), 0);
 }
 
 void restore_outliers(const ExpandArgs& args, int64_t group) {

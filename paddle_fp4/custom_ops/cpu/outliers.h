@@ -1,4 +1,4 @@
-// Exact clamping bounds by selection, and the side buffers that keep what the clamp cuts off.
+// Finds the exact quantiles that a group is clamped to, and stores and restores the outliers beyond them.
 #pragma once
 
 #include <vector>
@@ -13,20 +13,20 @@ struct GroupRange {
   float unclamped_amax;  // before clamping
 };
 
-// Holds working memory, so one serves many groups on one thread.
-class Clamper {
+// It keeps its working memory between groups, so each thread needs its own.
+class QuantileClamper {
  public:
-  explicit Clamper(const QuantizeArgs& args) : args_(args) {}
+  explicit QuantileClamper(const QuantizeArgs& args) : args_(args) {}
   // Also fills the group's bounds and outlier slots, where the output has them.
   GroupRange measure(const float* values, int64_t count, int64_t group);
 
  private:
   void find_candidates(const float* values, int64_t count);
-  std::pair<float, float> select();
-  void keep_outliers(const float* values, const GroupRange& range, int64_t group);
+  std::pair<float, float> select_bounds();
+  void store_outliers(const float* values, const GroupRange& range, int64_t group);
 
   const QuantizeArgs& args_;
-  std::vector<float> lane_low_, lane_high_, chosen_;
+  std::vector<float> lane_low_, lane_high_, candidate_values_;
   std::vector<int64_t> candidates_;
 };
 

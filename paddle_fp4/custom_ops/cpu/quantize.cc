@@ -56,7 +56,7 @@ float store_scale(const QuantizeArgs& args, int64_t group, float amax) {
 void quantize_tokens(const QuantizeArgs& args) {
   const Packed& out = args.out;
   parallel_ranges(out.rows, out.rows * out.cols, [&](int64_t begin, int64_t end) {
-    Clamper clamper(args);
+    QuantileClamper clamper(args);
     std::vector<float> values(out.cols);
     for (int64_t row = begin; row < end; ++row) {
       read_source(args.source, row, 0, out.cols, values.data());
@@ -76,13 +76,14 @@ std::vector<GroupRange> measure_channels(const Source& source) {
   parallel_ranges(source.rows, source.rows * source.cols / 16, [&](int64_t begin, int64_t end) {
     const int64_t cols = source.cols;
     std::vector<float> values(cols);
-    std::vector<uint32_t> mine(cols, 0);
+    std::vector<uint32_t> thread_largest(cols, 0);
     for (int64_t row = begin; row < end; ++row) {
       read_source(source, row, 0, cols, values.data());
-      for (int64_t j = 0; j < cols; ++j) mine[j] = std::max(mine[j], magnitude_bits(values[j]));
+      for (int64_t j = 0; j < cols; ++j)
+        thread_largest[j] = std::max(thread_largest[j], magnitude_bits(values[j]));
     }
     const std::lock_guard<std::mutex> lock(mutex);
-    for (int64_t j = 0; j < cols; ++j) largest[j] = std::max(largest[j], mine[j]);
+    for (int64_t j = 0; j < cols; ++j) largest[j] = std::max(largest[j], thread_largest[j]);
   });
   std::vector<GroupRange> ranges;
   for (uint32_t bits : largest) ranges.push_back({-kFloatMax, kFloatMax, amax_from_bits(bits), 0.f});
@@ -105,7 +106,7 @@ std::vector<GroupRange> measure_groups(const Kernels& kernels, const Context& co
   kernels.evaluate(context, {source, by_channel, {values, DType::f32}, nullptr});
   std::vector<GroupRange> ranges(by_channel ? source.cols : 1);
   parallel_ranges(ranges.size(), elements, [&](int64_t begin, int64_t end) {
-    Clamper clamper(args);
+    QuantileClamper clamper(args);
     for (int64_t group = begin; group < end; ++group)
       ranges[group] = clamper.measure(values + group * size, size, group);
   });
@@ -148,7 +149,7 @@ void quantize_blocks(const QuantizeArgs& args) {
       for (int64_t block = 0; block < blocks; ++block) {
         float* corner = band.data() + block * kWidth;
         uint32_t bits = 0;
-        for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, largest_bits(corner + i * stride, kWidth));
+        for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, amax_bits(corner + i * stride, kWidth));
         BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale, args.scaling)
                                             : mxfp4_scale(from_bits(bits), args.scaling);
         if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(corner, scale, *out.tensor_scale);
@@ -165,8 +166,8 @@ void quantize_blocks(const QuantizeArgs& args) {
 
 }  // namespace
 
-void CpuKernels::quantize(const Context& context, const QuantizeArgs& wanted) const {
-  QuantizeArgs args = wanted;
+void CpuKernels::quantize(const Context& context, const QuantizeArgs& given) const {
+  QuantizeArgs args = given;
   Packed& out = args.out;
   const Buffer<uint8_t> codes(context, out.codes ? 0 : out.rows * code_bytes(out.format, out.cols));
   if (!out.codes) out.codes = codes;

@@ -1,5 +1,5 @@
-// Runs of elements to and from float32. Every CPU kernel computes on such runs, in loops that the
-// compiler vectorises for the instruction set that this copy of the library is built for.
+// Converts runs (contiguous parts of a row) to and from float32. Every CPU kernel computes on such runs, in
+// loops that the compiler vectorises for the instruction set that this copy of the library is built for.
 #pragma once
 
 #include <algorithm>
@@ -14,10 +14,11 @@ namespace fp4::cpu {
 
 void load(Input from, int64_t offset, int64_t count, float* to);
 void store(const float* from, int64_t count, Output to, int64_t offset);
-// `col` is a multiple of 16.
+// Reads a run with the source's transform applied. `col` is a multiple of 16.
 void read_source(const Source& source, int64_t row, int64_t col, int64_t count, float* to);
 
-inline uint32_t largest_bits(const float* values, int64_t count, bool finite_only = false) {
+// The bits of the amax. They order as magnitudes do, with Inf and NaN on top.
+inline uint32_t amax_bits(const float* values, int64_t count, bool finite_only = false) {
   const int32_t limit = finite_only ? int32_t(kInfinityBits) - 1 : INT32_MAX;
   int32_t largest = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -39,8 +40,7 @@ T* large_scratch(const Context& context, int64_t count) {
   return data;
 }
 
-// Working memory that is not cleared. A little lies in the object itself, so that tiny calls allocate
-// nothing.
+// Uninitialised working memory. Small sizes are stored inline, so that tiny calls allocate nothing.
 template <typename T>
 class Buffer {
  public:

@@ -7,7 +7,8 @@
 namespace fp4::cpu {
 
 // OMP_NUM_THREADS as it is at first use. Paddle sets it to 1, if it is unset, after OpenMP has read it.
-// It is 1 in a forked process, where OpenMP would wait for its parent's threads, and within shared work.
+// It is 1 in a forked process, where OpenMP would wait for its parent's threads, and inside a parallel
+// region.
 int thread_count();
 
 // Calls body(begin, end) on disjoint ranges, on several threads if there are enough `elements` in all.

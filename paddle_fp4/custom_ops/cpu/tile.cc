@@ -64,14 +64,14 @@ void RowAmaxes::add(const Tile& tile) const {
   if (!out_) return;
   for (int64_t i = 0; i < tile.rows; ++i) {
     partial_[(tile.row + i) * across_ + tile.col / Tile::kCols] =
-        amax_from_bits(largest_bits(tile.values[i], tile.cols));
+        amax_from_bits(amax_bits(tile.values[i], tile.cols));
   }
 }
 
 void RowAmaxes::finish() const {
   if (!out_) return;
   for (int64_t row = 0; row < rows_; ++row)
-    out_[row] = amax_from_bits(largest_bits(partial_ + row * across_, across_));
+    out_[row] = amax_from_bits(amax_bits(partial_ + row * across_, across_));
 }
 
 ColumnSums::ColumnSums(const Context& context, const Source& source, float* out)

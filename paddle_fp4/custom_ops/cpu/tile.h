@@ -47,7 +47,7 @@ class RowAmaxes {
   Buffer<float> partial_;
 };
 
-// Sums each band of tiles apart and then the bands in order, so that the thread count can't matter.
+// Sums each row of tiles separately, then those sums in order, so the result is the same on any threads.
 class ColumnSums {
  public:
   // Does nothing if `out` is null.

@@ -1,4 +1,4 @@
-// Shares independent calls among the threads, so that small ones need no threads of their own.
+// Runs independent calls, such as one for each expert, in parallel: each thread takes whole calls.
 #include <exception>
 #include <numeric>
 
@@ -8,7 +8,7 @@
 namespace fp4::cpu {
 namespace {
 
-// One thread's scratch. Its calls ask for much the same, so each takes over the last one's blocks.
+// One thread's scratch. Its calls ask for similar sizes, so each reuses the previous call's blocks.
 class ReusedScratch {
  public:
   Context for_next_call() {
@@ -42,7 +42,7 @@ void CpuKernels::together(const Context&, const std::vector<int64_t>& sizes, con
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return sizes[a] > sizes[b]; });
 
-  // A call that is over one thread's share would keep the others waiting, so it has them all.
+  // A call larger than one thread's share would keep the others waiting, so it runs alone on all threads.
   size_t first = 0;
   int64_t left = std::accumulate(sizes.begin(), sizes.end(), int64_t(0));
   const int threads = thread_count();

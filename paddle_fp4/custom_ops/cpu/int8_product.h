@@ -4,12 +4,12 @@
 // result is the same whole and in chunks.
 #pragma once
 
-#include "digits.h"
+#include "int8_matrix.h"
 #include "onednn.h"
 
 namespace fp4::cpu {
 
-class IntegerProduct {
+class Int8Product {
  public:
   // `to_float` is best called on this many rows at a time.
   static constexpr int64_t kBand = 32;
@@ -21,16 +21,16 @@ class IntegerProduct {
   void to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const;
 
  private:
-  void scale_digits(int64_t row, float* values) const;
-  // a's listed values times b's digits, and b's listed values times the whole of a.
-  void add_listed_of_a(int64_t row, float* values) const;
-  void add_listed_of_b(const GemmArgs& args, int64_t first, int64_t count, float* product) const;
+  void scale_sums(int64_t row, float* values) const;
+  // a's sparse values times b's int8 values, and b's sparse values times the whole of a.
+  void add_sparse_of_a(int64_t row, float* values) const;
+  void add_sparse_of_b(const GemmArgs& args, int64_t first, int64_t count, float* product) const;
 
-  Digits a_, b_;
+  Int8Matrix a_, b_;
   int32_t* right_ = nullptr;     // a's own rows by b's remainders
   int32_t* below_ = nullptr;     // a's remainders by all of b's rows
-  int8_t* b_columns_ = nullptr;  // b's digits transposed, for a's listed values
-  bool b_lists_ = false;
+  int8_t* b_columns_ = nullptr;  // b's int8 values transposed, for a's sparse values
+  bool b_has_sparse_ = false;
 };
 
 }  // namespace fp4::cpu

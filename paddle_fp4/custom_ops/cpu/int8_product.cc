@@ -1,4 +1,4 @@
-#include "integer_product.h"
+#include "int8_product.h"
 
 #include <mutex>
 
@@ -12,7 +12,7 @@ namespace {
 // Below this many weights the conversion costs what the GEMM gains.
 constexpr int64_t kSmallestOperand = 1 << 15;
 constexpr int64_t kLargestDepth = 1 << 16;  // 127 * 127 * depth stays within int32
-constexpr float kLargestRoughGrowth = 3.f;  // with more values to list, float32 is as fast
+constexpr float kLargestRoundedCost = 3.f;  // with more sparse values, float32 is as fast
 
 bool is_fp8(const Operand& operand) { return size_of(operand.values.dtype) == 1; }
 
@@ -42,9 +42,9 @@ std::vector<float> column_amaxes(const Operand& operand, int64_t depth) {
 
 // The columns whose amax is over 8 times the median one, or under an 8th of it.
 //
-// A rough row's error is as large in one column as in any other. In a weight gradient, a loud token's input
-// would multiply that error up, and a quiet token's large gradient would raise it for all.
-std::vector<int32_t> unusual_columns(const Operand& operand, int64_t depth) {
+// A rounded row's error is the same in every column. In a weight gradient, a token with a large input would
+// magnify that error, and one with a small input and a large gradient would raise it for all.
+std::vector<int32_t> outlier_columns(const Operand& operand, int64_t depth) {
   constexpr float kRatio = 8.f;
   const std::vector<float> amaxes = column_amaxes(operand, depth);
   std::vector<float> nonzero;
@@ -60,11 +60,11 @@ std::vector<int32_t> unusual_columns(const Operand& operand, int64_t depth) {
   return columns;
 }
 
-int8_t* transposed(const Context& context, const Digits& side) {
+int8_t* transposed(const Context& context, const Int8Matrix& side) {
   uint8_t* columns = large_scratch<uint8_t>(context, side.stride * side.all_rows);
   for_each_tile(side.all_rows, side.stride, [&](Tile& tile) {
     for (int64_t i = 0; i < tile.rows; ++i)
-      memcpy(tile.bytes[i], side.digits + (tile.row + i) * side.stride + tile.col, tile.cols);
+      memcpy(tile.bytes[i], side.integers + (tile.row + i) * side.stride + tile.col, tile.cols);
     tile.write_bytes(columns, side.all_rows, true);
   });
   return reinterpret_cast<int8_t*>(columns);
@@ -72,25 +72,25 @@ int8_t* transposed(const Context& context, const Digits& side) {
 
 }  // namespace
 
-bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args,
-                             float* product) {
+bool Int8Product::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args,
+                          float* product) {
   const bool vnni = onednn.has_integer();
   if (!(vnni || onednn.is_avx2()) || !is_fp8(args.a) || !is_fp8(args.b)) return false;
   if (args.b.rows * args.depth < kSmallestOperand || args.depth > kLargestDepth) return false;
-  DigitRules a_rules{127, 127}, b_rules{127, 127};
-  if (!vnni && args.b.allows_rounding) a_rules = {kAvx2NarrowSide, 16};
-  if (!vnni && !args.b.allows_rounding) b_rules = {kAvx2NarrowSide, kAvx2NarrowSide};
+  Int8Limits a_limits{127, 127}, b_limits{127, 127};
+  if (!vnni && args.b.allows_rounding) a_limits = {kAvx2NarrowSide, 16};
+  if (!vnni && !args.b.allows_rounding) b_limits = {kAvx2NarrowSide, kAvx2NarrowSide};
   // A gradient on the right makes this a weight gradient, where a's rows are not tokens and may have a say.
-  const Digits& exact = args.b.allows_rounding ? a_ : b_;
-  const float largest_growth = vnni ? 2.f : 1.5f;
+  const Int8Matrix& exact = args.b.allows_rounding ? a_ : b_;
+  const float largest_cost = vnni ? 2.f : 1.5f;
   std::vector<int32_t> unrounded;
-  if (args.b.allows_rounding && args.promote) unrounded = unusual_columns(args.a, args.depth);
+  if (args.b.allows_rounding && args.promote) unrounded = outlier_columns(args.a, args.depth);
   // A few rows first, so that operands which don't fit cost little.
   for (const int64_t samples : {int64_t(16), std::max(args.a.rows, args.b.rows)}) {
-    b_.convert(context, args.b, args.depth, b_rules, ceil_div(args.b.rows, samples), unrounded);
-    a_.convert(context, args.a, args.depth, a_rules, ceil_div(args.a.rows, samples));
-    if (exact.growth() > largest_growth) return false;
-    if (!unrounded.empty() && b_.growth() > kLargestRoughGrowth) return false;
+    b_.convert(context, args.b, args.depth, b_limits, ceil_div(args.b.rows, samples), unrounded);
+    a_.convert(context, args.a, args.depth, a_limits, ceil_div(args.a.rows, samples));
+    if (exact.relative_cost() > largest_cost) return false;
+    if (!unrounded.empty() && b_.relative_cost() > kLargestRoundedCost) return false;
   }
 
   const int64_t depth = a_.stride, a_extra = a_.all_rows - a_.rows, b_extra = b_.all_rows - b_.rows;
@@ -99,33 +99,32 @@ bool IntegerProduct::compute(const Context& context, const OneDnn& onednn, const
   };
   right_ = large_scratch<int32_t>(context, a_.rows * b_extra);
   below_ = large_scratch<int32_t>(context, a_extra * b_.all_rows);
-  multiply(a_.digits, b_.digits, a_.rows, b_.rows, reinterpret_cast<int32_t*>(product));
-  multiply(a_.digits, b_.digits + b_.rows * depth, a_.rows, b_extra, right_);
-  multiply(a_.digits + a_.rows * depth, b_.digits, a_extra, b_.all_rows, below_);
-  if (a_.listed_count()) b_columns_ = transposed(context, b_);
-  b_lists_ = b_.listed_count();
+  multiply(a_.integers, b_.integers, a_.rows, b_.rows, reinterpret_cast<int32_t*>(product));
+  multiply(a_.integers, b_.integers + b_.rows * depth, a_.rows, b_extra, right_);
+  multiply(a_.integers + a_.rows * depth, b_.integers, a_extra, b_.all_rows, below_);
+  if (a_.sparse_count()) b_columns_ = transposed(context, b_);
+  b_has_sparse_ = b_.sparse_count();
   return true;
 }
 
-void IntegerProduct::add_listed_of_a(int64_t row, float* __restrict values) const {
-  const std::vector<Digits::Listed>& listed = a_.listed[row];
-  const float* units = b_.units.data();
-  for (int64_t first = 0; first < b_.all_rows && !listed.empty(); first += kRun) {
+void Int8Product::add_sparse_of_a(int64_t row, float* __restrict values) const {
+  const std::vector<Int8Matrix::SparseValue>& sparse = a_.sparse[row];
+  const float* steps = b_.steps.data();
+  for (int64_t first = 0; first < b_.all_rows && !sparse.empty(); first += kRun) {
     const int64_t count = std::min(kRun, b_.all_rows - first),
                   own = std::clamp<int64_t>(b_.rows - first, 0, count);
     float sums[kRun];
     std::fill_n(sums, count, 0.f);
-    for (const auto [column, value] : listed) {
-      const int8_t* digits = b_columns_ + column * b_.all_rows + first;
-      for (int64_t j = 0; j < count; ++j) sums[j] += value * digits[j];
+    for (const auto [column, value] : sparse) {
+      const int8_t* integers = b_columns_ + column * b_.all_rows + first;
+      for (int64_t j = 0; j < count; ++j) sums[j] += value * integers[j];
     }
-    for (int64_t j = 0; j < own; ++j) values[first + j] += sums[j] * units[first + j];
-    for (int64_t j = own; j < count; ++j) values[b_.owner[first + j - b_.rows]] += sums[j] * units[first + j];
+    for (int64_t j = 0; j < own; ++j) values[first + j] += sums[j] * steps[first + j];
+    for (int64_t j = own; j < count; ++j) values[b_.owner[first + j - b_.rows]] += sums[j] * steps[first + j];
   }
 }
 
-void IntegerProduct::add_listed_of_b(const GemmArgs& args, int64_t first, int64_t count,
-                                     float* product) const {
+void Int8Product::add_sparse_of_b(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
   const Buffer<float> columns(a_.stride * kBand);
   Tile tile;
   tile.row = 0;
@@ -145,7 +144,7 @@ void IntegerProduct::add_listed_of_b(const GemmArgs& args, int64_t first, int64_
     float strip[kStrip][kBand], turned[kBand][kStrip];
     for (int64_t j = 0; j < width; ++j) {
       float sums[kBand] = {};
-      for (const auto [column, value] : b_.listed[col + j]) {
+      for (const auto [column, value] : b_.sparse[col + j]) {
         const float* values = columns + column * kBand;
 #pragma omp simd
         for (int64_t i = 0; i < kBand; ++i) sums[i] += value * values[i];
@@ -163,29 +162,29 @@ void IntegerProduct::add_listed_of_b(const GemmArgs& args, int64_t first, int64_
   }
 }
 
-void IntegerProduct::to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
+void Int8Product::to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
   for (int64_t row = first; row < first + count; ++row) {
-    scale_digits(row, product + row * b_.rows);
-    add_listed_of_a(row, product + row * b_.rows);
+    scale_sums(row, product + row * b_.rows);
+    add_sparse_of_a(row, product + row * b_.rows);
   }
-  if (b_lists_) add_listed_of_b(args, first, count, product);
+  if (b_has_sparse_) add_sparse_of_b(args, first, count, product);
 }
 
-void IntegerProduct::scale_digits(int64_t row, float* __restrict values) const {
+void Int8Product::scale_sums(int64_t row, float* __restrict values) const {
   const int64_t cols = b_.rows, extra = b_.all_rows - cols;
-  const float* units = b_.units.data();
-  const auto add_remainder_columns = [&](const int32_t* sums, float unit) {
-    for (int64_t j = 0; j < extra; ++j) values[b_.owner[j]] += float(sums[j]) * (unit * units[cols + j]);
+  const float* steps = b_.steps.data();
+  const auto add_remainder_columns = [&](const int32_t* sums, float step) {
+    for (int64_t j = 0; j < extra; ++j) values[b_.owner[j]] += float(sums[j]) * (step * steps[cols + j]);
   };
-  float unit = a_.units[row];
-  for (int64_t j = 0; j < cols; ++j) values[j] = float(int32_t(to_bits(values[j]))) * (unit * units[j]);
-  add_remainder_columns(right_ + row * extra, unit);
+  float step = a_.steps[row];
+  for (int64_t j = 0; j < cols; ++j) values[j] = float(int32_t(to_bits(values[j]))) * (step * steps[j]);
+  add_remainder_columns(right_ + row * extra, step);
   if (a_.remainder[row] < 0) return;
 
   const int32_t* sums = below_ + (a_.remainder[row] - a_.rows) * b_.all_rows;
-  unit = a_.units[a_.remainder[row]];
-  for (int64_t j = 0; j < cols; ++j) values[j] += float(sums[j]) * (unit * units[j]);
-  add_remainder_columns(sums + cols, unit);
+  step = a_.steps[a_.remainder[row]];
+  for (int64_t j = 0; j < cols; ++j) values[j] += float(sums[j]) * (step * steps[j]);
+  add_remainder_columns(sums + cols, step);
 }
 
 }  // namespace fp4::cpu
