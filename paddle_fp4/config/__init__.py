@@ -1,1 +1,1 @@
-"""Turns the environment, config files and command lines into frozen `Settings`, which callers pass down."""
+"""What users set: the table of options, and how files, command lines and the environment are read into it."""

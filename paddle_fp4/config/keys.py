@@ -1,4 +1,4 @@
-"""Separates this package's flags from the rest of a PaddleNLP config or command line."""
+"""Separates this package's keys from the training library's, in a config or on a command line."""
 
 from __future__ import annotations
 
@@ -7,87 +7,119 @@ import contextlib
 import difflib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from paddle_fp4.config import files
+from paddle_fp4.config import files, parsers
 from paddle_fp4.config.errors import ConfigError, as_config_error
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import OPTIONS, Keys, key_of, parse_keys
+
+# The keys whose values hold recipes, and so may have colons.
+_HOLD_RECIPES = ("fp4_switch_recipe", "fp4_overrides")
 
 
-def _flag_name(key: str) -> str | None:
-    with as_config_error():
-        return flags.flag_name(key)
+def split_config(config: Mapping[str, Any]) -> tuple[Keys, dict[str, Any]]:
+    """Return a config's FP4 keys, parsed, and its other keys as they are."""
+    ours = {key: value for key, value in config.items() if key_of(str(key))}
+    others = {key: value for key, value in config.items() if key not in ours}
+    return parse_keys(ours), others
 
 
-def split_config(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A config's flags, under their environment names, and its other keys. A null leaves a flag unset."""
-    names = {key: _flag_name(str(key)) for key in config}
-    ours = files.unique(
-        (name, config[key]) for key, name in names.items() if name and config[key] is not None
-    )
-    return ours, {key: config[key] for key, name in names.items() if name is None}
-
-
-def split_arguments(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """A command line's flags, of which the last of a name wins, and its other words."""
-    ours: dict[str, Any] = {}
+def split_arguments(words: Sequence[str]) -> tuple[Keys, list[str]]:
+    """Return a command line's FP4 keys, parsed, and its other words. Of a repeated key, the last wins."""
+    ours: Keys = {}
     others = []
-    for key, values, words in _options(arguments):
-        name = _flag_name(key) if key else None
-        if name is None:
-            others += words
+    for argument in _arguments(words):
+        if key_of(argument.key):
+            ours |= parse_keys({argument.key: argument.value})
         else:
-            ours[name] = _option_value(values)
+            others += argument.words
     return ours, others
 
 
-def of_command_line(arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags in a script's arguments, over those in the config that is the first of them."""
-    has_config = arguments and files.is_config(arguments[0])
-    from_config = split_config(files.read_config(arguments[0]))[0] if has_config else {}
-    return from_config | split_arguments(arguments)[0]
+def of_command_line(words: Sequence[str]) -> Keys:
+    """Return the FP4 keys of a script's arguments, over those of the config that is the first of them."""
+    from_config: Keys = {}
+    if words and files.is_config(words[0]):
+        from_config, _ = split_config(files.read_config(words[0]))
+    from_words, _ = split_arguments(words)
+    return from_config | from_words
 
 
-def arguments_to_config(arguments: Sequence[str]) -> dict[str, Any]:
-    """`--key value ...` as a config."""
+def of_recipe_argument(text: str) -> Keys:
+    """Return the keys in a command's `--recipe`: a recipe's text that may set any key, as in `fp8:skip=a`."""
+    with as_config_error():
+        name, *parts = text.strip().removesuffix(":").split(":")
+        keys = {"fp4_recipe": parsers.recipe_name("recipe", name)}
+        while parts:
+            option, value = parsers.split_assignment(parts.pop(0), text)
+            key = str(key_of(f"fp4_{option}"))
+            while key in _HOLD_RECIPES and parts and _continues_recipes(value, parts[0]):
+                value += ":" + parts.pop(0)
+            parsed = OPTIONS[key].parse(option, value)
+            if keys.setdefault(key, parsed) != parsed:
+                raise ConfigError(f"recipe {text!r} sets {option} twice. Keep one.")
+    return keys
+
+
+def _continues_recipes(value: str, part: str) -> bool:
+    """Whether the part after a colon still belongs to a value that holds recipes."""
+    if value.startswith("{"):
+        return "}" not in value
+    option, equals, _ = part.partition("=")
+    return not equals or option.strip().lower() in parsers.RECIPE_OPTIONS
+
+
+def arguments_to_config(words: Sequence[str]) -> dict[str, Any]:
+    """Return `--key value ...` as a config."""
     config = {}
-    for key, values, words in _options(arguments):
-        if not key:
-            raise ConfigError(f"unexpected argument {words[0]!r}. Config keys are given as --key value.")
-        config[_flag_name(key) or key.replace("-", "_")] = _option_value(values)
+    for argument in _arguments(words):
+        if not argument.key:
+            raise ConfigError(
+                f"unexpected argument {argument.words[0]!r}. Config keys are given as --key value."
+            )
+        config[key_of(argument.key) or argument.key.replace("-", "_")] = argument.value
     return config
 
 
-def _options(arguments: Sequence[str]) -> list[tuple[str, list[str], list[str]]]:
-    """Each `--key` with its values and the words as they were typed; words before any key have key ''."""
-    options: list[tuple[str, list[str], list[str]]] = []
-    for word in arguments:
+class _Argument(NamedTuple):
+    """One `--key` of a command line, and what follows it."""
+
+    key: str  # empty for the words that come before any key
+    values: list[str]
+    words: list[str]  # as they were typed
+
+    @property
+    def value(self) -> str | list[str]:
+        if not self.values:
+            return "true"
+        return self.values[0] if len(self.values) == 1 else self.values
+
+
+def _arguments(words: Sequence[str]) -> list[_Argument]:
+    arguments: list[_Argument] = []
+    for word in words:
         if word.startswith("--"):
-            key, equals, value = word[2:].partition("=")
-            options.append((key, [value] if equals else [], [word]))
-        elif options:
-            options[-1][1].append(word)
-            options[-1][2].append(word)
+            key, equals, value = word.removeprefix("--").partition("=")
+            arguments.append(_Argument(key, [value] if equals else [], [word]))
+        elif arguments:
+            arguments[-1].values.append(word)
+            arguments[-1].words.append(word)
         else:
-            options.append(("", [word], [word]))
-    return options
-
-
-def _option_value(values: list[str]) -> Any:
-    if not values:
-        return "true"
-    return values[0] if len(values) == 1 else values
+            arguments.append(_Argument("", [word], [word]))
+    return arguments
 
 
 def config_to_arguments(config: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
-    """A config as a command line, with keys and choices in the letter case that the parser declares."""
+    """Return a config as a command line, with keys and choices in the letter case that the parser declares."""
     actions = parser._option_string_actions
     by_lower_case = {option.lower(): option for option in actions}
     arguments = []
     for key, value in config.items():
         if value is None:
             continue
-        option = f"--{key}" if f"--{key}" in actions else by_lower_case.get(f"--{key.lower()}", f"--{key}")
+        option = f"--{key}"
+        if option not in actions:
+            option = by_lower_case.get(option.lower(), option)
         items = value if isinstance(value, list | tuple) else [value]
         words = [_as_word(item, actions.get(option)) for item in items]
         # argparse would take a separate "-1e-3" for an option.
@@ -101,26 +133,29 @@ def _as_word(value: Any, action: argparse.Action | None) -> str:
         return word
     if action.type in (int, float) and isinstance(value, int | float):
         word = repr(value)  # not as it was typed, which may be 0x10
-    if action.type is int:
+    if action.type is int and not word.isdecimal():
         with contextlib.suppress(ValueError):
-            # Such as 300.0 or 1e4.
-            return str(int(float(word))) if not word.isdecimal() and float(word).is_integer() else word
+            if float(word).is_integer():  # such as 300.0 or 1e4
+                return str(int(float(word)))
     spellings = {str(choice).lower(): str(choice) for choice in action.choices or ()}
     if getattr(action.type, "__name__", "") == "strtobool":
         spellings = {"on": "true", "off": "false"}
     return spellings.get(word.lower(), word)
 
 
-def reject_unknown_keys(arguments: Sequence[str], parser: argparse.ArgumentParser) -> None:
-    known = [option[2:] for option in parser._option_string_actions if option.startswith("--")]
-    for key, _, _ in _options(arguments):
+def reject_unknown_keys(words: Sequence[str], parser: argparse.ArgumentParser) -> None:
+    """Raise for a key that the parser does not know, and suggest the nearest one that it or we know."""
+    known = [option.removeprefix("--") for option in parser._option_string_actions if option.startswith("--")]
+    for argument in _arguments(words):
+        key = argument.key
         # PaddleNLP accepts the start of a key, and configs that rely on it must go on working.
-        if key and not any(name.startswith(key) if parser.allow_abbrev else name == key for name in known):
-            candidates = known + [name.removeprefix("FLAGS_").lower() for name in flags.FLAGS]
-            nearest = difflib.get_close_matches(key.lower().removeprefix("flags_"), candidates, 1, cutoff=0)
-            raise ConfigError(f"unknown key {key!r}. The nearest valid one is {nearest[0]!r}.")
+        is_abbreviation = parser.allow_abbrev and any(name.startswith(key) for name in known)
+        if key and key not in known and not is_abbreviation:
+            spelling = key.lower().removeprefix("flags_")
+            (nearest,) = difflib.get_close_matches(spelling, [*known, *OPTIONS], n=1, cutoff=0)
+            raise ConfigError(f"unknown key {key!r}. The nearest valid one is {nearest!r}.")
 
 
 def raise_config_error(message: str) -> NoReturn:
-    """Stands in for `ArgumentParser.error`, which would print the Trainer's hundreds of options."""
+    """Replaces `ArgumentParser.error`, which would print the Trainer's hundreds of options."""
     raise ConfigError(message.removeprefix("argument --"))

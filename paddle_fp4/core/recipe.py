@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from paddle_fp4.core import flags
-from paddle_fp4.core.formats import Spec, check_choice, check_clip, check_switch
+from paddle_fp4.config.errors import check_choice, check_clip, check_switch
+from paddle_fp4.config.options import Options, default_keys, fields_of
+from paddle_fp4.config.parsers import RECIPE_OPTIONS, RECIPES, join_recipe, split_recipe
+from paddle_fp4.core.formats import Spec
 
 _log = logging.getLogger("paddle_fp4")
 
@@ -69,11 +70,6 @@ _SCHEMES: dict[str, tuple[Scheme, tuple[Spec, ...], tuple[Spec, ...]]] = {
 }
 # Clamping and DGE belong to e2m1 with one scale a row or column.
 _CLAMPING = ("fp4", "msamp")
-_MSAMP_FLAGS = {
-    "weight": "MSAMP_USE_WEIGHT_SIMULATE_FP4",
-    "activation": "MSAMP_USE_ACTIVATION_SIMULATE_FP4",
-    "dge": "MSAMP_USE_WEIGHT_DIFFERENTIABLE_GRADIENT_ESTIMATOR",
-}
 
 
 @dataclass(frozen=True)
@@ -88,7 +84,7 @@ class Recipe:
     compensate: bool
 
     def __post_init__(self) -> None:
-        check_choice("recipe", self.name, flags.RECIPES)
+        check_choice("recipe", self.name, RECIPES)
         for option in ("weight", "activation", "dge", "compensate"):
             check_switch(option, getattr(self, option))
         if self.clip is not None:
@@ -106,10 +102,10 @@ class Recipe:
     @classmethod
     def preset(cls, name: str = "fp4", **overrides: Any) -> Recipe:
         """Return a named recipe, with any of weight, activation, dge, clip and compensate changed."""
-        check_choice("recipe", name, flags.RECIPES)
+        check_choice("recipe", name, RECIPES)
         given = {key.removeprefix("flags_").removeprefix("fp4_"): value for key, value in overrides.items()}
         for option in given:
-            check_choice("option", option, flags.RECIPE_OPTIONS)
+            check_choice("option", option, RECIPE_OPTIONS)
         four_bit, clamps = bool(_SCHEMES[name][0].input), name in _CLAMPING
         base = cls(name, four_bit, four_bit, False, 0.99 if clamps else None, name == "fp4")
         recipe = replace(base, **{"dge": bool(clamps and given.get("weight", True)), **given})
@@ -122,22 +118,23 @@ class Recipe:
         return replace(recipe, **{option: getattr(base, option) for option in idle})
 
     @classmethod
-    def requested(cls, values: Mapping[str, Any]) -> Recipe | None:
-        """Return the recipe that these flags ask for, or None if they ask for none."""
-        name = values.get("FLAGS_FP4_RECIPE")
-        given = {option: values.get(f"FLAGS_FP4_{option.upper()}") for option in flags.RECIPE_OPTIONS}
-        given = {option: value for option, value in given.items() if value is not None}
-        parts = {option: bool(values.get(flag)) for option, flag in _MSAMP_FLAGS.items()}
-        if any(parts.values()):
+    def requested(cls, options: Options) -> Recipe | None:
+        """Return the recipe that these options ask for, or None if they ask for none."""
+        name = options.recipe_text
+        changes = {key: getattr(options, key) for key in RECIPE_OPTIONS if getattr(options, key) is not None}
+        msamp = {"weight": options.msamp_weight, "activation": options.msamp_activation, "dge": options.msamp_dge}
+        if any(msamp.values()):
             if name in (None, "msamp"):
-                return cls.preset("msamp", **parts | given)
+                return cls.preset("msamp", **(msamp | changes))
             _log.warning("FLAGS_FP4_RECIPE=%s is used, so the MSAMP_USE_* variables have no effect.", name)
-        return cls.preset(name or "fp4", **given) if name or given else None
+        if name is None and not changes:
+            return None
+        return cls.preset(name or "fp4", **changes)
 
     @classmethod
     def from_env(cls) -> Recipe:
         """Return the recipe that the flags ask for, or else fp4."""
-        return cls.requested(flags.values_of(flags.defaults())) or cls.preset()
+        return cls.requested(Options(**fields_of(default_keys()))) or cls.preset()
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -148,27 +145,23 @@ class Recipe:
         return replace(scheme, input=chain, weight=scheme.weight if self.weight else fp8_weight, dge=self.dge)
 
 
-PRESETS = {name: Recipe.preset(name) for name in flags.RECIPES}
+PRESETS = {name: Recipe.preset(name) for name in RECIPES}
 
 
 def parse(text: str) -> Recipe:
     """Return the recipe that a text such as `fp4:dge=0` names. Other options are the preset's."""
-    values = flags.values_of(flags.recipe_flags(text))
-    options = {flag.removeprefix("FLAGS_FP4_").lower(): value for flag, value in values.items()}
-    return Recipe.preset(options.pop("recipe"), **options)
+    name, options = split_recipe(text)
+    return Recipe.preset(name, **options)
 
 
 def describe(recipe: Recipe) -> str:
     """Return the shortest text that `parse` turns into this recipe."""
-    preset = PRESETS[recipe.name]
-    changed = {
-        key: getattr(recipe, key)
-        for key in flags.RECIPE_OPTIONS
-        if getattr(recipe, key) != getattr(preset, key)
-    }
-    return ":".join(
-        [recipe.name, *(f"{key}={1 if value is None else value:g}" for key, value in changed.items())]
-    )
+    changes = {}
+    for option in RECIPE_OPTIONS:
+        value = getattr(recipe, option)
+        if value != getattr(PRESETS[recipe.name], option):
+            changes[option] = 1 if value is None else value  # clip=1 clamps nothing, like None
+    return join_recipe(recipe.name, changes)
 
 
 def resolve(recipe: Recipe | str | None) -> Recipe:

@@ -1,0 +1,227 @@
+"""The table of options. To add one, add a row to `Options`.
+
+An option has three names: a variable in the environment (`FLAGS_FP4_COMM`), a key in configs and on command
+lines (`fp4_comm`), and a field that the code reads (`settings.backend`). The key follows from the variable.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from paddle_fp4.config import parsers
+from paddle_fp4.config.errors import ConfigError, as_config_error
+from paddle_fp4.config.parsers import RECIPES, Parser, switch
+
+BACKENDS = ("auto", "collective", "pipelined", "peer", "mc2")
+DEFAULT_TIMEOUT = 300.0
+
+# The options that were given, by key, with parsed values. It is plain data, because it is written to JSON
+# and pickled with a Trainer's arguments, which must load without this package.
+Keys = dict[str, Any]
+UNSET = ""  # as a key's value: take the default, whatever the environment says
+
+
+def _row(variable: str, parse: Parser, help: str, default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"variable": variable, "parse": parse, "help": help})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Every option's type, variable, parser, help and default. `core.settings.Settings` is built on it.
+
+    Add rows at the end: this is also the order of `FP4Arguments`' fields.
+    """
+
+    recipe_text: str | None = _row("FLAGS_FP4_RECIPE", parsers.recipe_name, f"the recipe: {', '.join(RECIPES)}")
+    weight: bool | None = _row("FLAGS_FP4_WEIGHT", switch, "0 leaves weights in FP8")
+    activation: bool | None = _row("FLAGS_FP4_ACTIVATION", switch, "0 leaves activations in FP8")
+    dge: bool | None = _row("FLAGS_FP4_DGE", switch, "apply the differentiable gradient estimator (DGE)")
+    clip: float | None = _row(
+        "FLAGS_FP4_CLIP", parsers.quantile, "the quantile, in (0.5, 1], at which activations are clamped"
+    )
+    compensate: bool | None = _row("FLAGS_FP4_COMPENSATE", switch, "keep what the clamp cuts off")
+    skip: tuple[str, ...] = _row(
+        "FLAGS_FP4_SKIP", parsers.patterns, "comma-separated patterns of layers not to convert", default=()
+    )
+    freeze: bool = _row(
+        "FLAGS_FP4_FREEZE", switch, "under LoRA, keep only the packed form of base weights", default=False
+    )
+    monitor: int = _row(
+        "FLAGS_FP4_MONITOR", parsers.count_of("steps"), "steps between logs of each layer's SNR", default=0
+    )
+    backend: str | None = _row(
+        "FLAGS_FP4_COMM", parsers.one_of(*BACKENDS), f"the communication backend: {', '.join(BACKENDS)}"
+    )
+    timeout: float = _row(
+        "FLAGS_FP4_COMM_TIMEOUT", parsers.seconds, "seconds to wait for another rank", default=DEFAULT_TIMEOUT
+    )
+    prefer_mc2: bool = _row("FLAGS_NPU_MC2", switch, "use Ascend's fused ops where they exist", default=False)
+    regather: bool = _row(
+        "FLAGS_NPU_MC2_Recompute", switch, "all-gather the input again in backward", default=False
+    )
+    msamp_weight: bool = _row(
+        "MSAMP_USE_WEIGHT_SIMULATE_FP4", switch, "select msamp, with FP4 weights", default=False
+    )
+    msamp_activation: bool = _row(
+        "MSAMP_USE_ACTIVATION_SIMULATE_FP4", switch, "select msamp, with FP4 activations", default=False
+    )
+    msamp_dge: bool = _row(
+        "MSAMP_USE_WEIGHT_DIFFERENTIABLE_GRADIENT_ESTIMATOR", switch, "select msamp, with DGE", default=False
+    )
+    keep_first: int = _row(
+        "FLAGS_FP4_KEEP_FIRST", parsers.count_of("blocks"), "leading blocks left unquantized", default=0
+    )
+    keep_last: int = _row(
+        "FLAGS_FP4_KEEP_LAST", parsers.count_of("blocks"), "final blocks left unquantized", default=0
+    )
+    override_texts: tuple[tuple[str, str], ...] = _row(
+        "FLAGS_FP4_OVERRIDES",
+        parsers.recipes_by_pattern,
+        "other recipes for some layers, such as down_proj=fp8",
+        default=(),
+    )
+    fuse: bool = _row("FLAGS_FP4_FUSE", switch, "0 runs each linear of a block by itself", default=True)
+    mlp_checkpoint: int = _row(
+        "FLAGS_FP4_MLP_CHECKPOINT",
+        parsers.checkpoint_level,
+        "0, 1 or 2: how much a fused MLP recomputes in backward",
+        default=0,
+    )
+    switch_step: int | float | None = _row(
+        "FLAGS_FP4_SWITCH_STEP", parsers.step_or_share, "the step, or share of the run, that ends the recipe"
+    )
+    switch_recipe_text: str | None = _row(
+        "FLAGS_FP4_SWITCH_RECIPE", parsers.recipe_text, "the recipe after that step, such as off or fp4:dge=0"
+    )
+    reuse_weights: str = _row(
+        "FLAGS_FP4_REUSE_WEIGHTS",
+        parsers.mode("auto", "packed", "operands", "off", on="operands"),
+        "what a Trainer keeps of a weight between micro-batches: auto, packed, operands or off",
+        default="auto",
+    )
+    optimizer: bool = _row(
+        "FLAGS_FP4_OPTIMIZER", switch, "under a Trainer, keep AdamW's state in low precision", default=False
+    )
+    weight_gradient: str = _row(
+        "FLAGS_FP4_WEIGHT_GRADIENT",
+        parsers.mode("off", "fp8", on="fp8"),
+        "under a Trainer, fp8 keeps weight gradients in FP8",
+        default="off",
+    )
+    mlp_fp8: bool = _row(
+        "FLAGS_FP4_MLP_FP8", switch, "a fused MLP saves its gate and up outputs in FP8", default=False
+    )
+    distill: bool | str = _row(
+        "FLAGS_FP4_DISTILL",
+        parsers.switch_or_name,
+        "under a Trainer, learn from the starting weights (1) or from this model",
+        default=False,
+    )
+    distill_weight: float | None = _row(
+        "FLAGS_FP4_DISTILL_WEIGHT", parsers.share_of_loss, "the teacher's share of the loss, in (0, 1]"
+    )
+
+
+class Option(NamedTuple):
+    field: str
+    variable: str
+    parse: Parser
+    help: str
+
+
+def _normalized(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_").removeprefix("flags_")
+
+
+# The table's rows, by key.
+OPTIONS = {
+    _normalized(field.metadata["variable"]): Option(field.name, **field.metadata)
+    for field in dataclasses.fields(Options)
+}
+VARIABLES = {option.variable: key for key, option in OPTIONS.items()}
+
+
+def key_of(spelling: str) -> str | None:
+    """Return an option's key, given any spelling of it or of its variable. Return None if it is not ours."""
+    key = _normalized(spelling)
+    if key in OPTIONS:
+        return key
+    if not key.startswith(("fp4_", "npu_mc2", "msamp_use_")):
+        return None
+    (nearest,) = difflib.get_close_matches(key, OPTIONS, n=1, cutoff=0)
+    raise ConfigError(
+        f"{spelling!r} is not a known flag. Did you mean {nearest!r} ({OPTIONS[nearest].variable})?"
+    )
+
+
+def parse_keys(given: Mapping[str, object]) -> Keys:
+    """Check and parse options, under any spellings. None counts as not given, and "" as `UNSET`."""
+    keys: Keys = {}
+    for spelling, value in given.items():
+        key = key_of(spelling)
+        if key is None:
+            raise ConfigError(f"{spelling!r} is not a known flag. It may be: {', '.join(OPTIONS)}.")
+        if value is None:
+            continue
+        with as_config_error():
+            parsed = OPTIONS[key].parse(spelling, value) if parsers.as_text(value) else UNSET
+        if keys.setdefault(key, parsed) != parsed:
+            raise ConfigError(f"{key} is set twice, to different values. Keep one.")
+    return keys
+
+
+def with_environment(keys: Keys) -> Keys:
+    """Return the keys, and the environment's values for those that they leave out."""
+    variables = {}
+    for name in os.environ:
+        if name in VARIABLES:
+            if VARIABLES[name] not in keys:
+                variables[name] = os.environ[name]
+        elif name.upper().startswith("FLAGS_FP4_"):
+            variable = OPTIONS[str(key_of(name))].variable
+            raise ConfigError(f"The variable {name} is not read. Write it as {variable}.")
+    return parse_keys(variables) | keys
+
+
+_script_keys: ContextVar[Keys] = ContextVar("the keys that a script was started with")
+
+
+@contextmanager
+def script_started_with(keys: Keys) -> Iterator[None]:
+    """Add the keys of `paddle-fp4 run`'s command line and config to `default_keys`, while its script runs."""
+    token = _script_keys.set(keys)
+    try:
+        yield
+    finally:
+        _script_keys.reset(token)
+
+
+def default_keys() -> Keys:
+    """Return the keys for a caller that has no config: the running script's, over the environment's."""
+    return with_environment(_script_keys.get({}))
+
+
+def fields_of(keys: Keys) -> dict[str, Any]:
+    """Return the keys as arguments for `Options`, whose values are immutable."""
+    fields = {}
+    for key, value in keys.items():
+        if value != UNSET:
+            fields[OPTIONS[key].field] = tuple(value.items()) if isinstance(value, dict) else value
+    return fields
+
+
+def share_with_paddlenlp(keys: Keys) -> None:
+    """Set the two variables that PaddleNLP reads itself as it is imported. It takes only 0 or 1."""
+    keys = with_environment(keys)
+    for key in ("npu_mc2", "npu_mc2_recompute"):
+        variable, value = OPTIONS[key].variable, keys.get(key, UNSET)
+        if value == UNSET:
+            os.environ.pop(variable, None)
+        else:
+            os.environ[variable] = str(int(value))
