@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, ranks
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import BACKENDS
 
 _SIZES = {
     "nproc": (1, "ranks"),
@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipes", default="off,fp8,fp4,mxfp4,nvfp4", metavar="LIST", help="default: %(default)s"
     )
-    parser.add_argument(
-        "--backends", default="auto", metavar="LIST", help=f"any of {','.join(flags.BACKENDS)}"
-    )
+    parser.add_argument("--backends", default="auto", metavar="LIST", help=f"any of {','.join(BACKENDS)}")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -46,7 +44,7 @@ def execute(args: argparse.Namespace) -> None:
     request["backends"] = args.backends.lower().replace(",", " ").split() or ["auto"]
     for backend in request["backends"]:
         for variant in request["variants"].values():
-            inputs.recipe_of(variant | {"FLAGS_FP4_COMM": backend})
+            inputs.recipe_of(variant | {"fp4_comm": backend})
     if args.nproc == 1 and request["backends"] != ["auto"]:
         raise ConfigError("one rank does not communicate. Pass --nproc 2 with --backends.")
     for name in ("tokens", "intermediate"):

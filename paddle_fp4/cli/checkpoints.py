@@ -16,7 +16,9 @@ from typing import Any
 
 from paddle_fp4.cli import display, results
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core import flags
+from paddle_fp4.config.keys import split_config
+from paddle_fp4.config.options import OPTIONS, UNSET, Option
+from paddle_fp4.config.parsers import SWITCHES, as_text
 from paddle_fp4.core.writing import write_json
 
 RECORD = "run_record.json"
@@ -157,8 +159,8 @@ def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
     if record is None:
         display.note(f"resuming from {checkpoint}, which records no settings: only those given now are used.")
         return {"learning_rate": PRETRAINING_RATE} | given  # the default of the releases that wrote those
-    # An empty flag is unset, whatever the environment says.
-    own = {flag_key(name): "" for name in flags.FLAGS} | record["settings"]
+    fp4_keys, others = split_config(record["settings"])
+    own = dict.fromkeys(OPTIONS, UNSET, Option) | fp4_keys | others
     changed = {key for key in given.keys() - UNRECORDED if _plain(given[key]) != _plain(own.get(key))}
     changes = {key: f"{key} from {_shown(own.get(key))} to {_shown(given[key])}" for key in sorted(changed)}
     refused = [change for key, change in changes.items() if key in _FIXED and not _has_moved(key, own)]
@@ -170,10 +172,11 @@ def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
     display.note(f"resuming from {checkpoint}, with that run's settings.")
     for change in changes.values():
         display.note(f"this run changes {change}.")
-    for name in flags.FLAGS:
-        key, variable = flag_key(name), os.environ.get(name, "").strip()
-        if variable and key not in given and _plain(variable) != _plain(own[key]):
-            display.note(f"the run's own setting beats the variable {name}. To change it, pass --{key}.")
+    for key, option in OPTIONS.items():
+        if key not in given and _variable_differs(option, own[key]):
+            display.note(
+                f"the run's own setting beats the variable {option.variable}. To change it, pass --{key}."
+            )
     # Each of the two batch sizes follows from the other.
     if "global_batch_size" in changed:
         own.pop("per_device_train_batch_size", None)
@@ -187,9 +190,12 @@ def check_same_text(checkpoint: Path, checksum: str, source: str) -> None:
         display.note(f"{source} is not the text that the run had, so its batches differ from here on.")
 
 
-def flag_key(name: str) -> str:
-    """A flag's config key."""
-    return name.removeprefix("FLAGS_").lower()
+def _variable_differs(option: Option, value: Any) -> bool:
+    text = os.environ.get(option.variable, "").strip()
+    try:
+        return bool(text) and option.parse(option.variable, text) != value
+    except ValueError:
+        return True
 
 
 def _has_moved(key: str, own: dict[str, Any]) -> bool:
@@ -199,18 +205,16 @@ def _has_moved(key: str, own: dict[str, Any]) -> bool:
 
 
 def _shown(value: Any) -> str:
-    return (
-        "its default" if value in (None, "") else json.dumps(value) if isinstance(value, dict) else str(value)
-    )
+    if value in (None, UNSET):
+        return "its default"
+    return json.dumps(value) if isinstance(value, dict) else as_text(value)
 
 
 def _plain(value: Any) -> Any:
     """One form for what the command line and a config spell differently, such as "1e-3" and 0.001."""
     if isinstance(value, dict):
         value = json.dumps(value)
-    text = (
-        ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value).strip()
-    )
+    text = "" if value is None else as_text(value)
     with contextlib.suppress(ValueError):
-        return float(flags.SWITCHES.get(text.lower(), text))
+        return float(SWITCHES.get(text.lower(), text))
     return text if "/" in text else text.lower()

@@ -43,7 +43,7 @@ def execute(args: argparse.Namespace) -> None:
         for label, variant in variants.items():
             own_folder = folder / re.sub("[:/]", "_", label)
             claims.enter_context(results.claim(own_folder))
-            runs.append(jobs.make(keys | jobs.as_keys(variant), own_folder) | {"label": label})
+            runs.append(jobs.make(keys | variant, own_folder) | {"label": label})
         summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
         _plot(plot, summaries)
     if args.json:

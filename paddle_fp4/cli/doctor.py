@@ -11,9 +11,9 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, installed, ranks
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import VARIABLES
 from paddle_fp4.core.recipe import describe
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations import startup
 from paddle_fp4.version import __version__
 
@@ -47,7 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     """
     report: dict[str, Any] = {
         "versions": _versions(),
-        "flags": {name: os.environ[name] for name in (*flags.FLAGS, *_SWITCHES) if name in os.environ},
+        "flags": {name: os.environ[name] for name in (*VARIABLES, *_SWITCHES) if name in os.environ},
         "startup_hook": startup.state(),
         "problems": [],
     }

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.keys import of_recipe_argument
+from paddle_fp4.config.parsers import RECIPES
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.settings import Settings
 
 _PASSAGE = 1 << 16  # Characters. A tokenizer needs hundreds of bytes for each.
 _COPY = ".passages"  # the suffix of a pipe's copy, which has a passage on each line
@@ -139,7 +140,7 @@ def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
     """
     labels: list[str] = []
     for part in filter(None, text.replace(" ", "").split(",")):
-        is_recipe = part.partition(":")[0].lower() in flags.RECIPES
+        is_recipe = part.partition(":")[0].lower() in RECIPES
         if labels and not is_recipe and re.search(r":(skip=[^:]*$|overrides=)", labels[-1], re.IGNORECASE):
             labels[-1] += f",{part}"
         else:
@@ -148,19 +149,11 @@ def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
         raise ConfigError("--recipes is empty. Give names such as off,fp4.")
     # Layer names keep their case.
     labels = [re.sub(r"(?i)^.*?(:skip=|:overrides=|$)", lambda start: start[0].lower(), x) for x in labels]
-    variants = {label: recipe_flags(label) for label in labels}
+    variants = {label: of_recipe_argument(label) for label in labels}
     for variant in variants.values():
         # A switch's other half may come from the config.
-        recipe_of({name: text for name, text in variant.items() if "SWITCH" not in name})
+        recipe_of({key: value for key, value in variant.items() if not key.startswith("fp4_switch_")})
     return variants
-
-
-def recipe_flags(text: str) -> dict[str, Any]:
-    """The flags that a text such as `fp4:dge=0` sets."""
-    try:
-        return flags.recipe_flags(text)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
 
 
 def recipe_of(values: Mapping[str, Any]) -> Recipe:

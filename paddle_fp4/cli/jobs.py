@@ -11,8 +11,7 @@ from paddle_fp4.cli import checkpoints, inputs, installed, ranks, results
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_config
-from paddle_fp4.config.settings import texts_of
-from paddle_fp4.core import flags
+from paddle_fp4.config.parsers import SWITCHES
 from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries import PADDLENLP
 
@@ -27,7 +26,7 @@ _SHORTHANDS = {
     "--model": ("model_name_or_path", "MODEL", "a folder or Hugging Face name (default: a new small Llama)"),
     "--output-dir": ("output_dir", "DIR", "where results go (default: a new folder under runs/)"),
 }
-_SWITCHES = flags.SWITCHES | {"none": False, "": False}
+_SWITCHES = SWITCHES | {"none": False, "": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,7 @@ def read_keys(args: argparse.Namespace) -> Keys:
     keys: Keys = {}
     for layer in layers:
         ours, others = split_config(layer)
-        keys |= as_keys(ours) | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
+        keys |= ours | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
     installed.require(PADDLENLP, "this command")
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):
@@ -63,19 +62,14 @@ def read_keys(args: argparse.Namespace) -> Keys:
     return keys | {"overwrite_output_dir": args.overwrite or overwrite}
 
 
-def as_keys(values: dict[str, Any]) -> Keys:
-    """Flags, from their variables' names to their config keys."""
-    return {checkpoints.flag_key(name): value for name, value in values.items()}
-
-
 def switch_or_text(value: Any) -> bool | str:
     return _SWITCHES.get(str(value).strip().lower(), str(value))
 
 
 def _teacher(keys: Keys) -> str | None:
     """The model that `fp4_distill` names, if it is no mere switch."""
-    value = flags.values_of(texts_of({"fp4_distill": keys.get("fp4_distill")})).get("FLAGS_FP4_DISTILL")
-    return value if isinstance(value, str) else None
+    value = keys.get("fp4_distill")
+    return value if value and isinstance(value, str) else None
 
 
 def output_folder(keys: Keys, command: str) -> Path:

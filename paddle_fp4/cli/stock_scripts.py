@@ -7,10 +7,9 @@ import runpy
 import sys
 from pathlib import Path
 
-from paddle_fp4.config import keys
+from paddle_fp4.config import keys, options
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings, share_with_paddlenlp, texts_of
-from paddle_fp4.core import flags
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations import startup
 from paddle_fp4.integrations.script import hook
 
@@ -29,15 +28,15 @@ def run(args: argparse.Namespace) -> None:
     if not args.script.is_file():
         raise ConfigError(f"no script at {args.script}")
     # Checked now: the script's parser gets to them only after its imports.
-    given = texts_of(keys.of_command_line(args.arguments))
+    given = keys.of_command_line(args.arguments)
     Settings.parse(given)
-    share_with_paddlenlp(given)
+    options.share_with_paddlenlp(given)
     hook().wake()
-    hook().given.expect(flags.environment() | given)
+    hook().given.expect(options.with_environment(given))
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))
     try:
-        with flags.command_line(given):
+        with options.script_started_with(given):
             runpy.run_path(str(args.script), run_name="__main__")
     except SystemExit as ending:
         if ending.code:

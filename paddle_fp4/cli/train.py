@@ -6,13 +6,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import checkpoints, display, inputs, jobs, results
+from paddle_fp4.cli import checkpoints, display, jobs, results
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core import flags
+from paddle_fp4.config.keys import of_recipe_argument
+from paddle_fp4.config.parsers import RECIPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ", ".join(flags.RECIPES)
+    names = ", ".join(RECIPES)
     parser.add_argument("--recipe", metavar="NAME", help=f"{names}; or as in fp4:dge=0 (default: fp4)")
     jobs.add_arguments(parser)
     parser.add_argument(
@@ -31,7 +32,7 @@ def execute(args: argparse.Namespace) -> None:
     """
     keys = jobs.read_keys(args)
     if args.recipe is not None:
-        keys |= jobs.as_keys(inputs.recipe_flags(args.recipe))
+        keys |= of_recipe_argument(args.recipe)
     request = args.resume or jobs.switch_or_text(keys.get("resume_from_checkpoint", False))
     if request is True and not keys.get("output_dir"):
         raise ConfigError("--resume needs the run's folder: pass --resume FOLDER, or --output-dir FOLDER.")

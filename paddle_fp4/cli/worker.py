@@ -13,7 +13,7 @@ from pathlib import Path
 
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import share_with_paddlenlp
+from paddle_fp4.config.options import share_with_paddlenlp
 from paddle_fp4.core.writing import write_json
 
 

@@ -13,21 +13,21 @@ from paddle_fp4.comm.collective import Collective
 from paddle_fp4.comm.fallback import report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.comm.wire import Wire, open_wire
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.errors import check_choice
+from paddle_fp4.config.options import BACKENDS
 from paddle_fp4.core.agreement import Description, Terms, check_same
 from paddle_fp4.core.communicator import Comm
-from paddle_fp4.core.formats import check_choice
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.paddle_api.amp import exact_ops
 
 
 def resolve_backend(backend: str | None, settings: Settings | None = None) -> str:
     """Check a backend's name. None stands for FLAGS_FP4_COMM, or else "auto"."""
     # Read in any case, so that a bad value is refused before any collective starts.
-    chosen = (settings or Settings.default()).backend
+    chosen = (settings or Settings.from_env()).backend
     if backend is None:
         return chosen or "auto"
-    check_choice("backend", backend, flags.BACKENDS)
+    check_choice("backend", backend, BACKENDS)
     return backend
 
 
@@ -62,7 +62,7 @@ def connect(
     The first call with each backend and signature (a recipe's repr) is a collective, in which the ranks
     check that they agree on both.
     """
-    prefer_mc2 = Settings.default().prefer_mc2 if prefer_mc2 is None else prefer_mc2
+    prefer_mc2 = Settings.from_env().prefer_mc2 if prefer_mc2 is None else prefer_mc2
     return _connect(group, backend, backend == "auto" and prefer_mc2, signature, timeout)
 
 

@@ -11,8 +11,8 @@ from paddle import Tensor
 
 from paddle_fp4.comm.backends import resolve_group, wire_of
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
+from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core.agreement import Description, Terms
-from paddle_fp4.core.formats import check_switch
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name, message_of, with_message
 from paddle_fp4.ops.autograd import Step, apply_step, link_of, needs_gradient, passed_through
 from paddle_fp4.ops.checks import check_float

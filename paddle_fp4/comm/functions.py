@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, ops_of
+from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core import linear
-from paddle_fp4.core.formats import check_switch
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.recipe import Scheme

@@ -11,9 +11,9 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.comm.mc2 import why_unavailable
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, ROW, ROW_SEQUENCE, Layout
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.nn.function import linear
 from paddle_fp4.nn.layers import ColumnSequenceParallelLinear, RowSequenceParallelLinear
 
@@ -30,11 +30,11 @@ __all__ = [
 
 def is_mc2_valid() -> bool:
     """Whether FLAGS_NPU_MC2 is on and Ascend's fused ops are there. The classes below work either way."""
-    return Settings.default().prefer_mc2 and why_unavailable() is None
+    return Settings.from_env().prefer_mc2 and why_unavailable() is None
 
 
 def _or_flags(recipe: Recipe | str | None = None) -> Recipe | str:
-    return (Settings.default().recipe or "off") if recipe is None else recipe
+    return (Settings.from_env().recipe or "off") if recipe is None else recipe
 
 
 class _Core:

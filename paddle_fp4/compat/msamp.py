@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.core.formats import check_choice, check_clip
+from paddle_fp4.config.errors import check_choice, check_clip
 from paddle_fp4.ops.tensors import dge, quantize
 from paddle_fp4.paddle_api.amp import exact_ops
 

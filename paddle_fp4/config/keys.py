@@ -110,7 +110,7 @@ def _arguments(words: Sequence[str]) -> list[_Argument]:
 
 
 def config_to_arguments(config: Mapping[str, Any], parser: argparse.ArgumentParser) -> list[str]:
-    """Return a config as a command line, with keys and choices in the letter case that the parser declares."""
+    """Return a config as a command line, with keys and choices in the parser's letter case."""
     actions = parser._option_string_actions
     by_lower_case = {option.lower(): option for option in actions}
     arguments = []

@@ -38,7 +38,9 @@ class Options:
     Add rows at the end: this is also the order of `FP4Arguments`' fields.
     """
 
-    recipe_text: str | None = _row("FLAGS_FP4_RECIPE", parsers.recipe_name, f"the recipe: {', '.join(RECIPES)}")
+    recipe_text: str | None = _row(
+        "FLAGS_FP4_RECIPE", parsers.recipe_name, f"the recipe: {', '.join(RECIPES)}"
+    )
     weight: bool | None = _row("FLAGS_FP4_WEIGHT", switch, "0 leaves weights in FP8")
     activation: bool | None = _row("FLAGS_FP4_ACTIVATION", switch, "0 leaves activations in FP8")
     dge: bool | None = _row("FLAGS_FP4_DGE", switch, "apply the differentiable gradient estimator (DGE)")
@@ -169,8 +171,9 @@ def parse_keys(given: Mapping[str, object]) -> Keys:
             raise ConfigError(f"{spelling!r} is not a known flag. It may be: {', '.join(OPTIONS)}.")
         if value is None:
             continue
+        is_empty = not parsers.as_text(value).strip(", ")
         with as_config_error():
-            parsed = OPTIONS[key].parse(spelling, value) if parsers.as_text(value) else UNSET
+            parsed = UNSET if is_empty else OPTIONS[key].parse(spelling, value)
         if keys.setdefault(key, parsed) != parsed:
             raise ConfigError(f"{key} is set twice, to different values. Keep one.")
     return keys

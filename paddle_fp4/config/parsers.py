@@ -63,7 +63,9 @@ def switch_or_name(name: str, value: object) -> bool | str:
 def count_of(unit: str) -> Parser:
     def parse(name: str, value: object) -> int:
         if not re.fullmatch(r"\+?\d+(_\d{3})*", _word(value)):
-            raise ValueError(f"{name}={as_text(value)!r} is not a whole number of {unit}. It may be 0 or more.")
+            raise ValueError(
+                f"{name}={as_text(value)!r} is not a whole number of {unit}. It may be 0 or more."
+            )
         return int(_word(value))
 
     return parse

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paddle_fp4.core import flags
 from paddle_fp4.core.operand import Operand
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
-
-DEFAULT_TIMEOUT = 300.0
 
 
 class CommError(RuntimeError):
@@ -18,7 +16,7 @@ class CommError(RuntimeError):
 
 def timeout(given: float | None = None) -> float:
     """Return the seconds to wait for another rank: a layer's own, or else the flags'."""
-    return given or flags.values_of(flags.defaults()).get("FLAGS_FP4_COMM_TIMEOUT", DEFAULT_TIMEOUT)
+    return given or Settings.from_env().timeout
 
 
 def check_same(calls: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ import os
 from functools import cache
 from pathlib import Path
 
-from paddle_fp4.core.formats import check_choice
+from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core.library import NativeUnavailableError, library_path, load_device, native
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass
-from numbers import Real
+
+from paddle_fp4.config.errors import check_choice, check_clip, check_switch
 
 FORMATS = ("e2m1", "e1m2", "e4m3", "e5m2", "mxfp4", "nvfp4")
 FP8_FORMATS = ("e4m3", "e5m2")
@@ -14,24 +14,6 @@ ROUNDINGS = ("nearest_even", "nearest_up", "stochastic")
 # The first of each is the default.
 _SCALINGS = {"mxfp4": ("floor", "rceil"), "nvfp4": ("exact", "pow2", "mse")}
 _GRANULARITIES = {"mxfp4": ("block",), "nvfp4": ("block", "tile")}
-
-
-def check_choice(name: str, value: object, choices: Collection[str], context: str = "") -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name}={value!r} is not known{context}. It may be: {', '.join(choices)}.")
-
-
-def check_clip(clip: object, name: str = "clip") -> None:
-    meaning = "It is the upper quantile: 0.99 clamps 1% at each end."
-    if isinstance(clip, bool) or not isinstance(clip, Real):
-        raise TypeError(f"{name}={clip!r} is not a number in (0.5, 1]. {meaning}")
-    if not 0.5 < float(clip) <= 1:
-        raise ValueError(f"{name}={clip} is outside (0.5, 1]. {meaning}")
-
-
-def check_switch(name: str, value: object) -> None:
-    if value not in (True, False):
-        raise TypeError(f"{name}={value!r} is not a switch. It may be True or False.")
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,11 @@ class Recipe:
         """Return the recipe that these options ask for, or None if they ask for none."""
         name = options.recipe_text
         changes = {key: getattr(options, key) for key in RECIPE_OPTIONS if getattr(options, key) is not None}
-        msamp = {"weight": options.msamp_weight, "activation": options.msamp_activation, "dge": options.msamp_dge}
+        msamp = {
+            "weight": options.msamp_weight,
+            "activation": options.msamp_activation,
+            "dge": options.msamp_dge,
+        }
         if any(msamp.values()):
             if name in (None, "msamp"):
                 return cls.preset("msamp", **(msamp | changes))

@@ -7,12 +7,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from paddle_fp4.core.recipe import Recipe
-
-if TYPE_CHECKING:
-    from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 
 HEAD = "lm_head"
 # What the libraries' other models call the linear that gives the logits.

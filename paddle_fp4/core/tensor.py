@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Union
 
-from paddle_fp4.core.formats import check_choice
+from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core.protocols import FLOAT_DTYPES, ITEM_BYTES, Array, Ops
 
 # The `expand` op's inputs, in its order. include/kernels.h gives their layout. "records" holds, row by

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core.formats import check_choice, check_switch
+from paddle_fp4.config.errors import ConfigError, check_choice, check_switch
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.writing import write_json
 from paddle_fp4.exporting import extra_files, folder, lora_weights, plan, trained
@@ -73,7 +72,7 @@ def write(
     progress: Callable[[int, int], None] = lambda done, total: None,
     keep_adapter: bool = False,
 ) -> dict[str, Any]:
-    target, asked = Path(output_dir).expanduser(), plan.recipe_flags(recipe)
+    target, asked = Path(output_dir).expanduser(), plan.recipe_keys(recipe)
     folder.check_unused(target, overwrite)
     model = _open(source, base)
     others = extra_files.Companions(model, tokenizer)

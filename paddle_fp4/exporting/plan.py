@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.keys import of_recipe_argument
+from paddle_fp4.config.options import Keys
 from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.recipe import PRESETS, Recipe, Scheme, describe
 from paddle_fp4.core.selection import HEAD, Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.exporting.moe import is_routed, stack_of
 from paddle_fp4.exporting.trained import Trained
 from paddle_fp4.integrations.reader.architecture import Linear, kind_of
@@ -19,18 +20,15 @@ from paddle_fp4.integrations.reader.architecture import Linear, kind_of
 OFF = PRESETS["off"]
 
 
-def recipe_flags(recipe: Recipe | str | None) -> dict[str, str]:
+def recipe_keys(recipe: Recipe | str | None) -> Keys:
     if not isinstance(recipe, Recipe | str | None):
         raise TypeError(f"recipe={recipe!r} is not a recipe. It may be a Recipe or: {', '.join(PRESETS)}.")
     if recipe is None:
         return {}
-    try:
-        return flags.recipe_flags(describe(recipe) if isinstance(recipe, Recipe) else recipe)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    return of_recipe_argument(describe(recipe) if isinstance(recipe, Recipe) else recipe)
 
 
-def choose_recipes(model: Trained, asked: dict[str, str]) -> tuple[dict[str, Recipe], list[str]]:
+def choose_recipes(model: Trained, asked: Keys) -> tuple[dict[str, Recipe], list[str]]:
     """Each linear's recipe, `off` for one that stays unquantized; and warnings of idle patterns."""
     trained = None if model.recipes is None else {n: model.recipes.get(n, OFF) for n in model.linears}
     unconverted = _unconverted_experts(model)

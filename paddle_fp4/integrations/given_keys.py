@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 
 _FOLDERS = ("output_dir", "logging_dir")
 # PaddleFormers' commands that read a training config and train nothing.

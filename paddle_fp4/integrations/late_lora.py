@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core.agreement import DEFAULT_TIMEOUT
+from paddle_fp4.config.options import DEFAULT_TIMEOUT
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations import patches
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.convert import conversion_target
@@ -38,7 +38,7 @@ def _convert_as(old: QuantizedLinear, layer: Any, name: str) -> None:
             "converted. Build the LoRAModel first, and then call convert, whose report says why."
         )
     settings = replace(
-        Settings.default(),
+        Settings.from_env(),
         prefer_mc2=site.prefer_mc2,
         regather=site.regather,
         timeout=site.timeout or DEFAULT_TIMEOUT,

@@ -11,9 +11,9 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import linear
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.nn.features import gather_features, split_features
 from paddle_fp4.nn.function import Part, apply_block
@@ -147,7 +147,7 @@ class _ParallelLinear(_FleetLinear):
         self.layout = linear.PLAIN if self.explicit_expert_comm else self._own_layout()
         if self.layout == linear.COLUMN_SEQUENCE:
             # PaddleFleet's layer keeps only its own tokens. All ranks' would outweigh them, even packed.
-            settings = replace(settings or Settings.default(), regather=True)
+            settings = replace(settings or Settings.from_env(), regather=True)
         super().configure(recipe, backend, settings)
 
 

@@ -15,10 +15,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from paddle_fp4.config import files, keys
+from paddle_fp4.config import files, keys, options
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import texts_of
-from paddle_fp4.core import flags
 from paddle_fp4.integrations import cpu_norm, patches
 from paddle_fp4.integrations.given_keys import GivenKeys, asks_for_something
 from paddle_fp4.integrations.trainer.callback import logger
@@ -116,7 +114,7 @@ class Hook:
         parser.error = keys.raise_config_error
         dumped = self.given.dumped_in(_as_config(others)) or {}
         parsed = stock(parser, others, return_remaining_strings)
-        return self._carrying(dumped | texts_of(ours), parsed, return_remaining_strings)
+        return self._carrying(dumped | ours, parsed, return_remaining_strings)
 
     def _parse_dict(
         self, stock: Stock, parser: Any, args: Mapping[str, Any], *more: Any, **named: Any
@@ -127,7 +125,7 @@ class Hook:
         ours, others = keys.split_config({name: args[name] for name in args if name != _ATTRIBUTE})
         inherited = (self.given.dumped_in(others) or {}) | args.get(_ATTRIBUTE, {})
         parsed = stock(parser, others if isinstance(args, dict) else args, *more, **named)
-        return self._carrying(inherited | texts_of(ours), parsed)
+        return self._carrying(inherited | ours, parsed)
 
     def _carrying(self, texts: dict[str, str], parsed: Sequence[Any], leaves_rest: bool = False) -> Any:
         self.given.attach(texts, parsed, leaves_rest)
@@ -143,7 +141,7 @@ class Hook:
         words, parsed = sys.argv[1:], getattr(arguments, _ATTRIBUTE, None)
         if parsed is None:
             # Arguments that the script made by itself still get what it was started with.
-            parsed = flags.defaults() | (keys.of_command_line(words) if _words_have_key(words) else {})
+            parsed = options.default_keys() | (keys.of_command_line(words) if _words_have_key(words) else {})
         return keys.split_arguments(words)[0] | self.given.unattached() | parsed
 
     def _start_trainer(self, stock: Stock, trainer: Any, *args: Any, **named: Any) -> None:
@@ -183,8 +181,8 @@ def _as_words(path: str, parser: Any) -> list[str]:
 
 
 def _as_config(words: Sequence[str]) -> dict[str, Any]:
-    options = itertools.dropwhile(lambda word: not word.startswith("--"), words)
-    return keys.arguments_to_config([word for word in options if word != "--"])
+    rest = itertools.dropwhile(lambda word: not word.startswith("--"), words)
+    return keys.arguments_to_config([word for word in rest if word != "--"])
 
 
 def _as_typed(names: Iterable[str]) -> str:
@@ -204,7 +202,7 @@ def _environment_has_key() -> bool:
 
 def _has_key(names: Iterable[Any]) -> bool:
     try:
-        return any(flags.flag_name(str(name)) for name in names)
+        return any(options.key_of(str(name)) for name in names)
     except ValueError:  # Misspelt, which our parser will say.
         return True
 

@@ -1,4 +1,4 @@
-"""`FP4Arguments`: the flags as a dataclass for `PdArgumentParser`."""
+"""`FP4Arguments`: the options as a dataclass for `PdArgumentParser`."""
 
 from __future__ import annotations
 
@@ -6,20 +6,18 @@ import argparse
 import dataclasses
 from typing import Any
 
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import OPTIONS
+from paddle_fp4.core.settings import Settings
 
 
-class _FlagAction(argparse.Action):
-    """Answers to a flag's usual spellings, since `PdArgumentParser` takes config keys letter for letter."""
+class _AnySpelling(argparse.Action):
+    """Accepts an option's usual spellings, since `PdArgumentParser` takes config keys letter for letter."""
 
-    def __init__(self, option_strings: list[str], dest: str, **options: Any) -> None:
-        name = str(flags.flag_name(dest)).removeprefix("FLAGS_")
-        spellings = [
-            prefix + stem for prefix in ("", "FLAGS_", "flags_") for stem in (dest, name, name.upper())
-        ]
-        options["nargs"] = "*"
-        super().__init__([f"--{word}" for word in dict.fromkeys(spellings)], dest, **options)
+    def __init__(self, option_strings: list[str], dest: str, **kwargs: Any) -> None:
+        variable = OPTIONS[dest].variable.removeprefix("FLAGS_")
+        stems = dict.fromkeys([dest, variable, variable.upper()])
+        spellings = [f"--{prefix}{stem}" for prefix in ("", "FLAGS_", "flags_") for stem in stems]
+        super().__init__(spellings, dest, **(kwargs | {"nargs": "*"}))
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         text = ",".join(values) if values else "true"
@@ -27,21 +25,30 @@ class _FlagAction(argparse.Action):
         setattr(namespace, self.dest, None if text == "None" else text)
 
 
-def _check(arguments: Any) -> None:
-    Settings.parse(dataclasses.asdict(arguments))
-
-
-def _field(name: str, flag: flags.Flag) -> tuple[str, Any, Any]:
-    metadata = {"help": flag.help, "action": _FlagAction}
-    return name.removeprefix("FLAGS_").lower(), str, dataclasses.field(default=None, metadata=metadata)
-
-
-FP4Arguments = dataclasses.make_dataclass(
-    "FP4Arguments",
-    [_field(name, flag) for name, flag in flags.FLAGS.items()],
-    namespace={
-        "__doc__": "A field for each flag, such as `fp4_recipe`. None leaves it to the environment.",
-        "__post_init__": _check,
-    },
+_Fields: Any = dataclasses.make_dataclass(
+    "_Fields",
+    [
+        (key, str, dataclasses.field(default=None, metadata={"help": option.help, "action": _AnySpelling}))
+        for key, option in OPTIONS.items()
+    ],
 )
-FP4Arguments.__module__ = __name__
+
+
+@dataclasses.dataclass
+class FP4Arguments(_Fields):
+    """The FP4 keys as a dataclass for `prepare`. Parse it with `PdArgumentParser`, or build it by hand.
+
+    Args:
+        **keys: A field for each config key, such as `fp4_recipe`, `fp4_skip` or `npu_mc2`. It takes what a
+            config would hold. None, the default, leaves the key to the environment.
+
+    Raises:
+        ValueError: If a value is not valid.
+
+    Example:
+        >>> from paddle_fp4.nlp import FP4Arguments
+        >>> arguments = FP4Arguments(fp4_recipe="nvfp4", fp4_keep_last=1)
+    """
+
+    def __post_init__(self) -> None:
+        Settings.parse(dataclasses.asdict(self))

@@ -9,9 +9,9 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fp4 import comm
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import PLAIN, Layout
 from paddle_fp4.core.recipe import Recipe, resolve
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.nn.function import Part, apply_block
 from paddle_fp4.nn.site import ScalingState, Site
@@ -49,7 +49,7 @@ class QuantizedLinear(LeafWithHolders):
         self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
     ) -> None:
         """Take a recipe, and the settings for communication. With none given, read the flags."""
-        recipe, settings = resolve(recipe), settings or Settings.default()
+        recipe, settings = resolve(recipe), settings or Settings.from_env()
         self.backend = comm.resolve_backend(backend, settings)
         group = getattr(self, "model_parallel_group", None)
         self.site = Site.of(recipe, self.layout, group, self.backend, settings)

@@ -15,13 +15,13 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.nn import Layer
 
 from paddle_fp4 import comm
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core.formats import check_switch
+from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core.mlp import check_level
 from paddle_fp4.core.payoff import cost_notes
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.selection import HEAD, Choice, Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.integrations import libraries
 from paddle_fp4.nn import fuse as fusion
@@ -73,7 +73,7 @@ def convert(
     check_switch("fuse", fuse)
     check_switch("mlp_fp8", mlp_fp8)
     check_level(mlp_checkpoint, "mlp_checkpoint")
-    flags = Settings.default()
+    flags = Settings.from_env()
     settings = replace(
         flags,
         backend=comm.resolve_backend(backend, flags),

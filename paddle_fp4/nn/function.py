@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from paddle_fp4 import comm
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core import passes
 from paddle_fp4.core.linear import NOTHING, PLAIN, Layout, Needs, Plan
 from paddle_fp4.core.recipe import Recipe, resolve
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tracing.pytree import Bundle
 from paddle_fp4.nn.reuse import prepared
 from paddle_fp4.nn.site import ScalingState, Site
@@ -197,5 +197,5 @@ def linear(
     check_float("weight", weight)
     check_matrices(x, weight, bias, names=("x", "weight"))
     recipe, group = resolve(recipe), None if layout == PLAIN else comm.backends.resolve_group(group)
-    site = Site.of(recipe, layout, group, comm.resolve_backend(backend), Settings.default())
+    site = Site.of(recipe, layout, group, comm.resolve_backend(backend), Settings.from_env())
     return apply_block([Part(site, weight, list(weight.shape), bias, ScalingState(recipe))], x)[0]

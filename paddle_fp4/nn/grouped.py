@@ -8,8 +8,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.comm.backends import resolve_group
+from paddle_fp4.config.errors import check_choice, check_switch
 from paddle_fp4.core import mlp as steps
-from paddle_fp4.core.formats import check_choice, check_switch
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.nn.fused_steps import activate, report_unfused

@@ -7,8 +7,8 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fp4.config.errors import check_choice, check_switch
 from paddle_fp4.core import mlp as steps
-from paddle_fp4.core.formats import check_choice, check_switch
 from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.fused_steps import run_mlp

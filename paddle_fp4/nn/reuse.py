@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core import passes
-from paddle_fp4.core.formats import check_choice
 from paddle_fp4.core.linear import Plan
 from paddle_fp4.paddle_api import writes
 from paddle_fp4.paddle_api.recompute import same_under_recompute

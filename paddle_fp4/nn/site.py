@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 
 from paddle_fp4 import comm
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.linear import PLAIN, Layout, Plan
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.ops.state import DelayedScaler, RoundingSeed, RunningAmax
 from paddle_fp4.paddle_api.fleet import fleet_asks_for, fleet_group
 from paddle_fp4.paddle_api.layers import buffers_of, sublayers_of

@@ -8,7 +8,7 @@ from functools import cache
 
 import paddle
 
-from paddle_fp4.core.formats import check_choice
+from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core.library import NativeUnavailableError
 from paddle_fp4.core.operand import Multiplies, multiplies
 from paddle_fp4.ops.native import NativeOps, native_ops

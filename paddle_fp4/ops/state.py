@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import paddle
 
-from paddle_fp4.core.formats import FP8_FORMATS, check_choice
+from paddle_fp4.config.errors import check_choice
+from paddle_fp4.core.formats import FP8_FORMATS
 from paddle_fp4.core.quantize import History
 from paddle_fp4.paddle_api.kernels import assign
 from paddle_fp4.paddle_api.layers import ExactBuffers, buffers_of

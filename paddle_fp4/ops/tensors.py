@@ -10,8 +10,9 @@ from numbers import Integral, Real
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.config.errors import check_choice, check_switch
 from paddle_fp4.core import quantize as steps
-from paddle_fp4.core.formats import FP8_FORMATS, Spec, check_choice, check_switch
+from paddle_fp4.core.formats import FP8_FORMATS, Spec
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Dge
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix

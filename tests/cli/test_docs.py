@@ -12,8 +12,8 @@ from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli.ranks import free_ports
 from paddle_fp4.config import files
 from paddle_fp4.config.keys import split_config
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import OPTIONS, key_of
+from paddle_fp4.core.settings import Settings
 
 PAGES = {name: (ROOT / "docs" / name).read_text() for name in ("cli.md", "libraries.md")}
 
@@ -26,8 +26,8 @@ def blocks(language):
 
 def test_every_flag_is_documented():
     keys = (ROOT / "docs/trainer.md").read_text().split("### Which keys")[0]
-    documented = {flags.flag_name(word) for word in re.findall(r"`(\w+)`", keys)}
-    assert documented >= set(flags.FLAGS)
+    documented = {key_of(word) for word in re.findall(r"`(\w+)`", keys)}
+    assert documented >= set(OPTIONS)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_fp4.cli import main
-from paddle_fp4.cli.tasks.advice import Ledger, config_keys
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.cli.tasks.advice import Ledger
+from paddle_fp4.core.settings import Settings
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
 
@@ -139,13 +139,13 @@ def ledger(harms):
     ],
 )
 def test_the_best_kinds_and_blocks_fill_the_budget(harms, budget, keys):
-    assert config_keys(ledger(harms)[0].suggest(set(), budget, Settings())) == keys
+    assert ledger(harms)[0].suggest(set(), budget, Settings()) == keys
 
 
 def test_what_is_already_spared_stays_and_counts_against_the_budget():
     book, names = ledger({".1.": 9, ".5.": 8})
     spared = {name for name in names if "o_proj" in name or ".0." in name}
-    keys = config_keys(book.suggest(spared, 0.4, Settings(skip=("o_proj",), keep_first=1)))
+    keys = book.suggest(spared, 0.4, Settings(skip=("o_proj",), keep_first=1))
     assert keys == {"fp4_skip": ("o_proj",), "fp4_keep_first": 2}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from paddle_fp4.cli.train import describe
-from paddle_fp4.core.flags import RECIPES
+from paddle_fp4.config.parsers import RECIPES
 from tests.cli.commands import metrics, train_all
 
 OFF = {"fp4_recipe": "off"}

@@ -7,7 +7,7 @@ import pytest
 from harness.launcher import ROOT, rank_environment
 from paddle_fp4.config import files
 from paddle_fp4.config.keys import split_config
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.exporting import export
 from tests.readme import code_blocks, commands_with
 
@@ -25,7 +25,7 @@ def test_the_config_asks_for_dge_and_mc2(tmp_path):
     (lines,) = code_blocks("yaml")
     (tmp_path / "config.yaml").write_text("\n".join(lines))
     ours, others = split_config(files.read_config(tmp_path / "config.yaml"))
-    assert Settings.parse(ours).recipe.dge and ours["FLAGS_NPU_MC2"] == 1 and not others
+    assert Settings.parse(ours).recipe.dge and ours["npu_mc2"] is True and not others
 
 
 @pytest.mark.slow

@@ -240,7 +240,7 @@ def test_resume_says_what_an_option_changes(clean, planned, monkeypatch, tmp_pat
         "variable FLAGS_FP4_KEEP_LAST",
     ):
         assert words in said
-    assert (job["nproc"], job["flags"]["FLAGS_FP4_RECIPE"], job["flags"]["FLAGS_FP4_KEEP_LAST"]) == (
+    assert (job["nproc"], job["flags"]["fp4_recipe"], job["flags"]["fp4_keep_last"]) == (
         2,
         "fp8",
         "",
@@ -274,11 +274,11 @@ def test_a_runs_recorded_config_repeats_it(clean, planned, tmp_path):
     job, _ = planned("train", clean[0] / "out/run_config.json", "--output-dir", tmp_path / "again")
     assert job["nproc"] == 2 and list(job["flags"].values()) == [
         "fp4",
-        "False",
-        "o_porj",
-        "2",
-        '{"down_proj": "fp8"}',
-        "0.75",
+        False,
+        ("o_porj",),
+        2,
+        {"down_proj": "fp8"},
+        0.75,
         "off",
     ]
     assert job["settings"].items() >= (SMALL | {"data": str(clean[0] / "text.txt"), "seed": 42}).items()

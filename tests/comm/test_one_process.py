@@ -12,7 +12,7 @@ import paddle_fp4 as fp4
 from paddle_fp4 import comm
 from paddle_fp4.comm import collective, pipelined
 from paddle_fp4.compat import mc2
-from paddle_fp4.core.flags import BACKENDS
+from paddle_fp4.config.options import BACKENDS
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
 W = np.arange(20, dtype="float32").reshape(4, 5) - 9

@@ -26,7 +26,7 @@ from paddle.distributed.sharding import group_sharded_parallel
 
 import paddle_fp4 as fp4
 from harness import device
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.trainer.optimizer import install
 from tests.reference import relative_error
 from tests.tensors import array, normal, tensor

@@ -4,8 +4,8 @@ import pytest
 
 from paddle_fp4.config import keys as config
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import VARIABLES
+from paddle_fp4.core.settings import Settings
 
 
 @pytest.fixture
@@ -18,26 +18,37 @@ def parser():
     return parser
 
 
-@pytest.mark.parametrize("name", flags.FLAGS)
+# A text and its value, for the options where "1" does not mean 1.
+NOT_ONE = {
+    "FP4_RECIPE": ("fp8", "fp8"),
+    "FP4_SWITCH_RECIPE": ("fp8", "fp8"),
+    "FP4_SKIP": ("a", ("a",)),
+    "FP4_COMM": ("peer", "peer"),
+    "FP4_OVERRIDES": ("a=fp8", {"a": "fp8"}),
+    "FP4_REUSE_WEIGHTS": ("1", "operands"),
+    "FP4_WEIGHT_GRADIENT": ("1", "fp8"),
+}
+
+
+@pytest.mark.parametrize("name", VARIABLES)
 def test_every_flag_is_a_key_and_an_argument_in_any_spelling(name):
     bare = name.removeprefix("FLAGS_")
+    text, value = NOT_ONE.get(bare, ("1", 1))
+    ours = {bare.lower(): value}
     for key in (name, name.lower(), bare.upper(), bare.title(), f"flags_{bare}"):
-        assert config.split_config({key: 1, "other": 2}) == ({name: 1}, {"other": 2})
-        for words in ([f"--{key}", "1"], [f"--{key}=1"]):
-            assert config.split_arguments(["x", *words, "--other", "2"]) == (
-                {name: "1"},
-                ["x", "--other", "2"],
-            )
+        assert config.split_config({key: text, "other": 2}) == (ours, {"other": 2})
+        for words in ([f"--{key}", text], [f"--{key}={text}"]):
+            assert config.split_arguments(["x", *words, "--other", "2"]) == (ours, ["x", "--other", "2"])
 
 
 def test_the_last_argument_wins_and_a_bare_switch_is_on():
     words = ["--fp4_recipe", "fp8", "--fp4_skip", "a", "b", "--npu_mc2", "--FP4-RECIPE", "off"]
-    expected = {"FLAGS_FP4_RECIPE": "off", "FLAGS_FP4_SKIP": ["a", "b"], "FLAGS_NPU_MC2": "true"}
+    expected = {"fp4_recipe": "off", "fp4_skip": ("a", "b"), "npu_mc2": True}
     assert config.split_arguments(words) == (expected, [])
 
 
 def test_two_spellings_of_a_flag_must_agree():
-    with pytest.raises(ConfigError, match="FLAGS_FP4_RECIPE is set twice"):
+    with pytest.raises(ConfigError, match="fp4_recipe is set twice"):
         config.split_config({"fp4_recipe": "fp4", "FLAGS_FP4_RECIPE": "fp8"})
 
 

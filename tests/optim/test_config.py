@@ -7,7 +7,7 @@ import pytest
 
 import paddle_fp4 as fp4
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.trainer.optimizer import install
 from paddle_fp4.optim import AdamW
 

@@ -7,8 +7,7 @@ from collections.abc import Collection, Mapping
 from itertools import takewhile
 from typing import Any
 
-from paddle_fp4.config.settings import Settings
-from paddle_fp4.core import flags
+from paddle_fp4.core.settings import Settings
 
 # Kinds that read one input run as one GEMM, here and in vLLM, as long as they have one recipe.
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -58,8 +57,8 @@ class Ledger:
 
         first, last = kept(blocks, settings.keep_first), kept(blocks[::-1], settings.keep_last)
         skip = [*settings.skip, *(key for key in (*self.kinds, *blocks) if key in chosen - {*first, *last})]
-        values = {"SKIP": ",".join(skip), "KEEP_FIRST": len(first), "KEEP_LAST": len(last)}
-        return {f"FLAGS_FP4_{name}": str(value) for name, value in values.items() if value}
+        keys = {"fp4_skip": tuple(skip), "fp4_keep_first": len(first), "fp4_keep_last": len(last)}
+        return {key: value for key, value in keys.items() if value}
 
     def _choose(self, spared: set[str], budget: float) -> set[str]:
         patterns = self.kinds | self.blocks
@@ -75,11 +74,3 @@ class Ledger:
                 return chosen
             best = max(fitting, key=lambda keys: self._worth(gains[keys]))
             chosen, spared = chosen | set(best), spared | gains[best]
-
-
-def config_keys(texts: Mapping[str, str]) -> dict[str, Any]:
-    """Flags as a config's keys and values."""
-    values = flags.values_of(texts)
-    if "FLAGS_FP4_OVERRIDES" in values:
-        values["FLAGS_FP4_OVERRIDES"] = dict(values["FLAGS_FP4_OVERRIDES"])
-    return {name.removeprefix("FLAGS_").lower(): value for name, value in values.items()}

@@ -8,9 +8,9 @@ import paddle
 
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.cli.tasks.inference import InferenceModel
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.trainer.input_record import amaxes_of
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.convert import convert_under

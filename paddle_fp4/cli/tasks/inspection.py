@@ -18,9 +18,9 @@ from paddle_fp4.cli.tasks import Worker, advice, corpus
 from paddle_fp4.cli.tasks.corpus import IGNORED
 from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import PRESETS, Recipe
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.divergence import mean_divergence
@@ -108,7 +108,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
             trial = window if unseen is None else unseen
             tried = {"off": {}, "recipe": variants[first], "suggestion": suggested}
             result["suggestion"] = {
-                "keys": advice.config_keys(keys),
+                "keys": keys,
                 "flops_share": ledger.shares([n for n in suggested if suggested[n] == _OFF])["flops_share"],
                 "tokens": trial.shape[1],
                 "unseen": unseen is not None,

@@ -15,8 +15,8 @@ from paddle_fp4.cli.tasks.metrics import Footprint, Metrics
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings, texts_of
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import OPTIONS, UNSET, Keys, parse_keys, with_environment
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations import model_files, patches
 from paddle_fp4.integrations.libraries import PADDLENLP
@@ -40,9 +40,9 @@ def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
 
 def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]:
     model_args, data_args, args, keys = train_keys.parse(job["settings"])
-    texts = flags.environment() | texts_of(job["flags"])
-    texts["FLAGS_FP4_RECIPE"] = inputs.recipe_of(texts).name
-    options = {checkpoints.flag_key(name): texts[name] for name in flags.FLAGS if texts.get(name)}
+    fp4_keys = with_environment(parse_keys(job["flags"]))
+    fp4_keys["fp4_recipe"] = inputs.recipe_of(fp4_keys).name
+    options = {key: fp4_keys[key] for key in OPTIONS if fp4_keys.get(key, UNSET) != UNSET}
     keys = options | keys | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")
     label = job.get("label") or recipe
@@ -85,7 +85,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     trainer.extra_files, trainer.fp4_tokenizer = extra_files, text_tokenizer
     footprint = Footprint(trainer, model)
     trainer.add_callback(footprint)
-    report = prepare_with(texts, trainer)
+    report = prepare_with(fp4_keys, trainer)
     assert report is not None
     mean.attach(trainer, model)
     summary = {
@@ -107,12 +107,12 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     if job["model_folder"] and not args.resume_from_checkpoint and args.pipeline_parallel_degree <= 1:
         worker.progress(f"{label}: evaluating before training")
         summary |= {
-            f"{key}_before": value for key, value in evaluate(trainer, _teacher(trainer, texts)).items()
+            f"{key}_before": value for key, value in evaluate(trainer, _teacher(trainer, fp4_keys)).items()
         }
     with pickles.restrict_paddle_load():
         trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     worker.progress(f"{label}: evaluating and saving")
-    summary |= evaluate(trainer, _teacher(trainer, texts))
+    summary |= evaluate(trainer, _teacher(trainer, fp4_keys))
     trainer.save_model(str(folder / results.MODEL), merge_tensor_parallel=args.tensor_parallel_degree > 1)
     # A summary says that the run is complete, so it comes after every rank's files.
     wait_for_ranks()
@@ -123,9 +123,9 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     return summary
 
 
-def _teacher(trainer: RunTrainer, texts: dict[str, str]) -> Teacher | None:
+def _teacher(trainer: RunTrainer, fp4_keys: Keys) -> Teacher | None:
     """What the held-out KL is from: the run's teacher, or else its own weights unquantized."""
-    settings = Settings.parse(texts)
+    settings = Settings.parse(fp4_keys)
     if settings.distill:
         return trainer.fp4_teacher
     if any(obstacles(trainer, settings)) or all(r.name == "off" for r in recipes_of(trainer.model).values()):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.arguments import degree_of, is_stage_3
 from paddle_fp4.integrations.trainer.callback import Callback, logger

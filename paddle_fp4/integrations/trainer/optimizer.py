@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.optim import AdamW
 from paddle_fp4.paddle_api.optimizer import arguments

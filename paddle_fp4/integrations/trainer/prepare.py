@@ -10,10 +10,10 @@ import paddle
 
 from paddle_fp4 import nn
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings, texts_of
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import default_keys, parse_keys
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.patches import mend_visualdl
 from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.bypass import stop_if_bypassed
@@ -37,8 +37,8 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
     ):
         raise TypeError(f"trainer is a {type(trainer).__name__}. It must be a Trainer that has a model.")
     own = getattr(trainer.args, "fp4_keys", None)  # left there by the parser under `run` or the start-up hook
-    given = {} if arguments is None else texts_of(dataclasses.asdict(arguments))
-    return prepare_with((flags.defaults() if own is None else own) | given, trainer)
+    given = {} if arguments is None else parse_keys(dataclasses.asdict(arguments))
+    return prepare_with((default_keys() if own is None else own) | given, trainer)
 
 
 def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:

@@ -12,9 +12,9 @@ from typing import Any
 from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.selection import Selection
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import detach_state

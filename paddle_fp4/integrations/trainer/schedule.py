@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.settings import Settings
 from paddle_fp4.core.recipe import describe
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import (

@@ -5,8 +5,7 @@ import paddle
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
 
-from paddle_fp4.config.settings import texts_of
-from paddle_fp4.core import flags
+from paddle_fp4.config.options import parse_keys, script_started_with
 from paddle_fp4.nlp import FP4Arguments, prepare
 from paddle_fp4.nn import QuantizedLinear
 
@@ -38,7 +37,7 @@ def llama(blocks=2, stages=False, **keys):
 
 def started_with(keys):
     """As under `paddle-fp4 run`."""
-    return flags.command_line(texts_of(keys))
+    return script_started_with(parse_keys(keys))
 
 
 def recipes(model):

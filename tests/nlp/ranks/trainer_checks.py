@@ -26,7 +26,7 @@ from paddlenlp.transformers import (
 import paddle_fp4 as fp4
 from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.comm.backends import wire_of
-from paddle_fp4.core.flags import FLAGS
+from paddle_fp4.config.options import OPTIONS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
 from paddle_fp4.optim import AdamW
@@ -56,7 +56,7 @@ def new_trainer(**lora):
 
 
 def check_the_dataclass_and_one_call():
-    assert len(vars(fp4_args)) == len(FLAGS)
+    assert len(vars(fp4_args)) == len(OPTIONS)
     with runs.started_with({"fp4_recipe": "fp8", "fp4_compensate": 0}):
         trainer = new_trainer()
         report = prepare(trainer, fp4_args)

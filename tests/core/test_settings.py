@@ -1,13 +1,15 @@
 import dataclasses
 import itertools
+import json
 import os
 
 import pytest
 
 from paddle_fp4 import Recipe
-from paddle_fp4.config.settings import Settings, share_with_paddlenlp
-from paddle_fp4.core import flags
+from paddle_fp4.config import options
+from paddle_fp4.config.keys import of_recipe_argument
 from paddle_fp4.core.recipe import describe, parse
+from paddle_fp4.core.settings import Settings
 
 
 def from_env(**variables):
@@ -90,29 +92,30 @@ def test_config_values_go_over_the_environment_for_that_config_alone():
             "fp4_keep_last": "",
         }
     )
-    assert found == Settings(Recipe.preset("off"), regather=True, skip=("a", "b.*"))
-    assert Settings.parse() == Settings.default() == Settings(Recipe.preset("fp8"), keep_last=1)
-    assert dict(os.environ) == before and flags.flag_name("learning_rate") is None
+    assert found == Settings(recipe=Recipe.preset("off"), recipe_text="off", regather=True, skip=("a", "b.*"))
+    of_environment = Settings(recipe=Recipe.preset("fp8"), recipe_text="fp8", keep_last=1)
+    assert Settings.parse() == Settings.from_env() == of_environment
+    assert dict(os.environ) == before and options.key_of("learning_rate") is None
 
 
 def test_only_what_paddlenlp_reads_is_copied_to_the_environment():
     os.environ.update(FLAGS_NPU_MC2_Recompute="yes")
     before = dict(os.environ)
-    share_with_paddlenlp({"fp4_recipe": "fp8", "fp4_comm": "peer", "npu_mc2": "yes"})
+    options.share_with_paddlenlp({"fp4_recipe": "fp8", "fp4_comm": "peer", "npu_mc2": True})
     assert dict(os.environ) == before | {"FLAGS_NPU_MC2": "1", "FLAGS_NPU_MC2_Recompute": "1"}
 
 
 def test_a_scripts_command_line_serves_only_calls_with_no_config():
-    with flags.command_line({"FLAGS_FP4_RECIPE": "fp8"}):
-        assert Recipe.from_env().name == Settings.default().recipe.name == "fp8"
+    with options.script_started_with({"fp4_recipe": "fp8"}):
+        assert Recipe.from_env().name == Settings.from_env().recipe.name == "fp8"
         assert Settings.parse({"fp4_fuse": 0}).recipe is None
-    assert Settings.default().recipe is None
+    assert Settings.from_env().recipe is None
 
 
 def test_settings_follow_the_environment_and_are_frozen():
-    first = Settings.default()
+    first = Settings.from_env()
     os.environ["FLAGS_FP4_COMM_TIMEOUT"] = "7"
-    assert (first.timeout, Settings.default().timeout) == (300, 7)
+    assert (first.timeout, Settings.from_env().timeout) == (300, 7)
     with pytest.raises(dataclasses.FrozenInstanceError):
         first.timeout = 1
 
@@ -149,6 +152,9 @@ def test_keys_become_typed_fields(field, written, value):
     settings = Settings.parse({"fp4_switch_step": 5, "fp4_switch_recipe": "fp8", f"fp4_{field}": written})
     found = getattr(settings, field)
     assert found == value and type(found) is type(value)
+    # Parsed keys are written to JSON, for a worker or a resumed run, and must mean the same when read back.
+    keys = options.parse_keys({f"fp4_{field}": written})
+    assert repr(options.parse_keys(json.loads(json.dumps(keys)))) == repr(keys)
 
 
 @pytest.mark.parametrize(
@@ -176,10 +182,10 @@ def test_bad_keys_are_named(values, message):
 
 
 def test_recipe_texts():
-    assert flags.recipe_flags("NVFP4:skip=a.0,B:switch_recipe=fp4:dge=0") == {
-        "FLAGS_FP4_RECIPE": "nvfp4",
-        "FLAGS_FP4_SKIP": "a.0,B",
-        "FLAGS_FP4_SWITCH_RECIPE": "fp4:dge=0",
+    assert of_recipe_argument("NVFP4:skip=a.0,B:switch_recipe=fp4:dge=0") == {
+        "fp4_recipe": "nvfp4",
+        "fp4_skip": ("a.0", "B"),
+        "fp4_switch_recipe": "fp4:dge=0",
     }
     assert parse("fp4:clip=0.97:dge=0") == Recipe.preset("fp4", clip=0.97, dge=False)
     assert describe(Recipe.preset("fp4", clip=0.97, dge=False)) == "fp4:dge=0:clip=0.97"
@@ -187,26 +193,32 @@ def test_recipe_texts():
 
 @pytest.mark.parametrize("overrides", ["down=fp8,up=fp4:dge=0", '{"down": "fp8", "up": "fp4:dge=0"}'])
 def test_a_recipes_options_may_come_in_any_order(overrides):
-    options = {"overrides": overrides, "switch_recipe": "fp4:clip=0.9", "switch_step": "5", "skip": "a,b"}
-    wanted = {"FLAGS_FP4_RECIPE": "fp4"} | {f"FLAGS_FP4_{key.upper()}": text for key, text in options.items()}
-    for order in itertools.permutations(options):
-        assert flags.recipe_flags(":".join(["fp4", *(f"{key}={options[key]}" for key in order)])) == wanted
+    texts = {"overrides": overrides, "switch_recipe": "fp4:clip=0.9", "switch_step": "5", "skip": "a,b"}
+    wanted = {
+        "fp4_recipe": "fp4",
+        "fp4_overrides": {"down": "fp8", "up": "fp4:dge=0"},
+        "fp4_switch_recipe": "fp4:clip=0.9",
+        "fp4_switch_step": 5,
+        "fp4_skip": ("a", "b"),
+    }
+    for order in itertools.permutations(texts):
+        assert of_recipe_argument(":".join(["fp4", *(f"{key}={texts[key]}" for key in order)])) == wanted
 
 
 @pytest.mark.parametrize(
     "text, overrides, own",
     [
-        ("fp4:overrides=up=fp4:dge=0", "up=fp4:dge=0", None),
-        ("fp4:dge=0:overrides=up=fp4", "up=fp4", "0"),
-        ("fp4:overrides=up=fp4: Keep-Last = 1:dge=0", "up=fp4", "0"),
-        ('fp4:overrides={"up": "fp4"}:dge=0', '{"up": "fp4"}', "0"),
+        ("fp4:overrides=up=fp4:dge=0", {"up": "fp4:dge=0"}, None),
+        ("fp4:dge=0:overrides=up=fp4", {"up": "fp4"}, False),
+        ("fp4:overrides=up=fp4: Keep-Last = 1:dge=0", {"up": "fp4"}, False),
+        ('fp4:overrides={"up": "fp4"}:dge=0', {"up": "fp4"}, False),
     ],
 )
 def test_an_option_straight_after_an_inner_recipe_belongs_to_it(text, overrides, own):
-    found = flags.recipe_flags(text)
-    assert (found["FLAGS_FP4_OVERRIDES"], found.get("FLAGS_FP4_DGE")) == (overrides, own)
+    found = of_recipe_argument(text)
+    assert (found["fp4_overrides"], found.get("fp4_dge")) == (overrides, own)
 
 
 def test_a_misspelt_key_after_an_inner_recipe_is_named():
     with pytest.raises(ValueError, match="Did you mean 'fp4_keep_last'"):
-        flags.recipe_flags("fp4:overrides=up=fp8:keep_lst=1")
+        of_recipe_argument("fp4:overrides=up=fp8:keep_lst=1")
