@@ -13,7 +13,8 @@ Granularity read_granularity(const Call& call, Format format) {
   const bool fits = granularity == Granularity::tile
                         ? format == Format::nvfp4
                         : is_block(format) == (granularity == Granularity::block);
-  call.require(fits, "this granularity does not go with this format");
+  call.require(
+      fits, "mxfp4 and nvfp4 need granularity=block (or tile, for nvfp4), and no other format takes those");
   return granularity;
 }
 
@@ -134,8 +135,9 @@ DType operand_dtype(Format format) {
 }
 
 OperandOutput operand_layout(const Call& call, const Packed& p, bool transpose) {
-  call.require(!p.outliers.capacity || (is_four_bit(p.format) && p.granularity == Granularity::token),
-               "these outliers can't be folded");
+  call.require(
+      !p.outliers.capacity || (is_four_bit(p.format) && p.granularity == Granularity::token),
+      "outliers can't be folded into an operand unless the codes have 4 bits and a scale for each token");
   return {{nullptr, operand_dtype(p.format)}, round_up(transpose ? p.rows : p.cols, kOperandAlignment)};
 }
 
@@ -178,17 +180,21 @@ static Operand read_packed_operand(const Call& call, const std::string& side, Fo
 }
 
 Operand read_operand(const Call& call, const std::string& side, int64_t depth) {
-  const int encoding = call.choice<int>(side + "_encoding", "plain e4m3 e5m2 mxfp4 nvfp4");
-  if (encoding > 2)
-    return read_packed_operand(call, side, encoding == 3 ? Format::mxfp4 : Format::nvfp4, depth);
+  enum class Encoding { plain, e4m3, e5m2, mxfp4, nvfp4 };
+  const auto encoding = call.choice<Encoding>(side + "_encoding", "plain e4m3 e5m2 mxfp4 nvfp4");
+  if (encoding == Encoding::mxfp4) return read_packed_operand(call, side, Format::mxfp4, depth);
+  if (encoding == Encoding::nvfp4) return read_packed_operand(call, side, Format::nvfp4, depth);
+  const bool is_fp8 = encoding != Encoding::plain;
   const Fp4Tensor& values =
-      encoding ? call.input(side, {DType::u8}, {-1, -1}) : call.input(side, kFloats, {-1, -1});
+      is_fp8 ? call.input(side, {DType::u8}, {-1, -1}) : call.input(side, kFloats, {-1, -1});
   const bool transposed = call.integer(side + "_transposed");
-  call.require(!(encoding && transposed), "an FP8 operand can't be transposed");
-  const int64_t rows = values.shape[transposed], width = values.shape[!transposed];
+  call.require(!(is_fp8 && transposed), "an FP8 operand can't be transposed");
+  const int64_t rows = values.shape[transposed ? 1 : 0];
+  const int64_t width = values.shape[transposed ? 0 : 1];
   call.require(depth >= 0 && (width == depth || (!transposed && width == round_up(depth, kOperandAlignment))),
                "an operand's summed axis must have the length `depth`, or that padded to 16");
-  const DType dtype = encoding == 1 ? DType::e4m3 : encoding == 2 ? DType::e5m2 : values.dtype;
+  const DType fp8 = encoding == Encoding::e4m3 ? DType::e4m3 : DType::e5m2;
+  const DType dtype = is_fp8 ? fp8 : values.dtype;
   return {{values.data, dtype},
           rows,
           values.shape[1],

@@ -41,9 +41,9 @@ DType operand_dtype(Format format);
 OperandOutput operand_layout(const Call& call, const Packed& packed, bool transpose);
 // How many scales `expand` gives beside an operand; -1 where the packed matrix's own dense ones serve.
 int64_t operand_scale_count(const Packed& packed, bool transpose);
-// Of a packed operand's swizzled scales.
+// The shape of a packed operand's swizzled scales.
 Shape swizzled_shape(int64_t rows, int64_t depth);
-// For what only a GPU has; see kernels.h.
+// Fails on a CPU, for the operand formats that kernels.h marks as GPU only.
 void require_gpu(const Call& call, const char* what);
 // FP4_OPERAND_INPUTS and FP4_OPERAND_OPTIONS. With the encoding mxfp4 or nvfp4, the values are records, or
 // codes beside their block scales.

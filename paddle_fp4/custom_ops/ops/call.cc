@@ -5,6 +5,8 @@
 namespace fp4 {
 namespace {
 
+bool is_given(const Value& value) { return !std::holds_alternative<std::monostate>(value); }
+
 std::string describe(const int64_t* shape, size_t rank) {
   std::string text;
   for (size_t i = 0; i < rank; ++i)
@@ -55,7 +57,7 @@ Output Call::output(std::string_view name, DType dtype, const Shape& shape) {
 int64_t Call::integer(std::string_view option, int64_t fallback) const {
   const Value& given = value(option);
   if (const auto* whole = std::get_if<int64_t>(&given)) return *whole;
-  if (given.index()) fail(std::string(option) + " is not a whole number");
+  if (is_given(given)) fail(std::string(option) + " is not a whole number");
   return fallback;
 }
 
@@ -63,12 +65,12 @@ float Call::real(std::string_view option, float fallback) const {
   const Value& given = value(option);
   if (const auto* number = std::get_if<double>(&given)) return float(*number);
   if (std::holds_alternative<std::string>(given)) fail(std::string(option) + " is not a number");
-  return given.index() ? float(std::get<int64_t>(given)) : fallback;
+  return is_given(given) ? float(std::get<int64_t>(given)) : fallback;
 }
 
 int Call::position_of(std::string_view option, const char* names) const {
   const Value& given = value(option);
-  if (!given.index()) return 0;
+  if (!is_given(given)) return 0;
   const auto* word = std::get_if<std::string>(&given);
   std::string_view rest = names;
   for (int position = 0; word && !rest.empty(); ++position) {
@@ -80,7 +82,7 @@ int Call::position_of(std::string_view option, const char* names) const {
 }
 
 DType Call::float_dtype(std::string_view option, DType fallback) const {
-  return value(option).index() ? choice<DType>(option, "float32 bfloat16 float16") : fallback;
+  return is_given(value(option)) ? choice<DType>(option, "float32 bfloat16 float16") : fallback;
 }
 
 }  // namespace fp4

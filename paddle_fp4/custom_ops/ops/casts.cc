@@ -42,7 +42,7 @@ void declare_arrays(Call& call, Packed& out) {
 void declare_records(Call& call, Packed& out) {
   call.require(out.granularity == Granularity::token || out.granularity == Granularity::block,
                "records need granularity=token or block");
-  place_records(out, false, nullptr);
+  place_records(out, false, nullptr);  // for `record_bytes` alone
   place_records(out, false, call.output("records", DType::i32, {out.rows, out.record_bytes / 4}).data);
 }
 
@@ -108,7 +108,7 @@ void quantize(Call& call) {
                "below and above must leave a value of each group unclamped");
   call.require(!clamped || !(is_block(out.format) || call.has("amax") || call.has("history") ||
                              args.source.transform == Transform::hadamard),
-               "clamping does not go with block formats, a given range or the Hadamard transform");
+               "clamping does not go with block formats, a given amax, a history or the Hadamard transform");
 
   // The option repeats what the shape says, for frameworks that infer dtypes without shapes.
   const int64_t size = call.integer("group_size", group_size(out));
@@ -116,7 +116,11 @@ void quantize(Call& call) {
   if (clamped && call.integer("compensate")) {
     out.outliers = {clamped, {nullptr, index_dtype(size)}, {nullptr, args.source.dtype}};
   }
-  call.integer("joined") ? declare_records(call, out) : declare_arrays(call, out);
+  if (call.integer("joined")) {
+    declare_records(call, out);
+  } else {
+    declare_arrays(call, out);
+  }
   if (out.format == Format::nvfp4) out.tensor_scale = call.output_as<float>("tensor_scale", DType::f32, {1});
   if (call.integer("operand")) args.straight = declare_operand(call, "operand", "operand_scales", out, false);
   if (call.integer("transposed_operand")) {
@@ -159,7 +163,7 @@ void expand(Call& call) {
 Cast declare_cast(Call& call, const std::string& name, const char* factors, int64_t rows, int64_t cols) {
   if (!call.integer(name)) return {};
   call.require(!call.has(factors) || !(call.has("amax") || call.has("history")),
-               "factors exclude a given range");
+               "factors can't be combined with an amax or a history");
   const int64_t stride = call.integer("pad", 1) ? round_up(cols, kOperandAlignment) : cols;
   return {call.factors(factors, cols), call.output_as<uint8_t>(name, DType::u8, {rows, stride}), stride,
           call.output_as<float>(name + "_scale", DType::f32, {1})};
@@ -173,7 +177,7 @@ void cast_transpose(Call& call) {
   args.scaling = read_scaling(call, args.format);
   args.range = read_range(call);
   call.require(args.scaling != Scaling::sampled || !(call.has("amax") || call.has("history")),
-               "scaling=sampled excludes a given range");
+               "scaling=sampled can't be combined with an amax or a history");
   args.straight = declare_cast(call, "straight", "column_factors", args.source.rows, args.source.cols);
   args.transposed = declare_cast(call, "transposed", "row_factors", args.source.cols, args.source.rows);
   if (call.integer("sums"))

@@ -15,6 +15,7 @@ class Call;
 inline constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "uint8",
                                               "int16",   "int32",    "int64"};
 
+// The names of an op's inputs, outputs or options.
 struct Names {
   // `text` is separated by spaces, and outlives this.
   explicit Names(const char* text);
@@ -26,7 +27,7 @@ struct Names {
   std::vector<std::string_view> words;
 };
 
-// A static Op registers itself.
+// An op's signature and its function. A static Op registers itself.
 struct Op {
   Op(const char* name, const char* inputs, const char* outputs, const char* options, void (*body)(Call&));
   static const Op* find(std::string_view name);

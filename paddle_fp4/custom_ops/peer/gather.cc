@@ -8,8 +8,14 @@
 namespace fp4::peer {
 namespace {
 
-// As they are; what `expand` gives as values or as an operand; a gradient's cast; or as a packed operand.
-enum class Prepare { none, values, operand, cast, packed };
+// How gathered rows become the GEMM's operand.
+enum class Prepare {
+  none,     // they are one already
+  values,   // dequantized by `expand`
+  operand,  // widened by `expand`, with their scales left to the GEMM
+  cast,     // a gradient, cast to FP8
+  packed,   // kept packed, for FP4 tensor cores
+};
 
 class Gather {
  public:
@@ -72,9 +78,9 @@ class Gather {
     // The copy stream reads the window alone, so the framework may reuse the input's memory at once.
     window.copy(operation_.stream(), window.at(own), own_.data, bytes);
     void* copies = operation_.fork();
-    const int team = team_size();
+    const int subgroup = subgroup_size();
     for (int step = 1; step < operation_.size; ++step) {
-      const int to = operation_.partner(step, team);
+      const int to = operation_.partner(step, subgroup);
       window.put(copies, to, own, own, bytes);
       window.mark_sent(copies, to, 0);
     }
@@ -82,20 +88,20 @@ class Gather {
 
   void receive() {
     Window& window = operation_.window();
-    const int team = team_size();
-    for (int step = 0; step < operation_.size; step += team) {
-      const int first = operation_.partner(-step, team) / team * team;
-      for (int from = first; from < first + team; ++from) {
+    const int subgroup = subgroup_size();
+    for (int step = 0; step < operation_.size; step += subgroup) {
+      const int first = operation_.partner(-step, subgroup) / subgroup * subgroup;
+      for (int from = first; from < first + subgroup; ++from) {
         if (from != operation_.rank()) window.await(operation_.stream(), from, 0);
       }
-      if (gemm_.out.data) multiply(first * rows_, team * rows_);
+      if (gemm_.out.data) multiply(first * rows_, subgroup * rows_);
     }
     if (gathered_)
       window.copy(operation_.stream(), gathered_, window.at(0), operation_.size * rows_ * row_bytes_);
   }
 
-  int team_size() const {
-    return call_.has("b") ? operation_.team_size(rows_, row_bytes_, gemm_) : operation_.size;
+  int subgroup_size() const {
+    return call_.has("b") ? operation_.subgroup_size(rows_, row_bytes_, gemm_) : operation_.size;
   }
 
   void multiply(int64_t first, int64_t rows) const {

@@ -50,10 +50,14 @@ int ranks_per_gemm(int ranks, double bytes, double flops) {
   const double copy = bytes / kByteRate, product = flops / kFlopRate;
   int best = ranks;
   double least = 1e30;
-  for (int team = ranks; team >= 1; --team) {
-    const double gemm = team * product + kSecondsPerGemm;
-    const double seconds = std::max((team - 1) * copy + ranks / team * gemm, (ranks - 1) * copy + gemm);
-    if (ranks % team == 0 && seconds < least) best = team, least = seconds;
+  for (int subgroup = ranks; subgroup >= 1; --subgroup) {
+    const double gemm = subgroup * product + kSecondsPerGemm;
+    const double seconds =
+        std::max((subgroup - 1) * copy + ranks / subgroup * gemm, (ranks - 1) * copy + gemm);
+    if (ranks % subgroup == 0 && seconds < least) {
+      best = subgroup;
+      least = seconds;
+    }
   }
   return best;
 }
@@ -65,16 +69,16 @@ Operation::Operation(const Call& call)
   if (size < 1 || size > kMaxRanks) call.fail("ranks must be in 1..16");
 }
 
-int Operation::team_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const {
+int Operation::subgroup_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const {
   const int64_t split_rows = call_.integer("split_rows");
   if (!split_rows) {
     // 16-bit operands take twice as long.
     const double flops = 2. * rows * gemm.b.rows * gemm.depth * size_of(gemm.b.values.dtype);
     return ranks_per_gemm(size, double(rows * row_bytes), flops);
   }
-  int team = 1;
-  while (team < size && (size % team || team * rows < split_rows)) ++team;
-  return team;
+  int subgroup = 1;
+  while (subgroup < size && (size % subgroup || subgroup * rows < split_rows)) ++subgroup;
+  return subgroup;
 }
 
 void Operation::run(int64_t window_bytes, const std::function<void()>& start,

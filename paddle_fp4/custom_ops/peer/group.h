@@ -1,4 +1,4 @@
-// A communicator, and how an op reaches it.
+// A peer group, and the base of the ops that use one.
 #pragma once
 
 #include "call.h"
@@ -13,10 +13,10 @@ struct Group {
   Group(int rank, int size, std::unique_ptr<Transport> transport);
   int64_t bytes_sent() const;
 
-  int number = -1;  // by which an op names it
+  int number = -1;  // an op's option `group`
   Ranks ranks;
   std::vector<Window> windows;
-  std::string next_call;  // in the caller's words, for the ranks to compare
+  std::string next_call;  // the caller's description of it, which the ranks compare
 };
 
 // On a GPU: how many ranks' rows one GEMM should take. A small GEMM leaves multiprocessors idle, and a large
@@ -25,8 +25,8 @@ int ranks_per_gemm(int ranks, double bytes, double flops);
 
 #define FP4_PEER_OPTIONS "group ranks slot phase split_rows"
 
-// What the three ops share. Ranks form teams of neighbours, and one GEMM takes a team's rows: at least
-// `split_rows` of them where there are so many, or with 0 as `ranks_per_gemm` says.
+// What the three fused ops share. Ranks form subgroups of neighbours, and one GEMM takes a subgroup's rows:
+// at least `split_rows` of them where there are so many, or with 0 as `ranks_per_gemm` says.
 //
 // phase=start queues the sends and gives no output. phase=finish, with the same inputs, gives the outputs.
 // Between the two, the copies run beside whatever else is computed. The default does both.
@@ -42,11 +42,14 @@ class Operation {
   void run(int64_t window_bytes, const std::function<void()>& start, const std::function<void()>& finish);
 
   int rank() const { return group_->ranks.rank; }
-  int team_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const;
-  // Steps go through this rank's own team, then through each later one on the ring; negative steps through
-  // the earlier ones. Each step is a permutation of the ranks, so no link is shared.
-  int partner(int step, int team) const {
-    return (rank() / team * team + step / team * team + size) % size + (rank() + size + step) % team;
+  int subgroup_size(int64_t rows, int64_t row_bytes, const GemmArgs& gemm) const;
+  // The rank to talk to at a step. Steps go through this rank's own subgroup, then through each later one on
+  // the ring; negative steps through the earlier ones. Each step is a permutation of the ranks, so no link is
+  // shared.
+  int partner(int step, int subgroup) const {
+    const int first_of_subgroup = (rank() / subgroup * subgroup + step / subgroup * subgroup + size) % size;
+    const int within_subgroup = (rank() + size + step) % subgroup;
+    return first_of_subgroup + within_subgroup;
   }
   Window& window() const { return *window_; }
   void* stream() const { return call_.context().stream; }

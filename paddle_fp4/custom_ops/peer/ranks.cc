@@ -9,7 +9,8 @@
 namespace fp4::peer {
 namespace {
 
-constexpr int64_t kBoardBytes = round_up(sizeof(Board), 1 << 16);  // whole pages, which CUDA registers
+constexpr int64_t kControlBlockBytes =
+    round_up(sizeof(ControlBlock), 1 << 16);  // whole pages, which CUDA registers
 
 std::string name(int rank) { return "rank " + std::to_string(rank); }
 
@@ -21,12 +22,12 @@ Ranks::Ranks(int rank, int size, std::unique_ptr<Transport> transport)
     throw std::invalid_argument("peer memory serves up to 16 ranks, not " + std::to_string(size));
   }
   if (rank < 0 || rank >= size) throw std::invalid_argument(name(rank) + " is not in the group");
-  boards_.resize(size);
-  boards_[rank] = std::make_unique<Segment>(kBoardBytes);
+  control_blocks_.resize(size);
+  control_blocks_[rank] = std::make_unique<Segment>(kControlBlockBytes);
 }
 
 std::string Ranks::address() const {
-  const SegmentAddress& own = boards_[rank]->address();
+  const SegmentAddress& own = control_blocks_[rank]->address();
   std::ostringstream line;
   line << host_identity() << ' ' << own.process << ' ' << own.descriptor << ' ' << own.token;
   return line.str();
@@ -44,36 +45,39 @@ void Ranks::connect(const std::string& addresses) {
       throw std::runtime_error(name(rank) + " and " + name(other) +
                                " are on different hosts or in different containers");
     }
-    if (other != rank) boards_[other] = std::make_unique<Segment>(address);
-    transport_->add_flags(boards_[other]->data(), kBoardBytes);
+    if (other != rank) control_blocks_[other] = std::make_unique<Segment>(address);
+    transport_->add_flags(control_blocks_[other]->data(), kControlBlockBytes);
   }
   is_connected_ = true;
   // A group lives as long as its process.
   if (transport_->queues_work()) std::thread(&Ranks::watch_queued_waits, this).detach();
 }
 
-std::vector<MemoryHandle> Ranks::meet(const std::string& text, const MemoryHandle& memory) {
-  const uint32_t turn = ++meetings_ % 2;
-  Note& own = board(rank).notes[turn];
+std::vector<MemoryHandle> Ranks::rendezvous(const std::string& text, const MemoryHandle& memory) {
+  const uint32_t turn = ++rendezvous_count_ % 2;
+  Post& own = control_block(rank).posts[turn];
   snprintf(own.text, sizeof own.text, "%s", text.c_str());
   own.digest = std::hash<std::string>()(text);
   own.memory = memory;
-  raise_flag(board(rank).meetings, meetings_);
+  raise_flag(control_block(rank).rendezvous_count, rendezvous_count_);
 
   const auto since = Clock::now();
   std::vector<MemoryHandle> handles;
   for (int other = 0; other < size; ++other) {
-    const Awaited awaited{other, &board(other).meetings, meetings_};
-    wait_for_flag(*awaited.flag, awaited.value,
-                  [&] { check_interrupt(), check_on(awaited, since, "make this call"); });
-    const Note &first = board(0).notes[turn], &note = board(other).notes[turn];
-    if (note.digest != first.digest) {
+    const Awaited awaited{other, &control_block(other).rendezvous_count, rendezvous_count_};
+    wait_for_flag(*awaited.flag, awaited.value, [&] {
+      check_interrupt();
+      check_for_failure(awaited, since, "make this call");
+    });
+    const Post& first = control_block(0).posts[turn];
+    const Post& post = control_block(other).posts[turn];
+    if (post.digest != first.digest) {
       fail(
-          "The ranks of a group must make the same call, with the same backend, recipe and shapes.\n  rank "
-          "0: " +
-          std::string(first.text) + "\n  " + name(other) + ": " + note.text);
+          "The ranks of a group must make the same call, with the same backend, recipe and shapes.\n"
+          "  rank 0: " +
+          std::string(first.text) + "\n  " + name(other) + ": " + post.text);
     }
-    handles.push_back(note.memory);
+    handles.push_back(post.memory);
   }
   return handles;
 }
@@ -81,20 +85,22 @@ std::vector<MemoryHandle> Ranks::meet(const std::string& text, const MemoryHandl
 void Ranks::wait(void* stream, int owner, const Flag& flag, uint32_t value) {
   const Awaited awaited{owner, &flag, value};
   const auto since = Clock::now();
-  transport_->wait(stream, flag, value,
-                   [&] { check_interrupt(), check_on(awaited, since, "do its part of this call"); });
+  transport_->wait(stream, flag, value, [&] {
+    check_interrupt();
+    check_for_failure(awaited, since, "do its part of this call");
+  });
   if (!transport_->queues_work()) return;
   const std::lock_guard<std::mutex> lock(mutex_);
   queued_.push_back(awaited);
 }
 
-void Ranks::check_on(const Awaited& awaited, Clock::time_point since, const char* task) {
+void Ranks::check_for_failure(const Awaited& awaited, Clock::time_point since, const char* task) {
   std::ostringstream cause;
   int failed = 0;
-  while (failed < size && !board(failed).has_failed) ++failed;
-  const pid_t process = boards_[awaited.owner]->address().process;
+  while (failed < size && !control_block(failed).has_failed) ++failed;
+  const pid_t process = control_blocks_[awaited.owner]->address().process;
   if (failed < size) {
-    cause << board(failed).failure;
+    cause << control_block(failed).failure;
   } else if (!is_running(process)) {
     cause << "Rank " << awaited.owner << " of the group (process " << process << ") has died.";
   } else if (std::chrono::duration<double>(Clock::now() - since).count() > timeout_) {
@@ -119,7 +125,7 @@ void Ranks::watch_queued_waits() {
     const Awaited oldest = queued_.front();
     lock.unlock();
     try {
-      check_on(oldest, since, "do its part of a queued call");
+      check_for_failure(oldest, since, "do its part of a queued call");
     } catch (const std::exception& error) {
       fprintf(stderr, "paddle_fp4: %s Work queued on the GPU can't finish, so this process ends.\n",
               error.what());
@@ -130,13 +136,15 @@ void Ranks::watch_queued_waits() {
 
 void Ranks::record_failure(const std::string& message) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  Board& own = board(rank);
+  ControlBlock& own = control_block(rank);
   if (own.has_failed) return;
   snprintf(own.failure, sizeof own.failure, "%s", message.c_str());
   own.has_failed = 1;
 }
 
-const char* Ranks::failure() const { return board(rank).has_failed ? board(rank).failure : nullptr; }
+const char* Ranks::failure() const {
+  return control_block(rank).has_failed ? control_block(rank).failure : nullptr;
+}
 
 void Ranks::fail(const std::string& message) {
   record_failure(message);

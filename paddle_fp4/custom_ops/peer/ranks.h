@@ -1,4 +1,5 @@
-// The ranks of one group as their hosts see each other: notes, flags and failures. No data passes here.
+// Keeps the hosts of one group in step: compares their calls, waits for flags and reports failures. Tensors
+// do not pass here, but through a Window.
 #pragma once
 
 #include <chrono>
@@ -15,7 +16,7 @@ namespace fp4::peer {
 
 constexpr int kMaxRanks = SumArgs::kMaxParts;
 
-// The group can't go on.
+// An error after which the group is unusable. Python sees it as CommError.
 struct Failure : std::runtime_error {
   using runtime_error::runtime_error;
 };
@@ -23,16 +24,17 @@ struct Failure : std::runtime_error {
 // Called now and then while the caller's thread waits for a rank. It throws to stop the wait.
 inline void (*check_interrupt)() = [] {};
 
-struct Note {
+// What a rank posts at a rendezvous.
+struct Post {
   char text[1024];
   uint64_t digest;  // of the text before it was cut to fit
   MemoryHandle memory;
 };
 
-// Each rank writes its own board and reads the others'.
-struct Board {
-  alignas(64) Flag meetings;
-  Note notes[2];  // a rank may post its next note while another still reads this one
+// One rank's flags in shared memory. Each rank writes its own block and reads the others'.
+struct ControlBlock {
+  alignas(64) Flag rendezvous_count;
+  Post posts[2];  // a rank may post its next one while another still reads this one
   alignas(64) Flag has_failed;
   char failure[3072];
   alignas(64) Flag sent[kSlots][kMaxRanks];
@@ -45,17 +47,20 @@ class Ranks {
 
   const int rank, size;
   Transport& transport() const { return *transport_; }
-  Board& board(int of) const { return *static_cast<Board*>(boards_[of]->data()); }
+  ControlBlock& control_block(int of) const {
+    return *static_cast<ControlBlock*>(control_blocks_[of]->data());
+  }
 
-  // One line, which `connect` takes from every rank in order.
+  // One line that tells the others where this rank's control block is. `connect` takes all ranks' lines.
   std::string address() const;
   void connect(const std::string& addresses);
   bool is_connected() const { return is_connected_; }
   void set_timeout(double seconds) { timeout_ = seconds; }
 
-  // Waits for the other hosts, not for any device, and raises unless all give the same text.
-  std::vector<MemoryHandle> meet(const std::string& text, const MemoryHandle& memory = {});
-  // Holds back `stream` until a flag on the board of `owner` has reached the value.
+  // Waits for the other hosts, not for any device, and fails unless all give the same text. Returns each
+  // rank's memory handle.
+  std::vector<MemoryHandle> rendezvous(const std::string& text, const MemoryHandle& memory = {});
+  // Holds back `stream` until a flag in the control block of `owner` has reached the value.
   void wait(void* stream, int owner, const Flag& flag, uint32_t value);
 
   // After a failure the group is unusable, and the other ranks stop waiting and report it too.
@@ -72,13 +77,13 @@ class Ranks {
     uint32_t value;
   };
 
-  void check_on(const Awaited& awaited, Clock::time_point since, const char* task);
+  void check_for_failure(const Awaited& awaited, Clock::time_point since, const char* task);
   void watch_queued_waits();
 
   std::unique_ptr<Transport> transport_;
-  std::vector<std::unique_ptr<Segment>> boards_;
+  std::vector<std::unique_ptr<Segment>> control_blocks_;
   bool is_connected_ = false;
-  uint32_t meetings_ = 0;
+  uint32_t rendezvous_count_ = 0;
   std::atomic<double> timeout_;
   std::mutex mutex_;
   std::deque<Awaited> queued_;

@@ -1,6 +1,6 @@
-// matmul_reduce_scatter: multiplies each other team's rows and sends them during the next GEMM, this rank's
-// own team last, then adds the parts in rank order. matmul_all_reduce goes on to gather those sums.
-// `partial` is added to this rank's product before the sum, and `bias` and `addend` after it.
+// matmul_reduce_scatter: multiplies each other subgroup's rows and sends them during the next GEMM, this
+// rank's own subgroup last, then adds the parts in rank order. matmul_all_reduce goes on to gather those
+// sums. `partial` is added to this rank's product before the sum, and `bias` and `addend` after it.
 #include "arguments.h"
 #include "group.h"
 
@@ -9,14 +9,14 @@ namespace {
 
 class Reduction {
  public:
-  Reduction(Call& call, bool gathers) : call_(call), operation_(call), gathers_(gathers) {
+  Reduction(Call& call, bool is_all_reduce) : call_(call), operation_(call), is_all_reduce_(is_all_reduce) {
     gemm_ = read_product(call);
     const DType dtype = call.float_dtype("dtype", DType::f32);
     // In float16 a part can overflow where the sum does not.
     part_dtype_ = dtype == DType::f16 ? DType::f32 : dtype;
     const int64_t rows = gemm_.a.rows, cols = gemm_.b.rows, size = operation_.size;
-    call.require(gathers || rows % size == 0, "the rows of a must divide among the ranks");
-    const int64_t out_rows = gathers ? rows : rows / size;
+    call.require(is_all_reduce || rows % size == 0, "the rows of a must divide among the ranks");
+    const int64_t out_rows = is_all_reduce ? rows : rows / size;
     gemm_.addend = call.optional("partial", kFloats, {rows, cols});
     bias_ = call.optional("bias", kFloats, {cols});
     addend_ = call.optional("addend", kFloats, {out_rows, cols});
@@ -25,7 +25,7 @@ class Reduction {
     row_bytes_ = cols * size_of(part_dtype_);
     product_ = layout_.add(rows * row_bytes_);
     for (int from = 0; from < size; ++from) parts_[from] = layout_.add(ceil_div(rows, size) * row_bytes_);
-    if (gathers) total_ = layout_.add(rows * row_bytes_);
+    if (is_all_reduce) total_ = layout_.add(rows * row_bytes_);
   }
 
   void run() {
@@ -40,18 +40,19 @@ class Reduction {
     Window& window = operation_.window();
     const int rank = operation_.rank();
     const int size = operation_.size;
-    const int team =
-        has_separate_rows(gemm_.a) ? operation_.team_size(gemm_.a.rows / size, row_bytes_, gemm_) : size;
-    for (int step = team; step < size + team; ++step) {
-      const int to = operation_.partner(step, team), leader = to / team * team;
-      if (step % team == 0) multiply(first_row(leader), first_row(leader + team) - first_row(leader));
+    const int subgroup =
+        has_separate_rows(gemm_.a) ? operation_.subgroup_size(gemm_.a.rows / size, row_bytes_, gemm_) : size;
+    for (int step = subgroup; step < size + subgroup; ++step) {
+      const int to = operation_.partner(step, subgroup), first_rank = to / subgroup * subgroup;
+      if (step % subgroup == 0)
+        multiply(first_row(first_rank), first_row(first_rank + subgroup) - first_row(first_rank));
       if (to == rank) continue;
       void* copies = operation_.fork();
-      window.offer(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_,
-                   row_count(to) * row_bytes_);
+      window.send(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_,
+                  row_count(to) * row_bytes_);
       window.mark_sent(copies, to, 0);
     }
-    if (gathers_) share_sum();
+    if (is_all_reduce_) share_sum();
   }
 
   // On the copy stream, so that the whole all-reduce runs beside the caller's next GEMM.
@@ -69,19 +70,23 @@ class Reduction {
     window.mark_own();
     for (int step = 1; step < operation_.size; ++step) {
       const int to = operation_.partner(step, 1);
-      window.offer(copies.stream, to, own, own, row_count(rank) * row_bytes_);
+      window.send(copies.stream, to, own, own, row_count(rank) * row_bytes_);
       window.mark_sent(copies.stream, to, 1);
     }
   }
 
   void finish() {
-    if (!gathers_) return write(await_parts(operation_.stream()), 0);
+    if (!is_all_reduce_) return write(await_parts(operation_.stream()), 0);
     Window& window = operation_.window();
     for (int step = 0; step < operation_.size; ++step) {
       const int from = operation_.partner(-step, 1);
       const int64_t offset = total_ + first_row(from) * row_bytes_;
-      step ? window.await(operation_.stream(), from, 1) : window.await_own(operation_.stream());
-      write({row_count(from), gemm_.b.rows, {window.offered(from, offset, offset)}, 1, part_dtype_},
+      if (from == operation_.rank()) {
+        window.await_own(operation_.stream());
+      } else {
+        window.await(operation_.stream(), from, 1);
+      }
+      write({row_count(from), gemm_.b.rows, {window.received(from, offset, offset)}, 1, part_dtype_},
             first_row(from));
     }
   }
@@ -100,7 +105,7 @@ class Reduction {
     SumArgs args{row_count(rank), gemm_.b.rows, {}, operation_.size, part_dtype_};
     for (int from = 0; from < operation_.size; ++from) {
       if (from != rank) window.await(stream, from, 0);
-      args.parts[from] = window.offered(from, parts_[from], product_ + first_row(rank) * row_bytes_);
+      args.parts[from] = window.received(from, parts_[from], product_ + first_row(rank) * row_bytes_);
     }
     return args;
   }
@@ -113,7 +118,7 @@ class Reduction {
 
   Call& call_;
   Operation operation_;
-  const bool gathers_;
+  const bool is_all_reduce_;
   GemmArgs gemm_{};
   DType part_dtype_;
   Input bias_, addend_;

@@ -6,11 +6,11 @@ namespace fp4::peer {
 
 void Window::open(void* stream, const std::string& call, int64_t bytes) {
   if (open_bytes_ >= 0) throw std::logic_error("this slot's last operation was not finished");
-  ranks_.meet(call + " (" + std::to_string(bytes) + " bytes in slot " + std::to_string(slot_) + ")");
+  ranks_.rendezvous(call + " (" + std::to_string(bytes) + " bytes in slot " + std::to_string(slot_) + ")");
   // A rank releases a window after it has read all that it was sent. So once all have, nothing reads or
   // writes the window on any of them.
   for (int rank = 0; rank < ranks_.size; ++rank) {
-    ranks_.wait(stream, rank, ranks_.board(rank).released[slot_], uses_);
+    ranks_.wait(stream, rank, ranks_.control_block(rank).released[slot_], uses_);
   }
   if (bytes > capacity_ || memory_.empty()) grow(bytes);
   open_bytes_ = bytes;
@@ -24,7 +24,7 @@ void Window::grow(int64_t bytes) {
     for (int rank = 0; rank < ranks_.size; ++rank) {
       if (rank != ranks_.rank) transport.unmap(memory_[rank]);
     }
-    ranks_.meet("unmapped");
+    ranks_.rendezvous("unmapped");
     transport.free(memory_[ranks_.rank]);
     memory_.clear();
   }
@@ -32,12 +32,12 @@ void Window::grow(int64_t bytes) {
   capacity_ = round_up(std::max({bytes, capacity_ + capacity_ / 2, int64_t(1)}), 2 << 20);
   MemoryHandle handle{};
   void* own = transport.allocate(capacity_, handle);
-  const std::vector<MemoryHandle> handles = ranks_.meet("allocated", handle);
+  const std::vector<MemoryHandle> handles = ranks_.rendezvous("allocated", handle);
   for (int rank = 0; rank < ranks_.size; ++rank) {
     memory_.push_back(static_cast<char*>(rank == ranks_.rank ? own : transport.map(handles[rank])));
   }
   // No rank may queue a wait for one that has failed to map.
-  ranks_.meet("mapped");
+  ranks_.rendezvous("mapped");
 }
 
 void Window::resume(int64_t bytes) const {
@@ -45,7 +45,7 @@ void Window::resume(int64_t bytes) const {
 }
 
 void Window::release(void* stream) {
-  ranks_.transport().signal(stream, ranks_.board(ranks_.rank).released[slot_], uses_);
+  ranks_.transport().signal(stream, ranks_.control_block(ranks_.rank).released[slot_], uses_);
   open_bytes_ = -1;
 }
 
@@ -58,21 +58,22 @@ void Window::put(void* stream, int rank, int64_t to, int64_t from, int64_t bytes
   bytes_put_ += bytes;
 }
 
-void Window::offer(void* stream, int rank, int64_t to, int64_t from, int64_t bytes) {
+void Window::send(void* stream, int rank, int64_t to, int64_t from, int64_t bytes) {
   if (ranks_.transport().queues_work()) return put(stream, rank, to, from, bytes);
   bytes_put_ += bytes;
 }
 
-const char* Window::offered(int sender, int64_t to, int64_t from) const {
+const char* Window::received(int sender, int64_t to, int64_t from) const {
   return ranks_.transport().queues_work() && sender != ranks_.rank ? at(to) : memory_[sender] + from;
 }
 
 void Window::mark_sent(void* stream, int to_rank, int round) {
-  ranks_.transport().signal(stream, ranks_.board(ranks_.rank).sent[slot_][to_rank], 2 * uses_ + round);
+  ranks_.transport().signal(stream, ranks_.control_block(ranks_.rank).sent[slot_][to_rank],
+                            2 * uses_ + round);
 }
 
 void Window::await(void* stream, int from_rank, int round) {
-  ranks_.wait(stream, from_rank, ranks_.board(from_rank).sent[slot_][ranks_.rank], 2 * uses_ + round);
+  ranks_.wait(stream, from_rank, ranks_.control_block(from_rank).sent[slot_][ranks_.rank], 2 * uses_ + round);
 }
 
 }  // namespace fp4::peer

@@ -1,11 +1,12 @@
-// A buffer that has the same layout on every rank, and that each rank writes into on the others.
+// A buffer for one-sided communication, like MPI's: it has the same layout on every rank, and each rank can
+// write into the others'.
 #pragma once
 
 #include "ranks.h"
 
 namespace fp4::peer {
 
-// Hands out a window's offsets.
+// Places buffers one after another in a window.
 struct Layout {
   int64_t bytes = 0;
 
@@ -17,7 +18,7 @@ struct Layout {
 };
 
 // One use is `open`, up to two rounds in which every rank sends to every other and receives from it, and
-// `release`. All of it but the meeting in `open` is ordered on streams.
+// `release`. All of it but the rendezvous in `open` is ordered on streams.
 class Window {
  public:
   Window(Ranks& ranks, int slot) : ranks_(ranks), slot_(slot) {}
@@ -32,10 +33,11 @@ class Window {
   void copy(void* stream, void* to, const void* from, int64_t bytes) const;
   // Copies from this rank's window into that of `rank`.
   void put(void* stream, int rank, int64_t to, int64_t from, int64_t bytes);
-  // As `put`, for data that the receiver reads once, at `offered`. Where no copy could run beside the
-  // computation, it reads the sender's window instead.
-  void offer(void* stream, int rank, int64_t to, int64_t from, int64_t bytes);
-  const char* offered(int sender, int64_t to, int64_t from) const;
+  // Sends data that the receiver reads once, at the address that `received` gives. A GPU copies it, beside
+  // its next GEMM. A CPU has no copy engine, so the receiver reads the sender's window.
+  void send(void* stream, int rank, int64_t to, int64_t from, int64_t bytes);
+  const char* received(int sender, int64_t to, int64_t from) const;
+  // Tells a rank that what was sent to it so far has arrived, and waits for a rank to say so.
   void mark_sent(void* stream, int to_rank, int round);
   void await(void* stream, int from_rank, int round);
   // As the two above, from this rank's copy stream to its own `stream`.
