@@ -14,7 +14,7 @@ from paddle.autograd import saved_tensors_hooks
 
 from paddle_fp4.optim.adamw import AdamW
 from paddle_fp4.optim.blocks import BLOCK
-from paddle_fp4.optim.gradients import kept_gradient
+from paddle_fp4.optim.gradients import fp8_gradient_of
 from paddle_fp4.paddle_api.memory import hooks_around_recompute
 from paddle_fp4.paddle_api.optimizer import innermost, keeps_gradient, local_part, master_weights
 from paddle_fp4.paddle_api.tensors import has_data, storage
@@ -88,7 +88,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _gradient_bytes(parameter: Tensor) -> int:
-    if kept := kept_gradient(parameter):
+    if kept := fp8_gradient_of(parameter):
         return kept.block_count * (BLOCK + 4)
     part = local_part(parameter)
     return 4 * math.prod(part.shape) if hasattr(parameter, "main_grad") else _bytes(part)

@@ -1,4 +1,4 @@
-"""Paddle's auto_cast state. `paddle.amp.auto_cast(False)` would cost more than a small kernel."""
+"""Reads and suspends `auto_cast` directly: `paddle.amp.auto_cast(False)` takes longer than a small kernel."""
 
 from __future__ import annotations
 
@@ -32,20 +32,24 @@ def linear_dtypes(bias: paddle.Tensor | None, bias_comes_later: bool) -> tuple[s
     level = int(state._amp_level)
     if level == _OFF:
         return None
-    low, (white, black) = state._amp_dtype, core._get_amp_op_list()
-    one_op = bias is not None and not bias_comes_later and _linear_adds_bias_itself()
-    product = "float32" if ("linear_v2" if one_op else "matmul_v2") in black else low
-    if bias is None or one_op:
+    amp_dtype = state._amp_dtype
+    white_list, black_list = core._get_amp_op_list()
+    bias_is_fused = bias is not None and not bias_comes_later and _linear_adds_bias_itself()
+    op = "linear_v2" if bias_is_fused else "matmul_v2"
+    product = "float32" if op in black_list else amp_dtype
+    if bias is None or bias_is_fused:
         return product, product
-    if "elementwise_add" in black:
+    if "elementwise_add" in black_list:
         return product, "float32"
-    if "elementwise_add" in white or (level == _O2 and not state._use_promote):
-        return product, low
-    return product, "float32" if level == _OD or bias.dtype == paddle.float32 else product
+    if "elementwise_add" in white_list or (level == _O2 and not state._use_promote):
+        return product, amp_dtype
+    if level == _OD or bias.dtype == paddle.float32:
+        return product, "float32"
+    return product, product
 
 
 class exact_ops:
-    """Within it Paddle's ops run in the dtypes that they are given, and record no gradient."""
+    """A context with `auto_cast` and autograd off: ops keep their inputs' dtypes, and record no gradient."""
 
     __slots__ = ("_had_grad", "_level", "_state")
 

@@ -19,9 +19,9 @@ from paddle.distributed import collective
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
-from paddle_fp4.paddle_api import expect_attributes
+from paddle_fp4.paddle_api import expect_attributes, wrap
 
-# gloo has one stream, so each of these is its plain namesake, called synchronously.
+# gloo has one stream, so NAME_on_calc_stream is NAME, called synchronously.
 _CALC_STREAM_METHODS = (
     "all_gather",
     "all_gather_into_tensor",
@@ -37,14 +37,17 @@ _CALC_STREAM_METHODS = (
 def enable_cpu_fleet() -> None:
     """Patch Paddle so that fleet's tensor- and sequence-parallel models train on gloo.
 
-    Call it on every rank, before `fleet.init`. Further calls do nothing.
+    Call it on every rank, before `fleet.init`. Further calls do nothing, and GPU and NPU runs are not
+    affected. This package's own layers don't need it: it is for the rest of a model.
+
+    Example:
+        >>> fp4.enable_cpu_fleet()  # doctest: +SKIP
+        >>> paddle.distributed.fleet.init(is_collective=True)  # doctest: +SKIP
     """
-    # A patch under a name that Paddle no longer has would do nothing.
-    expect_attributes(collective, "_new_process_group_impl", "_get_default_group")
+    expect_attributes(collective, "_get_default_group")
     expect_attributes(mp_ops, "c_split_eager")
     expect_attributes(hybrid_parallel_util, "broadcast_input_data", "_broadcast_nested_data")
-    expect_attributes(paddle._C_ops, "c_identity", "c_concat", "c_softmax_with_cross_entropy")
-    give_each_group_a_store()
+    _give_each_group_a_store()
     let_ranks_leave_in_any_order()
     _complete_gloo_collectives()
     _order_pipeline_transfers()
@@ -94,7 +97,8 @@ def _complete_gloo_collectives() -> None:
 def _order_pipeline_transfers() -> None:
     """A gloo send blocks until it is received, so two stages that both send first would wait for ever."""
     gloo = core.ProcessGroupGloo
-    batch: list[tuple[bool, Callable[[], Any]]] | None = None
+    # The transfers of an open batch, by whether they go toward the first stage. Those run last.
+    batch: dict[bool, list[Callable[[], Any]]] | None = None
 
     def transfer(group: Any, tensor: paddle.Tensor, peer: int, *, sends: bool) -> Any:
         method = group.send if sends else group.recv
@@ -102,16 +106,18 @@ def _order_pipeline_transfers() -> None:
         if batch is None:
             return call()
         toward_first_stage = sends == (peer < group.rank())
-        return batch.append((toward_first_stage, call))
+        batch[toward_first_stage].append(call)
+        return None
 
     def start_batch(group: Any) -> None:
         nonlocal batch
-        batch = []
+        batch = {False: [], True: []}
 
     def end_batch(group: Any, tasks: Any = None) -> None:
         nonlocal batch
-        calls, batch = sorted(batch or [], key=lambda entry: entry[0]), None
-        for _, call in calls:
+        calls = batch[False] + batch[True] if batch else []
+        batch = None
+        for call in calls:
             call()
 
     gloo.send_on_calc_stream = functools.partialmethod(transfer, sends=True)
@@ -126,7 +132,7 @@ def _synchronous(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _write(target: paddle.Tensor, value: paddle.Tensor) -> None:
-    """Store into the target's own memory, which may be a window on a fused buffer."""
+    """Store into the target's own memory, which may be a view of a fused buffer."""
     value = value.astype(target.dtype).contiguous()
     if target.is_contiguous():
         target.copy_(value, True)
@@ -178,17 +184,19 @@ def _softmax_with_cross_entropy(
     return _own_columns(functional.softmax(whole.detach()), paddle.distributed.get_group(ring_id)), loss
 
 
-def _on_cpu(replacement: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, *args: (replacement if x.place.is_cpu_place() else stock)(x, *args)
+def _replace_on_cpu(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    def choose(stock: Callable[..., Any], x: paddle.Tensor, *args: Any) -> Any:
+        return replacement(x, *args) if x.place.is_cpu_place() else stock(x, *args)
+
+    wrap(owner, name, choose)
 
 
 def _supply_cpu_kernels() -> None:
-    ops = paddle._C_ops
-    ops.c_identity = _on_cpu(_identity, ops.c_identity)
-    ops.c_concat = _on_cpu(_concat, ops.c_concat)
-    ops.c_softmax_with_cross_entropy = _on_cpu(_softmax_with_cross_entropy, ops.c_softmax_with_cross_entropy)
+    _replace_on_cpu(paddle._C_ops, "c_identity", _identity)
+    _replace_on_cpu(paddle._C_ops, "c_concat", _concat)
+    _replace_on_cpu(paddle._C_ops, "c_softmax_with_cross_entropy", _softmax_with_cross_entropy)
     # The whole PyLayer is replaced: its stock backward gathers along the first axis, not the last.
-    mp_ops.c_split_eager.apply = staticmethod(_on_cpu(_split, mp_ops.c_split_eager.apply))
+    _replace_on_cpu(mp_ops.c_split_eager, "apply", _split)
 
 
 def _broadcast_inputs_on_cpu() -> None:
@@ -206,19 +214,26 @@ def _broadcast_inputs_on_cpu() -> None:
             vars(module)["broadcast_input_data"] = broadcast_input_data
 
 
-def give_each_group_a_store() -> None:
-    """gloo groups all meet under the same store keys, so a rank can read another group's address."""
-    create = collective._new_process_group_impl
+def _give_each_group_a_store() -> None:
+    """gloo groups all meet under the same keys of a TCP store, so a rank can read another group's address."""
     stores = []  # A store stops serving when it is collected.
 
-    @functools.wraps(create)
-    def create_group(backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kw: Any) -> Any:
+    def create_group(
+        stock: Callable[..., Any],
+        backend: str,
+        store: Any,
+        rank: int,
+        size: int,
+        name: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         if backend == "gloo":
             store = _open_group_store(store, name, rank)
             stores.append(store)
-        return create(backend, store, rank, size, name, *args, **kw)
+        return stock(backend, store, rank, size, name, *args, **kwargs)
 
-    collective._new_process_group_impl = create_group
+    wrap(collective, "_new_process_group_impl", create_group)
 
 
 def let_ranks_leave_in_any_order() -> None:
@@ -229,14 +244,14 @@ def let_ranks_leave_in_any_order() -> None:
     """
     if paddle.distributed.get_world_size() == 1:
         return
-    store, port = _serve("127.0.0.1")
+    store, port = _start_store("127.0.0.1")
     with socket.create_connection(("127.0.0.1", port), timeout=60) as client:
         client.shutdown(socket.SHUT_WR)
         client.recv(1)  # Returns when the store has closed its end.
     del store
 
 
-def _serve(host: str) -> tuple[Any, int]:
+def _start_store(host: str) -> tuple[Any, int]:
     with socket.socket() as probe:
         probe.bind((host, 0))
         port = probe.getsockname()[1]
@@ -248,7 +263,7 @@ def _open_group_store(world_store: Any, group_name: str, rank: int) -> Any:
     key = f"paddle_fp4/store/{group_name}"
     if rank == 0:
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
-        store, port = _serve(host)
+        store, port = _start_store(host)
         world_store.set(key, f"{host}:{port}")
         return store
     host, _, port_text = world_store.get(key).decode().rpartition(":")

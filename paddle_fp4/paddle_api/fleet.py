@@ -43,6 +43,8 @@ def private_generator(seed: int) -> AbstractContextManager[None]:
 
 
 def start_parallel_linear(layer: Any, name: str | None, weight_attr: Any) -> None:
-    """Stand in for the start of fleet's constructors, whose fields PaddleNLP's LoRA reads."""
+    """Begin as fleet's parallel linears do, with the private fields that PaddleNLP's LoRA reads."""
     paddle.nn.Layer.__init__(layer)
-    layer._name, layer._weight_attr, layer._dtype = name, weight_attr, paddle.get_default_dtype()
+    layer._name = name
+    layer._weight_attr = weight_attr
+    layer._dtype = paddle.get_default_dtype()

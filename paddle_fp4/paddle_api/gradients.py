@@ -7,7 +7,7 @@ import gc
 import inspect
 import sys
 import weakref
-from functools import cache
+from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any, Protocol
 
@@ -15,9 +15,9 @@ import paddle
 from paddle import Tensor
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 
-from paddle_fp4.paddle_api import expect, expect_attributes
+from paddle_fp4.paddle_api import expect, expect_attributes, wrap
 from paddle_fp4.paddle_api.kernels import full
-from paddle_fp4.paddle_api.spread import is_share, spread_of
+from paddle_fp4.paddle_api.spread import is_spread, spread_of
 from paddle_fp4.paddle_api.tensors import Parameter, has_data
 
 expect_attributes(Tensor, "_register_grad_hook", "_remove_grad_hook")
@@ -27,47 +27,61 @@ register_grad_hook = Tensor._register_grad_hook
 # The two ways into Paddle's autograd engine.
 _GRAD = inspect.unwrap(paddle.grad).__code__
 _BACKWARDS = {inspect.unwrap(f).__code__ for f in (paddle.autograd.backward, Tensor.backward)}
+_CLIPS = (paddle.nn.utils.clip_grad_norm_, paddle.nn.utils.clip_grad_value_)
+_CLIP_IN_FILE = {inspect.unwrap(clip).__code__.co_filename: clip.__name__ for clip in _CLIPS}
 
 
 def adds_in_place(weight: Any, asked: bool) -> bool:
-    """Hooks then see no gradient. So unless fleet `asked`, its hook for `main_grad` must be the only one."""
+    """Whether the GEMM may add this weight's gradient straight into `main_grad` or `grad`.
+
+    Gradient hooks then see nothing. So unless fleet's strategy `asked` for it, the only hook must be the one
+    with which `MixPrecisionLayer` adds into `main_grad`.
+    """
     if spread_of(weight):  # its gradient is averaged over ranks first
         return False
     if asked:
         return getattr(weight, "_fp8_gradient", None) is None
-    return hasattr(weight, "main_grad") and _has_fleets_hook(weight) and _hooks_ever_registered(weight) == 1
+    return (
+        hasattr(weight, "main_grad") and _has_main_grad_hook(weight) and _hooks_ever_registered(weight) == 1
+    )
 
 
-@cache
-def _fleet_hook() -> CodeType:
+@functools.cache
+def _main_grad_hook_code() -> CodeType:
     code = inspect.unwrap(MixPrecisionLayer._update_main_grad_hook(None, None)).__code__
     expect(code.co_freevars == ("param",), "MixPrecisionLayer's hook holds its parameter and nothing else")
     return code
 
 
-def _has_fleets_hook(weight: Any) -> bool:
-    # Paddle lists no hooks, so they are looked for among all objects: once, for every weight there is.
+def _has_main_grad_hook(weight: Any) -> bool:
+    """Whether `MixPrecisionLayer` has hooked this weight.
+
+    Paddle can't list a tensor's hooks, and the model may have been wrapped before this package was imported.
+    So the hooks are looked for among all objects, once for all weights.
+    """
     if not hasattr(weight, "_fp4_fleet_hook"):
-        code, objects = _fleet_hook(), gc.get_objects()
+        code = _main_grad_hook_code()
+        objects = gc.get_objects()
         hooks = (x for x in objects if type(x) is FunctionType and x.__code__ is code)
         hooked = {id(cell.cell_contents) for hook in hooks for cell in hook.__closure__ or ()}
-        for x in (weight, *(x for x in objects if type(x) is Parameter and hasattr(x, "main_grad"))):
-            x._fp4_fleet_hook = id(x) in hooked
+        parameters = [x for x in objects if type(x) is Parameter and hasattr(x, "main_grad")]
+        for parameter in (weight, *parameters):
+            parameter._fp4_fleet_hook = id(parameter) in hooked
     return bool(weight._fp4_fleet_hook)
 
 
 def _hooks_ever_registered(weight: Tensor) -> int:
-    # Each hook gets the next number.
+    """Paddle numbers a tensor's hooks in order, so a probe's number tells how many came before it."""
     number = weight._register_grad_hook(lambda _: None)
     weight._remove_grad_hook(number)
-    earlier = getattr(weight, "_fp4_probes", 0)
-    weight._fp4_probes = earlier + 1
-    expect(number >= earlier, "a tensor's gradient hooks are numbered in order")
-    return int(number - earlier)
+    earlier_probes = getattr(weight, "_fp4_probes", 0)
+    weight._fp4_probes = earlier_probes + 1
+    expect(number >= earlier_probes, "a tensor's gradient hooks are numbered in order")
+    return int(number - earlier_probes)
 
 
-def _accumulates() -> bool:
-    """Whether the running backward adds into the parameters' gradients, which `paddle.grad` must not."""
+def _is_inside_backward() -> bool:
+    """Whether `backward` started this pass. Under `paddle.grad`, no parameter's gradient may change."""
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not _GRAD:
         if frame.f_code in _BACKWARDS:
@@ -79,7 +93,7 @@ def _accumulates() -> bool:
 
 def accumulated_gradient(weight: Tensor) -> Tensor | None:
     """Return the tensor to add into, or None where the gradient has to be returned."""
-    if not _accumulates():
+    if not _is_inside_backward():
         return None
     if not hasattr(weight, "main_grad"):
         return weight.grad if weight.is_leaf else None
@@ -89,26 +103,24 @@ def accumulated_gradient(weight: Tensor) -> Tensor | None:
     return weight.main_grad
 
 
-_CLIPS = (paddle.nn.utils.clip_grad_norm_, paddle.nn.utils.clip_grad_value_)
-_CLIP_IN_FILE = {inspect.unwrap(clip).__code__.co_filename: clip.__name__ for clip in _CLIPS}
+class GradientSink(Protocol):
+    """Accumulates a weight's gradients in place of its `grad`."""
 
-
-class Sink(Protocol):
     def add(self, gradient: Tensor) -> None: ...
 
     def clear(self, set_to_zero: bool) -> None: ...
 
 
 class HiddenGradientError(RuntimeError):
-    """A function would have passed over a gradient that is not, or not all, in `grad`."""
+    """A clip would have missed a gradient that is in FP8, or partly on other ranks."""
 
 
 def sink_of(parameter: Tensor) -> Any:
     return getattr(parameter, "_fp8_gradient", None)
 
 
-def divert(weight: Tensor, sink: Sink) -> None:
-    """As with fleet's `main_grad`, a hook takes each gradient and leaves `grad` empty."""
+def divert_gradients(weight: Tensor, sink: GradientSink) -> None:
+    """Send a weight's gradients to `sink` through a hook. As under `main_grad`, `grad` stays empty."""
     expect_attributes(weight, "_register_grad_hook", "_clear_data")
     # Python never collects a cycle that runs through a tensor.
     owner = weakref.ref(weight)
@@ -119,40 +131,39 @@ def divert(weight: Tensor, sink: Sink) -> None:
             gradient._clear_data()
 
     def clear_gradient(set_to_zero: bool = True) -> None:
-        # Paddle's leaves a `main_grad` alone, and the sink then stands for that.
+        # Paddle's method leaves a `main_grad` alone, and the sink takes the place of that.
         if not hasattr(owner(), "main_grad"):
             sink.clear(set_to_zero)
         Tensor.clear_gradient(owner(), set_to_zero)
 
-    weight._fp8_gradient, weight.clear_gradient = sink, clear_gradient
+    weight._fp8_gradient = sink
+    weight.clear_gradient = clear_gradient
     weight._register_grad_hook(hook)
-    _follow_the_clearing_of_main_grad()
-    guard_the_clips()
+    _clear_sinks_with_main_grad()
+    guard_clip_functions()
 
 
 @functools.cache
-def _follow_the_clearing_of_main_grad() -> None:
-    """The wrapper calls nothing on a weight whose `main_grad` is None, nor on the optimizer inside."""
-    stock = MixPrecisionOptimizer.clear_grad
+def _clear_sinks_with_main_grad() -> None:
+    """`MixPrecisionOptimizer.clear_grad` skips the inner optimizer, and weights whose `main_grad` is None."""
 
-    @functools.wraps(stock)
-    def clear_grad(self: Any, set_to_zero: bool = True) -> None:
-        stock(self, set_to_zero)
-        for parameter in self._parameter_list:
+    def clear_grad(stock: Callable[..., None], optimizer: Any, set_to_zero: bool = True) -> None:
+        stock(optimizer, set_to_zero)
+        for parameter in optimizer._parameter_list:
             if (sink := sink_of(parameter)) and not parameter.stop_gradient:
                 sink.clear(set_to_zero)
 
-    MixPrecisionOptimizer.clear_grad = clear_grad
+    wrap(MixPrecisionOptimizer, "clear_grad", clear_grad)
 
 
 @functools.cache
-def guard_the_clips() -> None:
+def guard_clip_functions() -> None:
     """Make `clip_grad_norm_` and `clip_grad_value_` refuse a gradient that they can't see whole.
 
     The guard is on the attributes that they read, since a script may have imported them by name.
     """
     for name in ("grad", "grad_"):
-        setattr(Parameter, name, _guarded(inspect.getattr_static(Parameter, name)))
+        setattr(Parameter, name, _guarded_attribute(inspect.getattr_static(Parameter, name)))
     probe = Parameter([1], "float32", name="probe")
     probe._fp8_gradient = object()
     for clip in _CLIPS:
@@ -163,7 +174,7 @@ def guard_the_clips() -> None:
         expect(False, f"{clip.__name__} reads each parameter's grad or grad_")
 
 
-def _guarded(attribute: Any) -> property:
+def _guarded_attribute(attribute: Any) -> property:
     def read(parameter: Tensor) -> Any:
         clip = _CLIP_IN_FILE.get(sys._getframe(1).f_code.co_filename)
         if clip and sink_of(parameter):
@@ -171,7 +182,7 @@ def _guarded(attribute: Any) -> property:
                 f"{clip} can't see the FP8 gradient of {parameter.name}. "
                 "Give the optimizer grad_clip=paddle.nn.ClipGradByGlobalNorm(...) instead."
             )
-        if clip == "clip_grad_norm_" and is_share(parameter):
+        if clip == "clip_grad_norm_" and is_spread(parameter):
             raise HiddenGradientError(
                 f"{clip} can't see the other ranks' experts in {parameter.name}. "
                 "Give the optimizer grad_clip=paddle_fp4.ClipGradByGlobalNorm(...) instead."

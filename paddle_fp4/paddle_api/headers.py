@@ -13,11 +13,11 @@ _KNOWN_STANDARDS = (17, 20)
 
 
 def standards_to_try(paddle_root: Path) -> list[int]:
-    """The standard that Paddle builds extensions with, then newer ones, since its headers may be ahead."""
+    """Return the C++ standard of Paddle's extension builder, then newer ones, which its headers may need."""
     sources = (paddle_root / "utils/cpp_extension").glob("*.py")
     text = "\n".join(source.read_text(encoding="utf-8") for source in sources)
-    named = [int(year) for year in re.findall(r"""(?:["']|std=)c\+\+([12]\d)["']""", text)]
-    first = max([_KNOWN_STANDARDS[0], *named])
+    mentioned = [int(year) for year in re.findall(r"""(?:["']|std=)c\+\+([12]\d)["']""", text)]
+    first = max([_KNOWN_STANDARDS[0], *mentioned])
     return [first, *(standard for standard in _KNOWN_STANDARDS if standard > first)]
 
 

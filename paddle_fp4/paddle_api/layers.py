@@ -25,18 +25,20 @@ with unique_name.guard():
         *("_non_persistable_buffer_names_set", "_apply"),
     )
 
-# The tables themselves. Paddle looks in them only after the usual lookup has failed, which is slow.
+# For the hot path: `layer.name` reaches these tables only after the usual lookup has failed, which is slow.
 sublayers_of = attrgetter("_sub_layers")
 buffers_of = attrgetter("_buffers")
 post_hooks_of = attrgetter("_forward_post_hooks")
 hook_tables_of = attrgetter("_forward_pre_hooks", "_forward_post_hooks")
 
-# Pre-hooks from these only make a weight ready: sharding's waits and gathers, weight_norm and spectral_norm.
+# Pre-hooks from these only prepare a weight: sharding's waits and gathers, weight_norm and spectral_norm.
 _WEIGHT_HOOKS = ("paddle.distributed.", "paddle.nn.utils.")
+_GETATTR = Layer.__getattr__.__code__
+_METADATA = {"dtype", "shape", "ndim", "size", "place", "name", "stop_gradient", "trainable"}
 
 
 def run_pre_hooks(layer: Layer, x: Tensor) -> Tensor:
-    """Return the input as the hooks leave it."""
+    """Run a layer's pre-hooks without calling it, as a fused step must. Return the input that they leave."""
     for number, hook in layer._forward_pre_hooks.items():
         if number in getattr(layer, "_forward_pre_hooks_with_kwargs_flag", ()):
             inputs, _ = hook(layer, (x,), {}) or ((x,), None)
@@ -48,18 +50,19 @@ def run_pre_hooks(layer: Layer, x: Tensor) -> Tensor:
 
 
 def run_post_hooks(layer: Layer, x: Tensor, y: Any) -> Any:
-    """Return the output as the hooks leave it."""
+    """Run a layer's post-hooks without calling it. Return the output that they leave."""
     for number, hook in layer._forward_post_hooks.items():
-        named: list[dict[str, Any]] = (
-            [{}] if number in getattr(layer, "_forward_post_hooks_with_kwargs_flag", ()) else []
-        )
-        if (result := hook(layer, (x,), *named, y)) is not None:
+        if number in getattr(layer, "_forward_post_hooks_with_kwargs_flag", ()):
+            result = hook(layer, (x,), {}, y)
+        else:
+            result = hook(layer, (x,), y)
+        if result is not None:
             y = result
     return y
 
 
 def reads_input(layer: Layer) -> bool:
-    """Whether a hook may want to see the layer's real input."""
+    """Whether a hook may need the layer's unquantized input."""
     modules = (getattr(hook, "__module__", None) or "" for hook in layer._forward_pre_hooks.values())
     return bool(layer._forward_post_hooks) or not all(module.startswith(_WEIGHT_HOOKS) for module in modules)
 
@@ -69,12 +72,15 @@ def leave_out_of_state_dict(layer: Layer, buffers: Iterable[str]) -> None:
 
 
 class LeafWithHolders(Layer):
-    """Has layers that hold its state and are not sublayers: sharding waits only for a leaf's parameters."""
+    """A layer that keeps state in other layers, its holders, which are not registered as sublayers.
+
+    It has to stay a leaf, because sharding waits for a layer's parameters only if it has no sublayers.
+    """
 
     holder_names: tuple[str, ...] = ()
 
     def hold(self, name: str, holder: Layer | None) -> None:
-        """Keep a holder of state, and list its buffers as this layer's own, under dotted names."""
+        """Set a holder, and list its buffers as this layer's own, under dotted names."""
         self.__dict__[name] = holder
         for key in [key for key in self._buffers if key.startswith(f"{name}.")]:
             del self._buffers[key]
@@ -96,17 +102,15 @@ class LeafWithHolders(Layer):
                 self.hold(name, holder)
 
 
-expect_attributes(Layer, "_apply")
-
-
 class ExactBuffers(Layer):
     """A layer whose buffers follow a model to another device, but never to another dtype."""
 
-    on_host: tuple[str, ...] = ()  # the buffers that stay behind
+    on_host: tuple[str, ...] = ()  # the names of buffers that stay on the CPU
 
     def keep(self, name: str, value: Tensor) -> None:
+        """Register a buffer that belongs to this rank alone."""
         value.stop_gradient = True
-        value.no_sync = True  # each rank has its own, so fleet must not broadcast it
+        value.no_sync = True  # so that fleet does not broadcast it
         self.register_buffer(name, value)
 
     def _apply(self, func: Callable[..., Any], device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
@@ -115,17 +119,15 @@ class ExactBuffers(Layer):
             self.keep(name, self._buffers[name].cpu())
 
 
-_GETATTR = Layer.__getattr__.__code__
-_METADATA = {"dtype", "shape", "ndim", "size", "place", "name", "stop_gradient", "trainable"}
+class _WatchedParameters(OrderedDict[str, Any]):
+    """A layer's table of parameters, which reports each read through `layer.name`."""
 
-
-class _WatchedTable(OrderedDict[str, Any]):
     on_read: Callable[[FrameType], None]
 
     def __getitem__(self, name: str) -> Any:
         caller = sys._getframe(1)
         reader = caller.f_back
-        if caller.f_code is _GETATTR and reader and not _takes_metadata(reader.f_code, reader.f_lasti):
+        if caller.f_code is _GETATTR and reader and not _reads_only_metadata(reader.f_code, reader.f_lasti):
             self.on_read(reader)
         return super().__getitem__(name)
 
@@ -135,17 +137,18 @@ class _WatchedTable(OrderedDict[str, Any]):
 
 
 @lru_cache(maxsize=256)
-def _takes_metadata(code: CodeType, offset: int) -> bool:
-    """Whether the expression goes on as `layer.weight.dtype` does, and so uses none of the values."""
+def _reads_only_metadata(code: CodeType, offset: int) -> bool:
+    """Whether the expression at this bytecode offset is like `layer.weight.dtype`, which reads no values."""
     following = next((step for step in dis.get_instructions(code) if step.offset > offset), None)
     return following is not None and following.opname == "LOAD_ATTR" and following.argval in _METADATA
 
 
 @contextmanager
 def watching_reads(layer: Layer, on_read: Callable[[FrameType], None]) -> Iterator[None]:
-    """Call `on_read` with the frame of each read."""
+    """Call `on_read` with the reader's frame whenever code reads a parameter, as in `layer.weight`."""
     expect("_parameters" in _GETATTR.co_names, "Layer.__getattr__ looks in _parameters")
-    table, watched = layer._parameters, _WatchedTable(layer._parameters)
+    table = layer._parameters
+    watched = _WatchedParameters(table)
     watched.on_read = on_read
     vars(layer)["_parameters"] = watched
     try:
@@ -157,7 +160,7 @@ def watching_reads(layer: Layer, on_read: Callable[[FrameType], None]) -> Iterat
 
 
 def running_objects(frame: FrameType | None) -> Iterator[object]:
-    """The `self` of this frame and of its callers, innermost first."""
+    """Yield the `self` of this frame and of its callers, innermost first."""
     while frame is not None:
         if frame.f_code.co_varnames[:1] == ("self",):
             yield frame.f_locals.get("self")

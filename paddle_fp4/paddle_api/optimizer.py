@@ -1,4 +1,4 @@
-"""What stock AdamW, and the wrappers that fleet puts round it, keep to themselves."""
+"""The private parts of Paddle's AdamW, and of the wrappers that fleet puts around it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 )
 from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
-from paddle_fp4.paddle_api import expect, expect_attributes
+from paddle_fp4.paddle_api import expect, expect_attributes, wrap
 
 _GROUP_SETTINGS = ("beta1", "beta2", "epsilon", "weight_decay", "grad_clip")
 _ARGUMENTS = (
@@ -27,7 +27,9 @@ _ARGUMENTS = (
 )
 
 
-class Group(NamedTuple):
+class ParameterGroup(NamedTuple):
+    """Parameters that share their hyperparameters."""
+
     parameters: list[Tensor]
     beta1: float
     beta2: float
@@ -37,21 +39,21 @@ class Group(NamedTuple):
 
 
 class AdamWBase(paddle.optimizer.AdamW):
-    """Turns the private calls that Paddle and the Trainers make into `_step_on` and `_prepare_to_load`."""
+    """Routes Paddle's and the Trainers' private calls to `_step_with_gradients` and `_prepare_to_load`."""
 
     def __init__(self, *args: Any, lr_ratio: Callable[[Tensor], float] | None = None, **kwargs: Any) -> None:
-        # Paddle refuses `lr_ratio` on the CPU, for want of a kernel.
+        # Paddle refuses `lr_ratio` on the CPU, where it has no kernel for it.
         super().__init__(*args, **kwargs)
         expect_attributes(self, "_master_weights", "_multi_precision", *(f"_{name}" for name in _ARGUMENTS))
         expect_attributes(
             paddle.optimizer.AdamW, "_apply_optimize", "_create_accumulators", "_create_master_weight"
         )
         self._lr_ratio: Callable[[Tensor], float] | None = lr_ratio or self._lr_ratio
-        # Fleet keeps master weights in step across ranks only under this.
+        # Fleet keeps master weights in step across ranks only when this is set.
         self._multi_precision = True
-        _let_stage_2_ask_for_shards()
+        _forward_stage_2_sharded_state_dict()
 
-    def _step_on(self, gradients: list[tuple[Tensor, Tensor | None]]) -> None:
+    def _step_with_gradients(self, gradients: list[tuple[Tensor, Tensor | None]]) -> None:
         raise NotImplementedError
 
     def _prepare_to_load(self, parameters: list[Tensor]) -> None:
@@ -66,7 +68,7 @@ class AdamWBase(paddle.optimizer.AdamW):
     ) -> None:
         """`minimize` and fleet's wrappers come here with the gradients, and do not call `step`."""
         expect(not isinstance(params_grads, Mapping), "an optimizer's wrappers pass it a list of gradients")
-        self._step_on(list(params_grads))
+        self._step_with_gradients(list(params_grads))
 
     def _create_accumulators(self, block: Any, parameters: Iterable[Tensor]) -> None:
         """PaddleFormers calls this, and then loads a checkpoint into the new tensors."""
@@ -81,18 +83,16 @@ class AdamWBase(paddle.optimizer.AdamW):
 
 
 @functools.cache
-def _let_stage_2_ask_for_shards() -> None:
-    """Its wrapper reads stock AdamW's keys from `state_dict`, and never calls `sharded_state_dict`."""
-    if (stock := getattr(GroupShardedOptimizerStage2, "sharded_state_dict", None)) is None:  # an older Paddle
-        return
+def _forward_stage_2_sharded_state_dict() -> None:
+    """Stage 2's wrapper reads stock AdamW's keys from `state_dict`, and never calls `sharded_state_dict`."""
 
-    @functools.wraps(stock)
-    def sharded_state_dict(wrapper: Any, model_sharded_state_dict: Any) -> Any:
+    def sharded_state_dict(stock: Callable[..., Any], wrapper: Any, model_sharded_state_dict: Any) -> Any:
         if isinstance(optimizer := innermost(wrapper), AdamWBase):
             return optimizer.sharded_state_dict(model_sharded_state_dict)
         return stock(wrapper, model_sharded_state_dict)
 
-    GroupShardedOptimizerStage2.sharded_state_dict = sharded_state_dict
+    if hasattr(GroupShardedOptimizerStage2, "sharded_state_dict"):  # older Paddles lack it
+        wrap(GroupShardedOptimizerStage2, "sharded_state_dict", sharded_state_dict)
 
 
 def argument(optimizer: Any, name: str) -> Any:
@@ -101,40 +101,44 @@ def argument(optimizer: Any, name: str) -> Any:
 
 
 def arguments(optimizer: Any) -> dict[str, Any]:
-    """Return what builds another AdamW like this one."""
+    """Return the constructor's arguments for another AdamW like this one."""
     expect_attributes(optimizer, "_param_groups", *(f"_{name}" for name in _ARGUMENTS))
     return {name: argument(optimizer, name) for name in _ARGUMENTS} | {"parameters": optimizer._param_groups}
 
 
 def parameters(optimizer: Any) -> list[Tensor]:
-    """Sharding replaces them after construction: with this rank's, or with slices of the same names."""
+    """Return the present list. Sharding replaces it with this rank's parameters, or with slices of them."""
     return list(obtain_optimizer_parameters_list(optimizer))
 
 
-def as_one_group(optimizer: Any) -> Group:
-    return Group(parameters(optimizer), *(argument(optimizer, name) for name in _GROUP_SETTINGS))
+def as_one_group(optimizer: Any) -> ParameterGroup:
+    """Return all parameters, with the optimizer's default hyperparameters."""
+    settings = {name: argument(optimizer, name) for name in _GROUP_SETTINGS}
+    return ParameterGroup(parameters(optimizer), **settings)
 
 
-def groups(optimizer: Any) -> list[Group]:
+def groups(optimizer: Any) -> list[ParameterGroup]:
     given = optimizer._param_groups
-    if given and isinstance(given[0], dict):
-        return [Group(group["params"], *(group[name] for name in _GROUP_SETTINGS)) for group in given]
-    return [as_one_group(optimizer)]
+    if not (given and isinstance(given[0], dict)):
+        return [as_one_group(optimizer)]
+    return [
+        ParameterGroup(group["params"], **{name: group[name] for name in _GROUP_SETTINGS}) for group in given
+    ]
 
 
 def master_weights(optimizer: Any) -> dict[str, Tensor]:
-    """Return the dict itself, which fleet reads and sharding stage 2 fills."""
+    """Return the optimizer's own dict, which fleet reads and sharding stage 2 fills."""
     masters: dict[str, Tensor] = optimizer._master_weights
     return masters
 
 
 def found_inf(optimizer: Any) -> Any:
-    """Return a GradScaler's verdict on this step, or None if there is no scaler."""
+    """Return whether a GradScaler found an overflow in this step, or None if there is no scaler."""
     return optimizer._get_auxiliary_var("found_inf")
 
 
 def set_found_inf(optimizer: Any, found: bool) -> None:
-    """The scaler reads it back, to lower its scale."""
+    """Tell the GradScaler of an overflow, so that it lowers its scale."""
     optimizer._set_auxiliary_var("found_inf", found)
 
 
@@ -145,8 +149,10 @@ def loss_scale(scaler: Any) -> Tensor:
 
 def innermost(optimizer: Any) -> Any:
     """Return the optimizer inside fleet's wrappers."""
-    while (inner := vars(optimizer).get("_inner_opt", vars(optimizer).get("_optim"))) is not None:
-        if inner is optimizer:  # as under sharding stage 3
+    while True:
+        attributes = vars(optimizer)  # not getattr: the wrappers forward it
+        inner = attributes.get("_inner_opt", attributes.get("_optim"))
+        if inner is None or inner is optimizer:  # the latter under sharding stage 3
             break
         optimizer = inner
     expect_attributes(optimizer, "_parameter_list")
@@ -154,13 +160,13 @@ def innermost(optimizer: Any) -> Any:
 
 
 def keeps_gradient(optimizer: Any, parameter: Tensor) -> bool:
-    """Sharding stage 2 leaves a gradient only on the rank that updates its parameter."""
+    """Whether this rank holds the gradient. Under sharding stage 2, only the rank that updates it does."""
     owners = getattr(optimizer, "param2rank", None)
     return owners is None or bool(owners[parameter.name] == optimizer._rank)
 
 
 def local_part(parameter: Tensor) -> Tensor:
-    """Sharding stage 3 keeps a slice of a large parameter, whose `shape` stays that of the whole."""
+    """Return what this rank stores of a parameter: a slice under sharding stage 3, and else all of it."""
     return getattr(parameter, "fw_storage", parameter)
 
 
@@ -172,5 +178,5 @@ def innermost_clip(clip: Any) -> Any:
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
-    main = getattr(parameter, "main_grad", None)
-    return parameter._grad_ivar() if main is None else main
+    main_grad = getattr(parameter, "main_grad", None)
+    return parameter._grad_ivar() if main_grad is None else main_grad

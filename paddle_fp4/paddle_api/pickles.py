@@ -21,7 +21,7 @@ _FLEX_RECORDS = ("Metadata", "LocalTensorMetadata", "LocalTensorIndex")
 
 
 class _Dtype:
-    """NumPy's own would let a file make an array of pointers."""
+    """Stands in for `numpy.dtype`, which would let a file make an array of pointers."""
 
     def __init__(self, code: Any, *_: Any) -> None:
         self.dtype = np.dtype(code)
@@ -29,11 +29,14 @@ class _Dtype:
             raise ValueError(f"it holds an array of {self.dtype}, and not of numbers")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[1] == ">":
+        _version, byte_order, *_ = state
+        if byte_order == ">":
             self.dtype = self.dtype.newbyteorder(">")
 
 
 class _Array:
+    """Stands in for `numpy.ndarray` until its dtype has been checked."""
+
     def __init__(self, *_: Any) -> None: ...
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -55,7 +58,7 @@ def _scalar(dtype: _Dtype, data: Any) -> Any:
 
 
 def _bytes(text: str = "", _encoding: str = "latin1") -> bytes:
-    """Protocol 2 has no bytes of its own."""
+    """Pickle protocol 2 stores bytes as text."""
     return text.encode("latin1")
 
 
@@ -100,7 +103,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _with_arrays(value: Any, done: dict[int, Any]) -> Any:
-    """`done` keeps a container that is held many times from being walked as often."""
+    """Replace the stand-ins with arrays. `done` keeps a shared container from being walked more than once."""
     if isinstance(value, _Array):
         return value.array
     if id(value) not in done:
@@ -120,13 +123,13 @@ def _load_file(file: IO[bytes], **_: Any) -> Any:
 
 
 def load(path: Path) -> Any:
-    """The saved object, with NumPy arrays for its tensors."""
+    """Return the saved object, with NumPy arrays for its tensors."""
     with path.open("rb") as file:
         return _load_file(file)
 
 
 def load_tensors(path: Path) -> dict[str, np.ndarray]:
-    """A saved state dict."""
+    """Return a saved state dict."""
     state = load(path)
     if not isinstance(state, dict):
         raise ConfigError(f"{path} holds a {type(state).__name__}. It must be a state dict.")
@@ -139,7 +142,8 @@ def load_tensors(path: Path) -> dict[str, np.ndarray]:
         raise ConfigError(f"cannot read {path}: the slices of a large tensor do not fit together") from None
     for name, value in state.items():
         if isinstance(value, tuple) and len(value) == 2:  # a tensor with its parameter's name
-            value = state[name] = value[1]
+            _, value = value
+            state[name] = value
         if not (isinstance(name, str) and isinstance(value, np.ndarray | np.generic)):
             raise ConfigError(f"{path} holds a {type(value).__name__} as {name}. It must be a tensor.")
     return state
@@ -147,7 +151,7 @@ def load_tensors(path: Path) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def restrict_paddle_load() -> Iterator[None]:
-    """Within it, `paddle.load` reads by the same rules."""
+    """Within this context, `paddle.load` too calls only the listed functions."""
     stock = pickle.load
     vars(pickle)["load"] = _load_file
     try:
@@ -157,7 +161,7 @@ def restrict_paddle_load() -> Iterator[None]:
 
 
 def files_of_shards(metadata: Path) -> dict[str, list[Path]]:
-    """For each tensor, the file of each of its shards, in the order of their offsets."""
+    """Return the files of each tensor's shards in a distributed checkpoint, in the order of their offsets."""
     index = load(metadata)
     expect_attributes(index, "storage_metadata")
     shards: dict[str, dict[tuple[int, ...], Path]] = defaultdict(dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import paddle
@@ -11,14 +12,17 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.meta_parallel.parallel_layers.pp_layers import PipelineLayerChunk
 from paddle.nn import Layer
 
-from paddle_fp4.paddle_api import expect_attributes
+from paddle_fp4.paddle_api import expect_attributes, wrap
 from paddle_fp4.paddle_api.fleet import fleet_topology
 
 T = TypeVar("T")
 
 
 def unsplit_layer_names(pipeline: Any) -> dict[int, str]:
-    """The usual name of each of a stage's layers, by its id. Only PaddleNLP's pipelines record names."""
+    """Return the name that each of a stage's layers has in the unsplit model, by the layer's id.
+
+    Only PaddleNLP's pipelines record those names. Other pipelines' layers go by their numbers.
+    """
     expect_attributes(pipeline, "_layers_desc", "_stage_id", "shared_layers")
     numbered: dict[int, Any] = {}
     for key, child in pipeline._sub_layers.items():
@@ -28,12 +32,12 @@ def unsplit_layer_names(pipeline: Any) -> dict[int, str]:
             numbered[int(key)] = child
     numbered = {i: layer for i, layer in numbered.items() if isinstance(layer, Layer)}
     recorded: dict[str, str] = getattr(pipeline, "get_sequential_name_prefixes", dict)()
-    found = {id(layer): recorded.get(str(i), str(i)) for i, layer in numbered.items()}
+    names = {id(layer): recorded.get(str(i), str(i)) for i, layer in numbered.items()}
     for i, description in enumerate(pipeline._layers_desc):
         shared = getattr(description, "layer_name", None)
         if shared in pipeline.shared_layers and pipeline.get_stage_from_index(i) == pipeline._stage_id:
-            found[id(pipeline.shared_layers[shared])] = recorded.get(str(i), f"shared_layers.{shared}")
-    return found
+            names[id(pipeline.shared_layers[shared])] = recorded.get(str(i), f"shared_layers.{shared}")
+    return names
 
 
 def is_one_stage_of_many(model: Layer) -> bool:
@@ -70,21 +74,19 @@ def _mark_shared(pipeline: Any) -> None:
 
 
 def is_shared_by_stages(weight: Any) -> bool:
+    """Whether a weight has been marked as one of which other stages hold a copy."""
     return getattr(weight, "fp4_shared_by_stages", False)
 
 
 @functools.cache
-def notice_shared_weights() -> None:
+def mark_shared_weights_at_first_step() -> None:
     """For an optimizer that is not given the model: have each pipeline mark them before its first step."""
-    expect_attributes(PipelineLayer, "allreduce_shared_weight_gradients")
-    stock = PipelineLayer.allreduce_shared_weight_gradients
 
-    @functools.wraps(stock)
-    def allreduce_shared_weight_gradients(pipeline: Any) -> None:
+    def mark_and_all_reduce(stock: Callable[[Any], None], pipeline: Any) -> None:
         _mark_shared(pipeline)
         stock(pipeline)
 
-    PipelineLayer.allreduce_shared_weight_gradients = allreduce_shared_weight_gradients
+    wrap(PipelineLayer, "allreduce_shared_weight_gradients", mark_and_all_reduce)
 
 
 def loss_functions_of(pipeline: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Which ranks hold a layer's experts, and the marks on its tensors that say so."""
+"""Expert parallelism: which ranks hold a layer's experts, and the marks on its tensors that say so."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ expect_attributes(paddle_groups, "_GroupManager")
 
 @dataclass(frozen=True)
 class Spread:
-    """Experts divided among ranks. It names its groups and holds none, so it can be copied and pickled."""
+    """How a layer's experts are spread over ranks. The experts on one rank are its share.
+
+    It holds the groups' ids and not the groups, so that it can be copied and pickled.
+    """
 
     rank: int
     expert_ranks: tuple[int, ...]  # each holds another share of the experts
@@ -27,8 +30,9 @@ class Spread:
 
     @staticmethod
     def over(expert_group: Any, replica_group: Any) -> Spread:
-        """Either group may be None."""
-        rank, groups = dist.get_rank(), (expert_group, replica_group)
+        """Describe this rank's place in the two groups, either of which may be None."""
+        rank = dist.get_rank()
+        groups = (expert_group, replica_group)
         experts, replicas = (tuple(group.ranks) if group else (rank,) for group in groups)
         if set(experts) & set(replicas) != {rank}:
             raise ValueError(
@@ -59,13 +63,13 @@ class Spread:
         return len(set(self.expert_ranks) & set(group.ranks))
 
     def covers(self, group: Any) -> bool:
-        """Whether `average` takes in the tokens of all the ranks of another group."""
+        """Whether `average` already includes the tokens of every rank of another group."""
         replicas = len(set(self.replica_ranks) & set(group.ranks))
         return len(group.ranks) <= self.shares_in(group) * replicas
 
     def average(self, gradient: Tensor) -> None:
         """Turn a sum over the expert group's tokens into the gradient of all ranks' mean loss, in place."""
-        self._group_of(self.expert_ranks)  # a pickled layer may have come to the wrong process
+        self._group_of(self.expert_ranks)  # raises if a pickled layer has been loaded on the wrong rank
         gradient.scale_(1 / (self.degree * len(self.replica_ranks)))
         if replicas := self.replica_group:
             dist.all_reduce(gradient, group=replicas)
@@ -75,7 +79,8 @@ class Spread:
             return None
         known = paddle_groups._GroupManager.group_map_by_id
         # A layer that another run has pickled takes any group of the same ranks.
-        for group in (*(known[i] for i in self.group_ids if i in known), *known.values()):
+        own_groups = [known[i] for i in self.group_ids if i in known]
+        for group in (*own_groups, *known.values()):
             if tuple(group.ranks) == ranks and dist.get_rank() == self.rank:
                 return group
         raise RuntimeError(
@@ -102,14 +107,14 @@ def spread_of(tensor: Any) -> Spread | None:
     return settings.get("fp4_spread") if settings else None
 
 
-def is_share(tensor: Any) -> bool:
+def is_spread(tensor: Any) -> bool:
     """Whether other ranks hold the rest of this tensor's experts."""
     spread = spread_of(tensor)
     return spread is not None and spread.degree > 1
 
 
 def expert_groups(parameters: Iterable[Tensor]) -> list[Any]:
-    """Return the groups over which any of these are divided, in an order that is the same on their ranks."""
+    """Return the groups over which any of these parameters are spread, in the same order on every rank."""
     spreads = {spread.expert_ranks: spread for spread in map(spread_of, parameters) if spread}
     return [spread.expert_group for spread in spreads.values() if spread.degree > 1]
 

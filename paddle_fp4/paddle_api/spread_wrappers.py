@@ -1,4 +1,4 @@
-"""Tells Paddle's wrappers of experts that are spread over ranks, which they would take for copies of one.
+"""Adapts Paddle's parallel wrappers to spread experts, whose shares they would take for replicas.
 
 Nothing is wrapped until a layer is spread, and other parameters are treated as before.
 """
@@ -22,20 +22,20 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import
 from paddle.distributed.fleet.utils import hybrid_parallel_util, mix_precision_utils
 from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 
-from paddle_fp4.paddle_api import expect, expect_attributes
-from paddle_fp4.paddle_api.gradients import guard_the_clips
+from paddle_fp4.paddle_api import arguments_by_name, expect, expect_attributes, wrap
+from paddle_fp4.paddle_api.gradients import guard_clip_functions
 from paddle_fp4.paddle_api.optimizer import parameters as parameters_of
-from paddle_fp4.paddle_api.spread import Spread, expert_groups, is_share, on_any_rank, spread_of
-from paddle_fp4.paddle_api.spread_clipping import teach_the_clips
+from paddle_fp4.paddle_api.spread import Spread, expert_groups, is_spread, on_any_rank, spread_of
+from paddle_fp4.paddle_api.spread_clipping import wrap_clips
 
 
 @functools.cache
 def wrap_paddle_for_spread_experts() -> None:
-    teach_the_clips()
-    guard_the_clips()
-    _wrap(hybrid_parallel_util, "_apply_collective_grads_eager", _skipping_averaged)
-    _wrap(paddle.amp.AmpScaler, "_unscale", _sharing_overflows)
-    _wrap(mix_precision_utils, "unscale_method", _sharing_overflows)
+    wrap_clips()
+    guard_clip_functions()
+    wrap(hybrid_parallel_util, "_apply_collective_grads_eager", _all_reduce_other_gradients)
+    wrap(paddle.amp.AmpScaler, "_unscale", _unscale_on_all_ranks)
+    wrap(mix_precision_utils, "unscale_method", _unscale_on_all_ranks)
     _check_before(paddle.DataParallel, "init_reducer", _check_data_parallel)
     _check_before(DygraphShardingOptimizer, "__init__", _check_stage_1)
     _check_before(GroupShardedOptimizerStage2, "__init__", _check_stage_2)
@@ -45,57 +45,44 @@ def wrap_paddle_for_spread_experts() -> None:
     _check_before(sys.modules[dist.load_state_dict.__module__], "get_rank_to_files", _check_stored)
 
 
-def _wrap(owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> None:
-    expect_attributes(owner, name)
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.wraps(stock)(wrapper_for(stock)))
-
-
 def _check_before(owner: Any, name: str, check: Callable[..., None]) -> None:
-    """`check` is given those of the call's arguments that it names."""
+    """Run `check` before each call of `owner.name`, with those of the call's arguments that it names."""
+    expect_attributes(owner, name)
+    function = getattr(owner, name)
+    needed = inspect.signature(check).parameters.keys()
+    takes_them = needed <= inspect.signature(function).parameters.keys()
+    expect(takes_them, f"{function.__qualname__} takes {', '.join(needed)}")
 
-    def wrapper_for(stock: Callable[..., Any]) -> Callable[..., Any]:
-        signature, wanted = inspect.signature(stock), list(inspect.signature(check).parameters)
-        expect({*wanted} <= {*signature.parameters}, f"{stock.__qualname__} takes {', '.join(wanted)}")
+    def checked(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arguments = arguments_by_name(stock, args, kwargs)
+        check(**{argument: arguments[argument] for argument in needed})
+        return stock(*args, **kwargs)
 
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            check(*(call.arguments[argument] for argument in wanted))
-            return stock(*args, **kwargs)
-
-        return checked
-
-    _wrap(owner, name, wrapper_for)
+    wrap(owner, name, checked)
 
 
-def _skipping_averaged(stock: Callable[..., None]) -> Callable[..., None]:
-    """`fused_allreduce_gradients`, which fleet's hybrid optimizer calls, does not look at `no_sync`."""
+def _all_reduce_other_gradients(
+    stock: Callable[..., None], parameters: Iterable[Tensor], comm_group: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Leave out the experts' gradients, which are averaged already. Fleet does not look at `no_sync` here."""
+    group = comm_group or dist.get_group()
+    others = []
+    for parameter in parameters:
+        spread = spread_of(parameter)
+        if spread is None or (spread.shares_in(group) == 1 and not spread.covers(group)):
+            others.append(parameter)
+        else:
+            _check_replicas(parameter, spread, group)
+    stock(others, comm_group, *args, **kwargs)
 
-    def all_reduce(parameters: Iterable[Tensor], comm_group: Any, *args: Any, **kwargs: Any) -> None:
-        group, others = comm_group or dist.get_group(), []
-        for parameter in parameters:
-            spread = spread_of(parameter)
-            if spread is None or (spread.shares_in(group) == 1 and not spread.covers(group)):
-                others.append(parameter)
-            else:
-                _check_replicas(parameter, spread, group)
-        stock(others, comm_group, *args, **kwargs)
 
-    return all_reduce
-
-
-def _sharing_overflows(stock: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """An overflow in one rank's experts must skip the step, and lower the loss scale, on all."""
-
-    def unscale(scaler: Any, optimizer: Any) -> None:
-        stock(scaler, optimizer)
-        if scaler.is_enable() and (groups := expert_groups(parameters_of(optimizer))):
-            found = scaler._found_inf  # a number under MixPrecisionScaler
-            found = found if isinstance(found, Tensor) else paddle.to_tensor([found])
-            scaler._found_inf = on_any_rank(found, groups)
-
-    return unscale
+def _unscale_on_all_ranks(stock: Callable[[Any, Any], None], scaler: Any, optimizer: Any) -> None:
+    """An overflow in one rank's experts must skip the step, and lower the loss scale, on all ranks."""
+    stock(scaler, optimizer)
+    if scaler.is_enable() and (groups := expert_groups(parameters_of(optimizer))):
+        found = scaler._found_inf  # a number under MixPrecisionScaler
+        found = found if isinstance(found, Tensor) else paddle.to_tensor([found])
+        scaler._found_inf = on_any_rank(found, groups)
 
 
 def _check_replicas(weight: Tensor, spread: Spread, group: Any) -> None:
@@ -120,7 +107,7 @@ def _refuse_shares(what: str, weights: Iterable[Tensor], group: Any) -> None:
             raise ValueError(
                 f"{what} needs the same weights on all its ranks, but the ranks {list(spread.expert_ranks)} "
                 f"hold different experts in {weight.name}. Leave it out, or spread the experts over ranks "
-                "that it does not join."
+                "outside its group."
             )
 
 
@@ -144,7 +131,7 @@ def _check_sharded(state_dict: Mapping[str, Any]) -> None:
     for key, value in state_dict.items():
         if isinstance(value, Mapping):
             _check_sharded(value)
-        elif is_share(value):
+        elif is_spread(value):
             raise ValueError(
                 f"{key} holds one rank's share of the experts, which a distributed checkpoint would take for "
                 "all of them. Pass sharded_state_dict() in place of state_dict(), for the optimizer too."
@@ -152,11 +139,11 @@ def _check_sharded(state_dict: Mapping[str, Any]) -> None:
 
 
 def _check_stored(metadata_list: list[Any], state_dict: Mapping[str, Any]) -> None:
-    """The loader would leave the experts that a checkpoint lacks as they are."""
+    """Refuse a checkpoint with another number of experts. The loader would skip the missing ones."""
     _check_sharded(state_dict)
     for key, entry in state_dict.items():
         pieces = [piece for metadata in metadata_list for piece in metadata.state_dict_metadata.get(key, ())]
-        if pieces and is_share(getattr(entry, "local_tensor", None)):
+        if pieces and is_spread(getattr(entry, "local_tensor", None)):
             stored = max(piece.global_offset[0] + piece.local_shape[0] for piece in pieces)
             if stored != entry.global_shape[0]:
                 raise ValueError(

@@ -20,19 +20,20 @@ _flag_lock = threading.Lock()
 Parameter = EagerParamBase
 inplace_version = Tensor._inplace_version
 has_data = Tensor._is_initialized
-copy_into = Tensor.copy_  # without the wrapper of `writes`: for what is no weight
+copy_into = Tensor.copy_  # without the wrapper from writes.py, so not for weights
 
 
 def row_view(x: Tensor, start: int, stop: int) -> Tensor:
-    """Return rows of a dense tensor, in its own memory. It works for any dtype, on any device."""
+    """Return a view of some rows of a dense tensor. It works for any dtype, on any device."""
     return x._slice(start, stop)
 
 
 def view_as(x: Tensor, dtype: Any) -> Tensor:
-    """`x.view(dtype)`, which is a stride kernel. Ascend's standard setting turns those off."""
+    """Return `x.view(dtype)`, even where stride kernels are turned off, as they usually are on Ascend."""
     flags = paddle.base.core.globals()
     with _flag_lock:
-        before, flags[_STRIDES] = flags[_STRIDES], True
+        before = flags[_STRIDES]
+        flags[_STRIDES] = True
         try:
             return x.view(dtype)
         finally:
@@ -40,7 +41,7 @@ def view_as(x: Tensor, dtype: Any) -> Tensor:
 
 
 def on_one_device(x: Tensor, y: Tensor) -> bool:
-    # A third of the time of `==`.
+    # `_equals` takes a third of the time of `==`.
     return bool(x.place._equals(y.place))
 
 

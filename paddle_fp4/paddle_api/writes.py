@@ -1,4 +1,4 @@
-"""Reports the writes to a tensor that change neither its version nor its address.
+"""Tells weight reuse of the writes to a tensor that change neither its version nor its address.
 
 Indexing, `assign` of a tensor and nearly all in-place ops raise the version. `x.data = y`, casts and the
 random initializers give it new memory. The rest leave no trace, so Paddle's functions for them are wrapped.
@@ -6,8 +6,9 @@ random initializers give it new memory. The rest leave no trace, so Paddle's fun
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import paddle
@@ -15,7 +16,7 @@ from paddle import Tensor
 from paddle.distributed.communication import stream
 from paddle.optimizer import Optimizer
 
-from paddle_fp4.paddle_api import expect_attributes
+from paddle_fp4.paddle_api import expect_attributes, wrap
 from paddle_fp4.paddle_api.optimizer import parameters
 from paddle_fp4.paddle_api.tensors import allocation, has_data
 
@@ -38,7 +39,7 @@ class Listener(Protocol):
         """The allocation that starts at this address has changed."""
 
     def stepped(self) -> None:
-        """An optimizer steps in the calling thread, and may fetch other ranks' weights too."""
+        """An optimizer takes a step in the calling thread, which may also fetch weights from other ranks."""
 
 
 listeners: set[Listener] = set()
@@ -47,37 +48,64 @@ listeners: set[Listener] = set()
 @functools.cache
 def report_writes() -> None:
     """From now on, tell the `listeners`. The wrappers change nothing else."""
+    # All checks come first, so that a failure leaves nothing half wrapped.
     for owner, names in _WRITERS:
         expect_attributes(owner, *names)
     expect_attributes(_DenseTensor, "_ptr", "_is_initialized")
     expect_attributes(Optimizer, *_STEPS)
     for owner, names in _WRITERS:
         for name in names:
-            setattr(owner, name, _reporting_write(getattr(owner, name)))
-    classes = [Optimizer]
-    while classes:
-        _report_steps(classes[-1])
-        classes += classes.pop().__subclasses__()
-    Optimizer.__init_subclass__ = classmethod(_on_new_class)
+            wrap(owner, name, _write_and_report)
+    _wrap_steps(Optimizer)
+    Optimizer.__init_subclass__ = classmethod(_on_new_optimizer_class)
 
 
-def _on_new_class(optimizer_class: Any, **named: Any) -> None:
-    super(Optimizer, optimizer_class).__init_subclass__(**named)
-    _report_steps(optimizer_class)
+@contextlib.contextmanager
+def reporting_step(optimizer: Any) -> Iterator[None]:
+    """Enclose code that updates an optimizer's parameters."""
+    # Before, so that cached weights are freed ahead of the step's own memory; after, as a closure makes more.
+    _report_step(optimizer)
+    try:
+        yield
+    finally:
+        _report_step(optimizer)
 
 
-def _reporting_write(write: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(write)
-    def wrapped(*args: Any, **named: Any) -> Any:
-        result = write(*args, **named)
-        if listeners:
-            _report(args[0] if args else named.get("tensor"))
-        return result
-
-    return wrapped
+def _wrap_steps(optimizer_class: type) -> None:
+    """Wrap the methods that take a step, in a class and in all its subclasses."""
+    for name in _STEPS:
+        if name in vars(optimizer_class):
+            wrap(optimizer_class, name, _step_and_report)
+    for subclass in optimizer_class.__subclasses__():
+        _wrap_steps(subclass)
 
 
-def _report(tensor: Any) -> None:
+def _on_new_optimizer_class(optimizer_class: Any, **kwargs: Any) -> None:
+    super(Optimizer, optimizer_class).__init_subclass__(**kwargs)
+    _wrap_steps(optimizer_class)
+
+
+def _step_and_report(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    with reporting_step(optimizer):
+        return stock(optimizer, *args, **kwargs)
+
+
+def _write_and_report(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = stock(*args, **kwargs)
+    if listeners:
+        _report_write(args[0] if args else kwargs.get("tensor"))
+    return result
+
+
+def _report_step(optimizer: Any) -> None:
+    for listener in tuple(listeners):
+        listener.stepped()
+    if listeners and getattr(optimizer, "_parameter_list", None):
+        for parameter in parameters(optimizer):
+            _report_write(parameter)
+
+
+def _report_write(tensor: Any) -> None:
     if isinstance(tensor, Tensor) and tensor.is_dense() and has_data(tensor):
         start = allocation(tensor)
     elif isinstance(tensor, _DenseTensor) and tensor._is_initialized():
@@ -86,32 +114,3 @@ def _report(tensor: Any) -> None:
         return
     for listener in tuple(listeners):
         listener.written(start)
-
-
-def _report_steps(optimizer_class: type) -> None:
-    for name in _STEPS:
-        if name in vars(optimizer_class):
-            setattr(optimizer_class, name, reporting_step(getattr(optimizer_class, name)))
-
-
-def reporting_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method that updates an optimizer's parameters."""
-
-    @functools.wraps(step)
-    def wrapped(optimizer: Any, *args: Any, **named: Any) -> Any:
-        # Before, so that copies are freed ahead of the step's own memory; after, since a closure makes more.
-        _report_step(optimizer)
-        try:
-            return step(optimizer, *args, **named)
-        finally:
-            _report_step(optimizer)
-
-    return wrapped
-
-
-def _report_step(optimizer: Any) -> None:
-    for listener in tuple(listeners):
-        listener.stepped()
-    if listeners and getattr(optimizer, "_parameter_list", None):
-        for parameter in parameters(optimizer):
-            _report(parameter)

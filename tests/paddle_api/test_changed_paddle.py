@@ -24,9 +24,9 @@ def renamed(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
         return module
 
-    recompute._checked_functions.cache_clear()
+    recompute._checked_frames.cache_clear()
     yield rename
-    recompute._checked_functions.cache_clear()
+    recompute._checked_frames.cache_clear()
 
 
 @pytest.mark.parametrize(

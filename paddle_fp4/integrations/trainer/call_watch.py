@@ -18,7 +18,7 @@ from paddle.nn import Layer
 
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
-from paddle_fp4.optim.gradients import kept_gradient
+from paddle_fp4.optim.gradients import fp8_gradient_of
 from paddle_fp4.paddle_api.layers import running_objects, watching_reads
 from paddle_fp4.paddle_api.tensors import has_data
 
@@ -144,7 +144,7 @@ def _tied_parameters(model: Layer) -> set[int]:
 def _gradient_of(parameter: Tensor) -> Tensor | None:
     if parameter.stop_gradient:
         return None
-    if kept := kept_gradient(parameter):
+    if kept := fp8_gradient_of(parameter):
         return None if kept.total is None else kept.total.values(parameter.shape)
     gradients = (getattr(parameter, name, None) for name in ("main_grad", "grad"))
     return next((gradient for gradient in gradients if gradient is not None and has_data(gradient)), None)

@@ -133,7 +133,7 @@ def _adopt(trainer: Any, fp8: bool) -> None:
     except (TypeError, ValueError) as error:
         raise ConfigError(f"fp4_optimizer: {error}") from None
     _suit_the_checkpoints(optimizer, trainer.args)
-    optimizer._store.is_a_share = any(stage.value == "stage2" for stage in trainer.args.sharding or ())
+    optimizer._store.updates_only_some = any(stage.value == "stage2" for stage in trainer.args.sharding or ())
     mark_shared_weights(trainer.model)
     optimizer._store.knows_shared_weights = True
     optimizer._gradients_outlive_step = False
@@ -181,4 +181,4 @@ class _OptimizerCallback(Callback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         """A checkpoint's stock form has served, and would add to the step's peak."""
-        self._optimizer._store.end_loans()
+        self._optimizer._store.read_back_stock_forms()
