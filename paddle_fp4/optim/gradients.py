@@ -199,8 +199,8 @@ class Fp8Gradients:
         return copied_self
 
     def _attach(self) -> None:
-        self._accumulators = [fp8_gradient_of(weight) or Fp8Accumulator(weight) for weight in self.weights]
-        for accumulator in self._accumulators:
+        self._gradients = [fp8_gradient_of(weight) or Fp8Accumulator(weight) for weight in self.weights]
+        for accumulator in self._gradients:
             accumulator.group = self._group
             accumulator.states = self._states
             accumulator.clear(set_to_zero=False)
@@ -220,7 +220,7 @@ class Fp8Gradients:
     def averaged(self, chosen: list[Tensor]) -> list[tuple[Tensor, Fp8Blocks]]:
         """Return each chosen weight that has a gradient on some rank, with the ranks' mean."""
         wanted = set(map(id, chosen))
-        accumulators = zip(self.weights, self._accumulators, strict=True)
+        accumulators = zip(self.weights, self._gradients, strict=True)
         pairs = [(weight, accumulator) for weight, accumulator in accumulators if id(weight) in wanted]
         present = [accumulator.present for _, accumulator in pairs]
         if self._group and pairs:

@@ -67,7 +67,7 @@ def test_private_parts_of_paddle_are_named_behind_one_door(paddles):
     found = set()
     for path, tree in trees.items():
         # No class in core/ derives from one of Paddle's, so what a module there sets is its own.
-        own = set(defined(tree)) if path.parent.name == "core" else set()
+        own = set(defined(tree)) if path.is_relative_to(PACKAGE / "core") else set()
         found |= {f"{path.relative_to(PACKAGE)}:{x}" for x in offences(tree, (ours - paddles) | own)}
     assert len(trees) > 100 and not found, "\n".join(sorted(found))
 
