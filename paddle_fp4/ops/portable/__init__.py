@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.portable import arithmetic, casts, expand, experts, quantize
 from paddle_fp4.ops.portable.arithmetic import decode_operand
-from paddle_fp4.ops.portable.bits import reinterpret
+from paddle_fp4.ops.portable.numbers import reinterpret
 from paddle_fp4.ops.portable.records import join_records, split_records
 from paddle_fp4.ops.portable.source import read_source
 from paddle_fp4.paddle_api.amp import exact_ops

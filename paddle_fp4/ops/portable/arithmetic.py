@@ -11,13 +11,13 @@ from paddle import Tensor
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Operand
 from paddle_fp4.core.tensor import dtype_name
 from paddle_fp4.ops.portable import numbers
-from paddle_fp4.ops.portable.constants import real
-from paddle_fp4.ops.portable.pieces import Span, columns_of, joined, rows_of, spans
+from paddle_fp4.ops.portable.constants import f32
+from paddle_fp4.ops.portable.pieces import Span, columns_of, concat_pieces, rows_of, spans
 from paddle_fp4.paddle_api.amp import exact_ops
 from paddle_fp4.paddle_api.tensors import copy_into
 
 
-class _Side(NamedTuple):
+class _GemmOperand(NamedTuple):
     """One operand of a product, without its scales."""
 
     values: Tensor
@@ -27,13 +27,16 @@ class _Side(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return int(self.values.shape[int(self.transposed)])
+        return int(self.values.shape[1 if self.transposed else 0])
 
     def piece(self, span: Span, dtype: str) -> Tensor:
         """Return some of the operand's rows, which are columns if it is transposed."""
         x = (columns_of if self.transposed else rows_of)(self.values.detach(), span)
-        x = numbers.decode(self.encoding, x) if self.encoding and x.dtype == paddle.uint8 else x
-        return (x if self.transposed or x.shape[1] == self.depth else x[:, : self.depth]).astype(dtype)
+        if self.encoding and x.dtype == paddle.uint8:
+            x = numbers.decode(self.encoding, x)
+        if not self.transposed and x.shape[1] != self.depth:  # its rows are padded
+            x = x[:, : self.depth]
+        return x.astype(dtype)
 
 
 def _by_row(factors: Tensor | None, span: Span) -> Tensor | None:
@@ -43,18 +46,18 @@ def _by_row(factors: Tensor | None, span: Span) -> Tensor | None:
 
 def decode_operand(operand: Operand, dtype: Any) -> Tensor:
     """Return the [rows, depth] matrix that an operand stands for, without its summed scales."""
-    side = _Side(operand.values, operand.encoding, operand.transposed, operand.depth)
+    matrix = _GemmOperand(operand.values, operand.encoding, operand.transposed, operand.depth)
     plain = operand.scales is None and operand.encoding is None
 
     def piece(span: Span) -> Tensor:
-        values = side.piece(span, side.values.dtype if plain else "float32")
-        values = values.T if side.transposed else values
+        values = matrix.piece(span, matrix.values.dtype if plain else "float32")
+        values = values.T if matrix.transposed else values
         if operand.scales is not None:
-            values = values * real(operand.alpha) * _by_row(operand.scales, span)
+            values = values * f32(operand.alpha) * _by_row(operand.scales, span)
         return numbers.narrow(values, dtype).contiguous()
 
     with exact_ops():
-        return joined(piece, [None] if plain else spans(side.rows, side.depth))
+        return concat_pieces(piece, [None] if plain else spans(matrix.rows, matrix.depth))
 
 
 def gemm(
@@ -78,65 +81,72 @@ def gemm(
     in_place: bool = False,
     **dge_arguments: Any,
 ) -> dict[str, Tensor]:
-    left, right = _Side(a, a_encoding, a_transposed, depth), _Side(b, b_encoding, b_transposed, depth)
+    """Return `a @ b.T`, scaled, times DGE's factor, plus `bias` and `addend`. Or add it into `addend`."""
+    left = _GemmOperand(a, a_encoding, a_transposed, depth)
+    right = _GemmOperand(b, b_encoding, b_transposed, depth)
     target = addend if in_place else None
     dtype = dtype if target is None else dtype_name(target.dtype)
     quantized = a_encoding or b_encoding or a_scales is not None or b_scales is not None
-    working = _working_dtype(left, right, dtype, bool(quantized))
+    matmul_dtype = _matmul_dtype(left, right, dtype, bool(quantized))
     # One rank's part of a sum may exceed float16's range. A weight's gradient (`promote`) is no such part.
-    if working == "float16" and dtype == "float32" and not promote:
-        working = "float32"
+    if matmul_dtype == "float16" and dtype == "float32" and not promote:
+        matmul_dtype = "float32"
     plain = not quantized and alpha == 1 and "dge_weight" not in dge_arguments
-    if plain and dtype_name(a.dtype) == dtype_name(b.dtype) == working:
+    if plain and dtype_name(a.dtype) == dtype_name(b.dtype) == matmul_dtype:
         return _stock_product(left, right, dtype, bias, addend, in_place)
-    converts = dtype_name(b.dtype) != working or not (b_transposed or b.shape[1] == depth)
-    columns = spans(right.rows, depth, 2) if converts else [None]
-    whole_right = right.piece(None, working) if len(columns) == 1 else None
+    # Where `b` has to be copied for the matmul, that too is done in pieces.
+    copies_b = dtype_name(b.dtype) != matmul_dtype or not (b_transposed or b.shape[1] == depth)
+    columns = spans(right.rows, depth, 2) if copies_b else [None]
+    whole_right = right.piece(None, matmul_dtype) if len(columns) == 1 else None
 
     def product(span: Span) -> Tensor:
-        own = left.piece(span, working)
-        others = (right.piece(part, working) if whole_right is None else whole_right for part in columns)
-        parts = [paddle.matmul(own, other, a_transposed, not b_transposed) for other in others]
+        left_rows = left.piece(span, matmul_dtype)
+        others = (right.piece(part, matmul_dtype) if whole_right is None else whole_right for part in columns)
+        parts = [paddle.matmul(left_rows, other, a_transposed, not b_transposed) for other in others]
         return (parts[0] if len(parts) == 1 else paddle.concat(parts, 1)).astype("float32")
 
     def piece(span: Span) -> Tensor:
-        out = product(span) if alpha == 1 else product(span) * real(alpha)
+        out = product(span) if alpha == 1 else product(span) * f32(alpha)
         if (scales := _outer_product(_by_row(a_scales, span), b_scales)) is not None:
             out = out * scales
         if "dge_weight" in dge_arguments:
-            out = out * _slope(span, **dge_arguments)
+            out = out * _dge_factor(span, **dge_arguments)
         return numbers.narrow(_add(out, bias, None if addend is None else rows_of(addend, span)), dtype)
 
-    # DGE has several temporaries. Without it the pieces may be larger, which a matmul likes.
+    # DGE has several temporaries. Without it the pieces may be larger, which makes the matmul faster.
     parts = spans(left.rows, max(right.rows, depth), 1 if "dge_weight" in dge_arguments else 2)
     if target is None:
-        return {"out": joined(piece, parts)}
+        return {"out": concat_pieces(piece, parts)}
     for span in parts:
         copy_into(rows_of(target, span), piece(span), False)
     return {}
 
 
-def _working_dtype(left: _Side, right: _Side, result: str, quantized: bool) -> str:
+def _matmul_dtype(left: _GemmOperand, right: _GemmOperand, result: str, quantized: bool) -> str:
     """Paddle's matmul rounds to the dtype of its inputs, so a result with more bits needs float32.
 
     bf16 holds every FP8 value. Paddle's CPU multiplies only in float32.
     """
-    dtypes = {"bfloat16" if side.encoding else dtype_name(side.values.dtype) for side in (left, right)}
+    dtypes = {"bfloat16" if matrix.encoding else dtype_name(matrix.values.dtype) for matrix in (left, right)}
     if len(dtypes) > 1 or left.values.place.is_cpu_place() or (quantized and result != "bfloat16"):
         return "float32"
     return dtypes.pop()
 
 
 def _stock_product(
-    left: _Side, right: _Side, dtype: str, bias: Tensor | None, addend: Tensor | None, in_place: bool
+    left: _GemmOperand,
+    right: _GemmOperand,
+    dtype: str,
+    bias: Tensor | None,
+    addend: Tensor | None,
+    in_place: bool,
 ) -> dict[str, Tensor]:
     """Unquantized operands take the ops that Paddle's own linear, and fleet's `main_grad`, would run."""
-    a, b = (side.piece(None, side.values.dtype) for side in (left, right))
+    a, b = (matrix.piece(None, matrix.values.dtype) for matrix in (left, right))
     out = paddle.matmul(a, b, left.transposed, not right.transposed)
     if addend is not None and in_place:
-        addend.add_(
-            _add(out, bias) if addend.dtype == paddle.float32 else _add(out, bias).astype(addend.dtype)
-        )
+        out = _add(out, bias)
+        addend.add_(out if addend.dtype == paddle.float32 else out.astype(addend.dtype))
         return {}
     if addend is not None and addend.dtype == paddle.float32:
         out = out.astype("float32")
@@ -144,7 +154,9 @@ def _stock_product(
 
 
 def _outer_product(rows: Tensor | None, cols: Tensor | None) -> Tensor | None:
-    return cols if rows is None else rows if cols is None else rows * cols
+    if rows is None:
+        return cols
+    return rows if cols is None else rows * cols
 
 
 def _add(total: Tensor, *terms: Tensor | None) -> Tensor:
@@ -154,7 +166,7 @@ def _add(total: Tensor, *terms: Tensor | None) -> Tensor:
     return total
 
 
-def _slope(
+def _dge_factor(
     span: Span,
     dge_weight: Tensor,
     dge_scales: Tensor | None = None,
@@ -164,33 +176,37 @@ def _slope(
 ) -> Tensor:
     scaled = rows_of(dge_weight, span).astype("float32")
     if dge_scales is not None:
-        scales = dge_scales + (dge_scales <= real(0)).astype("float32")
+        scales = dge_scales + (dge_scales <= f32(0)).astype("float32")
         scaled = scaled / (_by_row(scales, span) if dge_by_row else scales)
-    size = scaled.abs()
-    inside = paddle.minimum(real(6), size)
-    steps = inside / numbers.binade(inside, 1) * real(2)
+    magnitude = scaled.abs()
+    inside = paddle.minimum(f32(6), magnitude)
+    steps = inside / numbers.binade(inside, 1) * f32(2)
     distance = paddle.scale(steps - steps.floor(), 2, -1).abs()
-    slope = paddle.minimum(real(dge_limit), distance.pow(1 / dge_k - 1) / real(dge_k))
-    # Rounding can put a channel's largest weight a hair above 6.
-    return slope * (size <= real(6 * (1 + 2.0**-20))).astype("float32")
+    factor = paddle.minimum(f32(dge_limit), distance.pow(1 / dge_k - 1) / f32(dge_k))
+    # Rounding can put a channel's largest weight slightly above 6.
+    return factor * (magnitude <= f32(6 * (1 + 2.0**-20))).astype("float32")
 
 
 def dge(dge_weight: Tensor, values: Tensor | None = None, **dge_arguments: Any) -> dict[str, Tensor]:
     def piece(span: Span) -> Tensor:
-        slope = _slope(span, dge_weight, **dge_arguments)
-        slope = slope if values is None else rows_of(values, span).astype("float32") * slope
-        return numbers.narrow(slope, dge_weight.dtype)
+        factor = _dge_factor(span, dge_weight, **dge_arguments)
+        factor = factor if values is None else rows_of(values, span).astype("float32") * factor
+        return numbers.narrow(factor, dge_weight.dtype)
 
-    return {"out": joined(piece, spans(*dge_weight.shape))}
+    return {"out": concat_pieces(piece, spans(*dge_weight.shape))}
 
 
 def ordered_sum(
     parts: Tensor, bias: Tensor | None = None, addend: Tensor | None = None, dtype: str | None = None
 ) -> dict[str, Tensor]:
+    """Add up `parts` along axis 0, in float32 and in order, so that every rank gets the same bits."""
+
     def piece(span: Span) -> Tensor:
-        terms = (parts[i] if span is None else parts[i, span[0] : span[1]] for i in range(parts.shape[0]))
+        terms = (
+            parts[i] if span is None else parts[i, span.start : span.stop] for i in range(parts.shape[0])
+        )
         total = reduce(_add, terms, next(terms).astype("float32"))
         total = _add(total, bias, None if addend is None else rows_of(addend, span))
         return numbers.narrow(total, dtype or parts.dtype)
 
-    return {"out": joined(piece, spans(*parts.shape[1:]))}
+    return {"out": concat_pieces(piece, spans(*parts.shape[1:]))}

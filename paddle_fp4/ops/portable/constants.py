@@ -1,4 +1,4 @@
-"""Tensors that are made once for each device, so that a step neither fills nor uploads them again.
+"""Constant tensors, made once for each device, so that a step neither fills nor uploads them again.
 
 They are shared: never write into one, or give one out as an op's output.
 """
@@ -13,39 +13,45 @@ import paddle
 from paddle import Tensor
 
 
-def kept_on_device(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Keep a function's results, by its positional arguments and the current device."""
+def cached_per_device(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Cache a function's results by its positional arguments and the current device."""
 
     @lru_cache(maxsize=256)
-    def kept(_device: str, *arguments: Hashable) -> Tensor:
+    def cached(_device: str, *arguments: Hashable) -> Tensor:
         return make(*arguments)
 
     @wraps(make)
     def get(*arguments: Any) -> Tensor:
-        return kept(paddle.get_device(), *arguments) if paddle.in_dynamic_mode() else make(*arguments)
+        return cached(paddle.get_device(), *arguments) if paddle.in_dynamic_mode() else make(*arguments)
 
     return get
 
 
-@kept_on_device
-def real(value: float) -> Tensor:
+@cached_per_device
+def f32(value: float) -> Tensor:
     return paddle.full([], value, "float32")
 
 
-@kept_on_device
-def whole(value: int, dtype: str = "int32") -> Tensor:
-    return paddle.full([], value, dtype)
+@cached_per_device
+def i32(value: int) -> Tensor:
+    return paddle.full([], value, "int32")
 
 
-def _progression(count: int, step: int, start: int) -> Tensor:
+@cached_per_device
+def i64(value: int) -> Tensor:
+    return paddle.full([], value, "int64")
+
+
+def _arange_column(count: int, step: int, start: int) -> Tensor:
     if count == 0:
         return paddle.zeros([0, 1], "int64")
     return paddle.arange(start, start + count * step, step, dtype="int64").reshape([count, 1])
 
 
-_kept_progression = kept_on_device(_progression)
+_cached_arange_column = cached_per_device(_arange_column)
 
 
-def progression(count: int, step: int = 1, start: int = 0) -> Tensor:
-    """Return int64 [count, 1]. A long one is made anew: keeping it would cost more than it saves."""
-    return (_kept_progression if count <= 1 << 16 else _progression)(count, step, start)
+def arange_column(count: int, step: int = 1, start: int = 0) -> Tensor:
+    """Return `start + step * i` as int64 [count, 1]. A long one would cost more to cache than it saves."""
+    make = _cached_arange_column if count <= 1 << 16 else _arange_column
+    return make(count, step, start)
