@@ -71,7 +71,7 @@ def reporting_step(optimizer: Any) -> Iterator[None]:
         _report_step(optimizer)
 
 
-def _wrap_steps(optimizer_class: type) -> None:
+def _wrap_steps(optimizer_class: Any) -> None:
     """Wrap the methods that take a step, in a class and in all its subclasses."""
     for name in _STEPS:
         if name in vars(optimizer_class):

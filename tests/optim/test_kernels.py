@@ -32,7 +32,7 @@ def test_the_portable_step_would_stay_on_an_npu(kernels_of):  # noqa: F811
 
     def step():
         gradient = blocks.pack(
-            placed["weight"], blocks.Blocks(placed["moment1"], placed["moment1_scales"]), 3
+            placed["weight"], blocks.Fp8Blocks(placed["moment1"], placed["moment1_scales"]), 3
         )
         blocks.squares(gradient)
         blocks.run("adamw", placed, seed=1, **RULE)
@@ -66,7 +66,7 @@ def test_the_portable_ops_give_the_same_bits_in_pieces(monkeypatch, strides):
             got = {name: x.numpy() for name, x in (blocks.run(op, placed, **options) | placed).items()}
         got = {name: x.view(BF16) if x.dtype == np.uint16 else x for name, x in got.items()}
         calls.assert_same(got, calls.results(NumpyOps().run, op, inputs, options), op)
-    values = blocks.Blocks(*map(upload, addends.values())).values([199, 128]).numpy()
+    values = blocks.Fp8Blocks(*map(upload, addends.values())).values([199, 128]).numpy()
     np.testing.assert_array_equal(values.ravel(), from_blocks(*addends.values())[: values.size])
 
 
