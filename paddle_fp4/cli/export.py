@@ -84,10 +84,18 @@ def execute(args: argparse.Namespace) -> None:
 
     with _unwinding_on_sigterm(), display.Progress() as progress:
         summary = exporting.write(
-            *(args.model, args.output_dir, args.recipe, args.base, args.tokenizer, args.vllm, args.overwrite),
-            *(args.activations, args.format, None if args.data is None else lambda: _calibrate(args)),
-            progress=lambda done, total: progress.update("layer", done, total, ""),
+            args.model,
+            args.output_dir,
+            args.recipe,
+            base=args.base,
+            tokenizer=args.tokenizer,
+            vllm=args.vllm,
+            overwrite=args.overwrite,
+            activations=args.activations,
+            format=args.format,
             keep_adapter=args.keep_adapter,
+            calibrate=None if args.data is None else lambda: _calibrate(args),
+            progress=lambda done, total: progress.update("layer", done, total),
         )
     if args.json:
         display.print_json(summary)

@@ -1,4 +1,4 @@
-"""Gives a chat_template.json as the one Jinja template that transformers and vLLM read."""
+"""Translates PaddleNLP's chat_template.json into the one Jinja template that transformers and vLLM read."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paddle_fp4.config.errors import ConfigError
 
 _PARTS = ("system", "conversation", "query")
-# As PaddleNLP sets Jinja up.
+# The same options as PaddleNLP's.
 _ENVIRONMENT = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
 
 # PaddleNLP renders a system part, then two parts for each past round, then the last question.
-_FRAME = """\
+_SKELETON = """\
 {% set is_training = false %}
 {% set turns = messages | rejectattr("role", "equalto", "system") | list %}
 {% set length = (turns | length + 1) // 2 %}
@@ -38,8 +38,10 @@ _FRAME = """\
 {% endif %}
 {% endfor %}
 """
-# What the frame or transformers defines, and PaddleNLP does not.
-_FOREIGN = re.compile(r"messages|turns|round|tools|documents|add_generation_prompt|(bos|eos|unk|pad)_token")
+# Variables that our template or transformers defines. Under PaddleNLP they are undefined, and must stay so.
+_HIDDEN_VARIABLES = re.compile(
+    r"messages|turns|round|tools|documents|add_generation_prompt|(bos|eos|unk|pad)_token"
+)
 
 
 def from_parts(parts: Mapping[str, Any], source: object) -> str:
@@ -57,15 +59,14 @@ def from_parts(parts: Mapping[str, Any], source: object) -> str:
         raise ConfigError(f"{source} has a part that is broken Jinja: {error.message}") from None
     except RecursionError:
         raise ConfigError(f"{source} has a part that is nested too deeply for Jinja") from None
+    past_rounds = "\n".join(_part(text or "") for text in rounds)
     slots = {
         "on_system": "{% set system = messages[0].content %}" if takes_system else _refusal("system message"),
         "system": _part(system or ""),
-        "conversation": "\n".join(_part(text or "") for text in rounds)
-        if conversation
-        else _refusal("earlier rounds"),
+        "conversation": past_rounds if conversation else _refusal("earlier rounds"),
         "query": _part("{{ query }}" if query is None else query),
     }
-    return re.sub(r"@(\w+)@", lambda slot: slots[slot[1]], _FRAME)
+    return re.sub(r"@(\w+)@", lambda slot: slots[slot[1]], _SKELETON)
 
 
 def _variables(template: str) -> set[str]:
@@ -73,9 +74,9 @@ def _variables(template: str) -> set[str]:
 
 
 def _part(template: str) -> str:
-    """The block keeps a part's variables to itself.
+    """Wrap one part for use in the skeleton. A `with` block keeps its variables from the other parts.
 
-    The part's text is quoted, so that it can't join the tags around it, nor lose white space to them.
+    Its literal text is quoted, so that it can't merge with the tags around it, nor lose white space to them.
     """
     pieces = []
     for _, kind, value in _ENVIRONMENT.lex(template):
@@ -86,7 +87,7 @@ def _part(template: str) -> str:
         elif not kind.startswith(("comment", "raw")):
             pieces.append(value)
     hidden = ",".join(
-        f" {name} = undefined" for name in sorted(filter(_FOREIGN.fullmatch, _variables(template)))
+        f" {name} = undefined" for name in sorted(filter(_HIDDEN_VARIABLES.fullmatch, _variables(template)))
     )
     return f"{{% with{hidden} %}}{''.join(pieces)}{{% endwith %}}"
 

@@ -1,4 +1,4 @@
-"""How each kind of checkpoint names a quantized layer's tensors, and describes them in its config."""
+"""The two checkpoint formats: how each names a quantized layer's tensors, and what it puts in config.json."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ from paddle_fp4.exporting.plan import UNQUANTIZED, WeightPlan
 from paddle_fp4.exporting.quantized_weight import QuantizedWeight
 from paddle_fp4.integrations.reader.architecture import Architecture
 
-_FLOATS = {"type": "float", "symmetric": True, "dynamic": False}
+_FLOAT = {"type": "float", "symmetric": True, "dynamic": False}
 _NVFP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-_FP8_ROWS = {"format": "float-quantized", "weights": _FLOATS | {"num_bits": 8, "strategy": "channel"}}
+_FP8_ROWS = {"format": "float-quantized", "weights": _FLOAT | {"num_bits": 8, "strategy": "channel"}}
 # transformers takes the experts' format from a pattern with that word in it. This one matches no layer.
 _NO_PACKED_EXPERTS = _FP8_ROWS | {"targets": ["re:no experts are packed"]}
 _FASTDEPLOY_TILE = 256
-_WAY_OUT = "For vLLM, use the default --format with --activations."
+_VLLM_HINT = "For vLLM, use the default --format with --activations."
 
 
 def _packed(weight: QuantizedWeight) -> np.ndarray:
+    """Two 4-bit codes to a byte, the first in its low half."""
     return weight.codes[:, 0::2] | weight.codes[:, 1::2] << 4
 
 
@@ -38,14 +39,16 @@ class CompressedTensors:
         self._targets: dict[str, list[str]] = defaultdict(list)  # by a config group's JSON
 
     def store(self, layer: str, weight: QuantizedWeight, input_scale: float | None) -> dict[str, np.ndarray]:
-        """The layer's tensors. An nvfp4 weight must have one scale by now."""
-        inputs = {} if input_scale is None else {"input_activations": _FLOATS | _NVFP4 | {"dynamic": "local"}}
-        self._targets[json.dumps(self._group(weight) | inputs)].append(layer)
+        """The layer's tensors, by their suffixes. An NVFP4 weight must have a single global scale."""
+        group = self._group(weight)
+        if input_scale is not None:
+            group = group | {"input_activations": _FLOAT | _NVFP4 | {"dynamic": "local"}}
+        self._targets[json.dumps(group)].append(layer)
         if weight.format == "fp8":
             return {"weight": weight.codes.view(float8_e4m3fn), "weight_scale": weight.scales}
         if weight.format == "mxfp4":
-            return {"weight_packed": _packed(weight), "weight_scale": weight.blocks}
-        tensors = {"weight_packed": _packed(weight), "weight_scale": weight.blocks.view(float8_e4m3fn)}
+            return {"weight_packed": _packed(weight), "weight_scale": weight.block_scales}
+        tensors = {"weight_packed": _packed(weight), "weight_scale": weight.block_scales.view(float8_e4m3fn)}
         tensors["weight_global_scale"] = 1 / weight.scales[0]
         if input_scale is not None:
             tensors["input_global_scale"] = np.array([1 / input_scale], np.float32)
@@ -53,25 +56,36 @@ class CompressedTensors:
 
     @staticmethod
     def _group(weight: QuantizedWeight) -> dict[str, Any]:
+        """The entry of config_groups that describes such a weight."""
         if weight.format == "fp8":
             shards = weight.scales.shape[1]
-            by_shard = {"strategy": "group", "group_size": weight.codes.shape[1] // shards}
-            return _FP8_ROWS if shards == 1 else _FP8_ROWS | {"weights": _FLOATS | {"num_bits": 8} | by_shard}
-        mxfp4 = {"strategy": "group", "group_size": BLOCK_WIDTHS["mxfp4"], "scale_dtype": "torch.uint8"}
-        weights = _FLOATS | _NVFP4 | (mxfp4 if weight.format == "mxfp4" else {})
+            if shards == 1:
+                return _FP8_ROWS
+            by_shard = {"num_bits": 8, "strategy": "group", "group_size": weight.codes.shape[1] // shards}
+            return _FP8_ROWS | {"weights": _FLOAT | by_shard}
+        weights = _FLOAT | _NVFP4
+        if weight.format == "mxfp4":
+            weights |= {
+                "strategy": "group",
+                "group_size": BLOCK_WIDTHS["mxfp4"],
+                "scale_dtype": "torch.uint8",
+            }
         return {"format": f"{weight.format}-pack-quantized", "weights": weights}
 
-    def config(self, ignored: list[str], hides_packing: bool, for_peft: bool) -> dict[str, Any]:
-        """With `hides_packing`, transformers looks for no packed experts, and fails if it finds some."""
+    def config(self, ignored: list[str], hide_packed_experts: bool, for_peft: bool) -> dict[str, Any]:
+        """The quantization_config for the layers stored so far. `ignored` names the unquantized ones.
+
+        With `hide_packed_experts`, transformers expects unpacked experts, and fails if they are packed.
+        """
         groups = [json.loads(group) | {"targets": names} for group, names in self._targets.items()]
-        # transformers takes the first group for the experts, which are no modules there.
+        # In transformers the experts are not modules that a target could match. They get the first group.
         groups.sort(key=lambda group: not any(map(is_routed, group["targets"])))
         if len(groups) == 1:
             groups[0]["targets"] = ["Linear"]
         formats = {group["format"] for group in groups}
         # peft wraps only unpacked layers. transformers can unpack as it loads, if all are in one format.
         unpacks = for_peft and len(groups) == 1 and "input_activations" not in groups[0]
-        if hides_packing and formats != {_FP8_ROWS["format"]}:
+        if hide_packed_experts and formats != {_FP8_ROWS["format"]}:
             groups.append(_NO_PACKED_EXPERTS)
         return {
             "quant_method": "compressed-tensors",
@@ -99,26 +113,28 @@ class ModelOpt:
                     f"--format modelopt holds only nvfp4 weights and inputs, and {name} is under "
                     f"{describe(plan.recipe)}. Pass --recipe nvfp4_qat."
                 )
-        for key in ("hidden_size", "moe_intermediate_size") if any(map(is_routed, plans)) else ():
+        if not any(map(is_routed, plans)):
+            return
+        for key in ("hidden_size", "moe_intermediate_size"):
             if architecture.config[key] % _FASTDEPLOY_TILE:
                 raise ConfigError(
-                    f"this mixture has {key}={architecture.config[key]}, and FastDeploy's nvfp4 experts need "
-                    f"a multiple of {_FASTDEPLOY_TILE}. {_WAY_OUT}"
+                    f"this MoE model has {key}={architecture.config[key]}, and FastDeploy's nvfp4 experts "
+                    f"need a multiple of {_FASTDEPLOY_TILE}. {_VLLM_HINT}"
                 )
 
     @staticmethod
     def refusal(cause: str) -> ConfigError:
-        return ConfigError(f"FastDeploy reads every linear of a block as nvfp4, and {cause}. {_WAY_OUT}")
+        return ConfigError(f"FastDeploy reads every linear of a block as nvfp4, and {cause}. {_VLLM_HINT}")
 
     def store(self, layer: str, weight: QuantizedWeight, input_scale: float | None) -> dict[str, np.ndarray]:
         return {
             "weight": _packed(weight),
-            "weight_scale": weight.blocks.view(float8_e4m3fn),
+            "weight_scale": weight.block_scales.view(float8_e4m3fn),
             "weight_scale_2": np.array(weight.scales[0, 0], np.float32),
             "input_scale": np.array(input_scale, np.float32),
         }
 
-    def config(self, ignored: list[str], hides_packing: bool, for_peft: bool) -> dict[str, Any]:
+    def config(self, ignored: list[str], hide_packed_experts: bool, for_peft: bool) -> dict[str, Any]:
         # vLLM reads `ignore`.
         lists = {"ignore": ignored, "exclude_modules": ignored}
         return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16} | lists

@@ -1,4 +1,4 @@
-"""The files of an export that are not weights: all that the starting model had, as a server reads them."""
+"""An export's files that are not weights: the starting model's, translated to what servers read."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.exporting import chat_template, tokenizer_files
-from paddle_fp4.exporting.trained import Trained
+from paddle_fp4.exporting.trained import TrainedModel
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.libraries import PADDLEFORMERS, saver_of
 from paddle_fp4.integrations.model_files import code, kinds, publishing
@@ -24,15 +24,17 @@ from paddle_fp4.integrations.trainer import starting_model
 _IMPORTS_PADDLE = re.compile(rb"^(import|from) paddle", re.MULTILINE)
 
 
-class Companions:
-    """Reads them at once, so that a bad one is refused before the weights are quantized."""
+class ExtraFiles:
+    """Reads the files when it is created, so that a bad one is refused before the weights are quantized."""
 
-    def __init__(self, model: Trained, tokenizer: str | os.PathLike[str] | None) -> None:
+    def __init__(self, model: TrainedModel, tokenizer: str | os.PathLike[str] | None) -> None:
         config = model.architecture.config
         given = None if tokenizer is None else _tokenizer_folder(tokenizer)
-        places = _places(model, given)
+        places = _search_folders(model, given)
         self.folders = [*places, *filter(None, [given])]  # all that the export reads
-        in_memory = None if model.generation is None else (model.generation, config)
+        in_memory = None
+        if model.generation is not None:
+            in_memory = model_files.ConfigsInMemory(generation=model.generation, model=config)
         self._found = found = model_files.gather(places, given, config.get("auto_map"), in_memory)
 
         if any(map(model_files.has_tokenizer, self.folders)):
@@ -41,18 +43,18 @@ class Companions:
             found.contents |= tokenizer_files.byte_tokenizer()
         else:
             found.notes.append("No tokenizer was found beside the model. Give its folder with --tokenizer.")
-        is_bare = model.record_version == 1 and saver_of(config) is PADDLEFORMERS
-        if is_bare and not tokenizer and GENERATION_FILE not in found.contents:
+        is_old_formers_save = model.record_version == 1 and saver_of(config) is PADDLEFORMERS
+        if is_old_formers_save and not tokenizer and GENERATION_FILE not in found.contents:
             found.notes.append(
                 f"This run's release saved no {GENERATION_FILE}, so the export may lack stop tokens. "
                 "Give the model that it started from as --tokenizer."
             )
-        _drop_paddles_classes(found)
+        _drop_paddle_classes(found)
         _translate_template(found)
         _translate_generation_config(found)
 
     def write(self, staging: Path) -> list[str]:
-        """Return warnings."""
+        """Write the files, and return notes for the user."""
         model_files.write(self._found.contents, staging)
         return self._found.notes
 
@@ -64,15 +66,15 @@ class Companions:
         return public
 
 
-def _drop_paddles_classes(found: model_files.Gathered) -> None:
-    """transformers would load them in place of its own."""
+def _drop_paddle_classes(found: model_files.ModelFiles) -> None:
+    """Drop auto_map entries whose code needs Paddle: transformers would load them in place of its own."""
     for kind, classes in list(found.auto_map.items()):
         for name in code.modules_in(classes, "the model's config.json"):
             if _IMPORTS_PADDLE.search(found.contents[name]) and found.auto_map.pop(kind, None):
                 found.notes.append(f"The config's auto_map loses {kind}: {name} is written for Paddle.")
 
 
-def _places(model: Trained, tokenizer: Path | None) -> list[Path]:
+def _search_folders(model: TrainedModel, tokenizer: Path | None) -> list[Path]:
     """The model's own folders, then those of the run that saved it and of the model that it started from."""
     config, folders = model.architecture.config, list(model.folders)
     if folders and (folders[0].name == "model" or folders[0].name.startswith("checkpoint-")):
@@ -80,10 +82,11 @@ def _places(model: Trained, tokenizer: Path | None) -> list[Path]:
         if model_files.is_same_model(run / "model", config):
             folders.append(run / "model")
         start = model_files.read_json(run / "run_config.json").get("model_name_or_path")
-        folders += filter(None, [None if model.lora else starting_model.find(start, dict(config))])
-    # A model in memory, or an earlier release's save, may know no other way to its starting model.
-    is_paddles = model.generation is not None or saver_of(config) is not None
-    if tokenizer and is_paddles and model_files.is_same_model(tokenizer, config):
+        if not model.lora and (start_folder := starting_model.find(start, dict(config))):
+            folders.append(start_folder)
+    # For a model in memory, or an earlier release's save, --tokenizer may be the only link to its start.
+    from_paddle = model.generation is not None or saver_of(config) is not None
+    if tokenizer and from_paddle and model_files.is_same_model(tokenizer, config):
         folders.append(tokenizer)
     return list(dict.fromkeys(place for folder in folders for place in model_files.places_of(folder)))
 
@@ -97,7 +100,7 @@ def _tokenizer_folder(given: str | os.PathLike[str]) -> Path:
     return found
 
 
-def _translate_template(found: model_files.Gathered) -> None:
+def _translate_template(found: model_files.ModelFiles) -> None:
     """A chat_template.json has PaddleNLP's parts, or a whole template as transformers once stored it."""
     contents, source = found.contents, found.sources.get(kinds.JSON_TEMPLATE)
     parts = files.read_stored(source) if source else {}
@@ -116,28 +119,28 @@ def _translate_template(found: model_files.Gathered) -> None:
         contents[kinds.JINJA_TEMPLATE] = template.encode(errors="backslashreplace")
 
 
-def _translate_generation_config(found: model_files.Gathered) -> None:
-    settings, warnings = for_transformers(json.loads(found.contents.pop(GENERATION_FILE, b"{}")))
+def _translate_generation_config(found: model_files.ModelFiles) -> None:
+    settings, warnings = _without_paddle_keys(json.loads(found.contents.pop(GENERATION_FILE, b"{}")))
     found.notes += warnings
     if settings:
         found.contents[GENERATION_FILE] = json_bytes(settings)
 
 
 # These mean nothing outside Paddle's libraries.
-_PADDLES_OWN = (
+_PADDLE_ONLY_KEYS = (
     *("paddlenlp_version", "paddleformers_version", "paddlefleet_version", "decode_strategy"),
     *("trunc_input", "diversity_rate", "use_fast", "use_fp16_decoding", "fast_ptq_sampling"),
 )
-_NUMBERS = (
+_NUMERIC_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
 )
 
 
-def for_transformers(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The settings, and warnings."""
-    exported = {key: value for key, value in config.items() if key not in _PADDLES_OWN}
-    for key in _NUMBERS:
+def _without_paddle_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The generation settings as transformers reads them, and notes on what had to be left out."""
+    exported = {key: value for key, value in config.items() if key not in _PADDLE_ONLY_KEYS}
+    for key in _NUMERIC_KEYS:
         if exported.get(key) is not None and not _holds_numbers(exported[key]):
             raise ConfigError(
                 f"the model's generation_config.json has {key}={exported[key]!r}. It must be a number."
@@ -150,10 +153,12 @@ def for_transformers(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[st
     # PaddleNLP also takes a list of sequences.
     sequences = [stop if isinstance(stop, list) else [stop] for stop in stops]
     exported["eos_token_id"] = [tokens[0] for tokens in sequences if len(tokens) == 1]
-    left = [tokens for tokens in sequences if len(tokens) > 1]
-    return exported, [
-        f"The stop sequence {each} is left out: transformers stops at one token." for each in left
+    notes = [
+        f"The stop sequence {tokens} is left out: transformers stops at one token."
+        for tokens in sequences
+        if len(tokens) > 1
     ]
+    return exported, notes
 
 
 def _holds_numbers(value: Any) -> bool:

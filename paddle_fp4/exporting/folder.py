@@ -1,4 +1,8 @@
-"""The output folder. Its files are made aside and moved in together, so a failed export loses nothing."""
+"""The output folder of an export.
+
+Files are written to a staging folder and moved in at the end, so a failed export loses nothing. A manifest
+lists them, and no file that it does not list is ever replaced or removed.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,19 @@ from paddle_fp4.integrations.reader import saves
 SHARD_BYTES = 4 * 10**9
 _STAGING = ".exporting"
 _LOCK = f"{_STAGING}.lock"
-# Whoever wrote these, a reader takes them for the folder's model.
+# A server takes these for the folder's model, so another model's may not stay beside an export.
 _MODEL_FILES = ("config.json", "model.safetensors", saves.INDEX)
+
+MANIFEST = "fp4_export.json"
+MANIFEST_VERSION = 1
+# Each file's SHA-256, by its relative path. Weights have one, since a later save may put master weights under
+# the same name. So do model cards and licences, which become the user's once edited. Other files have None:
+# an export whose config was edited is still an export.
+Manifest = dict[str, str | None]
 
 
 def check_unused(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a folder that the export reads, or one that is not empty unless `overwrite` is set."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"the output folder {folder} is a file. Choose another.")
     if any(folder.resolve() == path.resolve() for path in inputs):
@@ -62,20 +74,20 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
         raise ConfigError(f"cannot write to {folder}: {error}") from None
 
 
-def check_room(staging: Path, folder: Path) -> Listing:
-    """Refuse if a file that is no export's is in the way. Returns the earlier export's files."""
-    own = own_files(folder)
-    for name in sorted({*_MODEL_FILES, *names_in(staging)} - own.keys()):
-        if old := _obstacle(staging, folder, name):
+def check_replaceable(staging: Path, folder: Path) -> Manifest:
+    """Raise if the staged files would replace any that is not an earlier export's. Returns that export's."""
+    own = _listed_files(folder)
+    for name in sorted({*_MODEL_FILES, *_file_names(staging)} - own.keys()):
+        if old := _file_in_the_way(staging, folder, name):
             raise ConfigError(
                 f"{old} is not listed as an earlier export's, or has been saved over since, and --overwrite "
-                "replaces nothing else. Choose another folder, or move the file away."
+                f"replaces only the files in {MANIFEST}. Choose another folder, or move the file away."
             )
     return own
 
 
-def _obstacle(staging: Path, folder: Path, name: str) -> Path | None:
-    """What lies where a new file must go, unless it can stand in: a copy, or the user's own model card."""
+def _file_in_the_way(staging: Path, folder: Path, name: str) -> Path | None:
+    """The file that blocks `name`, if any. An identical copy, or the user's own model card, does not."""
     for parent in (folder / parent for parent in Path(name).parents[:-1]):
         if parent.is_symlink() or parent.is_file():
             return parent
@@ -87,12 +99,12 @@ def _obstacle(staging: Path, folder: Path, name: str) -> Path | None:
 
 
 def _move_in(staging: Path, folder: Path) -> None:
-    old = check_room(staging, folder)
-    # What is there already, and is no export's, stands in for ours and stays its owner's.
-    names = (name for name in names_in(staging) if name in old or not os.path.lexists(folder / name))
-    new = listing(staging, names)
+    old = check_replaceable(staging, folder)
+    # A file that is there and is not listed stays, in place of ours, and stays unlisted.
+    names = (name for name in _file_names(staging) if name in old or not os.path.lexists(folder / name))
+    new = _describe_files(staging, names)
 
-    # Wherever a kill falls, each file is listed, and there is a config only beside a whole model.
+    # In this order, a kill at any point leaves every file listed, and config.json only with a complete model.
     _write_manifest(folder, old, new)
     for name in sorted(old, key=lambda name: name != "config.json"):
         (folder / name).unlink()
@@ -138,37 +150,28 @@ def _shards(batches: Iterable[Mapping[str, np.ndarray]]) -> Iterator[dict[str, n
     yield shard
 
 
-MANIFEST = "fp4_export.json"
-MANIFEST_VERSION = 1
-# A file is listed by its path in the folder, such as adapter/adapter_config.json.
-# A weight file is listed with its SHA-256, since a later save may put master weights under the same name.
-# So is a model card or a licence, which is its user's own once it is edited.
-# The other files are listed with none: people edit an export's configs, and it is an export still.
-Listing = dict[str, str | None]
-
-
-def listing(folder: Path, names: Iterable[str]) -> Listing:
-    listed: Listing = dict.fromkeys(sorted(names))
+def _describe_files(folder: Path, names: Iterable[str]) -> Manifest:
+    listed: Manifest = dict.fromkeys(sorted(names))
     for name in listed:
         if name.endswith(".safetensors") or is_document(name):
-            listed[name] = _digest(folder / name)
+            listed[name] = _sha256(folder / name)
     return listed
 
 
-def names_in(folder: Path) -> list[str]:
-    """The paths of the files in it and in its sub-folders."""
+def _file_names(folder: Path) -> list[str]:
+    """The relative paths of all files under the folder."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
-def is_inside(folder: Path, name: str) -> bool:
-    """Whether that path stays in the folder: it does not lead up, or through a link to another folder."""
+def _is_inside(folder: Path, name: str) -> bool:
+    """Whether the relative path stays inside the folder, with no `..` and no link to another folder."""
     parts = name.split("/")
     if {"", ".", ".."} & set(parts) or "\0" in name:
         return False
     return not any(os.path.islink(folder.joinpath(*parts[:depth])) for depth in range(1, len(parts)))
 
 
-def _digest(path: Path) -> str:
+def _sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while piece := file.read(1 << 20):
@@ -176,12 +179,12 @@ def _digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _write_manifest(folder: Path, *listings: Listing) -> None:
-    entries = [{"name": name, "sha256": digest} for each in listings for name, digest in each.items()]
+def _write_manifest(folder: Path, *manifests: Manifest) -> None:
+    entries = [{"name": name, "sha256": digest} for each in manifests for name, digest in each.items()]
     write_json(folder / MANIFEST, {"version": MANIFEST_VERSION, "files": entries})
 
 
-def own_files(folder: Path) -> Listing:
+def _listed_files(folder: Path) -> Manifest:
     """The files of an earlier export in `folder`, as its manifest lists them, less those changed since."""
     if not (folder / MANIFEST).exists():
         return {}
@@ -193,5 +196,6 @@ def own_files(folder: Path) -> Listing:
             "Choose another folder."
         )
     names = {str(entry.get("name")) for entry in entries if isinstance(entry, dict)}
-    found = listing(folder, (n for n in names if is_inside(folder, n) and os.path.isfile(folder / n)))
+    present = [name for name in names if _is_inside(folder, name) and os.path.isfile(folder / name)]
+    found = _describe_files(folder, present)
     return {name: digest for name, digest in found.items() if {"name": name, "sha256": digest} in entries}

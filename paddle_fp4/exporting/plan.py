@@ -1,4 +1,4 @@
-"""Decides each layer's recipe, from how it was trained and from what the caller asks."""
+"""Decides each linear's recipe and stored format, from how it was trained and what the caller asks for."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from paddle_fp4.core.recipe import PRESETS, Recipe, Scheme, describe
 from paddle_fp4.core.selection import HEAD, Selection
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.exporting.moe import is_routed, stack_of
-from paddle_fp4.exporting.trained import Trained
-from paddle_fp4.integrations.reader.architecture import Linear, kind_of
+from paddle_fp4.exporting.trained import TrainedModel
+from paddle_fp4.integrations.reader.architecture import StoredLinear, kind_of
 
 OFF = PRESETS["off"]
 
@@ -28,8 +28,8 @@ def recipe_keys(recipe: Recipe | str | None) -> Keys:
     return of_recipe_argument(describe(recipe) if isinstance(recipe, Recipe) else recipe)
 
 
-def choose_recipes(model: Trained, asked: Keys) -> tuple[dict[str, Recipe], list[str]]:
-    """Each linear's recipe, `off` for one that stays unquantized; and warnings of idle patterns."""
+def choose_recipes(model: TrainedModel, asked: Keys) -> tuple[dict[str, Recipe], list[str]]:
+    """Each linear's recipe, which is `off` if it stays unquantized, and warnings for the user."""
     trained = None if model.recipes is None else {n: model.recipes.get(n, OFF) for n in model.linears}
     unconverted = _unconverted_experts(model)
     about_experts = f"Training did not convert {len(unconverted)} of the experts' layers"
@@ -60,14 +60,14 @@ def choose_recipes(model: Trained, asked: Keys) -> tuple[dict[str, Recipe], list
     return recipes, warnings
 
 
-def _unconverted_experts(model: Trained) -> set[str]:
-    """The experts' layers that training left alone though nobody asked it to."""
+def _unconverted_experts(model: TrainedModel) -> set[str]:
+    """The experts' layers that training left unquantized only because it could not convert them."""
     if not model.recipes:
         return set()
     # A block with no converted layer was kept on purpose.
     blocks = {_block_of(name) for name in model.recipes}
     left = {name for name in model.linears if name not in model.recipes and _block_of(name) in blocks}
-    if model.record_version == 1:  # It does not say what was spared.
+    if model.record_version == 1:  # It does not list the experts that were skipped on purpose.
         return set() if any(map(is_routed, model.recipes)) else set(filter(is_routed, left))
     spared = set(map(_as_fused, model.spared))
     return {name for name in left if "experts." in name and _as_fused(name) not in spared}
@@ -78,7 +78,7 @@ def _block_of(layer: str) -> str:
 
 
 def _as_fused(layer: str) -> tuple[str, bool]:
-    """The same for an MLP's gate and up, whether a save has split them or not."""
+    """A key that is equal for an MLP's gate, its up, and the two fused."""
     return layer.rpartition(".")[0], kind_of(layer) == "down_proj"
 
 
@@ -87,34 +87,36 @@ UNQUANTIZED = "unquantized"
 
 @dataclass(frozen=True)
 class WeightPlan:
+    """How a linear will be quantized and stored, as far as that is known before its weight is read."""
+
     recipe: Recipe
-    scheme: Scheme  # the recipe's, in the release that trained the layer
+    scheme: Scheme  # the recipe's scheme, as it was in the release that trained the layer
     format: str  # nvfp4, mxfp4, fp8 or UNQUANTIZED
     ranks: int  # each quantizes its own shard
-    is_as_trained: bool
-    splits_blocks: bool  # a shard ends within one of the format's blocks
+    is_as_trained: bool  # whether training quantized the weight in the same way
+    splits_blocks: bool  # whether a shard ends within one of the format's blocks
 
     @property
     def has_nvfp4_input(self) -> bool:
         return {spec.format for spec in (*self.scheme.weight, *self.scheme.input)} == {"nvfp4"}
 
 
-def make_plans(model: Trained, recipes: Mapping[str, Recipe]) -> dict[str, WeightPlan]:
+def make_plans(model: TrainedModel, recipes: Mapping[str, Recipe]) -> dict[str, WeightPlan]:
     plans = {name: _plan(model, linear, recipes[name]) for name, linear in model.linears.items()}
-    # Readers want all experts in one format. FP8 holds every one of `fp4`'s, whatever its width.
+    # Servers need all experts in one format, and FP8 holds an `fp4` weight of any width.
     experts = [name for name, plan in plans.items() if is_routed(name) and plan.recipe.name == "fp4"]
     if any(plans[name].format == "fp8" and plans[name].recipe.weight for name in experts):
         plans |= {name: replace(plans[name], format="fp8") for name in experts}
     return plans
 
 
-def _plan(model: Trained, linear: Linear, recipe: Recipe) -> WeightPlan:
+def _plan(model: TrainedModel, linear: StoredLinear, recipe: Recipe) -> WeightPlan:
     scheme, known = recipe.scheme, model.recipes
     is_as_trained = known is None or known.get(linear.name, OFF).scheme.weight == scheme.weight
     if is_as_trained and model.record_version == 1 and recipe.name in ("fp4", "nvfp4"):
         scheme = replace(scheme, weight=tuple(replace(spec, scaling="exact") for spec in scheme.weight))
     ranks = model.ranks_of(linear) if is_as_trained else 1
-    shard_width = linear.inputs // ranks if linear.splits_inputs else linear.inputs
+    shard_width = linear.inputs // ranks if linear.is_row_parallel else linear.inputs
     format = _format(scheme, shard_width)
     block = BLOCK_WIDTHS.get(format, 1)
     if linear.inputs % block:
@@ -131,7 +133,7 @@ def _format(scheme: Scheme, shard_width: int) -> str:
     spec = scheme.weight[-1]
     if spec.format in BLOCK_WIDTHS:
         return spec.format
-    # Such a channel scale is an e4m3 value times a power of two, so each block of the row can repeat it.
+    # A rounded-up channel scale is an e4m3 value times a power of two, so NVFP4's block scales can repeat it.
     is_nvfp4 = spec.scaling == "rounded_up" and shard_width % BLOCK_WIDTHS["nvfp4"] == 0
     return "nvfp4" if is_nvfp4 else "fp8"
 
@@ -146,7 +148,8 @@ def format_of_experts(plans: Mapping[str, WeightPlan], choices: Collection[str])
     return counts.most_common(1)[0][0] if counts else UNQUANTIZED
 
 
-def notes_on(plans: Mapping[str, WeightPlan], model: Trained) -> list[str]:
+def notes_on(plans: Mapping[str, WeightPlan], model: TrainedModel) -> list[str]:
+    """What the user should know of the formats that were chosen."""
     notes, known = [], model.recipes or {}
     if changed := sum(not plan.is_as_trained for plan in plans.values()):
         notes.append(f"{changed} layers were trained in another format, and come from the master weights.")

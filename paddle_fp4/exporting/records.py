@@ -1,4 +1,4 @@
-"""Reads what a run recorded of its recipes, and refuses a record that another save left behind."""
+"""Reads the recipe records and input amaxes that a Trainer saved, and checks that they match the weights."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe, parse
 from paddle_fp4.integrations.model_files import KEPT_FOLDER
 from paddle_fp4.integrations.reader import stacked_experts
-from paddle_fp4.integrations.reader.architecture import Architecture, Linear
-from paddle_fp4.integrations.reader.weights import Weights
+from paddle_fp4.integrations.reader.architecture import Architecture, StoredLinear
+from paddle_fp4.integrations.reader.weights import SavedWeights
 from paddle_fp4.integrations.trainer import input_record
 from paddle_fp4.integrations.trainer.digest import DTYPES, Digest
 from paddle_fp4.integrations.trainer.record import FILES, VERSION, Record
@@ -21,48 +21,49 @@ from paddle_fp4.integrations.trainer.record import FILES, VERSION, Record
 _ADAPTER_ROLE = re.compile(r"lora_[AB]$")
 
 
-def read(folder: Path, weights: Weights, architecture: Architecture) -> Record | None:
-    """The record of the weights in that folder."""
+def read(folder: Path, weights: SavedWeights, architecture: Architecture) -> Record | None:
+    """The recipe record in `folder`, merged over the pipeline stages, or None if it has none."""
     stages = {path: _read_version(path, VERSION) for path in sorted(folder.glob(FILES))}
     if not stages:
         return None
-    whole = _joined(stages)
-    if whole.version > 1:
+    merged = _merged_stages(stages)
+    if merged.version > 1:
         for path, stage in stages.items():
             _check_weights(path, _digests(path, stage), weights, architecture)
-    return whole
+    return merged
 
 
-def _joined(stages: Mapping[Path, dict[str, Any]]) -> Record:
+def _merged_stages(stages: Mapping[Path, dict[str, Any]]) -> Record:
     (first_path, first), *others = stages.items()
-    whole = _parse_stage(first_path, first)
+    merged = _parse_stage(first_path, first)
     for path, stage in others:
         record = _parse_stage(path, stage)
         differs = any(stage.get(key) != first.get(key) for key in ("version", "step", "stages"))
-        if differs or record.degree != whole.degree or record.recipes.keys() & whole.recipes.keys():
+        if differs or record.degree != merged.degree or record.recipes.keys() & merged.recipes.keys():
             raise ConfigError(
                 f"{path} does not fit the stages before it, so the records are from different saves. "
                 "Delete the earlier save's."
             )
-        whole.add(record)
+        merged.add(record)
     if first.get("stages") not in (None, len(stages)):
         raise ConfigError(
             f"{first_path} is one of {first['stages']!r} pipeline stages' records, and its folder has "
             f"{len(stages)}. Gather every rank's files from one save."
         )
-    return whole
+    return merged
 
 
 def _parse_stage(path: Path, stage: dict[str, Any]) -> Record:
     layers = stage.get("layers")
-    lists = [stage.get("overridden"), stage.get("unsplit", []), stage.get("spared", [])]
-    if not (isinstance(layers, dict) and all(isinstance(names, list) for names in lists)):
+    lists: dict[str, Any] = {key: stage.get(key, []) for key in ("unsplit", "spared")}
+    lists["overridden"] = stage.get("overridden")
+    if not (isinstance(layers, dict) and all(isinstance(names, list) for names in lists.values())):
         raise ConfigError(f'{path} is damaged: it needs a table of "layers" and a list of "overridden"')
-    overridden, unsplit, spared = (set(map(str, names or ())) for names in lists)
+    name_sets = {key: set(map(str, names)) for key, names in lists.items()}
     parsed = {text: _recipe(path, text) for text in set(map(str, layers.values()))}
     recipes = {name: parsed[str(text)] for name, text in layers.items()}
     degree = _degree(path, stage.get("tensor_parallel_degree"))
-    return Record(recipes, overridden, degree, unsplit, stage["version"], spared)
+    return Record(recipes=recipes, degree=degree, version=stage["version"], **name_sets)
 
 
 def _digests(path: Path, stage: dict[str, Any]) -> dict[str, Digest]:
@@ -78,8 +79,10 @@ def _digests(path: Path, stage: dict[str, Any]) -> dict[str, Digest]:
 
 
 def _check_weights(
-    path: Path, digests: Mapping[str, Digest], weights: Weights, architecture: Architecture
+    path: Path, digests: Mapping[str, Digest], weights: SavedWeights, architecture: Architecture
 ) -> None:
+    """Raise if the record's checksums show that it was written for other weights."""
+
     def refuse(reason: str) -> ConfigError:
         return ConfigError(
             f"{path} is not the record of the weights beside it: {reason}. Another save or an edit has "
@@ -93,14 +96,14 @@ def _check_weights(
     fused = architecture.linears(architecture.fusable)
     for name, digest in digests.items():
         found = next((n for n in _stored_names(name, architecture, fused) if n in weights.tensors), None)
-        # A weight that a save lacks is the reader's to refuse.
+        # A missing weight is reported later, by the reader.
         if found and not digest.matches(weights.tensors[found]()[:1].ravel()):
             raise refuse(f"{found} has other values")
 
 
-def _stored_names(name: str, architecture: Architecture, fused: Mapping[str, Linear]) -> Iterator[str]:
-    """The tensors that may start with that weight's first channel, once they are unstacked and unfused."""
-    layer, _, role = architecture.usual_name(name).rpartition(".")
+def _stored_names(name: str, architecture: Architecture, fused: Mapping[str, StoredLinear]) -> Iterator[str]:
+    """The names under which a weight's first output channel may be found, after unstacking and unfusing."""
+    layer, _, role = architecture.canonical_name(name).rpartition(".")
     if stacked_experts.is_stacked(f"{layer}.{role}") and architecture.experts:
         up, down, *_ = stacked_experts.listed_layers([layer], architecture)  # the first expert's
         layer = down if role.startswith(("down_proj", "weight2")) else up
@@ -112,7 +115,7 @@ def _stored_names(name: str, architecture: Architecture, fused: Mapping[str, Lin
 
 
 def read_amaxes(folder: Path) -> list[tuple[str, float]]:
-    """What each rank recorded of its layers' inputs."""
+    """Each layer's input amax, as every rank recorded it. So a layer may appear several times."""
     paths = sorted(folder.glob(input_record.FILES))
     if {path.stem.rpartition("of")[2] for path in paths} - {str(len(paths))}:
         raise ConfigError(
@@ -137,6 +140,7 @@ def read_amaxes(folder: Path) -> list[tuple[str, float]]:
 
 
 def _read_version(path: Path, version: int) -> dict[str, Any]:
+    """Read a JSON record, unless it is newer than `version`."""
     record = files.read_stored(path)
     if record.get("version") not in range(1, version + 1):
         raise ConfigError(
@@ -147,15 +151,15 @@ def _read_version(path: Path, version: int) -> dict[str, Any]:
 
 
 def read_summary(folder: Path) -> tuple[Recipe, int] | None:
-    """The recipe and the degree in `train`'s summary, which is all that the first release recorded."""
+    """The recipe and the tensor-parallel degree of a `train` run that is too old to have recipe records."""
     path = folder.parent / "summary.json"
     if not (path.is_file() and (folder.name == "model" or folder.name.startswith("checkpoint-"))):
         return None
     summary = files.read_config(path)
     if "recipe" not in summary or not isinstance(summary.get("degrees"), dict):
         return None
-    # A later release's summary has "options". Its saves have records, unless they were deleted as stale,
-    # but the run that it resumed may have left checkpoints of the first release.
+    # A summary with "options" is from a release that writes records, so this folder's were deleted as stale.
+    # The exception is an old checkpoint that such a release resumed from: it has no run_record.json.
     if "options" in summary and (folder.name == "model" or (folder / "run_record.json").exists()):
         return None
     degree = next((degree for kind, degree in summary["degrees"].items() if kind.startswith("tensor")), None)

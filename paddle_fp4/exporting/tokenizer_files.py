@@ -1,4 +1,4 @@
-"""Makes a tokenizer's files those that transformers reads, where Paddle's libraries have their own."""
+"""Translates the tokenizer files of Paddle's libraries into those that transformers reads."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.integrations.libraries import PADDLENLP, saver_of
-from paddle_fp4.integrations.model_files import Gathered, read_json
+from paddle_fp4.integrations.model_files import ModelFiles, read_json
 from paddle_fp4.integrations.model_files.kinds import TOKENIZER_CONFIG
 from paddle_fp4.integrations.reader.tokenizer import byte_letters
 
-_WHOLE, _MODEL = "tokenizer.json", "tokenizer.model"
-_ANY_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
+_TOKENIZER_JSON, _TOKENIZER_MODEL = "tokenizer.json", "tokenizer.model"
+_GENERIC_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
 _TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 # Llama 3's tiktoken file has neither its rule for splitting text nor its special tokens.
@@ -36,21 +36,22 @@ def byte_tokenizer() -> dict[str, bytes]:
     tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in enumerate(byte_letters())}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return {_WHOLE: tokenizer.to_str().encode(), TOKENIZER_CONFIG: json_bytes(_ANY_CLASS)}
+    return {_TOKENIZER_JSON: tokenizer.to_str().encode(), TOKENIZER_CONFIG: json_bytes(_GENERIC_CLASS)}
 
 
-def translate(found: Gathered) -> None:
+def translate(found: ModelFiles) -> None:
+    """Translate the tokenizer among the files, in place."""
     contents = found.contents
     saved = json.loads(contents.get(TOKENIZER_CONFIG, b"{}"))
-    config = saved | _changed_roles(found, saved)
-    if not config.get("auto_map"):  # Its own code knows its files.
+    config = saved | _changed_special_tokens(found, saved)
+    if not config.get("auto_map"):  # A tokenizer with its own code reads its own files.
         config |= _translate_vocabulary(found, config)
     if saved and config != saved:
         contents[TOKENIZER_CONFIG] = json_bytes(config)
 
 
-def _changed_roles(found: Gathered, config: Mapping[str, Any]) -> dict[str, Any]:
-    """PaddleNLP saves a new end or padding token only in a file that transformers then passes over."""
+def _changed_special_tokens(found: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
+    """PaddleNLP saves a changed end or padding token only in a file that transformers ignores."""
     path = found.sources.get("special_tokens_map.json")
     if path is None:
         return {}
@@ -67,27 +68,29 @@ def _text(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _translate_vocabulary(found: Gathered, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what the tokenizer's config needs then."""
+def _translate_vocabulary(found: ModelFiles, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the vocabulary file, and return the keys that the tokenizer's config then needs."""
     contents = found.contents
     if "sentencepiece.bpe.model" in contents:  # PaddleNLP's name for Llama's
-        contents[_MODEL] = contents.pop("sentencepiece.bpe.model")
+        contents[_TOKENIZER_MODEL] = contents.pop("sentencepiece.bpe.model")
         # PaddleNLP starts a word after each special token, which transformers calls legacy.
-        return {} if _WHOLE in contents else {"legacy": config.get("legacy", True)}
-    has_only_ranks = _WHOLE not in contents and _TIKTOKEN_LINE.match(contents.get(_MODEL, b""))
+        return {} if _TOKENIZER_JSON in contents else {"legacy": config.get("legacy", True)}
+    has_only_tiktoken = _TOKENIZER_JSON not in contents and _TIKTOKEN_LINE.match(
+        contents.get(_TOKENIZER_MODEL, b"")
+    )
     if config.get("tokenizer_class") == "Llama3Tokenizer":
-        if has_only_ranks:
-            ranks = _read_ranks(contents.pop(_MODEL), found.sources[_MODEL])
-            contents[_WHOLE] = _llama_3(ranks, config).to_str().encode()
+        if has_only_tiktoken:
+            ranks = _read_ranks(contents.pop(_TOKENIZER_MODEL), found.sources[_TOKENIZER_MODEL])
+            contents[_TOKENIZER_JSON] = _llama_3_tokenizer(ranks, config).to_str().encode()
         begin, end = _llama_3_special_tokens()[:2]
-        return _ANY_CLASS | {
+        return _GENERIC_CLASS | {
             "bos_token": config.get("bos_token") or begin,
             "eos_token": config.get("eos_token") or end,
         }
-    if has_only_ranks and not config.get("added_tokens_decoder"):
+    if has_only_tiktoken and not config.get("added_tokens_decoder"):
         raise ConfigError(
-            f"{found.sources[_MODEL]} is a tiktoken file, which has no special tokens. "
-            f"Give a folder with the model's {_WHOLE} as --tokenizer."
+            f"{found.sources[_TOKENIZER_MODEL]} is a tiktoken file, which has no special tokens. "
+            f"Give a folder with the model's {_TOKENIZER_JSON} as --tokenizer."
         )
     return {}
 
@@ -113,14 +116,14 @@ def _llama_3_special_tokens() -> list[str]:
 
 
 def _added_tokens(config: Mapping[str, Any]) -> list[str]:
-    """In the order in which PaddleNLP numbers them. It saves them by their roles, with no ids."""
+    """The special tokens in the order in which PaddleNLP numbers them, since it saves them without ids."""
     roles = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
     tokens = [*map(config.get, roles), *(config.get("additional_special_tokens") or ())]
     return list(dict.fromkeys(text for text in _text(tokens) if isinstance(text, str)))
 
 
-def _llama_3(ranks: dict[str, int], config: Mapping[str, Any]) -> Tokenizer:
-    """It gives the ids of PaddleNLP's `Llama3Tokenizer`."""
+def _llama_3_tokenizer(ranks: dict[str, int], config: Mapping[str, Any]) -> Tokenizer:
+    """A fast tokenizer that gives the same ids as PaddleNLP's `Llama3Tokenizer`."""
     # tiktoken joins any two neighbours that make a token, the lowest ranked first.
     merges = []
     for token in sorted(ranks, key=ranks.__getitem__):
@@ -137,12 +140,12 @@ def _llama_3(ranks: dict[str, int], config: Mapping[str, Any]) -> Tokenizer:
     special += [token for token in _added_tokens(config) if token not in special]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in special])
     begin, end = special[:2]
-    frame = (
-        [begin] * bool(config.get("add_bos_token", True)) + ["$A"] + [end] * bool(config.get("add_eos_token"))
-    )
+    template = [begin, "$A"] if config.get("add_bos_token", True) else ["$A"]
+    if config.get("add_eos_token"):
+        template.append(end)
     tokenizer.post_processor = processors.TemplateProcessing(
-        single=frame,
-        pair=frame + [piece.replace("$A", "$B") for piece in frame],
+        single=template,
+        pair=template + [piece.replace("$A", "$B") for piece in template],
         special_tokens=[(token, tokenizer.token_to_id(token)) for token in (begin, end)],
     )
     return tokenizer

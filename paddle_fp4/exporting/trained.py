@@ -17,65 +17,73 @@ from paddle_fp4.exporting import records
 from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.reader import configs, lora_config, quantized, stacked_experts, stored
 from paddle_fp4.integrations.reader import weights as reading
-from paddle_fp4.integrations.reader.architecture import Architecture, Linear
+from paddle_fp4.integrations.reader.architecture import Architecture, StoredLinear
 from paddle_fp4.integrations.trainer import input_record, record, starting_model
 
-_LEFT_OVER = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
+_STALE_RECORD_HINT = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
+_DEGREE_KEYS = (*lora_config.DEGREE_KEYS, "pipeline_parallel_degree", "pipeline_model_parallel_size")
 
 
 @dataclass
-class Trained(stored.Stored):
+class TrainedModel(stored.StoredModel):
+    """A model's tensors, with each layer's recipe and the parallel layout that it was trained under."""
+
     degree: int = 1  # of tensor parallelism
     recipes: dict[str, Recipe] | None = None  # of the converted layers; None if that is not known
-    folders: list[Path] = field(default_factory=list)  # the inputs, where a tokenizer may be
+    folders: list[Path] = field(default_factory=list)  # those that it was read from
     overridden: set[str] = field(default_factory=set)  # converted, but not to the main recipe
     spared: set[str] = field(default_factory=set)  # left unquantized on purpose
     is_merged: bool = False  # the weights of a model in memory hold its adapter's update already
     generation: Mapping[str, Any] | None = None  # the generation config of a model in memory
     record_version: int = record.VERSION  # of the release that trained it
     unsplit: set[str] = field(default_factory=set)  # the experts that each tensor-parallel rank held whole
-    # Reads the largest inputs that training recorded, by layer. A layer may have several.
+    # Reads the input amaxes that training recorded. A layer has one for each rank.
     amaxes: Callable[[], Iterable[tuple[str, float]]] = tuple
 
     def __post_init__(self) -> None:
-        lora_config.refuse(self.lora or {}, ["use_mora"], self.architecture.library)
-        for key, value in self.own_settings.items():
+        lora_config.refuse_options(self.lora or {}, ["use_mora"], self.architecture.library)
+        for key, value in self.paddlenlp_settings.items():
             raise ConfigError(
                 f"a model with {key}={value!r} cannot be exported: transformers has no such setting"
             )
         super().__post_init__()
 
-    def ranks_of(self, linear: Linear) -> int:
+    def ranks_of(self, linear: StoredLinear) -> int:
+        """How many shards of this layer training quantized separately."""
         return 1 if linear.name in self.unsplit else self.architecture.ranks_of(linear, self.degree)
 
 
-def from_folder(name: str, base: str | None) -> Trained:
+def from_folder(name: str, base: str | None) -> TrainedModel:
     folder = Path(hub.find_model(name))
     base_folder = hub.find_base(folder, base)
-    home = Path(base_folder or folder)
-    if quantized.is_export(home, files.read_stored(home / "config.json")):
-        raise ConfigError(f"{home} is already quantized or exported. Export the model that it was made from.")
-    architecture, config, weights, lora, own_settings, _ = stored.read(folder, home if base_folder else None)
+    model_folder = Path(base_folder or folder)
+    if quantized.is_export(model_folder, files.read_stored(model_folder / "config.json")):
+        raise ConfigError(
+            f"{model_folder} is already quantized or exported. Export the model that it was made from."
+        )
+    saved = stored.read(folder, model_folder if base_folder else None)
+    architecture, weights = saved.architecture, saved.weights
     found = records.read(folder, weights, architecture)
     if found:  # A save for transformers has split the layers that training held fused.
         found = _by_linear(found, architecture)
         weights.fused |= reading.fused_kinds(found.recipes, architecture)
-    trained = Trained(
-        architecture,
-        config,
-        weights.tensors,
-        weights.fused,
-        lora,
-        weights.notes,
-        own_settings,
-        weights.degree,
+    trained = TrainedModel(
+        architecture=architecture,
+        config=saved.config,
+        tensors=weights.tensors,
+        fused=weights.fused,
+        lora=saved.lora,
+        notes=weights.notes,
+        paddlenlp_settings=saved.paddlenlp_settings,
+        degree=weights.degree,
+        folders=[folder, model_folder],
     )
-    trained.folders = [folder, home]
     _add_record(trained, folder, found)
     return trained
 
 
 def _by_linear(found: record.Record, architecture: Architecture) -> record.Record:
+    """The record with each stack of experts replaced by its experts' linears."""
     layers = stacked_experts.listed_layers(
         (n for n in found.recipes if not architecture.is_left_out(n)), architecture
     )
@@ -87,16 +95,18 @@ def _by_linear(found: record.Record, architecture: Architecture) -> record.Recor
     )
 
 
-def _add_record(trained: Trained, folder: Path, found: record.Record | None) -> None:
+def _add_record(trained: TrainedModel, folder: Path, found: record.Record | None) -> None:
+    """Tell `trained` its recipes and its degree, from its record or else from an old run's summary."""
     ranks = trained.degree
     if found:
         trained.recipes, trained.overridden, trained.unsplit = found.recipes, found.overridden, found.unsplit
         trained.spared = found.spared
         trained.degree, trained.record_version = found.degree, found.version
         trained.amaxes = partial(records.read_amaxes, folder)
-        if strangers := trained.recipes.keys() - trained.linears.keys():
+        if unknown := trained.recipes.keys() - trained.linears.keys():
             raise ConfigError(
-                f"{folder} records a recipe for {min(strangers)}, which is not among its layers. {_LEFT_OVER}"
+                f"{folder} records a recipe for {min(unknown)}, which is not among its layers. "
+                f"{_STALE_RECORD_HINT}"
             )
     elif found_run := records.read_summary(folder):
         recipe, trained.degree = found_run
@@ -108,48 +118,43 @@ def _add_record(trained: Trained, folder: Path, found: record.Record | None) -> 
     if ranks not in (1, trained.degree) or trained.architecture.heads % trained.degree:
         raise ConfigError(
             f"{folder} records {trained.degree} tensor-parallel ranks, and its weights do not fit. "
-            f"{_LEFT_OVER}"
+            f"{_STALE_RECORD_HINT}"
         )
 
 
-def from_layer(model: paddle.nn.Layer) -> Trained:
+def from_layer(model: paddle.nn.Layer) -> TrainedModel:
     lora = getattr(model, "lora_config", None)
-    whole = model.model if lora else model
-    if not hasattr(getattr(whole, "config", None), "to_dict"):
+    inner = model.model if lora else model
+    if not hasattr(getattr(inner, "config", None), "to_dict"):
         raise ConfigError(
             f"a {type(model).__name__} cannot be exported: it is no model of PaddleNLP's or PaddleFormers'. "
             "Save it, and export the saved folder."
         )
-    config = whole.config.to_dict()
+    config = inner.config.to_dict()
     architecture = Architecture(config)
-    if (
-        max(
-            config.get(key.replace("tensor", kind), 1)
-            for key in lora_config.DEGREES
-            for kind in ("tensor", "pipeline")
-        )
-        > 1
-    ):
+    if any(config.get(key, 1) > 1 for key in _DEGREE_KEYS):
         raise ConfigError("this rank holds a part of the model. Save it, and export the saved folder.")
-    state = {name: tensor.numpy for name, tensor in whole.state_dict().items()}
-    adapted = {name: layer for name, layer in whole.named_sublayers() if hasattr(layer, "merged")}
+    state = {name: tensor.numpy for name, tensor in inner.state_dict().items()}
+    adapted = {name: layer for name, layer in inner.named_sublayers() if hasattr(layer, "merged")}
     is_merged = bool(adapted) and all(layer.merged for layer in adapted.values())
     for name, layer in adapted.items():
+        # Leave out an adapter that is switched off, or that is in its weight already when others are not.
         if (layer.merged and not is_merged) or getattr(layer, "disable_lora", False):
-            factors = (held for held, _ in layer.named_parameters(include_sublayers=False) if "lora_" in held)
-            for factor in factors:
-                state.pop(f"{name}.{factor}", None)
-    is_tied = getattr(getattr(whole, "lm_head", None), "transpose_y", architecture.is_tied)
+            for role, _ in layer.named_parameters(include_sublayers=False):
+                if "lora_" in role:
+                    state.pop(f"{name}.{role}", None)
+    is_tied = getattr(getattr(inner, "lm_head", None), "transpose_y", architecture.is_tied)
     tensors = stacked_experts.unstacked(reading.from_stored(state, architecture, is_tied), architecture)
-    generation = getattr(whole, "generation_config", None)
+    generation = getattr(inner, "generation_config", None)
     found = _by_linear(record.of_model(model), architecture)
-    return Trained(
-        architecture,
-        configs.for_transformers(architecture),
-        reading.unfused(tensors, architecture),
-        reading.fused_kinds(tensors, architecture),
-        lora and lora.to_dict() | {"target_modules": None},  # Disabled ones have no factors.
-        own_settings=configs.only_in_paddlenlp(architecture),
+    return TrainedModel(
+        architecture=architecture,
+        config=configs.for_transformers(architecture),
+        tensors=reading.unfused(tensors, architecture),
+        fused=reading.fused_kinds(tensors, architecture),
+        # With no target_modules, the adapters that were left out above are not reported as missing.
+        lora=lora.to_dict() | {"target_modules": None} if lora else None,
+        paddlenlp_settings=configs.only_in_paddlenlp(architecture),
         recipes=found.recipes or None,
         overridden=found.overridden,
         spared=found.spared,

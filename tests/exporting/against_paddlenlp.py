@@ -100,7 +100,10 @@ def check_an_unquantized_export_with_no_list(root):
     # The release that wrote no list began its config with these keys.
     config = json.loads((root / "config.json").read_text())
     (root / "config.json").write_text(json.dumps(dict.fromkeys(["model_type", "vocab_size"]) | config))
-    assert fp4.export(llama(), root, "fp8", overwrite=True)["layers"] == {"fp8": 14}
+    before = {path: path.read_bytes() for path in root.iterdir()}
+    with pytest.raises(ValueError, match=r"config\.json is not listed"):
+        fp4.export(llama(), root, "fp8", overwrite=True)
+    assert {path: path.read_bytes() for path in root.iterdir()} == before
 
 
 def check_chat_templates(root):

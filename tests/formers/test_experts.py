@@ -73,8 +73,9 @@ def test_calibration_gives_each_expert_a_scale(inputs, tmp_path):
     request = {"model": str(inputs / STACKED), "base": None, "library": "paddleformers"}
     request |= {"data": str(tmp_path / "text.txt"), "tokens": 64}
     amaxes = call(_calibrate, request, tmp_path, nproc=1, env=runs.OFFLINE, preload=runs.PRELOAD)[0]
-    options = (None, None, False, False, True, "compressed-tensors")
-    write(inputs / STACKED, tmp_path / "out", "nvfp4_qat", *options, calibrate=amaxes.items)
+    options = {"base": None, "tokenizer": None, "vllm": False, "overwrite": False, "activations": True}
+    options["format"] = "compressed-tensors"
+    write(inputs / STACKED, tmp_path / "out", "nvfp4_qat", **options, calibrate=amaxes.items)
     assert sum(name.endswith("input_scale") for name in decode(tmp_path / "out")) == LAYERS
 
 

@@ -18,7 +18,7 @@ from paddle_fp4.cli.tasks import corpus
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.libraries import LIBRARIES
 from paddle_fp4.integrations.reader import building, tokenizer
-from paddle_fp4.integrations.reader.quantized import LoraMatrices, Served
+from paddle_fp4.integrations.reader.quantized import LoraMatrices, ServingExtras
 from paddle_fp4.integrations.reader.tokenizer import Tokenizer
 
 
@@ -27,19 +27,19 @@ class InferenceModel:
         """`request` is what `libraries.locate_model` returns."""
         self.folder = request["model"]
         library = next(each for each in LIBRARIES if each.package == request["library"])
-        self._blueprint = building.read(request["model"], request["base"], library)
+        self._builder = building.read(request["model"], request["base"], library)
         folders = [Path(folder) for folder in (request["model"], request["base"]) if folder]
         self._places = [place for folder in folders for place in model_files.places_of(folder)]
-        self.config, self.served = self._blueprint.config, self._blueprint.served
-        for note in self._blueprint.notes:
+        self.config, self.served = self._builder.config, self._builder.served
+        for note in self._builder.notes:
             logging.getLogger("paddle_fp4").warning(note)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return tokenizer.require(self._places, self._blueprint.library, self.config.vocab_size)
+        return tokenizer.require(self._places, self._builder.library, self.config.vocab_size)
 
     def find_tokenizer(self) -> Tokenizer | None:
-        return tokenizer.find(self._places, self._blueprint.library, self.config.vocab_size)
+        return tokenizer.find(self._places, self._builder.library, self.config.vocab_size)
 
     def read_text(self, path: str | None, limit: int) -> corpus.Corpus:
         encode, start = self.tokenizer.encode, self.tokenizer.prompt_start
@@ -48,9 +48,9 @@ class InferenceModel:
     def build(self, length: int) -> Any:
         """The model, for sequences of up to `length` tokens. An export computes what a server does."""
         corpus.check_length(length, self.config.max_position_embeddings)
-        model = self._blueprint.build()
+        model = self._builder.build()
         if self.served:
-            apply(model, self.served, self._blueprint.parts_of)
+            apply(model, self.served, self._builder.parts_of)
         model.eval()
         return model
 
@@ -60,7 +60,7 @@ _BLOCK, _LARGEST_CODE, _LARGEST_SCALE = 16, 6, 448
 Rows = Mapping[str, np.ndarray]  # of each of Hugging Face's linears in a layer that may be fused
 
 
-def apply(model: Any, served: Served, parts_of: Callable[[str], Rows]) -> None:
+def apply(model: Any, served: ServingExtras, parts_of: Callable[[str], Rows]) -> None:
     for name, layer in model.named_sublayers():
         parts = parts_of(name)
         # A server that joins layers takes the largest of their scales.

@@ -80,15 +80,15 @@ def _save_tied_head_once(model: Any) -> Any:
 def load_model(folder: str, length: int, dtype: str = "float32", **overrides: Any) -> Any:
     """The model in `folder`, with `overrides` in its config. It is split as their degrees say."""
     patches.stop_download_counter()
-    blueprint = building.read(folder, None, PADDLENLP)
-    if blueprint.served:
+    builder = building.read(folder, None, PADDLENLP)
+    if builder.served:
         raise ConfigError(
             f"{folder} is an export, which has lost the weights that training needs. "
             "Give the model or the run that it was made from."
         )
-    for note in blueprint.notes:
+    for note in builder.notes:
         logging.getLogger("paddle_fp4").warning(note)
-    config = blueprint.config
+    config = builder.config
     check_length(length, config.max_position_embeddings)
     degree = overrides.get("tensor_parallel_degree", 1)
     for key in ("num_attention_heads", "num_key_value_heads", "intermediate_size"):
@@ -105,7 +105,7 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
     }.items():
         setattr(config, key, value)
     suffix = "ForCausalLMPipe" if overrides.get("pipeline_parallel_degree", 1) > 1 else "ForCausalLM"
-    model = blueprint.build(_model_class(config.model_type, suffix))
+    model = builder.build(_model_class(config.model_type, suffix))
     for layer in model.sublayers():
         if type(layer).__name__.endswith("EmbeddingPipe") and not config.use_flash_attention:
             layer.register_forward_post_hook(_drop_flash_mask)

@@ -23,19 +23,30 @@ _SHAPE = ("model_type", "hidden_size", "num_hidden_layers")
 
 
 @dataclass
-class Gathered:
-    contents: dict[str, bytes] = field(default_factory=dict)  # by their paths in a model's folder
+class ModelFiles:
+    """The files that `gather` has read."""
+
+    contents: dict[str, bytes] = field(default_factory=dict)  # by relative path
     sources: dict[str, Path] = field(default_factory=dict)  # where each came from
-    auto_map: dict[str, Any] = field(default_factory=dict)  # config.json's classes whose code is here
+    auto_map: dict[str, Any] = field(default_factory=dict)  # config.json's entries whose code was found
     notes: list[str] = field(default_factory=list)
 
-    def take(self, folder: Path, name: str) -> None:
+    def add(self, folder: Path, name: str) -> None:
+        """Read a file, unless an earlier folder had one of that name."""
         if name not in self.contents:
             self.contents[name], self.sources[name] = publishing.read(folder, name), folder / name
 
 
+@dataclass(frozen=True)
+class ConfigsInMemory:
+    """The configs of a model that is loaded, which count over those in any folder."""
+
+    generation: Mapping[str, Any]
+    model: Mapping[str, Any]
+
+
 def places_of(folder: Path) -> list[Path]:
-    """The folder, and the one in it where a Trainer's save keeps the starting model's files."""
+    """Where to look for a model's files: its folder, then the starting model's that a Trainer saved in it."""
     kept = folder / KEPT_FOLDER
     return [folder, kept] if kept.is_dir() and not kept.is_symlink() else [folder]
 
@@ -45,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def is_same_model(folder: Path, config: Mapping[str, Any]) -> bool:
-    """Whether the folder holds a model of that shape. A path in a config is followed only to such a one."""
+    """Whether the folder holds a model of the config's shape. If not, a path to it is stale or wrong."""
     try:
         theirs = read_json(folder / "config.json")
     except (ConfigError, OSError):
@@ -56,34 +67,35 @@ def is_same_model(folder: Path, config: Mapping[str, Any]) -> bool:
 
 
 def gather(
-    places: Sequence[Path],
+    folders: Sequence[Path],
     tokenizer: Path | None = None,
     auto_map: object = None,
-    in_memory: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None,
-) -> Gathered:
-    """Read the files, less what must not be published.
+    in_memory: ConfigsInMemory | None = None,
+) -> ModelFiles:
+    """Read a model's files from `folders`, without what must not be published.
 
-    `tokenizer` is a folder to take that from. `auto_map` is the model's, by default that of the first
-    config.json. `in_memory` has the generation config and the config of a model that is loaded.
+    `tokenizer` is a folder to prefer for the tokenizer and the chat templates. `auto_map` is the model's,
+    and by default that of the first config.json.
     """
-    found = Gathered()
-    with_tokenizer = [tokenizer, *places] if tokenizer else list(places)
-    vocabulary = next(filter(has_tokenizer, with_tokenizer), None)
-    if vocabulary:
-        _take_tokenizer(found, vocabulary, with_tokenizer)
-    _take_templates(found, with_tokenizer, vocabulary, tokenizer)
+    found = ModelFiles()
+    tokenizer_folders = [tokenizer, *folders] if tokenizer else list(folders)
+    vocabulary_folder = next(filter(has_tokenizer, tokenizer_folders), None)
+    if vocabulary_folder:
+        _add_tokenizer(found, vocabulary_folder, tokenizer_folders)
+    _add_templates(found, tokenizer_folders, vocabulary_folder, tokenizer)
     if auto_map is None:
-        auto_map = next(filter(None, (read_json(p / "config.json").get("auto_map") for p in places)), None)
-    _take_model_code(found, auto_map, places)
-    _take_generation_config(found, places, in_memory)
-    for place in places:
-        for name in kinds.documents_and_settings(place):
-            found.take(place, name)
-    for place in places:
-        if unknown := [name for name in kinds.unknown_files(place) if name not in found.contents]:
+        auto_maps = (read_json(folder / "config.json").get("auto_map") for folder in folders)
+        auto_map = next(filter(None, auto_maps), None)
+    _add_model_code(found, auto_map, folders)
+    _add_generation_config(found, folders, in_memory)
+    for folder in folders:
+        for name in kinds.documents_and_settings(folder):
+            found.add(folder, name)
+    for folder in folders:
+        if unknown := [name for name in kinds.unknown_files(folder) if name not in found.contents]:
             more = f" and {len(unknown) - 5} more" if len(unknown) > 5 else ""
             names = ", ".join(unknown[:5]) + more
-            found.notes.append(f"These files in {place} may be private, and are left out: {names}.")
+            found.notes.append(f"These files in {folder} may be private, and are left out: {names}.")
     return found
 
 
@@ -93,71 +105,74 @@ def write(contents: Mapping[str, bytes], folder: Path) -> None:
         (folder / name).write_bytes(data)
 
 
-def _take_tokenizer(found: Gathered, folder: Path, places: Sequence[Path]) -> None:
-    """Its files come from one folder, since training may have added tokens. A save may lack only its code."""
+def _add_tokenizer(found: ModelFiles, folder: Path, folders: Sequence[Path]) -> None:
+    """Its files all come from `folder`, since training may have added tokens. Its code may be elsewhere."""
     for name in kinds.tokenizer_files(folder):
-        found.take(folder, name)
+        found.add(folder, name)
     config = folder / kinds.TOKENIZER_CONFIG
     settings = read_json(config)
     named = (Path(str(value)).name for key, value in settings.items() if key.endswith("_file"))
     for name in kinds.resources(folder, named):
-        found.take(folder, name)
+        found.add(folder, name)
     for module in code.modules_in(settings.get("auto_map"), config):
-        if not _take_code(found, module, [folder, *places]):
+        if not _add_code(found, module, [folder, *folders]):
             raise ConfigError(
                 f"the auto_map in {config} names {module}, which is not beside it. Copy it there from the "
                 "model that training started from, or give that model as --tokenizer."
             )
 
 
-def _take_model_code(found: Gathered, auto_map: object, places: Sequence[Path]) -> None:
-    """The exported families load without it, so a class whose code is lost is only dropped."""
-    for kind, classes in auto_map.items() if isinstance(auto_map, dict) else ():
+def _add_model_code(found: ModelFiles, auto_map: object, folders: Sequence[Path]) -> None:
+    """transformers can load the exported families without it, so a class with no code is just dropped."""
+    if not isinstance(auto_map, dict):
+        return
+    for kind, classes in auto_map.items():
         modules = code.modules_in([classes], "the model's config.json")
-        if lost := [module for module in modules if not _take_code(found, module, places)]:
+        if lost := [module for module in modules if not _add_code(found, module, folders)]:
             found.notes.append(f"The config's auto_map loses {kind}: {lost[0]} is not beside the model.")
         else:
             found.auto_map[kind] = classes
 
 
-def _take_code(found: Gathered, module: str, places: Sequence[Path]) -> bool:
-    home = next((place for place in places if (place / module).is_file()), None)
-    if home is None:
+def _add_code(found: ModelFiles, module: str, folders: Sequence[Path]) -> bool:
+    """Add a module with what it imports. Returns False if no folder has it."""
+    source = next((folder for folder in folders if (folder / module).is_file()), None)
+    if source is None:
         return False
-    modules, mentioned = code.needed_by(home, module)
+    modules, mentioned = code.needed_by(source, module)
     for name in modules:
-        found.take(home, name)
+        found.add(source, name)
     # A tokenizer's class names its own vocabulary files.
-    for place in places:
-        for name in kinds.resources(place, mentioned):
-            found.take(place, name)
+    for folder in folders:
+        for name in kinds.resources(folder, mentioned):
+            found.add(folder, name)
     return True
 
 
-def _take_templates(
-    found: Gathered, places: Sequence[Path], vocabulary: Path | None, given: Path | None
+def _add_templates(
+    found: ModelFiles, folders: Sequence[Path], vocabulary_folder: Path | None, given: Path | None
 ) -> None:
-    """The search goes past the tokenizer: PaddleNLP saves one without the templates that have files."""
-    in_configs = {place: _templates_in_config(place) for place in places}
-    home = next((place for place in places if kinds.template_files(place) or in_configs[place]), None)
-    if given and home == given:
-        places = [given]
-    has_named = next(filter(kinds.named_templates, places), None)
-    if has_named:
-        for name in kinds.named_templates(has_named):
-            found.take(has_named, name)
-    if home is None:
+    """Add the chat templates. They may not be with the tokenizer: PaddleNLP does not save template files."""
+    in_configs = {folder: _templates_in_config(folder) for folder in folders}
+    source = next((folder for folder in folders if kinds.template_files(folder) or in_configs[folder]), None)
+    if given and source == given:
+        folders = [given]
+    named_source = next(filter(kinds.named_templates, folders), None)
+    if named_source:
+        for name in kinds.named_templates(named_source):
+            found.add(named_source, name)
+    if source is None:
         return
-    for name in kinds.template_files(home):
-        found.take(home, name)
+    for name in kinds.template_files(source):
+        found.add(source, name)
     # Once any template has a file, transformers ignores those in the tokenizer's config.
-    if not kinds.template_files(home) and (has_named or home != vocabulary):
-        for name, text in in_configs[home].items():
+    if not kinds.template_files(source) and (named_source or source != vocabulary_folder):
+        for name, text in in_configs[source].items():
             found.contents.setdefault(name, text.encode(errors="replace"))
 
 
 def _templates_in_config(folder: Path) -> dict[str, str]:
-    """By the names that they would have as files."""
+    """The chat templates in a tokenizer's config, by the names that they would have as files."""
     templates = read_json(folder / kinds.TOKENIZER_CONFIG).get("chat_template")
     if isinstance(templates, str):
         templates = [{"name": "default", "template": templates}]
@@ -168,18 +183,18 @@ def _templates_in_config(folder: Path) -> dict[str, str]:
     return texts
 
 
-def _take_generation_config(
-    found: Gathered, places: Sequence[Path], in_memory: tuple[Mapping[str, Any], Mapping[str, Any]] | None
+def _add_generation_config(
+    found: ModelFiles, folders: Sequence[Path], in_memory: ConfigsInMemory | None
 ) -> None:
-    holders = [place for place in places if (place / generation.FILE).is_file()]
+    """Merge them all, from the starting model's to the newest."""
     settings: dict[str, Any] = {}
-    for place in reversed(holders):
-        own = publishing.read_settings(place, generation.FILE)
-        model = place.parent if place.name == KEPT_FOLDER else place
-        settings = generation.merged(settings, own, read_json(model / "config.json"))
+    for folder in reversed(folders):
+        if (folder / generation.FILE).is_file():
+            newer = publishing.read_settings(folder, generation.FILE)
+            model_folder = folder.parent if folder.name == KEPT_FOLDER else folder
+            settings = generation.merged(settings, newer, read_json(model_folder / "config.json"))
     if in_memory:
-        settings = generation.merged(
-            settings, publishing.scrubbed(in_memory[0]), in_memory[1], is_paddles=True
-        )
+        newer = publishing.scrubbed(in_memory.generation)
+        settings = generation.merged(settings, newer, in_memory.model, from_paddle=True)
     if settings:
         found.contents[generation.FILE] = json_bytes(settings)

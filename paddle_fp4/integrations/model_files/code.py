@@ -14,7 +14,7 @@ _MODULE = re.compile(r"\w[\w-]*([./]\w[\w-]*)*")
 
 
 def modules_in(auto_map: object, config: object) -> list[str]:
-    """The files that it names in the model's own folder. `config` names its file in errors."""
+    """The Python files in the model's folder that `auto_map` names. `config` names its file in errors."""
     modules = []
     for reference in _references(publishing.scrubbed({"auto_map": auto_map})["auto_map"]):
         if "--" in reference:  # The code is in another repository of the Hub.
@@ -30,9 +30,9 @@ def modules_in(auto_map: object, config: object) -> list[str]:
 
 
 def needed_by(folder: Path, module: str) -> tuple[list[str], set[str]]:
-    """That module and those in the folder that it imports; and their strings, which may name files."""
+    """The module with the local modules that it imports, and their string literals, which may name files."""
     modules, strings = [module], set()
-    for name in modules:  # It grows.
+    for name in modules:  # Imported modules are appended as they are found.
         if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
             raise ConfigError(f"{folder / name} lies in a linked folder. Put a copy in the link's place.")
         for node in ast.walk(_parse(folder, name)):
@@ -45,7 +45,7 @@ def needed_by(folder: Path, module: str) -> tuple[list[str], set[str]]:
 
 
 def _references(value: object) -> Iterator[str]:
-    """A tokenizer has a pair of classes, of which one may be null."""
+    """Every class name in an auto_map. A tokenizer's entry is a pair, of which one may be null."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

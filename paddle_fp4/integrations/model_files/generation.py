@@ -1,4 +1,4 @@
-"""Joins a model's generation config with that of the model it started from, of which a save keeps a part."""
+"""Merges a model's generation config with its starting model's, since the libraries save only part of it."""
 
 from __future__ import annotations
 
@@ -12,20 +12,25 @@ _VERSIONS = ("paddlenlp_version", "paddleformers_version", "paddlefleet_version"
 
 
 def merged(
-    start: Mapping[str, Any], own: Mapping[str, Any], config: Mapping[str, Any], is_paddles: bool = False
+    start: Mapping[str, Any], newer: Mapping[str, Any], config: Mapping[str, Any], from_paddle: bool = False
 ) -> dict[str, Any]:
-    """`config` is the model's. `is_paddles` says that one of Paddle's libraries made `own`."""
-    is_paddles = is_paddles or any(key in own or key in config for key in _VERSIONS)
-    if not own.get("_from_model_config"):
-        reset = {key: value for key, value in _DEFAULTS.items() if key in start} if is_paddles and own else {}
-        return {**start, **reset, **own}
-    if not (start or is_paddles):
-        return dict(own)
-    # A library that has not read the starting model's file makes one up from the model's config.
+    """`newer` over the starting model's settings. `config` is the model's config.
+
+    `from_paddle` says that one of Paddle's libraries made `newer`, where the files may not show it.
+    """
+    from_paddle = from_paddle or any(key in newer or key in config for key in _VERSIONS)
+    if not newer.get("_from_model_config"):
+        reset = {}
+        if from_paddle and newer:
+            reset = {key: value for key, value in _DEFAULTS.items() if key in start}
+        return {**start, **reset, **newer}
+    if not (start or from_paddle):
+        return dict(newer)
+    # The library never read the starting model's file, and derived `newer` from the model's config.
     result = dict(start)
-    for key, value in own.items():
-        is_made_up = value == config.get(key) or (isinstance(start.get(key), list) and value in start[key])
+    for key, value in newer.items():
+        is_derived = value == config.get(key) or (isinstance(start.get(key), list) and value in start[key])
         is_for_training = key == "use_cache"
-        if not (is_for_training or (is_made_up and key in start) or (key == "_from_model_config" and start)):
+        if not (is_for_training or (is_derived and key in start) or (key == "_from_model_config" and start)):
             result[key] = value
     return result

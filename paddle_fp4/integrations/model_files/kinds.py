@@ -1,4 +1,4 @@
-"""Tells the files of a model's folder apart, by their names. The folder may also hold a whole run."""
+"""Classifies the files in a model's folder by their names. The folder may also hold a run's private files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.model_files import publishing
 
-KEPT_FOLDER = "fp4_companions"
+KEPT_FOLDER = "fp4_companions"  # where a Trainer's save keeps the starting model's files
 TOKENIZER_CONFIG = "tokenizer_config.json"
 JINJA_TEMPLATE = "chat_template.jinja"
 JSON_TEMPLATE = "chat_template.json"
@@ -25,14 +25,14 @@ _LICENCE = r"([\w. -]+[_ -])?licen[cs]es?([_ -](?!key|token|secret)([a-z]+\d*[_ 
 _NOTICE = r"(third[_-]party[_-])?notices?|copying|(acceptable_)?use_policy|citation"
 _CARD = r"(readme|model_card)([_.-][a-z]{2}([_-][a-z]{2})?)?"
 _DOCUMENT = re.compile(rf"({_LICENCE}|{_NOTICE}|{_CARD})(\.(md|txt|rst|pdf|cff))?", re.IGNORECASE)
-# Each of these has a rule of its own.
+# These are translated or merged, not just copied.
 _OTHER_KINDS = re.compile(r"(generation_)?config\.json|chat_template\.(json|jinja)")
 # Weights and optimizer state in any format, and our own records.
 _WEIGHTS = re.compile(
     r".*\.(safetensors|pd\w+|distcp|metadata|bin|pt|pth|ckpt|h5|msgpack|onnx\w*|gguf|np[yz]|pkl)|fp4_.*",
     re.IGNORECASE,
 )
-# Words in the names of what describes other weights; of a run's arguments, logs and data; and of secrets.
+# Words that mark a file as private: descriptions of other weights, a run's arguments, logs, data or secrets.
 _PRIVATE_WORD = re.compile(
     r"index|meta|quant\w*|lora|adapter|peft|recipe|static|partial"
     r"|train(ing|er)?|finetune|sft|dpo|run|job|launch|ds|deepspeed|accelerate|wandb|args|arguments?|hparams"
@@ -40,7 +40,7 @@ _PRIVATE_WORD = re.compile(
     r"|outputs|data|datasets?|corpus|samples|prompts|dev|test|eval|val|valid|validation"
     r"|token|secrets?|credentials?|keys?|auth|password|private"
 )
-_RUN_MARKS = ("training_args.bin", "trainer_state.json", "fp4_layers.stage0.json")
+_TRAINER_FILES = ("training_args.bin", "trainer_state.json", "fp4_layers.stage0.json")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -57,7 +57,7 @@ def is_document(name: str) -> bool:
 
 
 def tokenizer_files(folder: Path) -> list[str]:
-    return [name for name in _names(folder) if _is_tokenizers(name)]
+    return [name for name in _names(folder) if _is_tokenizer_file(name)]
 
 
 def template_files(folder: Path) -> list[str]:
@@ -79,32 +79,32 @@ def template_file(name: str, folder: Path) -> str:
 
 
 def documents_and_settings(folder: Path) -> list[str]:
-    """Also the settings of programs that we don't know, unless they are a run's."""
+    """The licences and model cards, and other programs' settings, such as preprocessor_config.json."""
     documents = [name for name in _names(folder) if is_document(name)]
-    return documents + [name for name in _unsorted(folder) if _holds_settings(folder / name)]
+    return documents + [name for name in _unclassified(folder) if _holds_settings(folder / name)]
 
 
 def unknown_files(folder: Path) -> list[str]:
-    """Those that may be part of the model, or may be its user's."""
-    return [name for name in _unsorted(folder) if not _holds_settings(folder / name)]
+    """The files that we can't tell from a user's own, and so do not copy."""
+    return [name for name in _unclassified(folder) if not _holds_settings(folder / name)]
 
 
 def resources(folder: Path, mentioned: Iterable[str]) -> list[str]:
-    """The files among the strings in a tokenizer's code or config."""
+    """The folder's files whose names are `mentioned` in a tokenizer's code or config."""
     names = sorted(set(_names(folder)).intersection(mentioned))
-    return [name for name in names if not (_has_own_rule(name) or _is_private(name))]
+    return [name for name in names if not (_is_known_kind(name) or _is_private(name))]
 
 
 def _names(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.glob("[!.]*") if path.is_file())
 
 
-def _is_tokenizers(name: str) -> bool:
+def _is_tokenizer_file(name: str) -> bool:
     return bool(_VOCABULARY.fullmatch(name) or _TOKENIZER_PART.fullmatch(name))
 
 
-def _has_own_rule(name: str) -> bool:
-    return _is_tokenizers(name) or is_document(name) or bool(_OTHER_KINDS.fullmatch(name))
+def _is_known_kind(name: str) -> bool:
+    return _is_tokenizer_file(name) or is_document(name) or bool(_OTHER_KINDS.fullmatch(name))
 
 
 def _is_private(name: str) -> bool:
@@ -112,12 +112,15 @@ def _is_private(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name)) or any(map(_PRIVATE_WORD.fullmatch, words))
 
 
-def _unsorted(folder: Path) -> list[str]:
-    """A Trainer's output folder may hold anything of its user's. Only `train` writes to that of `train`."""
-    is_run = any((folder / name).exists() for name in _RUN_MARKS)
+def _unclassified(folder: Path) -> list[str]:
+    """The files that are of no known kind and not plainly private.
+
+    A Trainer's output folder has none, since users put anything there. `train`'s own saves are safe.
+    """
+    is_run = any((folder / name).exists() for name in _TRAINER_FILES)
     if is_run and not (folder.parent / "run_config.json").is_file():
         return []
-    return [name for name in _names(folder) if not (_has_own_rule(name) or _is_private(name))]
+    return [name for name in _names(folder) if not (_is_known_kind(name) or _is_private(name))]
 
 
 def _holds_settings(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a file for a folder that will be published: with no paths or secrets of this machine in it."""
+"""Reads files for a folder that will be published, and removes local paths and secrets from them."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import json_bytes
 
 # The libraries save the arguments that a config or a tokenizer was loaded with.
-_SECRET = re.compile(r"((use_auth|auth|access|hf|hub|api)_)?token|.*(secret|password|api_key|private_key).*")
-_ORIGIN = re.compile(r".*name_or_path|cache_dir|init_inputs|proxies")
-_PLACE = re.compile(r".*(file|path|dir|folder)")
+_SECRET_KEY = re.compile(
+    r"((use_auth|auth|access|hf|hub|api)_)?token|.*(secret|password|api_key|private_key).*"
+)
+_ORIGIN_KEY = re.compile(r".*name_or_path|cache_dir|init_inputs|proxies")
+_PATH_KEY = re.compile(r".*(file|path|dir|folder)")
 _ABSOLUTE = re.compile(r"(~?/|[A-Za-z]:\\)[^{}\n]*[/\\][^{}\n]*")
-_OF_A_RUN = re.compile(
-    r"key|username|output_dir|learning_rate|lr|.*batch_size.*|global_step|epoch|(.*_)?loss|optimizer|weight_map"
-    r"|(train|eval)_.*|data|text|src|tgt|messages|input|output|instruction|prompt|question"
+_RUN_KEY = re.compile(
+    r"key|username|output_dir|learning_rate|lr|.*batch_size.*|global_step|epoch|(.*_)?loss|optimizer"
+    r"|weight_map|(train|eval)_.*|data|text|src|tgt|messages|input|output|instruction|prompt|question"
 )
 
 
 def read(folder: Path, name: str) -> bytes:
-    """The file as it is, unless it is a config that has something to drop."""
-    path = _checked(folder, name)
+    """The file's bytes. A config is rewritten if it has private keys, or is not plain UTF-8."""
+    path = _checked_path(folder, name)
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -34,20 +36,19 @@ def read(folder: Path, name: str) -> bytes:
     settings = files.read_stored(path)
     public = scrubbed(settings)
     # transformers takes neither a byte-order mark nor UTF-16.
-    return (
-        data if public == settings and data.lstrip()[:1] == b"{" and b"\0" not in data else json_bytes(public)
-    )
+    is_plain_utf8 = data.lstrip()[:1] == b"{" and b"\0" not in data
+    return data if is_plain_utf8 and public == settings else json_bytes(public)
 
 
 def read_settings(folder: Path, name: str) -> dict[str, Any]:
-    return scrubbed(files.read_stored(_checked(folder, name)))
+    return scrubbed(files.read_stored(_checked_path(folder, name)))
 
 
 def scrubbed(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A config without access tokens, and without the places that its files were loaded from."""
+    """A config without access tokens, and without the paths that its files were loaded from."""
     public = {}
     for key, value in settings.items():
-        if _SECRET.fullmatch(key) or _ORIGIN.fullmatch(key) or _is_path(key, value):
+        if _SECRET_KEY.fullmatch(key) or _ORIGIN_KEY.fullmatch(key) or _is_path(key, value):
             continue
         if key == "auto_map":
             value = _without_folders(value)
@@ -61,7 +62,7 @@ def is_public(settings: Mapping[str, Any]) -> bool:
     """Whether a JSON file that we don't know holds only settings: no secrets, paths, data or a run's keys."""
     for key, value in settings.items():
         name = key.lower()
-        if _SECRET.fullmatch(name) or _ORIGIN.fullmatch(name) or _OF_A_RUN.fullmatch(name):
+        if _SECRET_KEY.fullmatch(name) or _ORIGIN_KEY.fullmatch(name) or _RUN_KEY.fullmatch(name):
             return False
         if isinstance(value, dict) and not is_public(value):
             return False
@@ -79,8 +80,8 @@ def is_cached(path: Path) -> bool:
     return target.parent.name == "blobs" or "/annex/objects/" in target.as_posix()
 
 
-def _checked(folder: Path, name: str) -> Path:
-    """A downloaded folder may link to any file on this machine."""
+def _checked_path(folder: Path, name: str) -> Path:
+    """Refuse a huge file, and a link to an unrelated one: a downloaded folder may link to anything."""
     path = folder / name
     target = path.resolve()
     is_renamed = target.parent == path.parent.resolve() and target.stem == path.stem
@@ -98,7 +99,7 @@ def _checked(folder: Path, name: str) -> Path:
 def _is_path(key: str, value: object) -> bool:
     if not isinstance(value, str):
         return False
-    if _PLACE.fullmatch(key):
+    if _PATH_KEY.fullmatch(key):
         return "/" in value or "\\" in value
     return not key.endswith(("_token", "_strings")) and _ABSOLUTE.fullmatch(value) is not None
 

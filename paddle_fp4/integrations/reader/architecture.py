@@ -1,4 +1,4 @@
-"""The tensors of a model: their shapes, and how its library fuses and splits them."""
+"""The tensors that a model's config calls for: their names, their shapes, and how they fuse and shard."""
 
 from __future__ import annotations
 
@@ -17,23 +17,32 @@ _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
 HEAD = "lm_head.weight"
 ROUTER = "mlp.gate"
 _EXPERT_COUNTS = ("moe_num_experts", "n_routed_experts", "num_local_experts", "num_experts")
+_MOE_MINIMUMS = {
+    "moe_intermediate_size": 1,
+    "decoder_sparse_step": 1,
+    "moe_layer_interval": 1,
+    "moe_num_shared_experts": 0,
+    "moe_layer_start_index": 0,
+    "moe_layer_end_index": -1,
+}
 
 
 def kind_of(layer: str) -> str:
+    """The last part of a layer's name, such as `q_proj`."""
     return layer.rpartition(".")[2]
 
 
 def fusing_kind(layer: str) -> str:
-    """A block's experts may be fused where its other MLPs are not."""
+    """As `kind_of`, but with experts kept apart: they may be fused where a block's other MLPs are not."""
     return f"experts.{kind_of(layer)}" if ".experts." in layer else kind_of(layer)
 
 
 @dataclass(frozen=True)
-class Linear:
-    """A layer as training held it. Its weight is taken as [out, in]."""
+class StoredLinear:
+    """A linear layer as training held it, perhaps fused. Its weight is taken as [out, in]."""
 
     name: str
-    parts: Mapping[str, np.ndarray]  # the rows of each of Hugging Face's layers in it
+    parts: Mapping[str, np.ndarray]  # Hugging Face's layers in it, and which rows each of them has
     inputs: int
 
     @property
@@ -41,68 +50,77 @@ class Linear:
         return sum(map(len, self.parts.values()))
 
     @property
-    def splits_inputs(self) -> bool:
-        """Whether it is row parallel."""
+    def is_row_parallel(self) -> bool:
         return kind_of(self.name) in ("o_proj", "down_proj")
 
     def rows_by_rank(self, ranks: int) -> np.ndarray:
-        """The rows of each rank of a column-parallel layer: a rank has its share of gate, then of up."""
+        """A column-parallel layer's row indices, [ranks, rows]. Each rank has part of gate, then of up."""
         halves = 2 if len(self.parts) == 2 else 1
         return np.arange(self.outputs).reshape(halves, ranks, -1).swapaxes(0, 1).reshape(ranks, -1)
 
 
 class Architecture:
+    """A model's config, checked, with the tensors that it calls for under one library's names."""
+
     def __init__(
         self, config: Mapping[str, Any], source: object = "the model's config", library: Library | None = None
     ) -> None:
-        """`source` names the config in errors. By default, the config tells the `library`."""
-        self.library, self.model_type = library or library_of(config), str(config.get("model_type"))
+        """`source` names the config in errors. With no `library`, it is worked out from the config."""
+        self.library = library or library_of(config)
+        self.model_type = str(config.get("model_type"))
         if self.model_type not in self.library.families:
             known = ", ".join(sorted({name for each in LIBRARIES for name in each.families}))
             raise ConfigError(f"model_type={self.model_type!r} cannot be exported. It may be: {known}.")
         self.family = self.library.families[self.model_type]
-        config = {**self.family.defaults, **config}
-        self.config, self.source, self.prefix = config, source, self.family.prefix
-        self.fusable = {kind_of(whole) for whole, parts in self.family.linears.items() if len(parts) > 1}
-        for key in (*SIZES, *(key for key in _OPTIONAL_SIZES if config.get(key) is not None)):
+        self.config = config = {**self.family.defaults, **config}
+        self.source = source
+
+        given_sizes = [key for key in _OPTIONAL_SIZES if config.get(key) is not None]
+        for key in (*SIZES, *given_sizes):
             self.require(key, type(config.get(key)) is int and config[key] > 0, "a size")
         for key in ("rope_scaling", "rope_parameters", "quantization_config"):
             self.require(key, isinstance(config.get(key), dict | None), "keys and values")
-        self.require(
-            "tie_word_embeddings", config.get("tie_word_embeddings") in (None, 0, 1), "true or false"
-        )
-        self.hidden, self.heads = config["hidden_size"], config["num_attention_heads"]
+        tie = config.get("tie_word_embeddings")
+        self.require("tie_word_embeddings", tie in (None, 0, 1), "true or false")
+
+        self.hidden = config["hidden_size"]
+        self.heads = config["num_attention_heads"]
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.head_size = config.get("head_dim") or self.hidden // self.heads
-        self.is_tied = bool(config.get("tie_word_embeddings"))
-        self.embedding = f"{self.prefix}.embed_tokens.weight"
         self.require("num_key_value_heads", self.heads % self.kv_heads == 0, f"a divisor of {self.heads}")
         self.require("num_attention_heads", self.head_size > 0, "at most hidden_size")
+        self.is_tied = bool(tie)
+        self.prefix = self.family.prefix
+        self.embedding = f"{self.prefix}.embed_tokens.weight"
         self.experts = self._count_experts() if self.family.experts_key else 0
-        self.fusable |= {"experts.up_gate_proj"} if self.experts else set()
+        # The kinds of layer that the library may hold fused, such as qkv_proj.
+        self.fusable = {kind_of(fused) for fused, parts in self.family.linears.items() if len(parts) > 1}
+        if self.experts:
+            self.fusable.add("experts.up_gate_proj")
 
     def _count_experts(self) -> int:
-        """Check the keys of a mixture too."""
+        """The number of routed experts in a block. It also checks the other MoE keys."""
         config = self.config
-        key = next((key for key in _EXPERT_COUNTS if config.get(key) is not None), self.family.experts_key)
-        least = {key: 1, "moe_intermediate_size": 1, "decoder_sparse_step": 1, "moe_layer_interval": 1}
-        least |= {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": -1}
-        for name in (key, *(name for name in least if name in self.family.defaults)):
-            holds = type(config.get(name)) is int and config[name] >= least[name]
-            self.require(name, holds, f"a whole number from {least[name]}")
+        given = (key for key in _EXPERT_COUNTS if config.get(key) is not None)
+        count_key = next(given, self.family.experts_key)
+        minimums = {count_key: 1} | {
+            key: n for key, n in _MOE_MINIMUMS.items() if key in self.family.defaults
+        }
+        for key, minimum in minimums.items():
+            holds = type(config.get(key)) is int and config[key] >= minimum
+            self.require(key, holds, f"a whole number from {minimum}")
         self.require("mlp_only_layers", isinstance(config.get("mlp_only_layers"), list | None), "a list")
-        return config[key]
+        return config[count_key]
 
     def _is_sparse(self, index: int) -> bool:
-        """Whether that block has experts. The family's defaults say which keys it has."""
+        """Whether that block has experts."""
+        # A family reads only the keys that it has defaults for.
         keys = {key: self.config[key] for key in self.family.defaults}
-        step, last = (
-            keys.get("decoder_sparse_step", keys.get("moe_layer_interval", 1)),
-            keys.get("moe_layer_end_index", -1),
-        )
-        if not self.experts or (index + 1) % step or index in (keys.get("mlp_only_layers") or ()):
+        interval = keys.get("decoder_sparse_step", keys.get("moe_layer_interval", 1))
+        if not self.experts or (index + 1) % interval or index in (keys.get("mlp_only_layers") or ()):
             return False
-        return index >= keys.get("moe_layer_start_index", 0) and (last == -1 or index <= last)
+        first, last = keys.get("moe_layer_start_index", 0), keys.get("moe_layer_end_index", -1)
+        return index >= first and (last == -1 or index <= last)
 
     def _mlps(self, index: int) -> dict[str, int]:
         """The names of a block's MLPs, and their widths."""
@@ -110,26 +128,25 @@ class Architecture:
             return {"mlp": self.config["intermediate_size"]}
         width = self.config["moe_intermediate_size"]
         mlps = {f"mlp.experts.{expert}": width for expert in range(self.experts)}
-        shared = (
-            self.config["moe_num_shared_experts"] if "moe_num_shared_experts" in self.family.defaults else 0
-        )
-        return mlps | ({"mlp.shared_experts": shared * width} if shared else {})
+        if "moe_num_shared_experts" in self.family.defaults and self.config["moe_num_shared_experts"]:
+            mlps["mlp.shared_experts"] = self.config["moe_num_shared_experts"] * width
+        return mlps
 
     def require(self, key: str, holds: bool, rule: str) -> None:
+        """Raise an error that names the config's `key` and the `rule`, unless the rule `holds`."""
         if not holds:
             raise ConfigError(f"{self.source} has {key}={self.config.get(key)!r}. It must be {rule}.")
 
     def check_extent(self, tensors: int, size: int) -> None:
-        """Refuse at once a config that is far too large for that many tensors and bytes."""
+        """Refuse early a config that is far too large for that many tensors and bytes."""
         blocks = self.config["num_hidden_layers"]
         inner = self.config["moe_intermediate_size"] if self.experts else self.config["intermediate_size"]
         shapes = [
             self._shape(kind_of(part), inner) for parts in self.family.linears.values() for part in parts
         ]
-        # At the least, since only one block need have experts.
-        weights = (
-            blocks * sum(outputs * inputs for outputs, inputs in shapes) + self.experts * self.hidden * inner
-        )
+        block_weights = sum(outputs * inputs for outputs, inputs in shapes)
+        # A lower bound, since only one block need have experts.
+        weights = blocks * block_weights + self.experts * self.hidden * inner
         if blocks > tensors or weights > 8 * size:
             raise ConfigError(
                 f"{self.source} describes {weights:,} weights in num_hidden_layers={blocks} blocks, and the "
@@ -139,42 +156,50 @@ class Architecture:
     def _blocks(self) -> list[str]:
         return [f"{self.prefix}.layers.{index}" for index in range(self.config["num_hidden_layers"])]
 
-    def siblings(self, fused: set[str]) -> Iterator[list[Linear]]:
-        """Every linear, with those that read the same input. `fused` holds kinds in `fusable`."""
+    def linear_groups(self, fused: set[str]) -> Iterator[list[StoredLinear]]:
+        """Every linear, grouped with those that read the same input. `fused` is a subset of `fusable`."""
         for index, block in enumerate(self._blocks()):
-            for whole, parts in self.family.linears.items():
-                parent, _, kind = whole.rpartition(".")
-                for place, inner in self._mlps(index).items() if parent == "mlp" else [(parent, 0)]:
-                    shapes = {f"{block}.{place}.{kind_of(p)}": self._shape(kind_of(p), inner) for p in parts}
-                    if fusing_kind(name := f"{block}.{place}.{kind}") in fused:
-                        rows = self._fused_rows(kind, [outputs for outputs, _ in shapes.values()])
-                        yield [Linear(name, dict(zip(shapes, rows, strict=True)), self.hidden)]
-                    else:
-                        yield [
-                            Linear(n, {n: np.arange(outputs)}, inputs)
-                            for n, (outputs, inputs) in shapes.items()
-                        ]
+            for fused_name, parts in self.family.linears.items():
+                parent, _, kind = fused_name.rpartition(".")
+                widths = self._mlps(index) if parent == "mlp" else {parent: 0}
+                for module, inner in widths.items():
+                    shapes = {f"{block}.{module}.{kind_of(p)}": self._shape(kind_of(p), inner) for p in parts}
+                    yield self._group(f"{block}.{module}.{kind}", shapes, fused)
 
-    def linears(self, fused: set[str]) -> dict[str, Linear]:
-        return {linear.name: linear for group in self.siblings(fused) for linear in group}
+    def _group(
+        self, fused_name: str, shapes: Mapping[str, tuple[int, int]], fused: set[str]
+    ) -> list[StoredLinear]:
+        """One fused linear, or one linear for each of the [out, in] `shapes`."""
+        if fusing_kind(fused_name) not in fused:
+            return [
+                StoredLinear(name, {name: np.arange(outputs)}, inputs)
+                for name, (outputs, inputs) in shapes.items()
+            ]
+        rows = self._fused_rows(kind_of(fused_name), [outputs for outputs, _ in shapes.values()])
+        return [StoredLinear(fused_name, dict(zip(shapes, rows, strict=True)), self.hidden)]
+
+    def linears(self, fused: set[str]) -> dict[str, StoredLinear]:
+        return {linear.name: linear for group in self.linear_groups(fused) for linear in group}
 
     def _shape(self, kind: str, inner: int) -> tuple[int, int]:
+        """The [out, in] shape of that kind of linear. `inner` is the width of its MLP."""
         query, key = self.heads * self.head_size, self.kv_heads * self.head_size
         outputs = {"q_proj": query, "k_proj": key, "v_proj": key, "gate_proj": inner, "up_proj": inner}
-        return outputs.get(kind, self.hidden), {"o_proj": query, "down_proj": inner}.get(kind, self.hidden)
+        inputs = {"o_proj": query, "down_proj": inner}
+        return outputs.get(kind, self.hidden), inputs.get(kind, self.hidden)
 
     def _fused_rows(self, kind: str, sizes: list[int]) -> list[np.ndarray]:
-        """Each key-value head lies beside its own queries. Gate comes before up."""
+        """Each part's rows in a fused weight. A key-value head follows its queries, and up follows gate."""
         groups = self.kv_heads if kind == "qkv_proj" else 1
         rows = np.arange(sum(sizes)).reshape(groups, -1)
         return [part.ravel() for part in np.split(rows, np.cumsum(sizes)[:-1] // groups, axis=1)]
 
-    def ranks_of(self, linear: Linear, degree: int) -> int:
-        """PaddleNLP leaves keys and values whole where their heads don't divide."""
+    def ranks_of(self, linear: StoredLinear, degree: int) -> int:
+        """How many shards the layer has. PaddleNLP does not shard k and v if their heads don't divide."""
         return 1 if kind_of(linear.name) in ("k_proj", "v_proj") and self.kv_heads % degree else degree
 
     def other_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors that belong to no block's linears."""
+        """The shapes of the embedding, the head, the norms and the routers: all but the blocks' linears."""
         tables = [f"{self.prefix}.embed_tokens", *([] if self.is_tied else ["lm_head"])]
         norms = [f"{self.prefix}.norm"]
         norms += [f"{b}.{norm}_layernorm" for b in self._blocks() for norm in ("input", "post_attention")]
@@ -183,21 +208,25 @@ class Architecture:
             shapes |= {f"{block}.{norm}.weight": (self.head_size,) for norm in self.family.head_norms}
             if self._is_sparse(index):
                 shapes[f"{block}.{ROUTER}.weight"] = (self.experts, self.hidden)
-                shapes |= {f"{block}.{bias}": (1, self.experts) for bias in [self.family.router_bias] if bias}
+                if self.family.router_bias:
+                    shapes[f"{block}.{self.family.router_bias}"] = (1, self.experts)
         return shapes | {f"{name}.weight": (self.config["vocab_size"], self.hidden) for name in tables}
 
     def keeps_dtype(self, tensor: str) -> bool:
         """transformers runs a router that has a bias in float32, whatever the model's dtype."""
-        return bool(bias := self.family.router_bias) and tensor.endswith((bias, f".{ROUTER}.weight"))
+        bias = self.family.router_bias
+        return bool(bias) and tensor.endswith((bias, f".{ROUTER}.weight"))
 
     def is_left_out(self, name: str) -> bool:
+        """Whether serving does without this tensor, as it does those for multi-token prediction."""
         return bool(self.family.left_out) and self.family.left_out in name
 
-    def usual_name(self, name: str) -> str:
-        """A stored tensor's name with this family's prefix, and without its aliases."""
-        for alias, usual in self.family.aliases.items():
-            name = name.replace(alias, usual)
+    def canonical_name(self, name: str) -> str:
+        """A stored tensor's name as the reader keeps it: with the family's prefix, and aliases replaced."""
+        for alias, canonical in self.family.aliases.items():
+            name = name.replace(alias, canonical)
         return f"{self.prefix}.{name.removeprefix('model.')}" if name.startswith("model.") else name
 
     def exported_name(self, name: str) -> str:
+        """The name that transformers uses."""
         return name.replace(f"{self.prefix}.", "model.", 1)

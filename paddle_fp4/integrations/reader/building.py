@@ -1,4 +1,7 @@
-"""What the two ways of building a library's model share."""
+"""Builds a library's model from a folder.
+
+It replaces `from_pretrained`, which ignores missing weights, extra ones and settings that it does not know.
+"""
 
 from __future__ import annotations
 
@@ -18,19 +21,19 @@ from paddle_fp4.integrations.libraries import LIBRARIES, PADDLEFLEET, PADDLEFORM
 from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.reader import configs, lora_config, quantized, saves, stored
 from paddle_fp4.integrations.reader import weights as reading
-from paddle_fp4.integrations.reader.architecture import HEAD, ROUTER, Architecture, Linear
-from paddle_fp4.integrations.reader.weights import LORA_ROLES, NOT_WEIGHTS, check_shape, check_values
+from paddle_fp4.integrations.reader.architecture import HEAD, ROUTER, Architecture, StoredLinear
+from paddle_fp4.integrations.reader.weights import LORA_ROLES, check_shape, check_values, is_weight
 from paddle_fp4.paddle_api.fleet import fleet_group
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 _LORA_SWITCHES = ("rslora", "use_mora", "lora_use_mixer")
 
 
-class Blueprint:
-    """A model that has been read. `config` is the library's, and may be changed before `build`."""
+class ModelBuilder:
+    """Builds a model that has been read. `config` is the library's own, and may be changed before `build`."""
 
     config: Any
-    served: quantized.Served | None = None  # None unless it is an export
+    served: quantized.ServingExtras | None = None  # None unless it is an export
     notes: tuple[str, ...] = ()
     _lora: Mapping[str, Any] | None = None
     _tensors: Mapping[str, Any]
@@ -50,13 +53,18 @@ class Blueprint:
     def _with_lora(self, model: Any, lora: Mapping[str, Any]) -> Any:
         peft = importlib.import_module(f"{self.library.package}.peft")
         layers = [re.escape(n.removesuffix(".lora_A")) for n in self._tensors if n.endswith(".lora_A")]
-        keys = {key: lora[key] for key in ("r", "lora_alpha")}
-        keys |= dict.fromkeys(filter(lora.get, _LORA_SWITCHES), True)
-        config = peft.LoRAConfig(target_modules=layers, dtype=self.config.dtype, **keys)
+        switches = {key: True for key in _LORA_SWITCHES if lora.get(key)}
+        config = peft.LoRAConfig(
+            target_modules=layers,
+            dtype=self.config.dtype,
+            r=lora["r"],
+            lora_alpha=lora["lora_alpha"],
+            **switches,
+        )
         return peft.LoRAModel(model, config).model
 
     def parts_of(self, layer: str) -> dict[str, np.ndarray]:
-        """The rows of each of Hugging Face's linears in one of the built model's."""
+        """Hugging Face's linears in the built model's `layer`, which may be fused, and the rows of each."""
         return {}
 
     def _fill(self, model: Any) -> None:
@@ -73,32 +81,37 @@ def _default_dtype(dtype: Any) -> Iterator[None]:
         paddle.set_default_dtype(before)
 
 
-def assign(parameter: paddle.Tensor, array: np.ndarray) -> None:
+def _assign(parameter: paddle.Tensor, array: np.ndarray) -> None:
     parameter.set_value(paddle.to_tensor(np.ascontiguousarray(array, np.float32)).astype(parameter.dtype))
 
 
-# The kernels that every device has, and experts in a list. Paddle would zero the padding token's embedding.
-_PLAIN_FORMERS = {"_attn_implementation": "eager", "fuse_rms_norm": False, "fuse_swiglu": False}
-_PLAIN_FORMERS |= {"fd_fallback": False, "pad_token_id": None}
+# Use the kernels that every device has, and unstacked experts. With a pad_token_id, Paddle would zero
+# that token's embedding.
+_FORMERS_OVERRIDES = {"_attn_implementation": "eager", "fuse_rms_norm": False, "fuse_swiglu": False}
+_FORMERS_OVERRIDES |= {"fd_fallback": False, "pad_token_id": None}
 _ACTIVATIONS = {"paddlenlp": "transformers.activations", "paddleformers": "nn.activation"}
 
 
-class OfFamily(Blueprint):
-    def __init__(self, library: Library, model_class: Any, folder: stored.Folder) -> None:
+class FamilyBuilder(ModelBuilder):
+    """For the families that `Architecture` knows, from any saved layout and for any tensor parallelism."""
+
+    def __init__(self, library: Library, model_class: Any, folder: stored.ModelFolder) -> None:
         super().__init__(library, model_class)
         self._source = source = folder.checked()
         self._lora, self._tensors = source.lora, source.tensors
         self.served, self.notes = folder.served, tuple(source.notes)
         keys = configs.for_library(source.config, source.architecture, library)
-        if source.own_settings and library is not PADDLENLP:
-            raise ConfigError(f"a model with {next(iter(source.own_settings))} runs only under PaddleNLP.")
+        if source.paddlenlp_settings and library is not PADDLENLP:
+            raise ConfigError(
+                f"a model with {next(iter(source.paddlenlp_settings))} runs only under PaddleNLP."
+            )
         # The same model under this library's names.
-        own = self._architecture = Architecture(
+        self._architecture = own = Architecture(
             source.architecture.config, source.architecture.source, library
         )
         self._linears = own.linears(set()) | own.linears(own.fusable)
         keys |= {key: kind in source.fused for kind, key in own.family.fusing_keys.items()}
-        keys |= _PLAIN_FORMERS if library is PADDLEFORMERS else source.own_settings
+        keys |= _FORMERS_OVERRIDES if library is PADDLEFORMERS else source.paddlenlp_settings
         self.config = model_class.config_class(**keys)
         activations = importlib.import_module(f"{library.package}.{_ACTIVATIONS[library.package]}").ACT2FN
         own.require("hidden_act", keys.get("hidden_act", "silu") in activations, f"one of {library.title}'s")
@@ -116,7 +129,7 @@ class OfFamily(Blueprint):
         return {self._architecture.exported_name(name): rows for name, rows in parts.items()}
 
     def _stored_name(self, name: str) -> str:
-        return self._source.architecture.usual_name(self._architecture.exported_name(name))
+        return self._source.architecture.canonical_name(self._architecture.exported_name(name))
 
     def _fill(self, model: Any) -> None:
         state, shapes = model.state_dict(), self._architecture.other_shapes()
@@ -124,21 +137,21 @@ class OfFamily(Blueprint):
             layer, _, role = name.rpartition(".")
             linear = self._linears.get(layer)
             if linear is None:
-                assign(parameter, _shard(name, self._other(name, shapes), parameter.shape))
+                _assign(parameter, _shard(name, self._other_tensor(name, shapes), parameter.shape))
             elif role in LORA_ROLES:
-                factor = self._source.tensor(self._stored_name(name), tuple(parameter.shape[::-1]))
-                assign(parameter, factor.T)
+                matrix = self._source.tensor(self._stored_name(name), tuple(parameter.shape[::-1]))
+                _assign(parameter, matrix.T)
             else:
                 parts = {self._stored_name(part): rows for part, rows in linear.parts.items()}
                 if (f"{next(iter(parts))}.bias" in self._tensors) != (f"{layer}.bias" in state):
                     raise ConfigError(f"{self.library.title} and the files differ on {layer}'s bias.")
-                whole = self._source.joined(Linear(layer, parts, linear.inputs), role)
-                if len(whole) > parameter.shape[-1]:  # Each rank has its share of gate, then of up.
-                    whole = whole[linear.rows_by_rank(len(whole) // parameter.shape[-1]).ravel()]
-                assign(parameter, _shard(name, whole.T, parameter.shape))
+                full = self._source.fused_tensor(StoredLinear(layer, parts, linear.inputs), role)
+                if len(full) > parameter.shape[-1]:  # Each rank has its share of gate, then of up.
+                    full = full[linear.rows_by_rank(len(full) // parameter.shape[-1]).ravel()]
+                _assign(parameter, _shard(name, full.T, parameter.shape))
 
-    def _other(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
-        """A table, a norm or a router, turned as the library holds it."""
+    def _other_tensor(self, name: str, shapes: Mapping[str, tuple[int, ...]]) -> np.ndarray:
+        """An embedding, the head, a norm or a router, in the layout that the library holds it in."""
         architecture = self._architecture
         if name == HEAD and architecture.is_tied:
             name = architecture.embedding
@@ -149,16 +162,18 @@ class OfFamily(Blueprint):
         return array.T if is_linear_head or name.endswith(f".{ROUTER}.weight") else array
 
 
-def _shard(name: str, whole: np.ndarray, shape: list[int]) -> np.ndarray:
-    """This tensor-parallel rank's part, along the axis on which the parameter is shorter."""
+def _shard(name: str, full: np.ndarray, shape: list[int]) -> np.ndarray:
+    """This tensor-parallel rank's shard, cut along the axis on which the parameter is shorter."""
     group = fleet_group()
-    for axis, (length, own) in enumerate(zip(whole.shape, shape, strict=False)):
+    for axis, (length, own) in enumerate(zip(full.shape, shape, strict=False)):
         if group is not None and length == own * group.nranks:
-            whole = np.split(whole, group.nranks, axis)[max(group.rank, 0)]
-    return check_shape(name, whole, tuple(shape))
+            full = np.split(full, group.nranks, axis)[max(group.rank, 0)]
+    return check_shape(name, full, tuple(shape))
 
 
-class AsSaved(Blueprint):
+class GenericBuilder(ModelBuilder):
+    """For PaddleNLP's other models, such as GPT. It takes only the tensors that the model's class saves."""
+
     def __init__(
         self, library: Library, model_class: Any, config: dict[str, Any], folder: Path, base: Path | None
     ) -> None:
@@ -166,8 +181,8 @@ class AsSaved(Blueprint):
         weights = [reading.read(base or folder, None)]
         if base:
             self._lora = lora_config.read_config(folder)
-            lora_config.refuse(self._lora, ("pissa", "loraga"), library)
-            weights.append(reading.read(folder, None, saves.ADAPTER, False))
+            lora_config.refuse_options(self._lora, ("pissa", "loraga"), library)
+            weights.append(reading.read(folder, None, saves.ADAPTER, is_split=False))
         if any(each.is_torch or each.degree > 1 for each in weights) or quantized.is_export(folder, config):
             raise ConfigError(
                 f"a {config.get('model_type')} is read only as PaddleNLP saves it whole, and "
@@ -176,12 +191,12 @@ class AsSaved(Blueprint):
         self._tensors = {name: load for each in weights for name, load in each.tensors.items()}
         self.notes = tuple(note for each in weights for note in each.notes)
         self.config = model_class.config_class.from_dict(config)
-        # These say how the run that saved it was split.
+        # The saved config has the parallel layout of the run that saved it.
         self.config.tensor_parallel_degree, self.config.pipeline_parallel_degree = 1, 1
         self.config.sequence_parallel = False
 
     def _fill(self, model: Any) -> None:
-        names = [name for name in self._tensors if not any(part in name for part in NOT_WEIGHTS)]
+        names = [name for name in self._tensors if is_weight(name)]
         arrays = {name: check_values(name, self._tensors[name]()) for name in names}
         arrays, _ = self.model_class.convert_fuse_and_split(self.config, arrays)
         splitters: dict[str, Callable[[Any], Any]] = {}
@@ -189,7 +204,7 @@ class AsSaved(Blueprint):
             splitters = self.model_class.get_tensor_parallel_convert_actions(
                 self.config, arrays, ignore_error=True
             )
-        # A tied table has two names, and either may be stored.
+        # A tied embedding has two names, and either may be stored.
         by_parameter: dict[int, list[str]] = {}
         state = model.state_dict()
         for name, parameter in state.items():
@@ -202,28 +217,34 @@ class AsSaved(Blueprint):
             if name is None:
                 raise ConfigError(f"{aliases[0]} is missing. Gather every rank's files in one folder.")
             array = splitters[name](arrays[name]) if name in splitters else arrays[name]
-            assign(state[name], check_shape(name, np.asarray(array), tuple(state[name].shape)))
+            _assign(state[name], check_shape(name, np.asarray(array), tuple(state[name].shape)))
 
 
-def read(folder: str, base: str | None, library: Library, family_class: Any = None) -> Blueprint:
-    """`base` is an adapter's base model. `family_class` is taken if the model is of its type."""
+def read(folder: str, base: str | None, library: Library, family_class: Any = None) -> ModelBuilder:
+    """Read the model in `folder`, and return its builder.
+
+    `base` is an adapter's base model. `family_class` is the class to build, if the model is of its type.
+    """
     path, base_path = Path(folder), Path(base) if base else None
-    own = path if (path / "config.json").is_file() else base_path or path
-    config = files.read_stored(own / "config.json")
+    config_path = path / "config.json"
+    if base_path and not config_path.is_file():
+        config_path = base_path / "config.json"
+    config = files.read_stored(config_path)
     if not isinstance(model_type := config.get("model_type"), str):
-        raise ConfigError(f"{own / 'config.json'} has no model_type. It must name the family, such as llama.")
+        raise ConfigError(f"{config_path} has no model_type. It must name the family, such as llama.")
     if family_class is None or family_class.config_class.model_type != model_type:
         family_class = _class_of(model_type, library)
     if any(model_type in each.families for each in LIBRARIES):
         library = PADDLEFORMERS if library is PADDLEFLEET else library
-        blueprint: Blueprint = OfFamily(library, family_class, stored.read(path, base_path, library))
+        builder: ModelBuilder = FamilyBuilder(library, family_class, stored.read(path, base_path, library))
     else:
-        blueprint = AsSaved(library, family_class, config, path, base_path)
-    blueprint.config.dtype, blueprint.config.use_cache = "float32", False
-    return blueprint
+        builder = GenericBuilder(library, family_class, config, path, base_path)
+    builder.config.dtype, builder.config.use_cache = "float32", False
+    return builder
 
 
 def _class_of(model_type: str, library: Library) -> Any:
+    """The library's causal language model for that `model_type`."""
     if library is not PADDLENLP and model_type in PADDLEFORMERS.families:
         try:
             module = importlib.import_module(f"{library.package}.transformers.{model_type}.modeling")

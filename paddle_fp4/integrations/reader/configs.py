@@ -20,7 +20,7 @@ _SHARED_KEYS = (
 )
 _LIBRARIES_DEFAULTS = {"rope_theta": 10000.0, "rms_norm_eps": 1e-6}
 _ERNIE_DEFAULTS = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "max_position_embeddings": 131072}
-# Where those of transformers differ.
+# The defaults of transformers, where they differ from the libraries'.
 _TRANSFORMERS_DEFAULTS = {"ernie4_5": _ERNIE_DEFAULTS, "ernie4_5_moe": _ERNIE_DEFAULTS}
 # The numbers that each type of rope needs. PaddleFormers' longrope does not match that of transformers.
 _ROPES = {
@@ -39,14 +39,15 @@ _BIAS_SWITCHES = ("attention_bias", "mlp_bias", "use_bias")
 
 
 def check(architecture: Architecture) -> None:
-    """Refuse values of the wrong kind. The architecture has checked the sizes."""
+    """Refuse config values of the wrong type. `Architecture` has already checked the sizes."""
     config = architecture.config
-    if not _is_positive(theta := _rope(config, _LIBRARIES_DEFAULTS["rope_theta"])["rope_theta"]):
+    theta = _rope(config, _LIBRARIES_DEFAULTS["rope_theta"])["rope_theta"]
+    if not _is_positive(theta):
         raise ConfigError(f"{architecture.source} has rope_theta={theta!r}. It must be a number above 0.")
     for key in ("rms_norm_eps", "rope_scaling_factor"):
         architecture.require(key, key not in config or _is_positive(config[key]), "a number above 0")
-    choices = architecture.family.defaults.keys() & {"moe_k", "num_experts_per_tok"}
-    for key in ("max_position_embeddings", *choices):
+    top_k_keys = architecture.family.defaults.keys() & {"moe_k", "num_experts_per_tok"}
+    for key in ("max_position_embeddings", *top_k_keys):
         holds = key not in config or (type(config[key]) is int and config[key] > 0)
         architecture.require(key, holds, "a size")
     for key in (*_BIAS_SWITCHES, "use_sliding_window"):
@@ -62,7 +63,7 @@ def _is_positive(value: Any) -> bool:
 
 
 def _rope(config: Mapping[str, Any], theta: float) -> Config:
-    """As transformers reads it from either of its forms. `theta` is the default."""
+    """The RoPE settings as transformers reads them, from either key. `theta` is the default rope_theta."""
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta", theta))
@@ -70,14 +71,14 @@ def _rope(config: Mapping[str, Any], theta: float) -> Config:
 
 
 def _older_form(rope: Config) -> Config:
-    """Which transformers 4 and 5 both read."""
+    """The settings as rope_theta and rope_scaling, which transformers 4 and 5 both read."""
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     is_plain = scaling == {"rope_type": "default"}
     return {"rope_theta": rope["rope_theta"]} | ({} if is_plain else {"rope_scaling": scaling})
 
 
 def for_transformers(architecture: Architecture) -> Config:
-    """What the library runs under its config, as transformers reads it."""
+    """A config under which transformers computes what the library computes under `architecture.config`."""
     config, family = architecture.config, architecture.family
     keys = {*_SHARED_KEYS, *family.config_keys} - {"rope_parameters"}
     exported = {key: value for key, value in config.items() if key in keys and value is not None}
@@ -95,12 +96,13 @@ def for_transformers(architecture: Architecture) -> Config:
 
 
 def _rope_in_library(architecture: Architecture) -> Config:
+    """The RoPE settings that the library really applies."""
     config, theta = architecture.config, _LIBRARIES_DEFAULTS["rope_theta"]
     if architecture.library is PADDLEFORMERS:
         newer_first = config.get("rope_parameters") or config.get("rope_scaling")
         return _rope({**config, "rope_scaling": newer_first}, theta)
     rope = _rope(config, theta)
-    if saver_of(config) is PADDLENLP:  # It keeps the keys that it does not read.
+    if saver_of(config) is PADDLENLP:  # It also saves the keys that it ignores.
         scaling = config.get("rope_scaling") or {}
         is_read = architecture.family.scales_rope and scaling.get("rope_type") == "llama3"
         rope = dict(scaling) if is_read else {"rope_type": "default"}
@@ -112,17 +114,20 @@ def _rope_in_library(architecture: Architecture) -> Config:
 
 
 def notes_on(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
-    """PaddleNLP saves the rope settings that it ignored beside those that it ran. `config` has the latter."""
-    ran = _rope(config, _LIBRARIES_DEFAULTS["rope_theta"])
-    kept = _rope(stored, ran["rope_theta"])
-    ignored = [f"{key}={v}" for key, v in kept.items() if v != "default" and ran.get(key, v) != v]
+    """A note on the RoPE settings in `stored` that PaddleNLP ignored. `config` has those that it applied."""
+    applied = _rope(config, _LIBRARIES_DEFAULTS["rope_theta"])
+    ignored = [
+        f"{key}={value}"
+        for key, value in _rope(stored, applied["rope_theta"]).items()
+        if value != "default" and applied.get(key, value) != value
+    ]
     if not ignored or saver_of(stored) is not PADDLENLP:
         return []
     return [f"PaddleNLP saved this model, and ran it without its rope's {', '.join(ignored)}. It is read so."]
 
 
 def only_in_paddlenlp(architecture: Architecture) -> Config:
-    """The settings in force that transformers has no key for."""
+    """The settings that PaddleNLP applies and transformers has no key for, such as ALiBi."""
     config = architecture.config
     keys = ["alibi"] if config.get("alibi") else []
     if config.get("use_long_sequence_strategies"):
@@ -146,7 +151,7 @@ def has_bias(config: Mapping[str, Any], layer: str) -> bool:
 
 
 def for_library(config: Mapping[str, Any], architecture: Architecture, library: Library) -> Config:
-    """Keys under which `library` computes what transformers does under `config`. Raises if it has none."""
+    """A config under which `library` computes what transformers does under `config`. Raises if it can't."""
     model_type = architecture.model_type
     if model_type not in library.families:
         raise ConfigError(f"{library.title} has no {model_type}. It has {', '.join(library.families)}.")
@@ -163,12 +168,12 @@ def for_library(config: Mapping[str, Any], architecture: Architecture, library: 
             "head_dim", architecture.head_size == size, f"{size} for a Llama in either library"
         )
     if library is PADDLENLP:
-        _check_paddlenlp_has(config, architecture)
+        _check_paddlenlp_supports(config, architecture)
         return result | _rope_for_paddlenlp(rope, architecture)
     result |= {"head_dim": architecture.head_size, "rope_theta": rope["rope_theta"], "rope_parameters": rope}
     if architecture.experts:
         result |= {family.experts_key: architecture.experts, "num_nextn_predict_layers": 0}
-    if model_type == "qwen3_moe" and config.get("use_sliding_window"):  # There, every block has it.
+    if model_type == "qwen3_moe" and config.get("use_sliding_window"):  # In transformers, all blocks then.
         result["layer_types"] = ["sliding_attention"] * config["num_hidden_layers"]
     return result
 
@@ -176,11 +181,11 @@ def for_library(config: Mapping[str, Any], architecture: Architecture, library: 
 def _checked_rope(config: Mapping[str, Any], architecture: Architecture) -> Config:
     rope = _rope(config, config["rope_theta"])
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    place, kind = f"{architecture.source} has {name} with", rope["rope_type"]
+    prefix, kind = f"{architecture.source} has {name} with", rope["rope_type"]
     if nested := [key for key, value in rope.items() if isinstance(value, dict)]:
-        raise ConfigError(f"{place} settings for {nested[0]}. The libraries take one rope for all blocks.")
+        raise ConfigError(f"{prefix} settings for {nested[0]}. The libraries take one rope for all blocks.")
     if not isinstance(kind, str) or kind not in _ROPES:
-        raise ConfigError(f"{place} rope_type={kind!r}. It may be: {', '.join(_ROPES)}.")
+        raise ConfigError(f"{prefix} rope_type={kind!r}. It may be: {', '.join(_ROPES)}.")
     if (share := rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))) not in (None, 1):
         raise ConfigError(
             f"{architecture.source} has partial_rotary_factor={share!r}, and the libraries take only 1."
@@ -190,32 +195,32 @@ def _checked_rope(config: Mapping[str, Any], architecture: Architecture) -> Conf
         rope[original] = config.get(original) or rope.get(original) or config.get("max_position_embeddings")
     for key in _ROPES[kind]:
         if not _is_positive(rope.get(key)):
-            raise ConfigError(f"{place} {key}={rope.get(key)!r}. It must be a number above 0.")
+            raise ConfigError(f"{prefix} {key}={rope.get(key)!r}. It must be a number above 0.")
     return rope
 
 
-def _lacking(architecture: Architecture, setting: str) -> ConfigError:
+def _not_in_paddlenlp(architecture: Architecture, setting: str) -> ConfigError:
     return ConfigError(
         f"{architecture.source} has {setting}, which PaddleNLP's {architecture.model_type} would ignore. "
         'Use this model where PaddleFormers is installed, with pip install ".[formers]".'
     )
 
 
-def _check_paddlenlp_has(config: Mapping[str, Any], architecture: Architecture) -> None:
+def _check_paddlenlp_supports(config: Mapping[str, Any], architecture: Architecture) -> None:
     if architecture.head_size != architecture.hidden // architecture.heads:
-        raise _lacking(architecture, f"head_dim={architecture.head_size}")
+        raise _not_in_paddlenlp(architecture, f"head_dim={architecture.head_size}")
     if architecture.model_type == "llama":
         for key in ("attention_bias", "mlp_bias"):
             if config.get(key):
-                raise _lacking(architecture, f"{key}=true")
+                raise _not_in_paddlenlp(architecture, f"{key}=true")
         if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise _lacking(architecture, f"hidden_act={config['hidden_act']!r}")
+            raise _not_in_paddlenlp(architecture, f"hidden_act={config['hidden_act']!r}")
     elif config.get("use_sliding_window") and (window := config.get("sliding_window", 4096)):
         is_used = config["num_hidden_layers"] > config.get("max_window_layers", 28)
         if config.get("layer_types"):
             is_used = "sliding_attention" in config["layer_types"]
         if is_used and window < config.get("max_position_embeddings", math.inf):
-            raise _lacking(architecture, f"use_sliding_window with sliding_window={window}")
+            raise _not_in_paddlenlp(architecture, f"use_sliding_window with sliding_window={window}")
 
 
 def _rope_for_paddlenlp(rope: Config, architecture: Architecture) -> Config:
@@ -227,4 +232,4 @@ def _rope_for_paddlenlp(rope: Config, architecture: Architecture) -> Config:
         return theta | {"rope_scaling_type": "linear", "rope_scaling_factor": rope["factor"]}
     if is_llama and kind == "llama3":
         return _older_form(rope)
-    raise _lacking(architecture, f"rope_type={kind!r}")
+    raise _not_in_paddlenlp(architecture, f"rope_type={kind!r}")

@@ -14,47 +14,55 @@ from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.reader.architecture import kind_of
 
-DEGREES = ("tensor_parallel_degree", "tensor_model_parallel_size")  # PaddleNLP's key, and PaddleFormers'
+DEGREE_KEYS = ("tensor_parallel_degree", "tensor_model_parallel_size")  # PaddleNLP's key, and PaddleFormers'
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """The adapter's lora_config.json, with the libraries' defaults filled in."""
     path = folder / hub.ADAPTER_CONFIG
-    defaults = {"r": 8, "lora_alpha": 8, **dict.fromkeys(DEGREES, 1)}  # as the libraries'
+    defaults = {"r": 8, "lora_alpha": 8, **dict.fromkeys(DEGREE_KEYS, 1)}
     lora: dict[str, Any] = defaults | files.read_config(path)
-    for key, kinds in (("r", int), ("lora_alpha", int | float), *((key, int) for key in DEGREES)):
-        if not isinstance(lora[key], kinds) or not math.isfinite(lora[key]) or (key == "r" and lora[key] < 1):
+    for key in defaults:
+        number_types = (int, float) if key == "lora_alpha" else (int,)
+        is_number = isinstance(lora[key], number_types) and math.isfinite(lora[key])
+        if not is_number or (key == "r" and lora[key] < 1):
             raise ConfigError(f"{path} has {key}={lora[key]!r}. It must be the number that training used.")
     return lora
 
 
 def degree_of(lora: Mapping[str, Any]) -> int:
-    return max(lora[key] for key in DEGREES)
+    """The number of tensor-parallel ranks that the adapter was saved from."""
+    return max(lora[key] for key in DEGREE_KEYS)
 
 
-def refuse(lora: Mapping[str, Any], options: Collection[str], library: Library) -> None:
-    for option in filter(lora.get, options):
-        raise ConfigError(f"an adapter with {option} cannot be merged here. Merge it with {library.title}.")
+def refuse_options(lora: Mapping[str, Any], options: Collection[str], library: Library) -> None:
+    """Raise if the adapter was trained with any of these options."""
+    for option in options:
+        if lora.get(option):
+            raise ConfigError(
+                f"an adapter with {option} cannot be merged here. Merge it with {library.title}."
+            )
 
 
-def check_is_whole(
+def check_is_complete(
     lora: Mapping[str, Any], layers: Collection[str], tensors: Collection[str], library: Library
 ) -> None:
-    """Every adapted layer has all its factors, and no block's were left in another rank's file."""
-    refuse(lora, ("pissa", "loraga"), library)  # Their base weights are not the base model's.
+    """Raise if an adapted layer lacks a LoRA matrix, as when a pipeline stage's file is missing."""
+    refuse_options(lora, ("pissa", "loraga"), library)  # They also change the base model's weights.
     roles = ["lora_A"] if lora.get("use_mora") else ["lora_A", "lora_B"]
     adapted = {layer for layer in layers if any(f"{layer}.{role}" in tensors for role in roles)}
-    kinds = {kind_of(layer) for layer in adapted if ".experts." not in layer}
+    adapted_kinds = {kind_of(layer) for layer in adapted if ".experts." not in layer}
     for layer in layers:
-        is_like_others = kind_of(layer) in kinds and ".experts." not in layer
-        if layer in adapted or (is_like_others and _is_target(layer, lora.get("target_modules") or [])):
-            for name in (f"{layer}.{role}" for role in roles if f"{layer}.{role}" not in tensors):
-                raise ConfigError(f"{name} is missing. Gather every rank's files in one folder.")
+        is_like_adapted = kind_of(layer) in adapted_kinds and ".experts." not in layer
+        if layer in adapted or (is_like_adapted and _is_target(layer, lora.get("target_modules") or [])):
+            for role in roles:
+                if f"{layer}.{role}" not in tensors:
+                    raise ConfigError(f"{layer}.{role} is missing. Gather every rank's files in one folder.")
 
 
 def _is_target(layer: str, patterns: Any) -> bool:
     try:
-        return any(
-            re.fullmatch(each, layer) for each in ([patterns] if isinstance(patterns, str) else patterns)
-        )
+        listed = [patterns] if isinstance(patterns, str) else patterns
+        return any(re.fullmatch(pattern, layer) for pattern in listed)
     except (re.error, TypeError):
         raise ConfigError(f"the adapter has target_modules={patterns!r}. It must list patterns.") from None

@@ -1,4 +1,4 @@
-"""Finds the saves in a folder. The libraries remove little of an earlier one, so there may be several."""
+"""Finds the saved weights in a folder. It may hold several saves, since the libraries seldom delete one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.hub import FLEX_FOLDER
 
 INDEX = "model.safetensors.index.json"
-# In the order in which `from_pretrained` looks for them. Only a resume reads the last.
+# The names of a model's and an adapter's weights, in the order in which `from_pretrained` looks for them.
+# It never reads the last, which only a resumed run does.
 MODEL = (INDEX, "model.safetensors", "model_state.pdparams.index.json", "model_state.pdparams", FLEX_FOLDER)
 ADAPTER = (
     "peft_model.safetensors.index.json",
@@ -22,26 +23,28 @@ ADAPTER = (
     "peft_model.safetensors",
     FLEX_FOLDER,
 )
-# A rank puts its place before the last suffix, as in model_state.tp01_pp00.pdparams.
-_PLACE = re.compile(r"\.(?:(?:tp|pp|shard|moe)\d+_?)+(?=\.\w+$)")
+# Each rank adds its position before the last suffix, as in model_state.tp01_pp00.pdparams.
+_RANK_SUFFIX = re.compile(r"\.(?:(?:tp|pp|shard|moe)\d+_?)+(?=\.\w+$)")
 
 
 @dataclass(frozen=True)
 class Save:
-    name: str  # of its file or index, without a rank's place
-    axes: tuple[str, ...]  # what it is split along, such as ("tp", "pp")
+    """The files that one call of `save_pretrained`, or one checkpoint, wrote."""
+
+    name: str  # of its file or index, without the rank's suffix
+    axes: tuple[str, ...]  # the kinds of parallelism that it is split by, such as ("tp", "pp")
     paths: list[Path]  # a weight file or an index for each rank, or the index of a flex checkpoint
 
     def __str__(self) -> str:
         return self.paths[0].name + (" (with its other ranks)" if len(self.paths) > 1 else "")
 
     def replaces(self, other: Save) -> bool:
-        """PaddleNLP deletes a save's shards when it saves again, so shards beside a whole file came later."""
+        """Whether this is `other` saved again in shards. PaddleNLP would have deleted earlier shards."""
         return (self.name, self.axes) == (f"{other.name}.index.json", other.axes)
 
     @property
-    def is_emptied(self) -> bool:
-        """Whether it is only the indexes of shards that a later save has deleted."""
+    def has_lost_its_shards(self) -> bool:
+        """Whether only its indexes are left, because a later save deleted the shards."""
         indexes = [path for path in self.paths if path.suffix == ".json"]
         return bool(indexes) and not any(
             os.path.isfile(index.parent / name) for index in indexes for name in _listed_names(index)
@@ -57,18 +60,21 @@ class Save:
 
 
 def find(folder: Path, names: tuple[str, ...], is_split: bool | None = None) -> list[Save]:
-    """The saves under `names`, in the loader's order.
+    """The saves under `names`, in the order in which the library's loader would try them.
 
-    An adapter's config is written with every save, and says whether the last one `is_split` over ranks.
+    `is_split` prefers those that are, or are not, split over tensor-parallel ranks. It is known for an
+    adapter, whose config is rewritten by every save.
     """
-    groups = defaultdict(list)
+    paths: dict[tuple[str, tuple[str, ...]], list[Path]] = defaultdict(list)  # by a save's name and axes
     for path in sorted(folder.iterdir()):
-        if (name := _PLACE.sub("", path.name)) in names and path.is_file():
+        name = _RANK_SUFFIX.sub("", path.name)
+        if name in names and path.is_file():
             axes = tuple(re.findall(r"([a-z]+)\d", path.name))
-            groups[names.index(name), "tp" in axes, axes].append(path)
+            paths[name, axes].append(path)
     if indexes := sorted((folder / FLEX_FOLDER).glob("*.metadata")):
-        groups[names.index(FLEX_FOLDER), False, ()] = indexes[-1:]
-    found = [Save(names[key[0]], key[-1], groups[key]) for key in sorted(groups)]
+        paths[FLEX_FOLDER, ()] = indexes[-1:]
+    found = [Save(name, axes, save_paths) for (name, axes), save_paths in paths.items()]
+    found.sort(key=lambda save: (names.index(save.name), "tp" in save.axes, save.axes))
     return [save for save in found if ("tp" in save.axes) == is_split] or found
 
 
@@ -86,6 +92,7 @@ def _listed_names(index: Path) -> list[Path]:
 
 
 def listed_files(index: Path) -> list[Path]:
+    """The weight files that an index lists. Raises if one is missing or lies outside the folder."""
     names = _listed_names(index)
     for name in names:
         if name.is_absolute() or ".." in name.parts:

@@ -1,4 +1,4 @@
-"""Takes stacked experts apart, into the list of MLPs that Hugging Face's folders have."""
+"""Splits the tensors of stacked experts into one per expert, as Hugging Face's folders have them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def is_stacked(tensor: str) -> bool:
 
 
 def listed_layers(layers: Iterable[str], architecture: Architecture) -> dict[str, str]:
-    """Each linear that these layers stand for, and its layer. A stack stands for all its experts' linears."""
+    """Map each linear to the one of `layers` that holds it: itself, or the stack that its expert is in."""
     found: dict[str, str] = {}
     for layer in layers:
         if (stack := re.fullmatch(_LAYER, layer)) and architecture.experts:
@@ -42,17 +42,19 @@ def listed_layers(layers: Iterable[str], architecture: Architecture) -> dict[str
 
 
 def unstacked(
-    tensors: Mapping[str, Loader], architecture: Architecture, is_turned: bool = False
+    tensors: Mapping[str, Loader], architecture: Architecture, is_transposed: bool = False
 ) -> dict[str, Loader]:
-    """A stack is [experts, in, out], or the same with its first two axes joined.
+    """The tensors with each stack replaced by its experts' [out, in] weights.
 
-    That of transformers `is_turned`: it is [experts, out, in].
+    A stack is [experts, in, out], or [experts * in, out]. With `is_transposed`, as transformers saves it,
+    it is [experts, out, in].
     """
 
-    @lru_cache(maxsize=6)  # A block's two weights, each with an adapter, serve all its experts.
+    @lru_cache(maxsize=6)  # A block's two stacks, and a pair of LoRA matrices for each.
     def stack(name: str) -> np.ndarray:
         array, experts = tensors[name](), architecture.experts
-        if array.ndim not in (2, 3) or (len(array) != experts if array.ndim == 3 else len(array) % experts):
+        fits = len(array) == experts if array.ndim == 3 else array.ndim == 2 and len(array) % experts == 0
+        if not fits:
             raise ConfigError(
                 f"{name} has shape {list(array.shape)}, and the config gives {experts} experts. "
                 "An expert-parallel rank's file may be missing."
@@ -60,7 +62,7 @@ def unstacked(
         return array.reshape(experts, -1, array.shape[-1])
 
     def load(name: str, expert: int) -> np.ndarray:
-        return stack(name)[expert] if is_turned else stack(name)[expert].T
+        return stack(name)[expert] if is_transposed else stack(name)[expert].T
 
     result = {}
     for name, loader in tensors.items():

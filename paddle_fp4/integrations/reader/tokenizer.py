@@ -1,4 +1,4 @@
-"""A model's tokenizer as a server uses it, and whether two models have the same one."""
+"""Loads a model's tokenizer as a server would use it, and checks that two models have the same one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SPARE_TOKEN = re.compile("reserved|unused|placeholder", re.IGNORECASE)  # Later
 
 
 class Tokenizer(NamedTuple):
-    encode: Callable[[str], Sequence[int]]  # It adds no special token.
+    encode: Callable[[str], Sequence[int]]  # adds no special tokens
     prompt_start: tuple[int, ...]  # the special tokens that a server puts before each prompt
     vocabulary: Callable[[], Mapping[Any, int]]
 
@@ -35,7 +35,7 @@ BYTES = Tokenizer(
 
 
 def find(folders: Iterable[Path], library: Library, vocab_size: int | None) -> Tokenizer | None:
-    """That of the first folder that has one. A model of 256 tokens needs none, as it reads bytes."""
+    """The tokenizer in the first folder that has one. With none, a model of 256 tokens reads bytes."""
     for folder in folders:
         if (folder / "tokenizer.json").is_file():
             return _from_json(folder / "tokenizer.json")
@@ -58,12 +58,12 @@ def _from_json(path: Path) -> Tokenizer:
         fast = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # It raises no narrower class.
         raise ConfigError(f"cannot read {path}: {error}. Is the file whole?") from None
-    # These are left over from the last call before it was saved, and so is BPE's dropout from training.
+    # The file keeps the truncation and padding of its last use, and the BPE dropout of its training.
     fast.no_truncation()
     fast.no_padding()
     if isinstance(fast.model, tokenizers.models.BPE):
         fast.model.dropout = None
-    return _with_rules(
+    return _from_encoder(
         lambda text, special: fast.encode(text, add_special_tokens=special).ids, fast.get_vocab
     )
 
@@ -77,16 +77,18 @@ def _from_library(folder: Path, library: Library) -> Tokenizer:
 
 
 def of_library(tokenizer: Any) -> Tokenizer:
-    """One of the libraries' tokenizers, or of transformers'."""
-    return _with_rules(
+    """Wrap a tokenizer of PaddleNLP, PaddleFormers or transformers."""
+    return _from_encoder(
         lambda text, special: tokenizer(text, add_special_tokens=special)["input_ids"], tokenizer.get_vocab
     )
 
 
-def _with_rules(encode: Callable[[str, bool], list[int]], vocabulary: Callable[[], Any]) -> Tokenizer:
-    plain, whole = encode(_SAMPLE, False), encode(_SAMPLE, True)
-    starts = (start for start in range(len(whole)) if whole[start : start + len(plain)] == plain)
-    return Tokenizer(lambda text: encode(text, False), tuple(whole[: next(starts, 0)]), vocabulary)
+def _from_encoder(encode: Callable[[str, bool], list[int]], vocabulary: Callable[[], Any]) -> Tokenizer:
+    """`encode` takes a text and whether to add special tokens. The difference shows how a prompt starts."""
+    plain, with_special = encode(_SAMPLE, False), encode(_SAMPLE, True)
+    starts = (i for i in range(len(with_special)) if with_special[i : i + len(plain)] == plain)
+    prompt_start = tuple(with_special[: next(starts, 0)])
+    return Tokenizer(lambda text: encode(text, False), prompt_start, vocabulary)
 
 
 def byte_letters() -> list[str]:
@@ -105,15 +107,17 @@ def _tokens_by_id(tokenizer: Tokenizer) -> dict[int, str]:
     return tokens
 
 
-def check_same(ours: Tokenizer, theirs: Tokenizer, whose: str) -> None:
-    """Either may have added tokens in ids that the other leaves free. `whose` names the other model."""
-    own, other = _tokens_by_id(ours), _tokens_by_id(theirs)
+def check_same(ours: Tokenizer, theirs: Tokenizer, other_model: str) -> None:
+    """Raise if two tokenizers differ. Either may have added tokens at ids that the other does not use."""
+    our_tokens, their_tokens = _tokens_by_id(ours), _tokens_by_id(theirs)
     rule = "Its predictions can be compared only under the same tokenizer."
-    for number in sorted(own.keys() & other.keys()):
-        if own[number] != other[number]:
+    for number in sorted(our_tokens.keys() & their_tokens.keys()):
+        if our_tokens[number] != their_tokens[number]:
             raise ConfigError(
-                f"{whose} has another tokenizer: its token {number} is {other[number]!r}, "
-                f"and the model's is {own[number]!r}. {rule}"
+                f"{other_model} has another tokenizer: its token {number} is {their_tokens[number]!r}, "
+                f"and the model's is {our_tokens[number]!r}. {rule}"
             )
     if list(ours.encode(_SAMPLE)) != list(theirs.encode(_SAMPLE)):
-        raise ConfigError(f"{whose} has another tokenizer: it splits the same text into other tokens. {rule}")
+        raise ConfigError(
+            f"{other_model} has another tokenizer: it splits the same text into other tokens. {rule}"
+        )

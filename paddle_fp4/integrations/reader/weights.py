@@ -1,4 +1,4 @@
-"""Reads a save as whole NumPy arrays under its library's names, with linears as [out, in]."""
+"""Reads a save as unsharded, unfused NumPy arrays under its library's names, with linears as [out, in]."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
@@ -18,23 +17,24 @@ from paddle_fp4.integrations.reader.architecture import (
     HEAD,
     ROUTER,
     Architecture,
-    Linear,
+    StoredLinear,
     fusing_kind,
     kind_of,
 )
-from paddle_fp4.integrations.reader.weight_files import GATHER, Tensors
+from paddle_fp4.integrations.reader.weight_files import GATHER_HINT, LazyTensors
 
-NOT_WEIGHTS = (".fp4_state.", ".rotary_emb.")
 LORA_ROLES = ("lora_A", "lora_AB", "lora_B")
 _FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclass
-class Weights:
-    tensors: Tensors  # unfused
+class SavedWeights:
+    """The tensors of one save, and how it stored them."""
+
+    tensors: LazyTensors  # unfused
     fused: set[str]  # the kinds of layer that were saved fused
     degree: int  # the number of tensor-parallel ranks that wrote them
-    is_torch: bool
+    is_torch: bool  # whether the files have Hugging Face's layout
     size: int  # of the files, in bytes
     notes: list[str] = field(default_factory=list)
 
@@ -44,19 +44,24 @@ def read(
     architecture: Architecture | None,
     names: tuple[str, ...] = saves.MODEL,
     is_split: bool | None = None,
-) -> Weights:
-    """The folder's one model or adapter. With no `architecture`, the tensors stay as Paddle holds them."""
+) -> SavedWeights:
+    """Read the folder's model or adapter. With no `architecture`, the tensors stay as Paddle holds them.
+
+    `names` and `is_split` choose among the folder's saves, as in `saves.find`.
+    """
     found = saves.find(folder, names, is_split)
     if not found:
         loader = architecture.library.title if architecture else PADDLENLP.title
         raise ConfigError(f"{folder} has no weights that {loader} would load: expected {' or '.join(names)}")
     chosen, *others = found
-    read_save = partial(_read_save, architecture=architecture, is_whole=names == saves.MODEL)
+    read_save = partial(_read_save, architecture=architecture, is_full_model=names == saves.MODEL)
     weights = read_save(chosen)
     for other in others:
-        if other.is_emptied or (not weights.is_torch and any(save.replaces(other) for save in found)):
+        if other.has_lost_its_shards or (
+            not weights.is_torch and any(save.replaces(other) for save in found)
+        ):
             weights.notes.append(f"{chosen} was read, as its library does, and not the earlier {other}.")
-        # A publisher may give one model in two formats, and PaddleNLP keeps what it converts.
+        # Equal copies are common: a model published in two formats, or one that PaddleNLP converted.
         elif not _is_copy(partial(read_save, other), weights):
             raise ConfigError(
                 f"{folder} holds two saves with different weights, {chosen} and {other}. "
@@ -65,17 +70,23 @@ def read(
     return weights
 
 
-def _is_copy(read_other: Callable[[], Weights], weights: Weights) -> bool:
+def _is_copy(read_other: Callable[[], SavedWeights], weights: SavedWeights) -> bool:
+    """Whether another save has the same weights. It may leave out a tied head."""
     try:
-        theirs = read_other().tensors
-        names = (name for name in weights.tensors if name != HEAD or name in theirs)
-        return all(
-            name in theirs and is_same(theirs[name](), weights.tensors[name]())
-            for name in names
-            if not any(part in name for part in NOT_WEIGHTS)
-        )
+        other = read_other().tensors
+        for name, load in weights.tensors.items():
+            if not is_weight(name) or (name == HEAD and name not in other):
+                continue
+            if name not in other or not is_same(other[name](), load()):
+                return False
     except ConfigError:
         return False
+    return True
+
+
+def is_weight(name: str) -> bool:
+    """False for the scaling state and the RoPE tables that a save may also hold."""
+    return ".fp4_state." not in name and ".rotary_emb." not in name
 
 
 def is_same(first: np.ndarray, second: np.ndarray) -> bool:
@@ -84,50 +95,54 @@ def is_same(first: np.ndarray, second: np.ndarray) -> bool:
     return np.array_equal(wide.astype(narrow.dtype, copy=False), narrow)
 
 
-def _read_save(save: saves.Save, architecture: Architecture | None, is_whole: bool) -> Weights:
-    ranks, label, paths = weight_files.read_save(save)
-    degree, size = len(ranks), sum(path.stat().st_size for path in paths)
-    is_torch = label not in (None, "", "np", "pd")
-    if label == "" and is_whole:
-        # PaddleFormers writes Hugging Face's layout without saying so, but leaves an adapter as it holds it.
+def _read_save(save: saves.Save, architecture: Architecture | None, is_full_model: bool) -> SavedWeights:
+    contents = weight_files.read_save(save)
+    ranks, format_tag = contents.ranks, contents.format_tag
+    degree, size = len(ranks), sum(path.stat().st_size for path in contents.paths)
+    is_torch = format_tag not in (None, "", "np", "pd")
+    if format_tag == "" and is_full_model:
+        # PaddleFormers saves a model in Hugging Face's layout with no tag, but an adapter in Paddle's.
         is_torch = any(name.startswith("model.") for name in ranks[0])
     if architecture is None:
-        return Weights(ranks[0], set(), degree, is_torch, size)
-    if is_whole:
+        return SavedWeights(ranks[0], set(), degree, is_torch, size)
+    if is_full_model:
         architecture.check_extent(len(ranks[0]), size)
     shards = [from_stored(tensors, architecture, architecture.is_tied, is_torch) for tensors in ranks]
-    tensors = shards[0] if degree == 1 else _joined(shards, architecture)
-    tensors = stacked_experts.unstacked(tensors, architecture, is_turned=is_whole and label == "pt")
-    if is_whole and architecture.is_tied and HEAD in tensors and architecture.embedding not in tensors:
+    tensors = shards[0] if degree == 1 else _merged_shards(shards, architecture)
+    tensors = stacked_experts.unstacked(
+        tensors, architecture, is_transposed=is_full_model and format_tag == "pt"
+    )
+    if is_full_model and architecture.is_tied and HEAD in tensors and architecture.embedding not in tensors:
         tensors[architecture.embedding] = tensors.pop(HEAD)  # Either name may be kept for a shared tensor.
     fused = fused_kinds(tensors, architecture)
-    return Weights(unfused(tensors, architecture), fused, degree, is_torch, size)
+    return SavedWeights(unfused(tensors, architecture), fused, degree, is_torch, size)
 
 
 def from_stored(
     tensors: Mapping[str, Callable[[], Any]], architecture: Architecture, tied: bool, is_torch: bool = False
-) -> Tensors:
-    """Paddle holds a linear as [in, out], but for a `tied` head, and gives bfloat16 to NumPy as uint16."""
-    turns_routers = not any(".embedding.embed_tokens" in name for name in tensors)  # PaddleFleet's does not
+) -> LazyTensors:
+    """Give tensors their canonical names, and make weights [out, in]. A `tied` head may be so already."""
+    # PaddleFleet, known by its embedding's name, holds a router as [out, in] already.
+    transposes_routers = not any(".embedding.embed_tokens" in name for name in tensors)
 
     def load(name: str) -> np.ndarray:
-        array = tensors[name]()
-        array = array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
+        array = weight_files.view_bfloat16(tensors[name]())
         layer, _, role = name.rpartition(".")
-        # A save for transformers turns only the weights that transformers has.
+        # A save in Hugging Face's layout has transposed all but the LoRA matrices and the fused weights.
         if is_torch and role not in LORA_ROLES and kind_of(layer) not in architecture.fusable:
             return array
         if name == HEAD and architecture.family.head_is_linear:
             return array if tied and array.shape[1:] == (architecture.hidden,) else array.T
-        return array.T if "_proj." in name or (turns_routers and layer.endswith(f".{ROUTER}")) else array
+        is_linear = "_proj." in name or (transposes_routers and layer.endswith(f".{ROUTER}"))
+        return array.T if is_linear else array
 
-    return {architecture.usual_name(name): partial(load, name) for name in tensors}
+    return {architecture.canonical_name(name): partial(load, name) for name in tensors}
 
 
-def in_order_of_parts(tensors: Tensors, architecture: Architecture, degree: int) -> Tensors:
-    """Mend an adapter whose ranks were merely put end to end: each had its share of gate, then of up."""
+def with_gate_before_up(tensors: LazyTensors, architecture: Architecture, degree: int) -> LazyTensors:
+    """Reorder the fused lora_B of an adapter whose shards were just concatenated: gate, up, gate, up..."""
 
-    def load(name: str, linear: Linear) -> np.ndarray:
+    def load(name: str, linear: StoredLinear) -> np.ndarray:
         return _reordered(name, tensors[name](), linear, degree)
 
     linears = {
@@ -136,29 +151,33 @@ def in_order_of_parts(tensors: Tensors, architecture: Architecture, degree: int)
     return tensors | {name: partial(load, name, linears[name]) for name in linears.keys() & tensors.keys()}
 
 
-def _reordered(name: str, stacked: np.ndarray, linear: Linear, degree: int) -> np.ndarray:
+def _reordered(name: str, stacked: np.ndarray, linear: StoredLinear, degree: int) -> np.ndarray:
+    """Put a column-parallel layer's rows, given rank after rank, in the order of the unsharded layer."""
     check_shape(name, stacked, (linear.outputs, *stacked.shape[1:]))
     return stacked[np.argsort(linear.rows_by_rank(degree).ravel())]
 
 
-def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
+def _merged_shards(shards: list[LazyTensors], architecture: Architecture) -> LazyTensors:
+    """Merge the tensor-parallel ranks' shards. A tensor that is not sharded is taken from the first rank."""
     linears = architecture.linears(set()) | architecture.linears(architecture.fusable)
-    whole_shapes, degree = architecture.other_shapes(), len(shards)
-    whole_shapes[HEAD] = whole_shapes[architecture.embedding]
+    full_shapes, degree = architecture.other_shapes(), len(shards)
+    full_shapes[HEAD] = full_shapes[architecture.embedding]
     # Under expert parallelism an expert is not split.
-    whole_shapes |= {f"{n}.weight": (x.outputs, x.inputs) for n, x in linears.items() if ".experts." in n}
+    for linear in linears.values():
+        if ".experts." in linear.name:
+            full_shapes[f"{linear.name}.weight"] = (linear.outputs, linear.inputs)
 
     def load(name: str) -> np.ndarray:
         layer, _, role = name.rpartition(".")
         pieces = [shard[name]() for shard in shards]
         if any(piece.shape != pieces[0].shape for piece in pieces):
-            raise ConfigError(f"the ranks' parts of {name} differ in shape. {GATHER}")
-        if stacked_experts.is_stacked(name) or pieces[0].shape == whole_shapes.get(name):
+            raise ConfigError(f"the ranks' parts of {name} differ in shape. {GATHER_HINT}")
+        if stacked_experts.is_stacked(name) or pieces[0].shape == full_shapes.get(name):
             return pieces[0]
         if layer not in linears:
             return np.concatenate(pieces)
         linear = linears[layer]
-        if linear.splits_inputs:
+        if linear.is_row_parallel:
             return np.concatenate(pieces, axis=1) if role in ("weight", "lora_A") else pieces[0]
         if role not in ("weight", "bias", "lora_B") or architecture.ranks_of(linear, degree) == 1:
             return pieces[0]
@@ -168,13 +187,13 @@ def _joined(shards: list[Tensors], architecture: Architecture) -> Tensors:
 
 
 def fused_kinds(names: Collection[str], architecture: Architecture) -> set[str]:
-    """Those among these names of tensors or layers."""
+    """The fused kinds, such as qkv_proj, that occur in these names of tensors or layers."""
     layers = (layer for name in names for layer in (name, name.rpartition(".")[0]))
     return architecture.fusable.intersection(map(fusing_kind, layers))
 
 
-def without_tied_head(tensors: Tensors, architecture: Architecture) -> Tensors:
-    """Drop a head that is tied, and is indeed the embedding."""
+def without_tied_head(tensors: LazyTensors, architecture: Architecture) -> LazyTensors:
+    """Drop the head's weight if the config ties it and it does equal the embedding."""
     if architecture.is_tied and {HEAD, architecture.embedding} <= tensors.keys():
         head, embedding = tensors[HEAD](), tensors[architecture.embedding]()
         if is_same(head, embedding) or is_same(head.T, embedding):
@@ -182,7 +201,7 @@ def without_tied_head(tensors: Tensors, architecture: Architecture) -> Tensors:
     return tensors
 
 
-def unfused(tensors: Tensors, architecture: Architecture) -> Tensors:
+def unfused(tensors: LazyTensors, architecture: Architecture) -> LazyTensors:
     """Split each fused weight and bias into Hugging Face's layers."""
 
     def load(name: str, outputs: int, rows: np.ndarray) -> np.ndarray:
