@@ -14,6 +14,8 @@ import os
 import random
 import re
 import runpy
+import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -30,6 +32,7 @@ from typing import Any, NoReturn
 # Libraries read these as they are imported, so each setting of them has a parent of its own.
 _READ_AT_IMPORT = ("PYTHON", "LD_", "OMP_", "HOME", "HF_", "PPNLP_", "CUDA_", "CUSTOM_DEVICE_ROOT", "FLAGS_")
 _READ_LATER = ("FLAGS_FP4_", "FLAGS_selected_")
+_READY = "The parent is ready."
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,26 @@ class Rank:
     env: dict[str, str]
     cwd: str
     log: str
+    executable: str = sys.executable  # what the rank finds in sys.executable
 
 
-def run_ranks(ranks: Sequence[Rank], preload: Sequence[str], timeout: float) -> int | None:
+def find_parent(preload: Sequence[str], env: Mapping[str, str]) -> Path:
+    """Return the socket of a parent that has imported `preload` under `env`. The first call starts it."""
+    read_at_import = frozenset(
+        (name, value)
+        for name, value in env.items()
+        if name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
+    )
+    return _start_parent(tuple(preload), read_at_import)
+
+
+def fork_ranks(parent: str | Path, ranks: Sequence[Rank], timeout: float | None) -> int | None:
     """Return the status of the first rank to fail, 0 if none does, or None if the time runs out."""
-    parent = _parent(tuple(preload), _read_at_import(ranks[0].env))
-    ours, theirs = socket.socketpair()
-    with theirs:
-        socket.send_fds(parent, [b"!"], [theirs.fileno()])
-    with Connection(ours.detach()) as supervisor:
-        supervisor.send([vars(rank) for rank in ranks])
-        return supervisor.recv() if supervisor.poll(timeout) else None
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(parent))
+        with Connection(client.detach()) as supervisor:
+            supervisor.send([vars(rank) for rank in ranks])
+            return supervisor.recv() if supervisor.poll(timeout) else None
 
 
 def run_as_main(command: Sequence[str]) -> None:
@@ -61,61 +73,56 @@ def run_as_main(command: Sequence[str]) -> None:
         runpy.run_path(command[0], run_name="__main__")
 
 
-def _read_at_import(env: Mapping[str, str]) -> frozenset[tuple[str, str]]:
-    return frozenset(
-        (name, value)
-        for name, value in env.items()
-        if name.startswith(_READ_AT_IMPORT) and not name.startswith(_READ_LATER)
-    )
-
-
 @cache
-def _parent(preload: tuple[str, ...], variables: frozenset[tuple[str, str]]) -> socket.socket:
-    """Start a parent, which lives until the socket that this returns is closed."""
+def _start_parent(preload: tuple[str, ...], variables: frozenset[tuple[str, str]]) -> Path:
+    """Start a parent, which lives until this process closes its input."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_READ_AT_IMPORT)}
     # PaddleNLP imports pyarrow, whose allocator would start a thread.
     env |= dict(variables, JE_ARROW_MALLOC_CONF="background_thread:false", OPENBLAS_NUM_THREADS="1")
-    ours, theirs = socket.socketpair()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(theirs.fileno()), *preload],
-            env=env,
-            cwd="/",
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    assert process.stdout
+    # A folder that only this user can enter, and not under TMPDIR: a socket's path has at most 107 bytes.
+    address = Path(tempfile.mkdtemp(prefix="paddle-fp4-parent-", dir="/tmp"), "socket")
+    atexit.register(shutil.rmtree, address.parent)
+    process = subprocess.Popen(
+        [sys.executable, "-m", __name__, str(address), *preload],
+        env=env,
+        cwd="/",
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    )
+    assert process.stdin and process.stdout
+    atexit.register(process.wait)
+    atexit.register(process.stdin.close)
     with process.stdout:
         output = process.stdout.read().decode(errors="replace")
-    if not ours.recv(1):
+    if _READY not in output:
         raise RuntimeError(f"The ranks' parent failed as it imported {', '.join(preload)}:\n{output}")
-    atexit.register(process.wait)
-    atexit.register(ours.close)
-    return ours
+    return address
 
 
-def _serve(requests: socket.socket, preload: Sequence[str]) -> Rank:
+def _serve(address: str, preload: Sequence[str]) -> Rank:
     """Fork a supervisor for each request. This returns only in a rank."""
+    gc.disable()  # Collections find little during imports, and slow them down.
     for module in preload:
         importlib.import_module(module)
     if (threads := len(os.listdir("/proc/self/task"))) > 1:
         raise RuntimeError(f"A process with {threads} threads can't be forked safely.")
     gc.freeze()  # or a rank's first collection would copy every page
+    gc.enable()
+    requests = socket.create_server(address, family=socket.AF_UNIX)
+    print(_READY, flush=True)
     _redirect_output(os.devnull)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    requests.send(b"!")
-    while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-        with Connection(descriptors[0]) as client:
+    while sys.stdin not in select.select([requests, sys.stdin], [], [])[0]:
+        with Connection(requests.accept()[0].detach()) as client:
             if os.fork() == 0:
                 requests.close()
-                return _fork_ranks(client)
+                return _start_ranks(client)
     os._exit(0)
 
 
-def _fork_ranks(client: Connection) -> Rank:
+def _start_ranks(client: Connection) -> Rank:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     running = set()
     for fields in client.recv():
@@ -162,6 +169,9 @@ def _become(rank: Rank, set_by_imports: Mapping[str, str]) -> None:
     import paddle
 
     _redirect_output(rank.log)
+    with open(os.devnull) as no_input:
+        os.dup2(no_input.fileno(), 0)
+    sys.executable = rank.executable
     os.chdir(rank.cwd)
     os.environ.clear()
     os.environ.update(rank.env, **set_by_imports)
@@ -192,6 +202,6 @@ def _connect_once_served(core: Any, port: int) -> None:
 
 if __name__ == "__main__":
     given = set(os.environ.items())
-    this_rank = _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])
+    this_rank = _serve(sys.argv[1], sys.argv[2:])
     _become(this_rank, dict(os.environ.items() - given))
     run_as_main(this_rank.command)

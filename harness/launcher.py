@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.forking import Rank, run_ranks
+from harness.forking import Rank, find_parent, fork_ranks
 from paddle_fp4.cli.ranks import launch_command
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -75,7 +75,8 @@ def launch(
                 Rank(command, variables | _rank_variables(rank, nproc, port, variables), folder, str(log))
                 for rank, log in enumerate(logs)
             ]
-            status = run_ranks(ranks, preload or libraries_of(script), timeout)
+            parent = find_parent(preload or libraries_of(script), ranks[0].env)
+            status = fork_ranks(parent, ranks, timeout)
         else:
             status = _run_launcher(command, nproc, port, variables, folder, timeout)
         launcher_log, *rank_logs = map(_read, [Path(folder, "launcher.log"), *logs])

@@ -1,9 +1,38 @@
 import os
+from pathlib import Path
 
 import pytest
 
 # These need an environment of their own: see scripts/test_formers.sh.
 collect_ignore = ["formers"]
+
+# These start first, longest first, so that both workers end together.
+LONGEST_FILES = (
+    "cli/test_quality.py",
+    "device/test_training.py",
+    "exporting/test_transformers.py",
+    "formers/test_training.py",
+    "cli/test_inspect.py",
+    "cli/test_docs.py",
+    "cli/test_enable.py",
+    "formers/test_readme.py",
+    "formers/test_cli.py",
+    "distributed/test_layers.py",
+    "device/test_collectives.py",
+    "distributed/test_conformance.py",
+    "cli/test_layouts.py",
+    "cli/test_train.py",
+    "cli/test_tools.py",
+    "gpu/test_quantize.py",
+    "gpu/test_peer.py",
+    "exporting/test_readers.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(autouse=True)

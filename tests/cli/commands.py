@@ -5,11 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.launcher import PADDLENLP, launch, rank_environment
+from harness import forked_python
+from harness.launcher import PADDLE, PADDLENLP, launch, rank_environment
 from paddle_fp4.cli import inputs
 from paddle_fp4.config.keys import split_config
 
 COMMAND = [sys.executable, "-m", "paddle_fp4"]
+# What each subcommand's workers import.
+WORKER_IMPORTS = dict.fromkeys(["train", "compare", "inspect", "export"], PADDLENLP)
+WORKER_IMPORTS |= dict.fromkeys(["doctor", "bench"], PADDLE)
 # Shards stay 128 wide on 2 ranks, so that clamping has work to do.
 SMALL = {
     "hidden_size": 256,
@@ -26,9 +30,20 @@ def as_arguments(settings):
     return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
 
 
+def forking_command(name):
+    """Like COMMAND, but the subcommand `name` forks its workers, each of which would import for seconds."""
+    if name not in WORKER_IMPORTS:
+        return COMMAND
+    python = forked_python.executable(WORKER_IMPORTS[name], rank_environment())
+    program = f"import sys; from paddle_fp4.cli import main; sys.executable = {python!r}; sys.exit(main())"
+    return [sys.executable, "-c", program]
+
+
 def paddle_fp4(*arguments, cwd=None, env=None, status=0, timeout=400):
+    """With `env` the workers are new processes, since libraries read variables as they are imported."""
+    command = COMMAND if env else forking_command(arguments[0])
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
+        [*command, *map(str, arguments)],
         cwd=cwd,
         env=rank_environment(env),
         capture_output=True,

@@ -3,13 +3,14 @@
 import json
 import sys
 from dataclasses import replace
+from functools import cache
 
 import paddle
 import pytest
 
 from harness import device as simulated
 from paddle_fp4 import convert
-from paddle_fp4.cli import main, ranks
+from paddle_fp4.cli import installed, main, ranks
 from paddle_fp4.cli.tasks import Worker, diagnosis
 from paddle_fp4.core import operand
 from paddle_fp4.core.recipe import PRESETS
@@ -25,6 +26,14 @@ PNG = b"\x89PNG"
 def without_paddlefleet(monkeypatch):
     """Collecting tests/paddlefleet imports its stand-in, which doctor would take for an installed library."""
     monkeypatch.delitem(sys.modules, "paddlefleet", raising=False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def importing_the_libraries_once():
+    """Each call of doctor would import PaddleNLP in a new process, with the same result."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(installed, "import_problems", cache(installed.import_problems))
+        yield
 
 
 def table_rows(text):
