@@ -1,1 +1,1 @@
-"""Other projects' names and gaps, kept out of the core."""
+"""Other projects' interfaces on top of this package's ops, and the class names in stored pickles."""

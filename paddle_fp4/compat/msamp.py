@@ -1,4 +1,4 @@
-"""MS-AMP's FP4 quantizer, by its names and with its values."""
+"""MS-AMP's FP4 quantizer, with the same interface and the same results."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ _ROUNDINGS = {"e1m2": "nearest_even", "e2m1": "nearest_up"}
 
 
 class FP4_QUANTIZER:
+    """MS-AMP's class of the same name, for Paddle tensors. It has only static methods.
+
+    Example:
+        >>> from paddle_fp4.compat.msamp import FP4_QUANTIZER
+        >>> rounded = FP4_QUANTIZER.quantize_simulate_fp4_in_bf16(paddle.randn([8, 64]), format="e2m1")
+    """
+
     @staticmethod
     def quantize_simulate_fp4_in_bf16(
         input_tensor: Tensor,
@@ -27,7 +34,28 @@ class FP4_QUANTIZER:
         residual_compensation: bool = False,
         return_scaled_input_for_bwd: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Round to FP4 and back with power-of-two scales. `nan_existed` has no effect, as in MS-AMP."""
+        """Round to FP4 and back, with scales that are powers of two.
+
+        Args:
+            input_tensor: The values.
+            format: "e1m2" or "e2m1".
+            nan_existed: Has no effect, as in MS-AMP.
+            channel_wise: Use a scale for each column.
+            token_wise: Use a scale for each row. With neither, the tensor has one scale.
+            outlier_clip: Clamp the outliers before scaling.
+            clip_threshold: The upper quantile of that clamp: 0.99 clamps 1% at each end.
+            residual_compensation: Add back what the clamp cut off.
+            return_scaled_input_for_bwd: Also return the scaled input, for `apply_DGE_item`.
+
+        Returns:
+            The rounded values in the input's dtype, or a pair of them and the scaled input.
+
+        Example:
+            >>> from paddle_fp4.compat.msamp import FP4_QUANTIZER
+            >>> x = paddle.to_tensor([[0.4, 1.1, 2.8, 6.0]])
+            >>> FP4_QUANTIZER.quantize_simulate_fp4_in_bf16(x, format="e2m1").tolist()
+            [[0.5, 1.0, 3.0, 6.0]]
+        """
         check_choice("format", format, _ROUNDINGS)
         if channel_wise and token_wise:
             raise ValueError("channel_wise and token_wise are both set. At most one may be.")
@@ -52,5 +80,19 @@ class FP4_QUANTIZER:
 
     @staticmethod
     def apply_DGE_item(input_tensor: Tensor, k: float = 5.0, power_clamp_max: float = 3.0) -> Tensor:
-        """Return DGE's factor at values that are already scaled to e2m1's range."""
+        """Compute the factor by which DGE multiplies a weight's gradient.
+
+        Args:
+            input_tensor: The weight, already scaled to e2m1's range.
+            k: How closely the estimator follows the rounding's steps.
+            power_clamp_max: The largest factor.
+
+        Returns:
+            A factor for each value.
+
+        Example:
+            >>> from paddle_fp4.compat.msamp import FP4_QUANTIZER
+            >>> FP4_QUANTIZER.apply_DGE_item(paddle.to_tensor([[2.5]])).tolist()
+            [[3.0]]
+        """
         return dge(input_tensor, k, power_clamp_max)

@@ -1,4 +1,4 @@
-"""FP4 under PaddleNLP's Trainer. Names load on first use, since importing PaddleNLP takes seconds."""
+"""FP4 under PaddleNLP's Trainer. Names load on first use, so that the start-up hook imports no Paddle."""
 
 from __future__ import annotations
 
