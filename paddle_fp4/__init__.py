@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from paddle_fp4.core.recipe import Recipe as Recipe
     from paddle_fp4.core.tensor import QuantizedTensor as QuantizedTensor
     from paddle_fp4.exporting import export as export
+    from paddle_fp4.integrations.convert import convert as convert
     from paddle_fp4.nn import MLP as MLP
     from paddle_fp4.nn import ColumnParallelLinear as ColumnParallelLinear
     from paddle_fp4.nn import ColumnSequenceParallelLinear as ColumnSequenceParallelLinear
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from paddle_fp4.nn import RowParallelLinear as RowParallelLinear
     from paddle_fp4.nn import RowSequenceParallelLinear as RowSequenceParallelLinear
     from paddle_fp4.nn import freeze as freeze
-    from paddle_fp4.nn.convert import convert as convert
     from paddle_fp4.nn.reuse import reuse_weights as reuse_weights
     from paddle_fp4.ops.matmul import matmul as matmul
     from paddle_fp4.ops.state import DelayedScaler as DelayedScaler
@@ -70,7 +70,7 @@ else:
         "nn.reuse": ("reuse_weights",),
         "optim": ("AdamW", "ClipGradByGlobalNorm"),
         "exporting": ("export",),
-        "nn.convert": ("convert",),
+        "integrations.convert": ("convert",),
         "paddle_api.cpu_fleet": ("enable_cpu_fleet",),
     }
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

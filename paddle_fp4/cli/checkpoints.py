@@ -160,7 +160,7 @@ def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
         display.note(f"resuming from {checkpoint}, which records no settings: only those given now are used.")
         return {"learning_rate": PRETRAINING_RATE} | given  # the default of the releases that wrote those
     fp4_keys, others = split_config(record["settings"])
-    own = dict.fromkeys(OPTIONS, UNSET, Option) | fp4_keys | others
+    own = dict.fromkeys(OPTIONS, UNSET) | fp4_keys | others
     changed = {key for key in given.keys() - UNRECORDED if _plain(given[key]) != _plain(own.get(key))}
     changes = {key: f"{key} from {_shown(own.get(key))} to {_shown(given[key])}" for key in sorted(changed)}
     refused = [change for key, change in changes.items() if key in _FIXED and not _has_moved(key, own)]

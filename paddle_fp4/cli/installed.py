@@ -11,9 +11,9 @@ from typing import Any
 from paddle_fp4.cli import ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import LIBRARIES, PADDLEFORMERS, PADDLENLP, library_of, saver_of
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub
-from paddle_fp4.integrations.libraries import LIBRARIES, PADDLEFORMERS, PADDLENLP, library_of, saver_of
-from paddle_fp4.integrations.libraries.rows import Library
 
 
 def is_installed(library: Library) -> bool:

@@ -11,9 +11,9 @@ from paddle_fp4.cli import checkpoints, inputs, installed, ranks, results
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_config
+from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.config.parsers import SWITCHES
 from paddle_fp4.integrations import hub
-from paddle_fp4.integrations.libraries import PADDLENLP
 
 Keys = dict[str, Any]  # A config, with its keys in lower case and its flags as `fp4_recipe` and the like.
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import PADDLEFORMERS, saver_of
 from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.exporting import chat_template, tokenizer_files
 from paddle_fp4.exporting.trained import TrainedModel
 from paddle_fp4.integrations import hub, model_files
-from paddle_fp4.integrations.libraries import PADDLEFORMERS, saver_of
 from paddle_fp4.integrations.model_files import code, kinds, publishing
 from paddle_fp4.integrations.model_files.generation import FILE as GENERATION_FILE
 from paddle_fp4.integrations.trainer import starting_model

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import of_recipe_argument
 from paddle_fp4.config.options import Keys
+from paddle_fp4.core import selection
 from paddle_fp4.core.formats import BLOCK_WIDTHS
 from paddle_fp4.core.recipe import PRESETS, Recipe, Scheme, describe
-from paddle_fp4.core.selection import HEAD, Selection
+from paddle_fp4.core.selection import HEAD
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.exporting.moe import is_routed, stack_of
 from paddle_fp4.exporting.trained import TrainedModel
@@ -46,10 +47,9 @@ def choose_recipes(model: TrainedModel, asked: Keys) -> tuple[dict[str, Recipe],
         raise ConfigError("the model does not record a recipe. Choose one, as in --recipe nvfp4.")
     if any(HEAD in pattern.split(".") and recipe != OFF for pattern, recipe in settings.overrides):
         raise ConfigError(f"an export can't quantize {HEAD}. Leave it out of the recipe's overrides.")
-    selection = Selection(settings.recipe).with_settings(settings)
-    choices = selection.choose(model.linears)
+    choices = selection.choose(settings, model.linears)
     recipes = {name: choice.recipe or OFF for name, choice in choices.items()}
-    warnings = selection.warnings(choices)
+    warnings = selection.warnings_about(settings, choices)
     if trained is not None and settings.recipe != OFF:
         # The recipe that is asked for replaces only training's main one.
         for name in model.overridden | (trained.keys() - (model.recipes or {}) - unconverted):

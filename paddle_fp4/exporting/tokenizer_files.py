@@ -12,8 +12,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import PADDLENLP, saver_of
 from paddle_fp4.core.writing import json_bytes
-from paddle_fp4.integrations.libraries import PADDLENLP, saver_of
 from paddle_fp4.integrations.model_files import ModelFiles, read_json
 from paddle_fp4.integrations.model_files.kinds import TOKENIZER_CONFIG
 from paddle_fp4.integrations.reader.tokenizer import byte_letters

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from paddle_fp4.integrations.libraries import WITH_TRAINER
+from paddle_fp4.config.libraries import WITH_TRAINER
 
 Patch = Callable[[ModuleType], None]
 

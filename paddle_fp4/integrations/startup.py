@@ -6,8 +6,8 @@ import sysconfig
 from pathlib import Path
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.core.writing import atomic_path
-from paddle_fp4.integrations.libraries import WITH_TRAINER
 
 # Every Python process of the environment runs this, so it imports nothing. It must also survive our removal.
 _WATCHER = f"""

@@ -17,7 +17,8 @@ class _AnySpelling(argparse.Action):
         variable = OPTIONS[dest].variable.removeprefix("FLAGS_")
         stems = dict.fromkeys([dest, variable, variable.upper()])
         spellings = [f"--{prefix}{stem}" for prefix in ("", "FLAGS_", "flags_") for stem in stems]
-        super().__init__(spellings, dest, **(kwargs | {"nargs": "*"}))
+        kwargs["nargs"] = "*"
+        super().__init__(spellings, dest, **kwargs)
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         text = ",".join(values) if values else "true"

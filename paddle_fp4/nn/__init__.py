@@ -1,7 +1,6 @@
 """The layers, and the functions that put them into a model."""
 
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.convert import convert
 from paddle_fp4.nn.frozen import freeze
 from paddle_fp4.nn.grouped import GroupedLinear, GroupedMLP
 from paddle_fp4.nn.layers import (
@@ -23,6 +22,5 @@ __all__ = [
     "QuantizedLinear",
     "RowParallelLinear",
     "RowSequenceParallelLinear",
-    "convert",
     "freeze",
 ]

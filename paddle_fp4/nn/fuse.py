@@ -17,10 +17,10 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer, Silu
 
+from paddle_fp4.config import libraries
+from paddle_fp4.config.libraries.rows import GatedMlp
 from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE
 from paddle_fp4.core.mlp import check_level
-from paddle_fp4.integrations import libraries
-from paddle_fp4.integrations.libraries.rows import GatedMlp
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.fused_steps import run_mlp, run_on_one_input, why_not_plain
 from paddle_fp4.nn.grouped import GroupedMLP

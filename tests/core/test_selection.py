@@ -1,7 +1,8 @@
 import pytest
 
 from paddle_fp4 import Recipe
-from paddle_fp4.core.selection import Selection
+from paddle_fp4.core.selection import choose, warnings_about
+from paddle_fp4.core.settings import Settings
 
 FP4, FP8, OFF = map(Recipe.preset, ("fp4", "fp8", "off"))
 # In alphabetical order, as in a weight file.
@@ -11,7 +12,11 @@ LLAMA = sorted(
 
 
 def left_alone(names, **options):
-    return {name for name, choice in Selection(FP4, **options).choose(names).items() if choice.recipe is None}
+    return {
+        name
+        for name, choice in choose(Settings(recipe=FP4, **options), names).items()
+        if choice.recipe is None
+    }
 
 
 def test_blocks_count_by_number_and_beat_overrides():
@@ -84,12 +89,12 @@ def test_only_an_override_that_names_the_head_converts_it(head, own_name):
     ],
 )
 def test_warnings(options, expected):
-    selection = Selection(**{"recipe": FP4} | options)
-    found = selection.warnings(selection.choose(LLAMA), ["llama.embed_tokens"])
+    settings = Settings(**{"recipe": FP4} | options)
+    found = warnings_about(settings, choose(settings, LLAMA), ["llama.embed_tokens"])
     assert [expected in warning for warning in found] == ([] if expected is None else [True]), found
 
 
 def test_keeping_blocks_of_a_model_that_has_none_is_a_warning():
-    selection = Selection(FP4, keep_first=1)
-    (warning,) = selection.warnings(selection.choose(["fc1", "fc2"]))
+    settings = Settings(recipe=FP4, keep_first=1)
+    (warning,) = warnings_about(settings, choose(settings, ["fc1", "fc2"]))
     assert "no linear lies in a numbered block" in warning

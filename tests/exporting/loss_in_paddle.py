@@ -10,10 +10,10 @@ import numpy as np
 import paddle
 
 from paddle_fp4.cli.tasks import models
+from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.core.recipe import parse
 from paddle_fp4.core.selection import matches
 from paddle_fp4.core.weight import quantize_weight
-from paddle_fp4.integrations.libraries import PADDLENLP
 from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.ops import ops_for
 from tests.exporting.folders import read_tensors

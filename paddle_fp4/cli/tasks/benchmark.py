@@ -14,12 +14,10 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequence
 from paddle_fp4.cli.memory import measure_kept
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.core.meter import meter
-from paddle_fp4.core.recipe import resolve
-from paddle_fp4.core.selection import Selection
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations import patches
+from paddle_fp4.integrations.convert import convert_under
 from paddle_fp4.nn import quality
-from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
 _WARM_UP_STEPS = 2
@@ -45,7 +43,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
             pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
             pair.set_state_dict(stock.state_dict())
             settings = Settings.parse(flags if backend == "auto" else flags | {"fp4_comm": backend})
-            convert_under(settings, pair, Selection(resolve(settings.recipe), skip=()))
+            convert_under(settings, pair)
 
     rows = []
     expected = _step(stock, x, grad)[0]

@@ -9,11 +9,10 @@ import paddle
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.core.recipe import PRESETS
-from paddle_fp4.core.selection import Selection
 from paddle_fp4.core.settings import Settings
+from paddle_fp4.integrations.convert import convert_under
 from paddle_fp4.integrations.trainer.input_record import amaxes_of
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.convert import convert_under
 
 _WINDOW = 512
 
@@ -24,7 +23,7 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, float]:
     length = min(_WINDOW, source.config.max_position_embeddings)
     text = source.read_text(request["data"], request["tokens"])
     model = source.build(length)
-    convert_under(Settings(), model, Selection(PRESETS["nvfp4_qat"]))
+    convert_under(Settings(recipe=PRESETS["nvfp4_qat"]), model)
     for layer in model.sublayers():
         layer.training = isinstance(layer, QuantizedLinear)  # which records only while it trains
     tokens = min(len(text.tokens), request["tokens"])

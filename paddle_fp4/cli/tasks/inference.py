@@ -15,8 +15,8 @@ from paddle import Tensor
 
 from paddle_fp4.cli import inputs
 from paddle_fp4.cli.tasks import corpus
+from paddle_fp4.config.libraries import LIBRARIES
 from paddle_fp4.integrations import model_files
-from paddle_fp4.integrations.libraries import LIBRARIES
 from paddle_fp4.integrations.reader import building, tokenizer
 from paddle_fp4.integrations.reader.quantized import LoraMatrices, ServingExtras
 from paddle_fp4.integrations.reader.tokenizer import Tokenizer

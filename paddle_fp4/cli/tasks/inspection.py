@@ -13,16 +13,15 @@ import paddle
 from paddle import Tensor
 from paddle.nn.functional import cross_entropy, softmax
 
-from paddle_fp4.cli import inputs
 from paddle_fp4.cli.tasks import Worker, advice, corpus
 from paddle_fp4.cli.tasks.corpus import IGNORED
 from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.core import selection
 from paddle_fp4.core.recipe import PRESETS, Recipe
-from paddle_fp4.core.selection import Selection
 from paddle_fp4.core.settings import Settings
+from paddle_fp4.integrations.convert import convert_under
 from paddle_fp4.integrations.reader import tokenizer
-from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.divergence import mean_divergence
 from paddle_fp4.nn.quality import snr_db
 
@@ -38,16 +37,18 @@ class _Subject:
         for parameter in model.parameters():
             parameter.stop_gradient = True
         # Unfused, each linear runs its own hooks.
-        names = convert_under(Settings(fuse=False), model, Selection(_OFF)).converted
+        names = convert_under(Settings(recipe=_OFF, fuse=False), model).converted
         by_name = dict(model.named_sublayers())
         self.layers = {name: by_name[name] for name in names}
         model.eval()
 
     def recipes(self, flags: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
         """Each layer's recipe under these flags, and warnings of patterns that do nothing."""
-        selection = Selection(inputs.recipe_of(flags)).with_settings(Settings.parse(flags))
-        choices = selection.choose(self.layers)
-        return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings(choices)
+        settings = Settings.parse(flags)
+        choices = selection.choose(settings, self.layers)
+        return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings_about(
+            settings, choices
+        )
 
     @paddle.no_grad()
     def predict(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> tuple[paddle.Tensor, float]:

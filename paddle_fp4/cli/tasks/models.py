@@ -13,8 +13,8 @@ from paddlenlp import transformers
 
 from paddle_fp4.cli.tasks.corpus import IGNORED, check_length
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.integrations import patches
-from paddle_fp4.integrations.libraries import PADDLENLP
 from paddle_fp4.integrations.reader import building
 from paddle_fp4.integrations.reader.tokenizer import BYTE_VOCABULARY
 

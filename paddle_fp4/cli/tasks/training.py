@@ -15,11 +15,11 @@ from paddle_fp4.cli.tasks.metrics import Footprint, Metrics
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.config.options import OPTIONS, UNSET, Keys, parse_keys, with_environment
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations import model_files, patches
-from paddle_fp4.integrations.libraries import PADDLENLP
 from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.integrations.trainer.distill import obstacles
 from paddle_fp4.integrations.trainer.prepare import prepare_with

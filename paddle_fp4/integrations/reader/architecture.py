@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.libraries import LIBRARIES, library_of
-from paddle_fp4.integrations.libraries.rows import Library
+from paddle_fp4.config.libraries import LIBRARIES, library_of
+from paddle_fp4.config.libraries.rows import Library
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")

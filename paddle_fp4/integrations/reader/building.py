@@ -17,8 +17,8 @@ import paddle
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.libraries import LIBRARIES, PADDLEFLEET, PADDLEFORMERS, PADDLENLP
-from paddle_fp4.integrations.libraries.rows import Library
+from paddle_fp4.config.libraries import LIBRARIES, PADDLEFLEET, PADDLEFORMERS, PADDLENLP
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations.reader import configs, lora_config, quantized, saves, stored
 from paddle_fp4.integrations.reader import weights as reading
 from paddle_fp4.integrations.reader.architecture import HEAD, ROUTER, Architecture, StoredLinear

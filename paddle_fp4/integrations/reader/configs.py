@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.libraries import PADDLEFORMERS, PADDLENLP, saver_of
-from paddle_fp4.integrations.libraries.rows import Library
+from paddle_fp4.config.libraries import PADDLEFORMERS, PADDLENLP, saver_of
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations.reader.architecture import SIZES, Architecture, kind_of
 
 Config = dict[str, Any]

@@ -10,8 +10,8 @@ from typing import Any
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub
-from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.reader.architecture import kind_of
 
 DEGREE_KEYS = ("tensor_parallel_degree", "tensor_model_parallel_size")  # PaddleNLP's key, and PaddleFormers'

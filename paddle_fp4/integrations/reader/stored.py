@@ -12,9 +12,9 @@ import numpy as np
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import PADDLEFORMERS, library_of, saver_of
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub
-from paddle_fp4.integrations.libraries import PADDLEFORMERS, library_of, saver_of
-from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.reader import configs, lora_config, quantized, saves
 from paddle_fp4.integrations.reader import weights as reading
 from paddle_fp4.integrations.reader.architecture import HEAD, Architecture, StoredLinear

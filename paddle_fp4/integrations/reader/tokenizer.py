@@ -12,8 +12,8 @@ import tokenizers
 
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import model_files
-from paddle_fp4.integrations.libraries.rows import Library
 
 BYTE_VOCABULARY = 256
 _SAMPLE = (

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.libraries import PADDLENLP
+from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.integrations.reader import saves, stacked_experts, weight_files
 from paddle_fp4.integrations.reader.architecture import (
     HEAD,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from paddle_fp4.integrations.libraries import WITH_TRAINER
+from paddle_fp4.config.libraries import WITH_TRAINER
 
 
 def logger() -> Any:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.libraries import LIBRARIES
+from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub, model_files
-from paddle_fp4.integrations.libraries import LIBRARIES
-from paddle_fp4.integrations.libraries.rows import Library
 from paddle_fp4.integrations.reader import building, tokenizer
 from paddle_fp4.integrations.trainer import starting_model
 from paddle_fp4.integrations.trainer.callback import logger

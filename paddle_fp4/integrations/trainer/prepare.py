@@ -12,8 +12,8 @@ from paddle_fp4 import nn
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.options import default_keys, parse_keys
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.selection import Selection
 from paddle_fp4.core.settings import Settings
+from paddle_fp4.integrations.convert import convert_under
 from paddle_fp4.integrations.patches import mend_visualdl
 from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.bypass import stop_if_bypassed
@@ -22,7 +22,6 @@ from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reference import follow_policy
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
 from paddle_fp4.integrations.trainer.schedule import RecipeSwitch
-from paddle_fp4.nn.convert import convert_under
 from paddle_fp4.nn.report import Report
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 
@@ -44,13 +43,12 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
 def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     """`prepare` under these keys and the environment alone."""
     settings = Settings.parse(keys)
-    recipe = settings.recipe
     # Without a recipe, these ask for the fused communication alone.
-    if recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
-        recipe = Recipe.preset("off")
+    if settings.recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
+        settings = dataclasses.replace(settings, recipe=Recipe.preset("off"))
     distill.install(trainer, settings)
-    report = None if recipe is None else _convert(trainer, recipe, settings)
-    follow_policy(trainer, settings, None if recipe is None else Selection(recipe))
+    report = None if settings.recipe is None else _convert(trainer, settings)
+    follow_policy(trainer, settings)
     switches_on = settings.switch_recipe is not None and settings.switch_recipe.name != "off"
     stop_if_bypassed(trainer, quantizes_later=switches_on)
     record.write_on_save(trainer, report is not None)
@@ -64,8 +62,8 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     return report
 
 
-def _convert(trainer: Any, recipe: Recipe, settings: Settings) -> Report:
-    report = convert_under(settings, trainer.model, Selection(recipe))
+def _convert(trainer: Any, settings: Settings) -> Report:
+    report = convert_under(settings, trainer.model)
     logger().info(str(report))
     _check_some_converted(trainer.model, report)
     if settings.switch_step:

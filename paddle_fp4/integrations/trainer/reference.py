@@ -13,21 +13,20 @@ from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.selection import Selection
 from paddle_fp4.core.settings import Settings
+from paddle_fp4.integrations.convert import convert_like
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.convert import convert_like
 from paddle_fp4.nn.names import usual_names, without_lora
 from paddle_fp4.paddle_api.fleet import private_generator
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 
-def follow_policy(trainer: Any, settings: Settings, selection: Selection | None) -> None:
-    """Call it after a switch of recipe is set up. `selection` decides for layers that the policy lacks."""
-    follower = _Follower(trainer, settings, selection)
+def follow_policy(trainer: Any, settings: Settings) -> None:
+    """Call it after a switch of recipe is set up."""
+    follower = _Follower(trainer, settings)
     trainer.add_callback(follower)
     for method in ("evaluate", "predict"):
         if hasattr(trainer, method):
@@ -37,8 +36,8 @@ def follow_policy(trainer: Any, settings: Settings, selection: Selection | None)
 class _Follower(Callback):
     """Waits for the first use: these Trainers get their reference after `Trainer.__init__`."""
 
-    def __init__(self, trainer: Any, settings: Settings, selection: Selection | None) -> None:
-        self._trainer, self._settings, self._selection = trainer, settings, selection
+    def __init__(self, trainer: Any, settings: Settings) -> None:
+        self._trainer, self._settings = trainer, settings
         self._has_started = False
         self._reference: Layer | None = None  # the one that follows
         self._policy_layers: dict[str, QuantizedLinear] = {}
@@ -82,7 +81,7 @@ class _Follower(Callback):
                     f"The reference model was converted before, and stays as it is. {difference}"
                 )
         elif policy_is_converted or reference_is_converted:
-            convert_like(self._settings, reference, policy, self._selection)
+            convert_like(self._settings, reference, policy)
             reference.fp4_follows_policy, self._reference = True, reference
             if difference := _difference(policy, reference):
                 raise ConfigError(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.integrations.libraries import WITH_TRAINER
+from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.callback import Callback
 

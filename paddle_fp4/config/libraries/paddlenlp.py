@@ -1,10 +1,8 @@
 """PaddleNLP 3.0."""
 
-from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput
+from paddle_fp4.config.libraries.rows import Family, GatedMlp, Library, SharedInput
 
-_LORA = "paddlenlp.peft.lora.lora_layers"
 _MODELS = "paddlenlp.transformers"
-_REFINED = f"{_MODELS}.refined_recompute"
 _MLP = (("gate_up_fused_proj", "down_proj"), ("gate_proj", "up_proj", "down_proj"))
 _BLOCK = {
     "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -18,20 +16,6 @@ PADDLENLP = Library(
     "paddlenlp",
     title="PaddleNLP",
     extra="nlp",
-    linears={
-        f"{_LORA}.LoRALinear": "integrations.lora.Plain",
-        f"{_LORA}.ColumnParallelLoRALinear": "integrations.lora.Column",
-        f"{_LORA}.RowParallelLoRALinear": "integrations.lora.Row",
-        f"{_LORA}.ColumnSequenceParallelLoRALinear": "integrations.lora.ColumnSequence",
-        f"{_LORA}.RowSequenceParallelLoRALinear": "integrations.lora.RowSequence",
-        f"{_REFINED}.RRColumnParallelLinear": "integrations.refined_recompute.Column",
-        f"{_REFINED}.RRRowParallelLinear": "integrations.refined_recompute.Row",
-        f"{_REFINED}.RRColumnSequenceParallelLinear": "integrations.refined_recompute.ColumnSequence",
-        f"{_REFINED}.RRRowSequenceParallelLinear": "integrations.refined_recompute.RowSequence",
-        # These exist only on an NPU with FLAGS_NPU_MC2 set. Their forward is what the mc2 backend does.
-        f"{_MODELS}.mc2_parallel_linear.MC2ColumnSeqParallelLinear": "nn.ColumnSequenceParallelLinear",
-        f"{_MODELS}.mc2_parallel_linear.MC2RowSeqParallelLinear": "nn.RowSequenceParallelLinear",
-    },
     parents={
         f"{_MODELS}.llama.modeling.LlamaAttention": SharedInput(),
         f"{_MODELS}.llama.modeling.LlamaMLP": GatedMlp(_MLP, ("swiglu",)),
@@ -49,5 +33,4 @@ PADDLENLP = Library(
         "qwen2": Family("Qwen2ForCausalLM", _BLOCK, "qwen2", FUSING_KEYS, scales_rope=False),
     },
     signatures=("paddlenlp_version",),
-    recompute=(_REFINED,),
 )

@@ -1,35 +1,34 @@
-"""An adapter for each library. They are plain data, so any part of the package may read them."""
+"""What this package knows of each training library, as plain data that any part may read."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from paddle_fp4.integrations.libraries.paddlefleet import PADDLEFLEET
-from paddle_fp4.integrations.libraries.paddleformers import PADDLEFORMERS
-from paddle_fp4.integrations.libraries.paddlenlp import PADDLENLP
-from paddle_fp4.integrations.libraries.rows import Library
+from paddle_fp4.config.libraries.paddlefleet import PADDLEFLEET
+from paddle_fp4.config.libraries.paddleformers import PADDLEFORMERS
+from paddle_fp4.config.libraries.paddlenlp import PADDLENLP
+from paddle_fp4.config.libraries.rows import Library
 
 LIBRARIES = (PADDLENLP, PADDLEFORMERS, PADDLEFLEET)
 
-WITH_TRAINER = tuple(library.package for library in LIBRARIES if library.has_trainer)
-LINEARS = {name: row for library in LIBRARIES for name, row in library.linears.items()}
+WITH_TRAINER = tuple(library.package for library in LIBRARIES)
 PARENTS = {name: row for library in LIBRARIES for name, row in library.parents.items()}
-# What `convert` calls, so that LoRA layers that come later are converted too.
-AFTER_CONVERT = "integrations.late_lora:keep_converted"
 SILU_LAYERS = {name for library in LIBRARIES for name in library.silu_layers}
 
 
 def saver_of(config: Mapping[str, object]) -> Library | None:
-    """The library that signed a model's config, if one has."""
+    """Return the library that saved a model, if its config has that library's version key."""
     # PaddleNLP keeps the keys of a config that it starts from, so the later library counts.
     return next((library for library in LIBRARIES[::-1] if config.keys() & library.signatures), None)
 
 
 def library_of(config: Mapping[str, object]) -> Library:
-    """The library that saved a model, or else the first that has its family."""
-    having = [library for library in LIBRARIES if str(config.get("model_type")) in library.families]
+    """Return the library that saved a model, or else the first that has its family."""
+    with_family = [library for library in LIBRARIES if str(config.get("model_type")) in library.families]
     saver = saver_of(config)
-    return saver if saver and saver in having else next(iter(having), saver or PADDLENLP)
+    if with_family and saver not in with_family:
+        return with_family[0]
+    return saver or PADDLENLP
 
 
 def dotted_name(cls: type) -> str:
@@ -37,7 +36,7 @@ def dotted_name(cls: type) -> str:
 
 
 def package_of(function: object) -> str:
-    """Where its code was written. `functools.wraps` copies `__module__`, but not the globals."""
+    """Return the package that defines a function. `functools.wraps` copies `__module__`, but not globals."""
     return str(getattr(function, "__globals__", {}).get("__name__", "")).partition(".")[0]
 
 

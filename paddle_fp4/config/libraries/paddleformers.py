@@ -3,11 +3,9 @@
 from functools import partial
 from typing import Any
 
-from paddle_fp4.integrations.libraries.rows import Family, GatedMlp, Library, SharedInput
+from paddle_fp4.config.libraries.rows import Family, GatedMlp, Library, SharedInput
 
-_LORA = "paddleformers.peft.lora.lora_layers"
 _MODELS = "paddleformers.transformers"
-_REFINED = f"{_MODELS}.refined_recompute"
 _MLP = (("up_gate_proj", "down_proj"), ("gate_up_proj", "down_proj"), ("gate_proj", "up_proj", "down_proj"))
 _BLOCK = {
     "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -33,27 +31,6 @@ PADDLEFORMERS = Library(
     "paddleformers",
     title="PaddleFormers",
     extra="formers",
-    linears={
-        f"{_LORA}.LoRALinear": "integrations.lora.Basic",
-        f"{_LORA}.ColumnParallelLoRALinear": "integrations.lora.Column",
-        f"{_LORA}.RowParallelLoRALinear": "integrations.lora.Row",
-        f"{_LORA}.ColumnSequenceParallelLoRALinear": "integrations.lora.ColumnSequence",
-        f"{_LORA}.RowSequenceParallelLoRALinear": "integrations.lora.RowSequence",
-        f"{_LORA}.FleetLoRALinear": "integrations.lora.FleetBasic",
-        f"{_LORA}.FleetColumnParallelLoRALinear": "integrations.lora.FleetColumn",
-        f"{_LORA}.FleetRowParallelLoRALinear": "integrations.lora.FleetRow",
-        f"{_LORA}.FleetColumnSequenceParallelLoRALinear": "integrations.lora.FleetColumnSequence",
-        f"{_LORA}.FleetRowSequenceParallelLoRALinear": "integrations.lora.FleetRowSequence",
-        f"{_REFINED}.RRColumnParallelLinear": "integrations.refined_recompute.Column",
-        f"{_REFINED}.RRRowParallelLinear": "integrations.refined_recompute.Row",
-        f"{_REFINED}.RRColumnSequenceParallelLinear": "integrations.refined_recompute.ColumnSequence",
-        f"{_REFINED}.RRRowSequenceParallelLinear": "integrations.refined_recompute.RowSequence",
-        f"{_MODELS}.mc2_parallel_linear.MC2ColumnSeqParallelLinear": "nn.ColumnSequenceParallelLinear",
-        f"{_MODELS}.mc2_parallel_linear.MC2RowSeqParallelLinear": "nn.RowSequenceParallelLinear",
-        "paddleformers.nn.experts.MoeExperts": "integrations.experts.Routed",
-        f"{_LORA}.LoRAMoeExperts": "integrations.experts.RoutedLoRA",
-        f"{_LORA}.FleetLoRAMoeExperts": "integrations.experts.SortedLoRA",
-    },
     parents={
         "paddleformers.nn.mlp.MLP": GatedMlp(_MLP, ("act_fn", "fused_swiglu")),
         f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeMLP": GatedMlp(
@@ -96,5 +73,4 @@ PADDLEFORMERS = Library(
     },
     signatures=("paddleformers_version", "paddlefleet_version"),  # PaddleFleet holds a copy of it.
     saves_as_torch=True,
-    recompute=(_REFINED,),
 )
