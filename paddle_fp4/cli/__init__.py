@@ -1,4 +1,8 @@
-"""The `paddle-fp4` command. Its modules import Paddle only in worker processes, so bad input fails fast."""
+"""The `paddle-fp4` command.
+
+Each command checks its input here, without Paddle, so that mistakes are reported at once. The work then runs
+in worker processes: `ranks` starts them, and `tasks/` has what they do.
+"""
 
 from __future__ import annotations
 
@@ -47,12 +51,13 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for bad input, 1 for any other failure."""
     from paddle_fp4.cli.ranks import WorkerError
 
     try:
         parser = _build_parser()
         args, extra = parser.parse_known_args(argv)
-        if "overrides" in args:
+        if "overrides" in args:  # `train` and `compare` take any config key as --key value.
             args.overrides = extra
         elif extra:
             parser.error(f"unrecognized arguments: {' '.join(extra)}")

@@ -14,7 +14,7 @@ _SIZES = {
     "tokens": (1024, "rows of the input, over all ranks"),
     "hidden": (1024, "width of the input and the output"),
     "intermediate": (2816, "width between the two layers"),
-    "repeats": (7, "timed steps, of which the median counts"),
+    "repeats": (7, "timed steps; the median is reported"),
 }
 
 
@@ -58,8 +58,8 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _describe(args: argparse.Namespace, result: dict[str, Any]) -> str:
-    header = ["layers", "backend", "ms a step", "speed", "output SNR (dB)"]
-    header += ["peak of a step", "kept for backward", "gathered"]
+    header = ["layers", "backend", "ms per step", "speed", "output SNR (dB)"]
+    header += ["peak memory", "saved for backward", "gathered"]
     rows = [
         [
             *(row["layers"], row["backend"] or "-", f"{row['milliseconds']:.1f}", f"{row['speed']:.2f}x"),

@@ -1,7 +1,7 @@
-"""Tells a whole checkpoint from one that a kill or a full disk cut short.
+"""`train`'s checkpoints: which are complete, which one a run resumes from, and with what settings.
 
-Before the Trainer writes one, its record says that it is unfinished. When every rank is done, the record
-lists the files and their sizes. It also holds the run's settings, for `resume`.
+A kill or a full disk can leave a checkpoint half written. So its run_record.json is written twice: empty
+before the Trainer saves, and with the files' sizes and the run's settings once every rank is done.
 """
 
 from __future__ import annotations
@@ -26,11 +26,13 @@ PICKLES = (".pdparams", ".pdopt", ".pth")
 
 
 def begin(checkpoint: Path) -> None:
+    """Mark a checkpoint as incomplete, before the Trainer writes it."""
     checkpoint.mkdir(exist_ok=True)
     write_json(checkpoint / RECORD, {"version": 1})
 
 
 def finish(checkpoint: Path, run: dict[str, Any]) -> None:
+    """Mark a checkpoint as complete, and record `run`'s settings in it."""
     paths = (path for path in sorted(checkpoint.iterdir()) if path.is_file() and path.name != RECORD)
     sizes = {path.name: path.stat().st_size for path in paths}
     write_json(checkpoint / RECORD, {"version": 1, **run, "files": sizes})
@@ -47,16 +49,17 @@ def step_of(checkpoint: Path) -> int:
 
 
 def set_aside_later(checkpoint: Path) -> Path | None:
-    """Move the run's later whole checkpoints to a new folder, or the next resume would take one of them."""
+    """Move the run's later complete checkpoints to a new folder, so that no resume takes one of them."""
     run, step = checkpoint.parent, step_of(checkpoint)
     later = [
         path
-        for n, path in results.checkpoints(run).items()
-        if n > step and path.is_dir() and not defect(path)
+        for other_step, path in results.checkpoints(run).items()
+        if other_step > step and path.is_dir() and not defect(path)
     ]
     if not later:
         return None
-    aside = next(path for n in itertools.count(1) if not (path := run / f"abandoned-{n}").exists())
+    names = (run / f"abandoned-{number}" for number in itertools.count(1))
+    aside = next(path for path in names if not path.exists())
     aside.mkdir()
     for path in later:
         path.rename(aside / path.name)
@@ -64,10 +67,10 @@ def set_aside_later(checkpoint: Path) -> Path | None:
 
 
 def defect(checkpoint: Path) -> str | None:
-    """Why the checkpoint is not whole, or None if it is."""
+    """Why the checkpoint is incomplete, or None if it is complete."""
     for path in sorted(checkpoint.iterdir()):
-        if path.is_file() and _is_cut_short(path):
-            return f"{path.name} is cut short"
+        if path.is_file() and _is_truncated(path):
+            return f"{path.name} is truncated"
     record = read_record(checkpoint)
     if record is not None and "files" not in record:
         return "its writing never finished"
@@ -75,20 +78,20 @@ def defect(checkpoint: Path) -> str | None:
         if not (checkpoint / name).is_file():
             return f"{name} is missing"
         if record and (checkpoint / name).stat().st_size < record["files"][name]:
-            return f"{name} is cut short"
+            return f"{name} is truncated"
     return None
 
 
 def _expected_files(checkpoint: Path) -> list[str]:
-    """With no record: the first rank's last file, and an optimizer's file for each shard of the model."""
+    """For a checkpoint with no record: the files that are written last, and each shard's optimizer state."""
     shards = [path.name for path in checkpoint.glob("model_state*.pdparams")]
     optimizers = [name.replace("model_state", "optimizer").replace(".pdparams", ".pdopt") for name in shards]
     sharded = any(checkpoint.glob("optimizer*shard*"))
     return ["trainer_state.json", "scheduler.pdparams", *([] if sharded else optimizers)]
 
 
-def _is_cut_short(path: Path) -> bool:
-    """Each of the Trainer's formats shows where it must end."""
+def _is_truncated(path: Path) -> bool:
+    """Whether the file ends before its format says that it should."""
     size = path.stat().st_size
     with path.open("rb") as file:
         try:
@@ -108,62 +111,68 @@ def _is_cut_short(path: Path) -> bool:
     return False
 
 
-# A checkpoint's weights and optimizer state fit only these values.
-_FIXED = {
+# A resumed run can't change these: the checkpoint's weights and optimizer state depend on them.
+_FIXED_ON_RESUME = {
     *("model_name_or_path", "model_type", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "fuse_attention_qkv", "fuse_attention_ffn", "lora", "lora_rank"),
     *("nproc", "tensor_parallel_degree", "pipeline_parallel_degree", "sharding", "sharding_parallel_degree"),
 }
 # These say where a run's results go, not how it trains.
 UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint")
-PRETRAINING_RATE = 1e-3
+PRETRAINING_RATE = 1e-3  # the default learning rate of a new model
 
 
-def find_checkpoint(place: Path, max_steps: Any = None) -> Path:
-    """`place` itself if it is a checkpoint, or else the newest whole one in it."""
-    candidates = list(results.checkpoints(place).values())
-    if not candidates and place.is_dir() and _looks_like_checkpoint(place):
-        if problem := defect(place):
+def find_checkpoint(folder: Path, max_steps: Any = None) -> Path:
+    """`folder` itself if it is a checkpoint, or else the newest complete one in it."""
+    candidates = list(results.checkpoints(folder).values())
+    if not candidates and folder.is_dir() and _looks_like_checkpoint(folder):
+        if problem := defect(folder):
             raise ConfigError(
-                f"{place} is not whole: {problem}. Pass its run's folder for the newest whole one."
+                f"{folder} is incomplete: {problem}. Pass its run's folder to take the newest complete one."
             )
-        return place.resolve()
-    passed_over: list[str] = []
+        return folder.resolve()
+    skipped: list[str] = []
     for path in filter(Path.is_dir, candidates):
         problem = defect(path)
-        if not problem and path != candidates[-1] and _died_at_the_end(path, max_steps):
-            problem = "it leaves no step to take, and the run's results were never written"
+        if not problem and path != candidates[-1] and _stopped_before_results(path, max_steps):
+            problem = "it is at the last step, and the run's results were never written"
         if not problem:
-            for reason in passed_over:
-                display.note(f"passing over {reason}.")
+            for reason in skipped:
+                display.note(f"skipping {reason}.")
             return path.resolve()
-        passed_over.append(f"{path.name}: {problem}")
-    if passed_over:
-        raise ConfigError(f"no whole checkpoint in {place} ({passed_over[0]}). Start again with --overwrite.")
-    raise ConfigError(f"no checkpoint to resume at {place}. Runs write them with --save_steps N.")
+        skipped.append(f"{path.name}: {problem}")
+    if skipped:
+        raise ConfigError(f"no complete checkpoint in {folder} ({skipped[0]}). Start again with --overwrite.")
+    raise ConfigError(f"no checkpoint to resume at {folder}. Runs write them with --save_steps N.")
 
 
-def _looks_like_checkpoint(place: Path) -> bool:
-    return place.name.startswith("checkpoint-") or (place / "trainer_state.json").exists()
+def _looks_like_checkpoint(folder: Path) -> bool:
+    return folder.name.startswith("checkpoint-") or (folder / "trainer_state.json").exists()
 
 
-def _died_at_the_end(checkpoint: Path, max_steps: Any) -> bool:
+def _stopped_before_results(checkpoint: Path, max_steps: Any) -> bool:
+    """Whether the run saved its last step, then died. The Trainer must take a step to write its results."""
     recorded = (read_record(checkpoint) or {}).get("settings", {})
-    is_last = _plain(max_steps or recorded.get("max_steps")) == step_of(checkpoint)
+    is_last = _normalized(max_steps or recorded.get("max_steps")) == step_of(checkpoint)
     return is_last and not (checkpoint.parent / results.SUMMARY).exists()
 
 
-def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """The run's recorded keys with `given` over them. Each change is announced, or refused."""
+def resumed_keys(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's recorded keys, updated with those `given`. Each change is reported, or refused."""
     record = read_record(checkpoint)
     if record is None:
         display.note(f"resuming from {checkpoint}, which records no settings: only those given now are used.")
-        return {"learning_rate": PRETRAINING_RATE} | given  # the default of the releases that wrote those
+        return {"learning_rate": PRETRAINING_RATE} | given  # the default when such checkpoints were written
     fp4_keys, others = split_config(record["settings"])
-    own = dict.fromkeys(OPTIONS, UNSET) | fp4_keys | others
-    changed = {key for key in given.keys() - UNRECORDED if _plain(given[key]) != _plain(own.get(key))}
-    changes = {key: f"{key} from {_shown(own.get(key))} to {_shown(given[key])}" for key in sorted(changed)}
-    refused = [change for key, change in changes.items() if key in _FIXED and not _has_moved(key, own)]
+    recorded = dict.fromkeys(OPTIONS, UNSET) | fp4_keys | others
+    changes = {}
+    for key in sorted(given.keys() - UNRECORDED):
+        old, new = recorded.get(key), given[key]
+        if _normalized(old) != _normalized(new):
+            changes[key] = f"{key} from {_shown(old)} to {_shown(new)}"
+    refused = [
+        change for key, change in changes.items() if key in _FIXED_ON_RESUME and not _has_moved(key, recorded)
+    ]
     if refused:
         raise ConfigError(
             f"a resumed run keeps its model and its ranks, and this one changes {', '.join(refused)}. "
@@ -173,16 +182,14 @@ def merge(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
     for change in changes.values():
         display.note(f"this run changes {change}.")
     for key, option in OPTIONS.items():
-        if key not in given and _variable_differs(option, own[key]):
-            display.note(
-                f"the run's own setting beats the variable {option.variable}. To change it, pass --{key}."
-            )
+        if key not in given and _variable_differs(option, recorded[key]):
+            display.note(f"the run's own setting overrides {option.variable}. To change it, pass --{key}.")
     # Each of the two batch sizes follows from the other.
-    if "global_batch_size" in changed:
-        own.pop("per_device_train_batch_size", None)
-    elif "per_device_train_batch_size" in own | given:
-        own.pop("global_batch_size", None)
-    return own | given
+    if "global_batch_size" in changes:
+        recorded.pop("per_device_train_batch_size", None)
+    elif "per_device_train_batch_size" in recorded | given:
+        recorded.pop("global_batch_size", None)
+    return recorded | given
 
 
 def check_same_text(checkpoint: Path, checksum: str, source: str) -> None:
@@ -198,9 +205,9 @@ def _variable_differs(option: Option, value: Any) -> bool:
         return True
 
 
-def _has_moved(key: str, own: dict[str, Any]) -> bool:
-    """The base model's folder may be given anew once it is gone."""
-    folder = Path(str(own.get(key)))
+def _has_moved(key: str, recorded: dict[str, Any]) -> bool:
+    """Whether `key` is the starting model's folder and that is gone, so that a new path may be given."""
+    folder = Path(str(recorded.get(key)))
     return key == "model_name_or_path" and folder.is_absolute() and not folder.exists()
 
 
@@ -210,8 +217,8 @@ def _shown(value: Any) -> str:
     return json.dumps(value) if isinstance(value, dict) else as_text(value)
 
 
-def _plain(value: Any) -> Any:
-    """One form for what the command line and a config spell differently, such as "1e-3" and 0.001."""
+def _normalized(value: Any) -> Any:
+    """A form in which values can be compared however they were spelled, such as "1e-3" and 0.001."""
     if isinstance(value, dict):
         value = json.dumps(value)
     text = "" if value is None else as_text(value)

@@ -33,17 +33,17 @@ def execute(args: argparse.Namespace) -> None:
     keys = jobs.read_keys(args)
     ranks.require("matplotlib", "nlp")
     if jobs.switch_or_text(keys.get("resume_from_checkpoint", False)):
-        raise ConfigError("compare starts every run afresh: remove resume_from_checkpoint")
+        raise ConfigError("compare starts every run from the beginning: remove resume_from_checkpoint")
     folder = jobs.output_folder(keys, "compare")
     plot = folder / "loss.png"
-    with contextlib.ExitStack() as claims:
-        claims.enter_context(results.claim(folder))
+    with contextlib.ExitStack() as locks:
+        locks.enter_context(results.locked(folder))
         inputs.check_plot_path(plot, keys["overwrite_output_dir"])
         runs = []
         for label, variant in variants.items():
-            own_folder = folder / re.sub("[:/]", "_", label)
-            claims.enter_context(results.claim(own_folder))
-            runs.append(jobs.make(keys | variant, own_folder) | {"label": label})
+            run_folder = folder / re.sub("[:/]", "_", label)
+            locks.enter_context(results.locked(run_folder))
+            runs.append(jobs.make(keys | variant, run_folder) | {"label": label})
         summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
         _plot(plot, summaries)
     if args.json:
@@ -59,10 +59,10 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
     header += [
         "peak memory",
         change,
-        "kept for backward",
+        "saved for backward",
         "of unconverted",
-        "gathered a step",
-        "bytes a parameter",
+        "gathered per step",
+        "bytes per parameter",
     ]
     rows = []
     for label, summary in summaries.items():
@@ -72,10 +72,10 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
                 f"{summary[key]:.4f}",
                 f"{summary[key] / baseline[key] - 1:+.2%}" if baseline[key] else "-",
             ]
-        kept, peak = summary["saved_bytes"], summary["peak_bytes"]
+        saved, peak = summary["saved_bytes"], summary["peak_bytes"]
         row += [f"{summary['tokens_per_second']:,.0f}", display.size(peak)]
-        row += [f"{peak / baseline['peak_bytes'] - 1:+.1%}", display.size(kept)]
-        row += [f"{kept / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
+        row += [f"{peak / baseline['peak_bytes'] - 1:+.1%}", display.size(saved)]
+        row += [f"{saved / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
         rows.append([*row, f"{summary['bytes_per_parameter']:.1f}"])
     return display.table(header, rows)
 
@@ -86,7 +86,8 @@ def _plot(path: Path, summaries: dict[str, dict[str, Any]]) -> None:
         rows = list(results.read_lines(Path(summary["output_dir"], results.METRICS)))
         curves[label] = ([row["step"] for row in rows], [row["loss"] for row in rows])
     # The runs see the same batches, so the gap to the baseline is far less noisy than the curves.
-    baseline_label, (_, baseline) = next(iter(curves.items()))
+    baseline_label = next(iter(curves))
+    _, baseline = curves[baseline_label]
     gaps = {
         label: (steps, np.subtract(losses, baseline).tolist()) for label, (steps, losses) in curves.items()
     }

@@ -17,7 +17,7 @@ from paddle_fp4.config.errors import ConfigError
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """An aligned Markdown table. Columns after the first `text_columns` are numbers, set to the right."""
+    """An aligned Markdown table. Columns after the first `text_columns` are numbers, aligned right."""
     widths = [max(4, *map(len, column)) for column in zip(header, *rows, strict=True)]
     rule = ["-" * w if i < text_columns else "-" * (w - 1) + ":" for i, w in enumerate(widths)]
 
@@ -44,18 +44,19 @@ def count(number: int) -> str:
 
 
 def print_json(value: Any) -> None:
-    """Strict JSON has no NaN or infinity, so they are printed as null."""
+    """Print strict JSON, which has no NaN or infinity: they become null."""
     strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
     print(json.dumps(strict, indent=2))
 
 
 def note(text: str) -> None:
+    """Print a remark that is not part of the result."""
     print("paddle-fp4:", text, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def warnings_once() -> Iterator[None]:
-    """A setting is checked both here and on the ranks, and again for each of several runs."""
+    """Log each warning only once. A setting is checked here, on the ranks, and again for each run."""
     seen = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -83,13 +84,16 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
     def update(self, label: str, done: int, total: int, note: str = "") -> None:
         """A new `label` starts a new bar. A `total` of 0 is for work whose length is not known."""
         if self._bar is None or self._bar.desc != label:
-            self.__exit__()
+            self._close()
             self._bar = self._new_bar(label, done, total)
             self._logged_tenth = -1
         self._bar.set_postfix_str(note, refresh=False)
@@ -123,9 +127,8 @@ def plot(path: Path, panels: Mapping[str, Curves], x_label: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6 * len(panels) + 2, 4.5), layout="constrained")
-    for axes, (y_label, curves) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    (all_axes,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, (y_label, curves) in zip(all_axes, panels.items(), strict=True):
         for name, (x, y) in curves.items():
             axes.plot(x, y, label=name, linewidth=1.2)
         axes.set(xlabel=x_label, ylabel=y_label)

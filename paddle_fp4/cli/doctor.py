@@ -18,7 +18,7 @@ from paddle_fp4.integrations import startup
 from paddle_fp4.version import __version__
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
-_SWITCHES = (_CONNECTIONS, "PADDLE_FP4_GEMM", "PADDLE_FP4_NO_FP8")
+_OTHER_VARIABLES = (_CONNECTIONS, "PADDLE_FP4_GEMM", "PADDLE_FP4_NO_FP8")
 _DISTRIBUTIONS = ("paddlepaddle", "paddlepaddle-gpu", "paddlenlp", "paddleformers")
 
 
@@ -28,12 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=inputs.positive_int,
         default=1,
         metavar="N",
-        help="ask the backends on N ranks (default: 1)",
+        help="check the backends on N ranks (default: 1)",
     )
     parser.add_argument(
         "--verify",
         action="store_true",
-        help="run every recipe and the optimizer beside a reference on the CPU",
+        help="compare every recipe and the optimizer with a reference on the CPU",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -47,7 +47,7 @@ def execute(args: argparse.Namespace) -> int:
     """
     report: dict[str, Any] = {
         "versions": _versions(),
-        "flags": {name: os.environ[name] for name in (*VARIABLES, *_SWITCHES) if name in os.environ},
+        "flags": {name: os.environ[name] for name in (*VARIABLES, *_OTHER_VARIABLES) if name in os.environ},
         "startup_hook": startup.state(),
         "problems": [],
     }
@@ -60,7 +60,8 @@ def execute(args: argparse.Namespace) -> int:
     report["problems"] += installed.import_problems()
     if {"paddlepaddle", "paddlepaddle-gpu"} <= report["versions"].keys():
         report["problems"].append("Two Paddle builds overwrite each other. Uninstall both, then install one.")
-    report["warnings"], report["notes"] = _warnings(report), [*report.get("notes", ()), *_notes(report)]
+    report["warnings"] = _warnings(report)
+    report["notes"] = [*report.get("notes", ()), *_notes(report)]
     if args.json:
         display.print_json(report)
     else:
@@ -80,13 +81,13 @@ def _warnings(report: dict[str, Any]) -> list[str]:
     """Settings that are valid, but won't do what their user expects."""
     warnings = []
     # PaddleNLP reads the NPU flags itself.
-    ours = [name for name in report["flags"] if name.startswith(("FLAGS_FP4_", "MSAMP_"))]
-    if ours and report["startup_hook"] != "enabled":
+    fp4_flags = [name for name in report["flags"] if name.startswith(("FLAGS_FP4_", "MSAMP_"))]
+    if fp4_flags and report["startup_hook"] != "enabled":
         warnings.append(
-            f"A stock PaddleNLP script won't read {', '.join(ours)}, since the start-up hook is off. "
+            f"A stock PaddleNLP script won't read {', '.join(fp4_flags)}, since the start-up hook is off. "
             "Run `paddle-fp4 enable`, or start the script with `paddle-fp4 run`."
         )
-    if ours and "recipe" in report and Settings.parse().recipe is None:
+    if fp4_flags and "recipe" in report and Settings.parse().recipe is None:
         warnings.append(
             "No flag selects a recipe, so a script's Trainer quantizes nothing unless its config does. "
             "Set FLAGS_FP4_RECIPE."

@@ -25,34 +25,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations", action="store_true", help="add nvfp4 input scales, for FP4 tensor cores"
     )
     parser.add_argument(
-        "--data", metavar="FILE", help="a text to calibrate those on (default: training's record)"
+        "--data", metavar="FILE", help="text to calibrate the input scales on (default: as trained)"
     )
     parser.add_argument(
         "--tokens",
         type=inputs.positive_int,
         metavar="N",
-        help=f"of that text (default: {_CALIBRATION_TOKENS})",
+        help=f"tokens of --data to calibrate on (default: {_CALIBRATION_TOKENS})",
     )
     parser.add_argument(
         "--format",
         type=str.lower,
         choices=("compressed-tensors", "modelopt"),
         default="compressed-tensors",
-        help="modelopt is FastDeploy's, and has activations (default: %(default)s)",
+        help="modelopt is for FastDeploy, and implies --activations (default: %(default)s)",
     )
-    parser.add_argument("--vllm", action="store_true", help="fit an export to vLLM where a message says so")
+    parser.add_argument(
+        "--vllm", action="store_true", help="adapt an export that vLLM would otherwise refuse"
+    )
     parser.add_argument(
         "--keep-adapter", action="store_true", help="write the quantized base and a PEFT adapter, unmerged"
     )
     parser.add_argument("--base", metavar="MODEL", help="a LoRA adapter's base model (default: as recorded)")
-    parser.add_argument("--tokenizer", metavar="DIR", help="for a model that was saved without one")
+    parser.add_argument("--tokenizer", metavar="DIR", help="a folder to take the tokenizer from")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in that folder")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 @contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """A scheduler ends a job with SIGTERM, on which Python would leave the half-written files behind."""
+def _exit_on_sigterm() -> Iterator[None]:
+    """Turn a scheduler's SIGTERM into SystemExit, so that half-written files are cleaned up."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
@@ -72,7 +74,9 @@ def execute(args: argparse.Namespace) -> None:
     The weights of fp4, nvfp4, nvfp4_qat and mxfp4 are packed in 4 bits. Those of fp8 and msamp are FP8.
     """
     if args.tokens and args.data is None:
-        raise ConfigError("--tokens counts those of --data, which is not given.")
+        raise ConfigError(
+            "--tokens limits the text of --data, which is not given. Add --data, or leave it out."
+        )
     if args.data is not None:
         if not (args.activations or args.format == "modelopt"):
             raise ConfigError("--data calibrates the inputs' scales. Add --activations, or leave it out.")
@@ -82,7 +86,7 @@ def execute(args: argparse.Namespace) -> None:
         ranks.require(module, "nlp")
     from paddle_fp4 import exporting
 
-    with _unwinding_on_sigterm(), display.Progress() as progress:
+    with _exit_on_sigterm(), display.Progress() as progress:
         summary = exporting.write(
             args.model,
             args.output_dir,

@@ -1,4 +1,4 @@
-"""What the commands read: text, models, lists of recipes and small values."""
+"""Reads and checks what the commands are given: training text, lists of recipes and small values."""
 
 from __future__ import annotations
 
@@ -22,19 +22,21 @@ from paddle_fp4.config.parsers import RECIPES
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 
-_PASSAGE = 1 << 16  # Characters. A tokenizer needs hundreds of bytes for each.
-_COPY = ".passages"  # the suffix of a pipe's copy, which has a passage on each line
+_PASSAGE_LENGTH = 1 << 16  # in characters. A tokenizer needs hundreds of bytes for each.
+_COPY_SUFFIX = ".passages"  # of a pipe's copy, which has one passage per line
 
 
 class Passage(NamedTuple):
+    """A piece of the text, short enough to tokenize at once."""
+
     text: str
     is_target: bool = True  # False for a prompt, which the model reads but does not learn.
 
 
 def read_passages(path: str | None) -> Iterator[Passage]:
-    """A text file, a JSON Lines file of `{"text"}` or `{"src", "tgt"}`, or by default Python's reference.
+    """Read a text file, or JSON Lines of `{"text"}` or `{"src", "tgt"}`. None reads Python's reference.
 
-    The file is read as the passages are taken, and long ones are cut up, so that memory stays small.
+    The file is read lazily and long records are cut up, so that a large one takes little memory.
     """
     if path is None:
         from pydoc_data.topics import topics
@@ -42,7 +44,7 @@ def read_passages(path: str | None) -> Iterator[Passage]:
         # Neighbouring topics repeat each other; held-out text must not also be training text.
         paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
         yield Passage("\n\n".join(paragraphs))
-    elif path.endswith(_COPY):
+    elif path.endswith(_COPY_SUFFIX):
         yield from (Passage(*json.loads(line)) for line in _lines(files.read_pieces(path)) if line)
     else:
         yield from _parse(path, files.read_pieces(path), _is_named_json(path))
@@ -57,26 +59,28 @@ def _parse(path: str, pieces: Iterable[str], is_json: bool) -> Iterator[Passage]
         yield from map(Passage, _cut_between_words(pieces))
         return
     for number, line in enumerate(_lines(pieces), 1):
-        for text, is_target in _read_record(line, f"{path}, line {number}") if line.strip() else ():
-            parts = (text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE))
+        if not line.strip():
+            continue
+        for text, is_target in _read_record(line, f"{path}, line {number}"):
+            parts = (text[start : start + _PASSAGE_LENGTH] for start in range(0, len(text), _PASSAGE_LENGTH))
             yield from (Passage(part, is_target) for part in _cut_between_words(parts))
 
 
 def rereadable(path: str | None) -> str | None:
-    """A path at which the ranks can read the text. A pipe gives it only once, so that is copied."""
+    """A path at which every rank can read the text. A pipe can be read only once, so it is copied."""
     if path is None or not os.path.exists(path):
         return path
     is_descriptor = os.path.abspath(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/self/"))
-    return _copy(path) if is_descriptor or not os.path.isfile(path) else path
+    return _copy_of_pipe(path) if is_descriptor or not os.path.isfile(path) else path
 
 
 @functools.cache
-def _copy(path: str) -> str:
+def _copy_of_pipe(path: str) -> str:
     pieces = files.read_pieces(path)
     start = next(pieces, "")
     # A pipe's name seldom tells its format.
     is_json = _is_named_json(path) or (not Path(path).suffix and bool(re.match(r'\s*\{\s*"', start)))
-    with tempfile.NamedTemporaryFile("w", prefix="paddle-fp4-", suffix=_COPY, delete=False) as copy:
+    with tempfile.NamedTemporaryFile("w", prefix="paddle-fp4-", suffix=_COPY_SUFFIX, delete=False) as copy:
         atexit.register(Path(copy.name).unlink, missing_ok=True)
         for passage in _parse(path, itertools.chain([start], pieces), is_json):
             print(json.dumps(passage), file=copy)
@@ -84,7 +88,7 @@ def _copy(path: str) -> str:
 
 
 def check_text(path: str | None) -> str:
-    """Read the text through, so that a fault in it shows before any rank starts. Returns its checksum."""
+    """Read all of the text, so that a bad line is reported before any rank starts. Returns its checksum."""
     checksum, blank = 0, True
     for passage in read_passages(rereadable(path)):
         checksum = zlib.crc32(passage.text.encode(errors="replace"), checksum)
@@ -95,10 +99,10 @@ def check_text(path: str | None) -> str:
 
 
 def _cut_between_words(pieces: Iterable[str]) -> Iterator[str]:
-    """The same text, cut only between a word and a space where it can be, as tokenizers do themselves."""
+    """Cut the text into passages between a word and a space, where a tokenizer would also split it."""
     text = ""
     for piece in filter(None, pieces):
-        if len(text) >= _PASSAGE:
+        if len(text) >= _PASSAGE_LENGTH:
             words = re.match(r".*\w(?= )", text, re.DOTALL)
             cut = words.end() if words else len(text)
             yield text[:cut]
@@ -112,8 +116,8 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
     for piece in pieces:
         *lines, rest = piece.split("\n")
         for line in lines:
-            line, unfinished = "".join([*unfinished, line]), []
-            yield line
+            yield "".join([*unfinished, line])
+            unfinished = []
         unfinished.append(rest)
     yield "".join(unfinished)
 
@@ -129,14 +133,14 @@ def _read_record(line: str, place: str) -> list[Passage]:
     if isinstance(fields.get("text"), str):
         return [Passage(fields["text"] + "\n\n")]
     raise ConfigError(
-        f'{place}: expected one JSON object a line, with "text" or with "src" and "tgt" strings'
+        f'{place}: expected one JSON object per line, with "text" or with "src" and "tgt" strings'
     )
 
 
 def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
-    """`off,fp4:clip=0.97:dge=0` as each variant's flags, by its label.
+    """`off,fp4:clip=0.97:dge=0` as each variant's FP4 keys, by its label.
 
-    `skip` and `overrides` take lists, which run on until a comma is followed by a recipe's name.
+    `skip` and `overrides` take lists, which continue until a comma is followed by a recipe's name.
     """
     labels: list[str] = []
     for part in filter(None, text.replace(" ", "").split(",")):
@@ -147,17 +151,17 @@ def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
             labels.append(part)
     if not labels:
         raise ConfigError("--recipes is empty. Give names such as off,fp4.")
-    # Layer names keep their case.
+    # Lower the case up to the first list: layer names are case-sensitive.
     labels = [re.sub(r"(?i)^.*?(:skip=|:overrides=|$)", lambda start: start[0].lower(), x) for x in labels]
     variants = {label: of_recipe_argument(label) for label in labels}
     for variant in variants.values():
-        # A switch's other half may come from the config.
+        # Checked without the switch keys, one of which may be in the config.
         recipe_of({key: value for key, value in variant.items() if not key.startswith("fp4_switch_")})
     return variants
 
 
 def recipe_of(values: Mapping[str, Any]) -> Recipe:
-    """The recipe that these flags select, over those in the environment."""
+    """The recipe that these FP4 keys and the environment select. The commands' default is `fp4`."""
     return Settings.parse(values).recipe or Recipe.preset("fp4")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.cli import display, inputs, installed, ranks
-from paddle_fp4.cli.tasks.advice import place_of
+from paddle_fp4.cli.tasks.advice import block_and_kind
 
 _RECIPES = "fp4,fp4:compensate=0,fp4:clip=1,nvfp4,nvfp4_qat,mxfp4,fp8"
 
@@ -22,15 +22,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--base", metavar="MODEL", help="an adapter's base model (default: as recorded)")
     parser.add_argument(
-        "--reference", metavar="MODEL", help="what the KL is from (default: MODEL unquantized)"
+        "--reference", metavar="MODEL", help="the model to measure KL from (default: MODEL unquantized)"
     )
     parser.add_argument("--data", metavar="FILE", help="text (default: Python's language reference)")
     parser.add_argument("--recipes", metavar="LIST", help=f"default: {_RECIPES}")
     parser.add_argument(
-        "--tokens", type=inputs.positive_int, metavar="N", help="from the text's start (default: 512)"
+        "--tokens", type=inputs.positive_int, metavar="N", help="tokens of the text to use (default: 512)"
     )
     parser.add_argument(
-        "--budget", type=_share, default=0.3, metavar="SHARE", help="of the FLOPs to spare (default: 0.3)"
+        "--budget",
+        type=_share,
+        default=0.3,
+        metavar="SHARE",
+        help="share of the FLOPs that may stay unquantized (default: 0.3)",
     )
     parser.add_argument(
         "--top", type=inputs.positive_int, default=5, metavar="N", help="blocks and layers shown (default: 5)"
@@ -65,21 +69,23 @@ def execute(args: argparse.Namespace) -> None:
     request = installed.locate_model(args.model, args.base, takes_experts=False)
     request |= {
         "variants": variants,
+        "tokens": args.tokens,
+        "budget": args.budget,
         "asks_for_recipes": bool(args.plot or (args.recipes and variants)),
         "data": inputs.rereadable(args.data),
         "reference": args.reference and installed.locate_model(args.reference, None),
     }
-    result = ranks.run_task("inspection", request | {key: vars(args)[key] for key in ("tokens", "budget")})
-    first, in_order = next(iter(variants), "off"), list(result["layers"])
+    result = ranks.run_task("inspection", request)
+    first = next(iter(variants), "off")
+    in_order = list(result["layers"])
     result["layers"].sort(key=lambda layer: _worst_first(layer["snr_db"].get(first, 0)))
     if args.json:
         display.print_json(result)
     elif "served" in result:
         print(_as_served(result, args.reference))
     else:
-        print(
-            "\n\n".join([*_losses(result), *_ranking(result, first, args.top), *_suggestion(result, first)])
-        )
+        sections = [*_losses(result), *_ranking(result, first, args.top), *_suggestion(result, first)]
+        print("\n\n".join(sections))
     if args.plot:
         _plot(args.plot, in_order, first)
 
@@ -120,11 +126,11 @@ def _ranking(result: dict[str, Any], recipe: str, top: int) -> list[str]:
     def table(title: str, groups: list[dict[str, Any]]) -> str:
         shares = [(group["name"], group["loss_share"], group["flops_share"]) for group in groups]
         rows = [[name, f"{loss:.1%}", f"{flops:.1%}", f"{loss / flops:.1f}"] for name, loss, flops in shares]
-        return display.table([title, "wins back", "FLOPs", "ratio"], rows)
+        return display.table([title, "recovers", "FLOPs", "ratio"], rows)
 
     layers = sorted(result["layers"], key=lambda layer: -layer["loss_share"] / layer["flops_share"])
     return [
-        f"Under {recipe}: the share of the lost loss that sparing wins back (estimated), and its FLOPs",
+        f"Under {recipe}: the estimated share of the added loss that skipping recovers, and its FLOPs",
         table("kind", result["kinds"]),
         table("block", result["blocks"][:top]),
         table("layer", layers[:top]),
@@ -136,7 +142,7 @@ def _suggestion(result: dict[str, Any], recipe: str) -> list[str]:
         if "kinds" not in result:
             return []
         if result["recipes"][recipe]["loss"] <= result["recipes"]["off"]["loss"]:
-            return [f"{recipe} costs no loss on this text, so no layer needs sparing."]
+            return [f"{recipe} costs no loss on this text, so no layer need be skipped."]
         return ["No further kind or block fits in the budget. Raise --budget."]
     found = result["suggestion"]
     off, before, after = (found["losses"][key] for key in ("off", "recipe", "suggestion"))
@@ -145,7 +151,7 @@ def _suggestion(result: dict[str, Any], recipe: str) -> list[str]:
     )
     verdict = "They do not help there"
     if before > max(off, after):
-        verdict = f"That wins back {(before - after) / (before - off):.0%} of the lost loss"
+        verdict = f"That recovers {(before - after) / (before - off):.0%} of the added loss"
     return [
         f"These config lines leave {found['flops_share']:.1%} of the linears' FLOPs unquantized:",
         "\n".join(f'  "{key}": {json.dumps(value)},' for key, value in found["keys"].items()),
@@ -158,7 +164,7 @@ def _plot(path: Path, layers: list[dict[str, Any]], recipe: str) -> None:
     from matplotlib.colors import PowerNorm
     from matplotlib.figure import Figure
 
-    cells = {place_of(layer["name"]): 100 * layer.get("loss_share", 0) for layer in layers}
+    cells = {block_and_kind(layer["name"]): 100 * layer.get("loss_share", 0) for layer in layers}
     blocks, kinds = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     grid = [[cells[block, kind] for block in blocks] for kind in kinds]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
@@ -167,5 +173,5 @@ def _plot(path: Path, layers: list[dict[str, Any]], recipe: str) -> None:
     image = axes.imshow(grid, aspect="auto", cmap="YlOrRd", norm=PowerNorm(0.5, vmin=0))
     axes.set(xlabel="block", title=f"Where {recipe} loses", yticks=range(len(kinds)), yticklabels=kinds)
     axes.locator_params("x", integer=True)
-    figure.colorbar(image, label="share of the lost loss (%)")
+    figure.colorbar(image, label="share of the added loss (%)")
     display.save(figure, path)

@@ -1,4 +1,4 @@
-"""Which of the training libraries this environment has, and whether they work."""
+"""Which training libraries this environment has, whether they import, and which one loads a model."""
 
 from __future__ import annotations
 
@@ -20,21 +20,23 @@ def is_installed(library: Library) -> bool:
     return importlib.util.find_spec(library.package) is not None
 
 
-def require(library: Library, needer: str) -> None:
-    """Installing one of PaddleNLP and PaddleFormers would break the other."""
+def require(library: Library, needed_by: str) -> None:
+    """Raise unless the library is installed. PaddleNLP and PaddleFormers can't be installed together."""
     other = PADDLEFORMERS if library is PADDLENLP else PADDLENLP
     if is_installed(other) and not is_installed(library):
         raise ConfigError(
-            f"{needer} needs {library.title}, which can't share an environment with {other.title}. "
+            f"{needed_by} needs {library.title}, which can't share an environment with {other.title}. "
             f'In another one, run: pip install ".[{library.extra}]"'
         )
     ranks.require(library.package, library.extra)
 
 
 def loader_of(model: str, base: str | None) -> Library:
-    """The library that can load a model. For a Hugging Face model that either can, the installed one."""
-    own = Path(model, "config.json")
-    config = files.read_stored(own if own.is_file() or base is None else Path(base, own.name))
+    """The library that can load a model. If either can, as for a Hugging Face model, the installed one."""
+    path = Path(model, "config.json")
+    if base is not None and not path.is_file():
+        path = Path(base, "config.json")
+    config = files.read_stored(path)
     library = library_of(config)
     if not saver_of(config) and not is_installed(library) and is_installed(PADDLEFORMERS):
         library = PADDLEFORMERS
@@ -43,23 +45,27 @@ def loader_of(model: str, base: str | None) -> Library:
 
 
 def locate_model(name: str, base: str | None, takes_experts: bool = True) -> dict[str, Any]:
-    """What a task needs to load a model: its folder, its base's if it is an adapter, and its library."""
+    """What a task needs to load a model: its folder, an adapter's base model, and its library."""
     model = hub.find_model(name)
     base = hub.find_base(Path(model), base)
-    kind = str(files.read_stored(Path(base or model, "config.json")).get("model_type"))
-    if not takes_experts and kind in PADDLEFORMERS.families and PADDLEFORMERS.families[kind].experts_key:
-        raise ConfigError(f"this command does not take a mixture of experts, and {name} is a {kind}.")
+    model_type = str(files.read_stored(Path(base or model, "config.json")).get("model_type"))
+    if (
+        not takes_experts
+        and model_type in PADDLEFORMERS.families
+        and PADDLEFORMERS.families[model_type].experts_key
+    ):
+        raise ConfigError(f"this command does not take a mixture of experts, and {name} is a {model_type}.")
     return {"model": model, "base": base, "library": loader_of(model, base).package}
 
 
 def import_problems() -> list[str]:
-    """A line for each library that is installed and does not import, as when pip has mismatched its parts."""
+    """A message for each library that is installed but does not import, as with mismatched dependencies."""
     problems = []
     for library in filter(is_installed, LIBRARIES):
         command = [sys.executable, "-c", f"from {library.package}.trainer import Trainer"]
         attempt = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if attempt.returncode:
             cause = attempt.stderr.strip().rpartition("\n")[2] or f"exit status {attempt.returncode}"
-            way_out = f' In the checkout, run: pip install ".[{library.extra}]"' if library.extra else ""
-            problems.append(f"{library.title} is installed, but does not import ({cause}).{way_out}")
+            hint = f' In the checkout, run: pip install ".[{library.extra}]"' if library.extra else ""
+            problems.append(f"{library.title} is installed, but does not import ({cause}).{hint}")
     return problems

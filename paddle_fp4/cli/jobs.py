@@ -1,4 +1,4 @@
-"""Turns the options of `train` and `compare` into checked jobs, and runs them."""
+"""Turns the options of `train` and `compare` into jobs, and runs them. A job describes one training run."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.config.parsers import SWITCHES
 from paddle_fp4.integrations import hub
 
-Keys = dict[str, Any]  # A config, with its keys in lower case and its flags as `fp4_recipe` and the like.
+Keys = dict[str, Any]  # a config, with its keys in lower case
 
-# Options that stand for a config key: option -> key, value's name, help.
+# For each option that stands for a config key: that key, its metavar and its help.
 _SHORTHANDS = {
     "--nproc": ("nproc", "N", "ranks (default: 1)"),
     "--backend": ("fp4_comm", "NAME", "auto, collective, pipelined, peer or mc2"),
@@ -39,20 +39,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_keys(args: argparse.Namespace) -> Keys:
-    """What the user gave: options first, then `--key value` arguments, then the config."""
+    """The config's keys, overridden by `--key value` arguments, and those by the command's own options."""
     words = list(args.overrides)
-    layers = [files.read_config(words.pop(0))] if words and not words[0].startswith("-") else []
-    layers.append(arguments_to_config(words))
-    layers.append({key: getattr(args, key) for key, _, _ in _SHORTHANDS.values()})
+    sources_of_keys = [files.read_config(words.pop(0))] if words and not words[0].startswith("-") else []
+    sources_of_keys.append(arguments_to_config(words))
+    sources_of_keys.append({key: getattr(args, key) for key, _, _ in _SHORTHANDS.values()})
     keys: Keys = {}
-    for layer in layers:
-        ours, others = split_config(layer)
-        keys |= ours | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
+    for source in sources_of_keys:
+        fp4_keys, others = split_config(source)
+        keys |= fp4_keys | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
     installed.require(PADDLENLP, "this command")
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):
             raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")
-    for key in filter(keys.get, ("data", "model_name_or_path", *(["fp4_distill"] if _teacher(keys) else []))):
+    path_keys = ["data", "model_name_or_path"]
+    if _teacher(keys):
+        path_keys.append("fp4_distill")
+    for key in filter(keys.get, path_keys):
         # Absolute, since a run may be resumed from another folder.
         path = os.path.expanduser(str(keys[key]))
         keys[key] = os.path.abspath(path) if os.path.exists(path) else path
@@ -63,11 +66,12 @@ def read_keys(args: argparse.Namespace) -> Keys:
 
 
 def switch_or_text(value: Any) -> bool | str:
+    """A bool if the value spells one, or else its text."""
     return _SWITCHES.get(str(value).strip().lower(), str(value))
 
 
 def _teacher(keys: Keys) -> str | None:
-    """The model that `fp4_distill` names, if it is no mere switch."""
+    """The model that `fp4_distill` names, or None if it is only on or off."""
     value = keys.get("fp4_distill")
     return value if value and isinstance(value, str) else None
 
@@ -78,33 +82,41 @@ def output_folder(keys: Keys, command: str) -> Path:
 
 def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, Any]:
     """Check one run's recipe, text, folder and model, and describe it for the workers."""
-    values, settings = split_config(keys if checkpoint is None else checkpoints.merge(checkpoint, keys))
+    fp4_keys, settings = split_config(
+        keys if checkpoint is None else checkpoints.resumed_keys(checkpoint, keys)
+    )
     settings |= {"output_dir": str(folder), "resume_from_checkpoint": checkpoint and str(checkpoint)}
     try:
         nproc = inputs.positive_int(str(settings.pop("nproc", 1)))
     except argparse.ArgumentTypeError as error:
         raise ConfigError(f"nproc: {error}") from None
-    inputs.recipe_of(values)
+    inputs.recipe_of(fp4_keys)
     text, model = settings.get("data") or None, settings.get("model_name_or_path")
     checksum = inputs.check_text(text)
     if checkpoint is not None:
         checkpoints.check_same_text(checkpoint, checksum, text or "the built-in text")
     if checkpoint is None or checkpoint.parent != folder.resolve():
         # A model may be given as the folder of the run that made it.
-        models = [
-            Path(path, part) for path in (model, _teacher(keys)) if path for part in ("", results.MODEL)
-        ]
-        sources = [Path(path) for path in (text, *models, checkpoint) if path]
+        models = [Path(path) for path in (model, _teacher(keys)) if path]
+        sources = [*models, *(path / results.MODEL for path in models)]
+        sources += [Path(path) for path in (text, checkpoint) if path]
         results.check_unused(folder, settings.get("overwrite_output_dir", False), sources)
     model_folder = hub.find_model(model) if model else None
     if model_folder and Path(model_folder, hub.ADAPTER_CONFIG).exists():
         raise ConfigError(
             f"{model} is a LoRA adapter. Give its base model, or --resume the run that made it."
         )
-    job = {"flags": values, "settings": settings, "nproc": nproc, "text": inputs.rereadable(text)}
-    return job | {"text_checksum": checksum, "model_folder": model_folder}
+    return {
+        "flags": fp4_keys,
+        "settings": settings,
+        "nproc": nproc,
+        "text": inputs.rereadable(text),
+        "text_checksum": checksum,
+        "model_folder": model_folder,
+    }
 
 
 def run(jobs: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    """Run the jobs one after another on the same ranks, and return their summaries."""
     on_cpu = str(jobs[0]["settings"].get("device")).lower() == "cpu"
     return ranks.run_task("training", jobs, jobs[0]["nproc"], folder / results.LOGS, cpu=on_cpu)

@@ -1,4 +1,4 @@
-"""Measures the memory that a forward pass keeps for backward."""
+"""Measures training's memory: what a forward pass saves for backward, and the bytes of each parameter."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Output = TypeVar("Output")
 
 
 @dataclass(eq=False)
-class _Kept:
+class _Saved:
     """Lives as long as the graph node that saved the tensor."""
 
     tensor: Any
@@ -32,27 +32,28 @@ class _Kept:
 def measure_kept(model: paddle.nn.Layer, forward: Callable[[], Output]) -> tuple[Output, int]:
     """Call `forward`, and return its output with the bytes that the output's graph keeps for backward.
 
-    Each storage counts once and whole, however many layers keep views of it. The model's parameters and
+    Each storage counts once and in full, however many layers keep views of it. The model's parameters and
     buffers don't count, and copies of them (packed or cast) do. Backward may follow as usual.
     """
-    saved: weakref.WeakSet[_Kept] = weakref.WeakSet()
+    saved: weakref.WeakSet[_Saved] = weakref.WeakSet()
 
-    def pack(tensor: Any) -> _Kept:
+    def pack(tensor: Any) -> _Saved:
         if isinstance(tensor, Tensor) and not tensor.is_leaf:
             # An op's own output would hold the node that holds it, and neither would ever be freed.
             tensor = tensor.detach()
             tensor.stop_gradient = False
-        saved.add(kept := _Kept(tensor))
-        return kept
+        entry = _Saved(tensor)
+        saved.add(entry)
+        return entry
 
-    with hooks_around_recompute(saved_tensors_hooks(pack, lambda kept: kept.tensor)) as recompute_inputs:
+    with hooks_around_recompute(saved_tensors_hooks(pack, lambda entry: entry.tensor)) as recompute_inputs:
         output = forward()
-    own = _storages([*model.parameters(), *model.buffers()])
-    held = _storages([*(kept.tensor for kept in saved), *recompute_inputs])
-    return output, sum(size for address, size in held.items() if address not in own)
+    model_storages = _storages([*model.parameters(), *model.buffers()])
+    tensors = _storages([*(entry.tensor for entry in saved), *recompute_inputs])
+    return output, sum(size for address, size in tensors.items() if address not in model_storages)
 
 
-def own_bytes(model: paddle.nn.Layer) -> int:
+def model_bytes(model: paddle.nn.Layer) -> int:
     """The bytes of the model's parameters and buffers."""
     return sum(_storages([*model.parameters(), *model.buffers()]).values())
 
@@ -75,12 +76,12 @@ def bytes_per_parameter(parameters: Iterable[Tensor], optimizer: Any) -> float:
 
 def _state(optimizer: Any) -> list[Tensor]:
     if isinstance(optimizer, AdamW):
-        # Not its `state_dict`, which may give the stock form.
+        # Not from `state_dict`, which may convert the moments to Paddle's float32.
         states = optimizer._store.states.items()
-        held = [tensor for name, moments in states for tensor in moments.own_entries(name).values()]
+        tensors = [tensor for name, moments in states for tensor in moments.own_entries(name).values()]
     else:
-        held = [value for value in optimizer.state_dict().values() if isinstance(value, Tensor)]
-    return [*held, *master_weights(optimizer).values()]
+        tensors = [value for value in optimizer.state_dict().values() if isinstance(value, Tensor)]
+    return [*tensors, *master_weights(optimizer).values()]
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -88,7 +89,7 @@ def _bytes(tensor: Tensor) -> int:
 
 
 def _gradient_bytes(parameter: Tensor) -> int:
-    if kept := fp8_gradient_of(parameter):
-        return kept.block_count * (BLOCK + 4)
+    if gradient := fp8_gradient_of(parameter):
+        return gradient.block_count * (BLOCK + 4)  # a byte for each value, and a float32 scale
     part = local_part(parameter)
     return 4 * math.prod(part.shape) if hasattr(parameter, "main_grad") else _bytes(part)

@@ -31,14 +31,15 @@ class WorkerError(RuntimeError):
 
 
 def require(module: str, extra: str) -> None:
+    """Raise unless the module is installed. `extra` is this package's extra that brings it."""
     if importlib.util.find_spec(module) is None:
         raise ConfigError(f'{module} is not installed. In the checkout, run: pip install ".[{extra}]"')
 
 
 def free_ports(count: int) -> int:
-    """The first of `count` free ports in a row, below the range that the kernel hands out by itself."""
+    """The first of `count` consecutive free ports, below the range of ephemeral ports."""
     while True:
-        # Not the global generator, which may be seeded: runs side by side must not pick alike.
+        # The global generator may be seeded, and two runs at once must not pick the same ports.
         first = random.SystemRandom().randrange(15000, 32000)
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
             for port in range(first, first + count):
@@ -60,13 +61,12 @@ def run_task(task: str, payload: Any, nproc: int = 1, log_dir: Path | None = Non
     """
     require("paddle", "cpu")
     cpu = cpu or (nproc > 1 and _lacks_accelerator(nproc))
-    # The launcher writes the whole environment, secrets and all, beside its logs: keep those out of results.
+    # The launcher dumps the environment, with any secrets, beside its logs. So it gets a temporary folder.
     with tempfile.TemporaryDirectory(prefix="paddle-fp4-") as folder:
         scratch = Path(folder)
-        (scratch / "task.json").write_text(
-            json.dumps({"task": task, "payload": payload, "owner": os.getpid()})
-        )
-        # Workers get this process's path, so that a checkout in the current folder can't stand in for us.
+        request = {"task": task, "payload": payload, "owner": os.getpid()}
+        (scratch / "task.json").write_text(json.dumps(request))
+        # Workers get this process's sys.path, so that they import this package and not a checkout nearby.
         (scratch / "rank.py").write_text(
             f"import sys\nsys.path[:] = {sys.path!a}\n"
             f"from paddle_fp4.cli.worker import main\nmain({folder!a})\n"
@@ -86,7 +86,7 @@ def run_task(task: str, payload: Any, nproc: int = 1, log_dir: Path | None = Non
 
 
 def _lacks_accelerator(nproc: int) -> bool:
-    """True where the launcher would count on GPUs that Paddle can't use. Too few GPUs is an error."""
+    """Whether the launcher would find GPUs that Paddle can't use. Raises if there are too few for `nproc`."""
     if shutil.which("nvidia-smi") is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
         return False
     import paddle
@@ -100,7 +100,7 @@ def _lacks_accelerator(nproc: int) -> bool:
 def _environment(nproc: int, cpu: bool) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // nproc)), "GLOO_SOCKET_IFNAME": "lo"}
-    # Paddle's matmul and our kernels each have an OpenMP, whose idle threads would spin on the other's cores.
+    # Paddle and our kernels each have an OpenMP pool, whose idle threads would spin on the other's cores.
     defaults["OMP_WAIT_POLICY"] = "passive"
     environment = defaults | dict(os.environ) | {"PYTHONUNBUFFERED": "1"}
     if cpu:
@@ -110,6 +110,7 @@ def _environment(nproc: int, cpu: bool) -> dict[str, str]:
 
 
 def _supervise(scratch: Path, nproc: int, cpu: bool) -> int:
+    """Start the ranks, show their progress and warnings until they end, and return the exit status."""
     command = launch_command(nproc, scratch) if nproc > 1 else [sys.executable]
     output_name = "launcher.log" if nproc > 1 else "workerlog.0"
     with (
@@ -159,7 +160,7 @@ def _signals_interrupt() -> Iterator[None]:
 
 
 def _stop(process: subprocess.Popen) -> None:
-    """The launcher passes SIGTERM on to its ranks. Any that outlive it end themselves; see `worker`."""
+    """End the launcher, which ends its ranks. Any that survive it exit by themselves: see `worker`."""
     process.terminate()
     try:
         process.wait(10)
@@ -176,7 +177,8 @@ def _keep_logs(scratch: Path, log_dir: Path) -> None:
 
 
 def _failure(scratch: Path, status: int, log_dir: Path | None) -> Exception:
-    # The first rank to fail has the cause; the others only see it go.
+    """The error to report for a task that failed."""
+    # The first rank to fail has the cause. The others fail because it has gone.
     reports = (json.loads(path.read_text()) for path in scratch.glob("error.*.json"))
     errors = sorted(reports, key=lambda error: error["time"])
     for error in errors:

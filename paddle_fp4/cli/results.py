@@ -1,4 +1,4 @@
-"""A training run's output folder, whose earlier results are never replaced unasked."""
+"""The output folder of a training run. Earlier results in it are replaced only under --overwrite."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def new_folder(command: str) -> Path:
 
 
 @contextlib.contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Create a run's output folder, and refuse it if another run is using it."""
+def locked(folder: Path) -> Iterator[None]:
+    """Create a run's output folder and lock it. Raises if another run is using it."""
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"the output folder {folder} is a file. Choose another --output-dir.")
     with contextlib.ExitStack() as stack:
@@ -51,10 +51,11 @@ def claim(folder: Path) -> Iterator[None]:
 
 def checkpoints(folder: Path) -> dict[int, Path]:
     """The folder's checkpoints by their step, newest first."""
-    names = filter(
-        None, (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
-    )
-    return dict(sorted(((int(name[1]), folder / name[0]) for name in names), reverse=True))
+    found = []
+    for path in folder.glob("checkpoint-*"):
+        if match := re.fullmatch(r"checkpoint-(\d+)", path.name):
+            found.append((int(match[1]), path))
+    return dict(sorted(found, reverse=True))
 
 
 def _results(folder: Path) -> list[Path]:
@@ -93,7 +94,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def drop_steps_after(folder: Path, step: int) -> None:
-    """Forget the steps that a resumed run is about to take again."""
+    """Remove the logged steps that a resumed run is about to repeat."""
     for path in (folder / METRICS, folder / MONITOR):
         if path.exists():
             kept = [json.dumps(row) + "\n" for row in read_lines(path) if row["step"] <= step]

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=True,
         metavar="FOLDER",
-        help="go on from a checkpoint, or from a run's newest whole one (default: the run in --output-dir)",
+        help="continue from a checkpoint, or from a run's newest (default: the run in --output-dir)",
     )
 
 
@@ -36,12 +36,14 @@ def execute(args: argparse.Namespace) -> None:
     request = args.resume or jobs.switch_or_text(keys.get("resume_from_checkpoint", False))
     if request is True and not keys.get("output_dir"):
         raise ConfigError("--resume needs the run's folder: pass --resume FOLDER, or --output-dir FOLDER.")
-    place = Path(request).expanduser() if isinstance(request, str) else None
-    if place is not None and results.checkpoints(place):
-        keys.setdefault("output_dir", place)
+    resume_folder = Path(request).expanduser() if isinstance(request, str) else None
+    if resume_folder is not None and results.checkpoints(resume_folder):
+        keys.setdefault("output_dir", resume_folder)
     folder = jobs.output_folder(keys, "train")
-    with results.claim(folder):
-        checkpoint = checkpoints.find_checkpoint(place or folder, keys.get("max_steps")) if request else None
+    with results.locked(folder):
+        checkpoint = (
+            checkpoints.find_checkpoint(resume_folder or folder, keys.get("max_steps")) if request else None
+        )
         (summary,) = jobs.run([jobs.make(keys, folder, checkpoint)], folder)
     if args.json:
         display.print_json(summary)
@@ -50,9 +52,10 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def describe(summary: dict[str, Any]) -> str:
+    """A run's summary as the lines that `train` prints."""
     degrees = {kind: degree for kind, degree in summary["degrees"].items() if degree > 1}
-    whose = " on the first rank" if degrees.keys() - {"data", "sharding"} else ""
-    model = f"{summary['model']}, {display.count(summary['parameters'])} parameters{whose}"
+    scope = " on the first rank" if degrees.keys() - {"data", "sharding"} else ""
+    model = f"{summary['model']}, {display.count(summary['parameters'])} parameters{scope}"
     if summary["trainable_parameters"] < summary["parameters"]:
         model += f", {display.count(summary['trainable_parameters'])} of them trained"
     recipe = f"{summary['recipe']}, in {summary['converted_layers']} layers"
@@ -67,16 +70,18 @@ def describe(summary: dict[str, Any]) -> str:
         + (f" (mean of the last {steps} steps)" if steps > 1 else ""),
         "held-out loss": _with_before(summary, "held_out_loss"),
         **({"held-out KL": _with_before(summary, "held_out_kl")} if "held_out_kl" in summary else {}),
-        "tokens a second": f"{summary['tokens_per_second']:,.0f}",
+        "tokens per second": f"{summary['tokens_per_second']:,.0f}",
         "peak memory": display.size(summary["peak_bytes"]) if "peak_bytes" in summary else "not recorded",
-        "kept for backward": _beside(
+        "saved for backward": _compared_with(
             summary["saved_bytes"], "unconverted", summary["saved_unconverted_bytes"]
         ),
-        "gathered a step": _beside(summary["gathered_bytes"], "bf16", summary["gathered_bf16_bytes"]),
-        "bytes a parameter": f"{summary['bytes_per_parameter']:.1f} (weight, gradient and optimizer state)",
+        "gathered per step": _compared_with(
+            summary["gathered_bytes"], "bf16", summary["gathered_bf16_bytes"]
+        ),
+        "bytes per parameter": f"{summary['bytes_per_parameter']:.1f} (weight, gradient and optimizer state)",
         "results": summary["output_dir"],
     }
-    return "\n".join(f"{name:<19}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:<21}{value}" for name, value in rows.items())
 
 
 def _with_before(summary: dict[str, Any], key: str) -> str:
@@ -84,7 +89,7 @@ def _with_before(summary: dict[str, Any], key: str) -> str:
     return f"{summary[key]:.4f}" + ("" if before is None else f" (before: {before:.4f})")
 
 
-def _beside(nbytes: int, name: str, other: int) -> str:
-    return (
-        f"{display.size(nbytes)} ({name}: {display.size(other)}, {nbytes / other:.0%})" if other else "none"
-    )
+def _compared_with(nbytes: int, name: str, other: int) -> str:
+    if not other:
+        return "none"
+    return f"{display.size(nbytes)} ({name}: {display.size(other)}, {nbytes / other:.0%})"

@@ -1,4 +1,4 @@
-"""The rank's side of `ranks.run_task`."""
+"""The entry point of a worker process. It runs the task that `ranks.run_task` asks for."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from paddle_fp4.core.writing import write_json
 
 
 def _exit_when_orphaned(owner: int) -> None:
-    """A command that is killed outright can't end its ranks, so they watch for it."""
+    """Exit once the command's process is gone: after `kill -9` it can't end its ranks itself."""
     parent = os.getppid()
     try:
         while os.getppid() == parent:
@@ -29,6 +29,7 @@ def _exit_when_orphaned(owner: int) -> None:
 
 
 def main(folder: str) -> None:
+    """Run the task described in `folder`, and leave its result or its error there."""
     worker = Worker(int(os.environ.get("PADDLE_TRAINER_ID", "0")), Path(folder))
     request = json.loads((worker.scratch / "task.json").read_text())
     threading.Thread(target=_exit_when_orphaned, args=(request["owner"],), daemon=True).start()

@@ -1,4 +1,4 @@
-"""The KL divergence of a model's predictions from a teacher's, a few tokens at a time."""
+"""The KL divergence of a model's predictions from a teacher's, computed in chunks to save memory."""
 
 from __future__ import annotations
 
@@ -11,38 +11,41 @@ from paddle import Tensor
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.paddle_api.amp import exact_ops
 
-_PIECE = 1 << 22  # logits that are held in float32 at a time
+_CHUNK_VALUES = 1 << 22  # logits that are held in float32 at a time
 
 
 def mean_divergence(
-    logits: Tensor, places: Tensor, teacher: Callable[[Tensor], Tensor], group: Any = None
+    logits: Tensor, positions: Tensor, teacher: Callable[[Tensor], Tensor], group: Any = None
 ) -> Tensor:
-    """The mean of KL(teacher || model) over the rows `places` of `logits`, [tokens, vocabulary].
+    """The mean of KL(teacher || model) over the rows `positions` of `logits`, [tokens, vocabulary].
 
-    `teacher` gives its logits for some of those rows. With a `group`, each rank has a part of the vocabulary.
+    `teacher` returns its logits for some of those rows. With a `group`, the vocabulary is sharded over it.
     """
-    total, count = paddle.zeros([], "float32"), places.shape[0]
-    # Not yet divided by the count, which would underflow in float16 ahead of the loss's scale.
-    gaps = paddle.zeros_like(logits) if needs_gradient(logits) else None
-    rows = max(_PIECE // logits.shape[1], 1)
+    total, count = paddle.zeros([], "float32"), positions.shape[0]
+    # Divided by the count only in backward: before loss scaling, that would underflow in float16.
+    grad_logits = paddle.zeros_like(logits) if needs_gradient(logits) else None
+    rows = max(_CHUNK_VALUES // logits.shape[1], 1)
     for start in range(0, count, rows):
-        piece = places[start : start + rows]
+        chunk = positions[start : start + rows]
         with paddle.no_grad():
-            theirs = teacher(piece)
+            teacher_logits = teacher(chunk)
         with exact_ops():
-            log_p, log_q = (_log_softmax(x, group) for x in (theirs, logits.gather(piece)))
+            log_p, log_q = (_log_softmax(x, group) for x in (teacher_logits, logits.gather(chunk)))
             p = log_p.exp()
             total += (p * (log_p - log_q)).sum()
-            if gaps is not None:
-                paddle.scatter_(gaps, piece, (log_q.exp() - p).astype(gaps.dtype))
+            if grad_logits is not None:
+                paddle.scatter_(grad_logits, chunk, (log_q.exp() - p).astype(grad_logits.dtype))
     if group is not None:
         paddle.distributed.all_reduce(total, group=group)
-    share = 1 / max(count, 1)
-    return total * share if gaps is None else apply_step(_Known(share), logits, total, gaps)[0]
+    scale = 1 / max(count, 1)
+    if grad_logits is None:
+        return total * scale
+    (mean,) = apply_step(_PrecomputedGradient(scale), logits, total, grad_logits)
+    return mean
 
 
 def _log_softmax(logits: Tensor, group: Any) -> Tensor:
-    # On a CPU, the time of Paddle's own grows with the square of the vocabulary.
+    # On a CPU, Paddle's log_softmax takes time quadratic in the vocabulary.
     logits = logits.astype("float32")
     total = logits.logsumexp(-1, keepdim=True)
     if group is not None:
@@ -52,14 +55,14 @@ def _log_softmax(logits: Tensor, group: Any) -> Tensor:
     return logits - total
 
 
-class _Known(Step):
-    """A sum whose gradient has been worked out with it."""
+class _PrecomputedGradient(Step):
+    """Scales a sum, and attaches the gradient that was computed along with it."""
 
-    def __init__(self, share: float) -> None:
-        self._share = share
+    def __init__(self, scale: float) -> None:
+        self._scale = scale
 
-    def forward(self, _: Tensor, total: Tensor, gaps: Tensor) -> tuple[Sequence[Tensor], Tensor]:
-        return [total * self._share], gaps
+    def forward(self, _: Tensor, total: Tensor, grad_logits: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        return [total * self._scale], grad_logits
 
-    def backward(self, gaps: Tensor, gradient: Tensor) -> Sequence[Tensor | None]:
-        return gaps * (gradient * self._share).astype(gaps.dtype), None, None
+    def backward(self, grad_logits: Tensor, gradient: Tensor) -> Sequence[Tensor | None]:
+        return grad_logits * (gradient * self._scale).astype(grad_logits.dtype), None, None

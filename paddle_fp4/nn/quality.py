@@ -1,4 +1,4 @@
-"""Measures what a recipe does to one layer's product. It neither communicates nor changes state."""
+"""Measures a recipe's error in one layer's output. It neither communicates nor changes scaling state."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from paddle_fp4.paddle_api.amp import exact_ops
 
 
 def snr_db(exact: Tensor, approximate: Tensor) -> float:
+    """The signal-to-noise ratio of `approximate`, in decibels."""
     exact, approximate = (y.detach().astype("float64") for y in (exact, approximate))
     signal, noise = exact.square().sum().item(), (approximate - exact).square().sum().item()
     if not math.isfinite(signal + noise):
@@ -28,7 +29,7 @@ def snr_db(exact: Tensor, approximate: Tensor) -> float:
 
 
 def output_snrs(x: Tensor, weight: Matrix, recipes: Sequence[Recipe]) -> list[float]:
-    """The SNR of `x @ weight` under each recipe. A packed weight is its own reference."""
+    """The SNR of `x @ weight` under each recipe. For a packed weight, the reference uses its own values."""
     with exact_ops():
         x = as_matrix(x.detach())
         values = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
@@ -50,7 +51,7 @@ def _product(x: Tensor, weight: Matrix, bias: Tensor | None, recipe: Recipe) -> 
 
 
 def outliers(x: Tensor, recipe: Recipe) -> tuple[float, float]:
-    """The shares of the values of `x`, and of its sum of squares, that lie beyond the recipe's clamp."""
+    """The share of the values of `x` that the recipe clamps, and their share of its sum of squares."""
     x = as_matrix(x.detach())
     below, above = recipe.scheme.input[0].clamp_counts(*x.shape) if recipe.scheme.input else (0, 0)
     if below + above == 0 or x.shape[0] == 0:

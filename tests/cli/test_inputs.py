@@ -18,7 +18,7 @@ from paddle_fp4.config.errors import ConfigError
 def test_prompts_are_read_but_not_learnt(tmp_path):
     (tmp_path / "data.jsonl").write_text('{"Src": "Q", "TGT": "A"}\n\n{"text": "T"}\n')
     text = corpus.tokenize(inputs.read_passages(str(tmp_path / "data.jsonl")), str.encode)
-    assert text.window(0, 99).tolist() == [list(b"Q\nA\n\nT\n\n"), [-100, -100, *b"A\n\nT\n\n"]]
+    assert np.array(text.window(0, 99)).tolist() == [list(b"Q\nA\n\nT\n\n"), [-100, -100, *b"A\n\nT\n\n"]]
 
 
 def test_plain_text_is_drawn_evenly_by_the_seed():

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from paddle_fp4.cli import main
-from paddle_fp4.cli.tasks.advice import Ledger
+from paddle_fp4.cli.tasks.advice import LossAttribution
 from paddle_fp4.core.settings import Settings
 from tests.cli.commands import paddle_fp4
 from tests.exporting.folders import make_model
@@ -114,19 +114,19 @@ def test_an_adapter_opens_on_its_recorded_base(inspected, tmp_path):
     text = paddle_fp4("inspect", tmp_path / "adapter", *options).stdout
     assert re.search(rf"\| off +\| {result['recipes']['off']['loss']:.3f} ", text)
     lines = "".join(re.findall(r'^  ".*', text, re.MULTILINE))
-    assert json.loads(f"{{{lines[:-1]}}}") == result["suggestion"]["keys"] and "wins back 100%" in text
+    assert json.loads(f"{{{lines[:-1]}}}") == result["suggestion"]["keys"] and "recovers 100%" in text
 
 
 def test_a_budget_must_be_a_share(capsys):
     assert main(["inspect", "model", "--budget", "30"]) == 2 and "0.3 or 30%" in capsys.readouterr().err
 
 
-def ledger(harms):
+def attribution(harms):
     """Ten blocks of equal layers. `harms` maps parts of names to each such layer's harm; others have 1."""
     kinds = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
     names = [f"llama.layers.{block}.{kind}" for block in range(10) for kind in kinds]
     found = {name: max((harm for part, harm in harms.items() if part in name), default=1) for name in names}
-    return Ledger(found, dict.fromkeys(names, 1)), names
+    return LossAttribution(found, dict.fromkeys(names, 1)), names
 
 
 @pytest.mark.parametrize(
@@ -139,11 +139,11 @@ def ledger(harms):
     ],
 )
 def test_the_best_kinds_and_blocks_fill_the_budget(harms, budget, keys):
-    assert ledger(harms)[0].suggest(set(), budget, Settings()) == keys
+    assert attribution(harms)[0].suggest(set(), budget, Settings()) == keys
 
 
 def test_what_is_already_spared_stays_and_counts_against_the_budget():
-    book, names = ledger({".1.": 9, ".5.": 8})
+    book, names = attribution({".1.": 9, ".5.": 8})
     spared = {name for name in names if "o_proj" in name or ".0." in name}
     keys = book.suggest(spared, 0.4, Settings(skip=("o_proj",), keep_first=1))
     assert keys == {"fp4_skip": ("o_proj",), "fp4_keep_first": 2}

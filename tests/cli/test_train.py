@@ -66,12 +66,12 @@ def test_a_run_shows_progress_and_ends_with_a_summary(clean):
     for words in (
         "sequence parallel 2",
         "fp4, in 14 layers",
-        "tokens a second",
-        "gathered a step",
+        "tokens per second",
+        "gathered per step",
         "(unconverted: ",
         "fp4_dge=False, fp4_skip=o_porj",
         "(mean of the last 4 steps)",
-        "bytes a parameter  16.0",
+        "bytes per parameter  16.0",
     ):
         assert words in done.stdout
     assert f"{sum(losses(root / 'out')) / 4:.4f} at step 4" in done.stdout
@@ -136,7 +136,7 @@ def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean,
     out = shutil.copytree(clean[0] / "out", tmp_path / "out")
     os.truncate(out / "checkpoint-4/optimizer.tp01.pdopt", 1000)
     done = paddle_fp4("train", "--resume", out, "--json", env={"FLAGS_FP4_CLIP": "0.9"})
-    assert "passing over checkpoint-4: optimizer.tp01.pdopt is cut short" in done.stderr
+    assert "skipping checkpoint-4: optimizer.tp01.pdopt is truncated" in done.stderr
     assert "step 3/4" in done.stderr and "step 1/4" not in done.stderr
     assert losses(out) == losses(clean[0] / "out")
     assert (
@@ -200,9 +200,9 @@ def test_no_damaged_file_is_resumed_from(clean, planned, tmp_path, recorded):
         path.write_bytes(whole)
     checkpoints.begin(newest)  # As if the run had died with only its last rank's file to write.
     assert chosen() == "checkpoint-2"
-    assert "checkpoint-4 is not whole" in planned("train", "--resume", newest, "--output-dir", out)[1]
+    assert "checkpoint-4 is incomplete" in planned("train", "--resume", newest, "--output-dir", out)[1]
     checkpoints.begin(out / "checkpoint-2")
-    assert "no whole checkpoint" in planned("train", "--resume", out)[1]
+    assert "no complete checkpoint" in planned("train", "--resume", out)[1]
 
 
 def test_a_run_that_died_while_saving_its_model_can_be_finished(clean, planned, tmp_path):

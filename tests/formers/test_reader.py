@@ -18,13 +18,14 @@ def _inspect(cases, scratch):
     """`inspect` takes no mixture, so those are run as calibration builds them."""
     from paddle_fp4.cli.installed import locate_model
     from paddle_fp4.cli.tasks import inspection
+    from paddle_fp4.cli.tasks.corpus import Window
     from paddle_fp4.cli.tasks.inference import InferenceModel
 
     run_without_paddlefleet()
     results = reading.inspect_each(cases, scratch)
     for name in MIXTURES:
         model = InferenceModel(locate_model(str(cases[name][0]), None)).build(64)
-        loss = inspection.predict(model, np.array([reading.TOKENS] * 2))[1]
+        loss = inspection.predict(model, Window(np.array(reading.TOKENS), np.array(reading.TOKENS))).loss
         results[name] = {"recipes": {"off": {"loss": loss}}}
     return results
 

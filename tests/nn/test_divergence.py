@@ -14,7 +14,7 @@ def softmax(logits):
 
 @pytest.mark.parametrize("places", [[0, 2, 3, 5, 6], [4]])
 def test_value_and_gradient_on_the_targets_alone(monkeypatch, places):
-    monkeypatch.setattr(divergence, "_PIECE", 100)  # two rows
+    monkeypatch.setattr(divergence, "_CHUNK_VALUES", 100)  # two rows
     ours, theirs = np.random.default_rng(0).normal(50, 4, (2, 7, 40)).astype("float32")
     logits = paddle.to_tensor(ours, stop_gradient=False)
     loss = mean_divergence(logits, paddle.to_tensor(places), paddle.to_tensor(theirs).gather)
@@ -33,7 +33,7 @@ def test_a_batch_with_no_targets_teaches_nothing():
 
 
 def test_it_takes_one_more_copy_of_the_logits_and_a_few_pieces(monkeypatch):
-    monkeypatch.setattr(divergence, "_PIECE", 1 << 14)
+    monkeypatch.setattr(divergence, "_CHUNK_VALUES", 1 << 14)
     logits, hidden, head = (
         paddle.randn([512, 2048]).requires_grad_(),
         paddle.randn([512, 4]),

@@ -1,11 +1,11 @@
-"""Times each contender's step in turn, round after round, so that a busy moment hits them all alike."""
+"""The work of `bench`. The variants take turns, step by step, so that a busy moment slows them all alike."""
 
 from __future__ import annotations
 
 import functools
 import statistics
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.distributed import fleet
@@ -38,28 +38,28 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
 
     stock = _build_pair(ranks, hidden, width)
     pairs: dict[tuple[str, str | None], Any] = {("paddle", None): stock}
-    for label, flags in request["variants"].items():
+    for label, fp4_keys in request["variants"].items():
         for backend in request["backends"]:
             pair = pairs[label, backend if ranks > 1 else None] = _build_pair(ranks, hidden, width)
             pair.set_state_dict(stock.state_dict())
-            settings = Settings.parse(flags if backend == "auto" else flags | {"fp4_comm": backend})
+            settings = Settings.parse(fp4_keys if backend == "auto" else fp4_keys | {"fp4_comm": backend})
             convert_under(settings, pair)
 
     rows = []
-    expected = _step(stock, x, grad)[0]
+    expected = _step(stock, x, grad).output
     for (label, backend), pair in pairs.items():
         meter.reset()
-        output, kept = measure_kept(pair, functools.partial(pair, _leaf(x)))
+        output, saved_bytes = measure_kept(pair, functools.partial(pair, _leaf(x)))
         output.backward(grad)
         row = {"layers": label, "backend": backend, "snr_db": quality.snr_db(expected, output)}
-        row |= {"saved_bytes": kept, "gathered_bytes": meter.gathered_bytes}
-        rows.append(row | {"peak_bytes": _peak_of_a_step(pair, x, grad)})
+        row |= {"saved_bytes": saved_bytes, "gathered_bytes": meter.gathered_bytes}
+        rows.append(row | {"peak_bytes": _peak_bytes_of_step(pair, x, grad)})
     # Paddle's own layers gather the input as it is.
     rows[0] |= {"snr_db": None, "gathered_bytes": tokens * hidden * x.element_size() if ranks > 1 else 0}
 
     rounds = []
     for _ in range(_WARM_UP_STEPS + request["repeats"]):
-        rounds.append([_step(pair, x, grad)[1] for pair in pairs.values()])
+        rounds.append([_step(pair, x, grad).seconds for pair in pairs.values()])
         worker.progress("round", len(rounds), _WARM_UP_STEPS + request["repeats"])
     medians = [statistics.median(times) for times in zip(*rounds[_WARM_UP_STEPS:], strict=True)]
     for row, seconds in zip(rows, medians, strict=True):
@@ -84,7 +84,12 @@ def _leaf(x: paddle.Tensor) -> paddle.Tensor:
     return x
 
 
-def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple[paddle.Tensor, float]:
+class _TimedStep(NamedTuple):
+    output: paddle.Tensor
+    seconds: float
+
+
+def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> _TimedStep:
     x = _leaf(x)
     pair.clear_gradients(set_to_zero=False)
     _synchronize()
@@ -92,11 +97,11 @@ def _step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> tuple
     output = pair(x)
     output.backward(grad)
     _synchronize()
-    return output.detach(), time.perf_counter() - start
+    return _TimedStep(output.detach(), time.perf_counter() - start)
 
 
-def _peak_of_a_step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> int:
-    """Beyond the weights and the inputs, which all contenders have alike."""
+def _peak_bytes_of_step(pair: paddle.nn.Layer, x: paddle.Tensor, grad: paddle.Tensor) -> int:
+    """A step's peak memory beyond the weights and the inputs, which are the same for every variant."""
     pair.clear_gradients(set_to_zero=False)
     before = allocated_bytes()
     reset_peak()

@@ -1,4 +1,4 @@
-"""Finds the largest input of each linear on a text, from which an export takes a server's scales."""
+"""The work of `export --data`: finds each linear's input amax on a text, for the export's input scales."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, float]:
     model = source.build(length)
     convert_under(Settings(recipe=PRESETS["nvfp4_qat"]), model)
     for layer in model.sublayers():
-        layer.training = isinstance(layer, QuantizedLinear)  # which records only while it trains
+        layer.training = isinstance(layer, QuantizedLinear)  # It records amaxes only in training mode.
     tokens = min(len(text.tokens), request["tokens"])
-    room = text.room_in(length)
-    for start in range(0, tokens, room):
-        stop = min(start + room, tokens)
+    step = text.text_length(length)
+    for start in range(0, tokens, step):
+        stop = min(start + step, tokens)
         window = text.prompt(start, len(text.prompt_start) + stop - start)
         with paddle.no_grad():
-            model(paddle.to_tensor(window[:1]), return_dict=True)
+            model(paddle.to_tensor(window.tokens[None]), return_dict=True)
         worker.progress("calibrating on token", stop, tokens)
     return amaxes_of(model)

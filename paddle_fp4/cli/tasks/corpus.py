@@ -1,4 +1,4 @@
-"""Turns passages into training windows that depend on the seed alone, never on the parallel degree."""
+"""Tokenizes the text and cuts it into sequences. They depend on the seed, never on the parallel layout."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import tempfile
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from paddle_fp4.cli.inputs import Passage
 from paddle_fp4.config.errors import ConfigError
 
-IGNORED = -100
+IGNORED = -100  # the label of a token that the model is not to predict
 HELD_OUT_WINDOWS = 64
 
 Encode = Callable[[str], Sequence[int]]
@@ -24,27 +25,40 @@ def check_length(length: int, limit: int) -> None:
         raise ConfigError(f"a sequence of {length} tokens is over this model's limit of {limit}")
 
 
-@dataclass(frozen=True)
-class Corpus:
-    """A text's tokens, and which of them the model is to predict."""
+class Window(NamedTuple):
+    """A stretch of tokens."""
 
     tokens: np.ndarray
-    edges: np.ndarray  # Runs of targets: the first's start, its end, the second's start, and so on.
+    labels: np.ndarray  # the same, with IGNORED for those that are not targets
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A text's tokens, and which of them are targets, for the model to predict."""
+
+    tokens: np.ndarray
+    target_spans: np.ndarray  # [spans, 2]: the start and the end of each run of targets
     prompt_start: tuple[int, ...] = ()  # the special tokens that a server puts before each prompt
 
-    def window(self, start: int, stop: int) -> np.ndarray:
-        """Two rows: the tokens, and the same with IGNORED wherever a token is not to be predicted."""
+    def window(self, start: int, stop: int) -> Window:
         tokens = np.array(self.tokens[start:stop], "int64")
-        is_target = np.searchsorted(self.edges, start + np.arange(len(tokens)), side="right") % 2
-        return np.stack([tokens, np.where(is_target, tokens, IGNORED)])
+        # A target has an odd number of span edges at or before it.
+        edges_before = np.searchsorted(
+            self.target_spans.ravel(), start + np.arange(len(tokens)), side="right"
+        )
+        return Window(tokens, np.where(edges_before % 2, tokens, IGNORED))
 
-    def prompt(self, start: int, length: int) -> np.ndarray:
-        """A window of up to `length` tokens that begins as a prompt does, and goes on from `start`."""
-        first = np.array([self.prompt_start, [IGNORED] * len(self.prompt_start)], "int64")
-        return np.concatenate([first, self.window(start, start + self.room_in(length))], axis=1)
+    def prompt(self, start: int, length: int) -> Window:
+        """A window of up to `length` tokens: those that start a prompt, then the text from `start`."""
+        text = self.window(start, start + self.text_length(length))
+        special = np.array(self.prompt_start, "int64")
+        return Window(
+            tokens=np.concatenate([special, text.tokens]),
+            labels=np.concatenate([np.full_like(special, IGNORED), text.labels]),
+        )
 
-    def room_in(self, length: int) -> int:
-        """The text's share of a prompt."""
+    def text_length(self, length: int) -> int:
+        """How many of a prompt's `length` tokens are left for the text."""
         if length <= len(self.prompt_start):
             raise ConfigError(
                 f"a sequence of {length} token(s) has no room for text after the tokens that start a prompt."
@@ -53,9 +67,10 @@ class Corpus:
 
     def starts(self, first: int, stop: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The ranges, within `first` to `stop`, where a window may start and still predict a target."""
-        ends = np.clip(self.edges[1::2] - 1, first, stop)
-        after_last = np.concatenate([[first], ends[:-1]])
-        return np.clip(self.edges[0::2] - length, after_last, ends), ends
+        span_starts, span_ends = self.target_spans.T
+        ends = np.clip(span_ends - 1, first, stop)
+        previous_ends = np.concatenate([[first], ends[:-1]])
+        return np.clip(span_starts - length, previous_ends, ends), ends
 
 
 def tokenize(
@@ -65,22 +80,19 @@ def tokenize(
     prompt_start: tuple[int, ...] = (),
     vocab_size: float = math.inf,
 ) -> Corpus:
-    """Tokens go to a file, of which only the parts in use take memory. It stops once it has `limit`."""
+    """Tokenize until there are `limit` tokens. They go to a memory-mapped file, so any size fits."""
     edges, count, dtype = array("q"), 0, "uint8"
     with tempfile.TemporaryFile() as file:
         for passage in passages:
             tokens = encode(passage.text)
-            if (
-                not isinstance(tokens, bytes)
-                and (last := max([*prompt_start, *tokens], default=0)) >= vocab_size
-            ):
-                raise ConfigError(
-                    f"the tokenizer gives token {last}, and the model has vocab_size={vocab_size}. "
-                    "Is it this model's tokenizer?"
-                )
-            dtype = "uint8" if isinstance(tokens, bytes) else "uint32"
-            file.write(tokens if isinstance(tokens, bytes) else np.array(tokens, dtype).tobytes())
-            if len(tokens) and passage.is_target != len(edges) % 2:
+            if isinstance(tokens, bytes):
+                file.write(tokens)
+            else:
+                _check_vocabulary([*prompt_start, *tokens], vocab_size)
+                dtype = "uint32"
+                file.write(np.array(tokens, dtype).tobytes())
+            is_in_span = len(edges) % 2 == 1
+            if len(tokens) and passage.is_target != is_in_span:
                 edges.append(count)
             count += len(tokens)
             if count >= limit:
@@ -89,12 +101,21 @@ def tokenize(
             edges.append(count)
         file.flush()
         stream = np.memmap(file, dtype, "r") if count else np.empty(0, dtype)
-    return Corpus(stream, np.frombuffer(edges, "int64"), prompt_start)
+    return Corpus(stream, np.frombuffer(edges, "int64").reshape(-1, 2), prompt_start)
+
+
+def _check_vocabulary(tokens: Sequence[int], vocab_size: float) -> None:
+    largest = max(tokens, default=0)
+    if largest >= vocab_size:
+        raise ConfigError(
+            f"the tokenizer gives token {largest}, and the model has vocab_size={vocab_size}. "
+            "Is it this model's tokenizer?"
+        )
 
 
 @dataclass(frozen=True)
 class Windows:
-    """A dataset of sequences, each of which holds a target."""
+    """A dataset of sequences, each with at least one target."""
 
     corpus: Corpus
     starts: np.ndarray
@@ -105,7 +126,7 @@ class Windows:
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         tokens, targets = self.corpus.prompt(self.starts[index], self.length + 1)
-        # The text is cut at random, so its first token is nothing to learn.
+        # The window starts at a random place, so its first token can't be predicted.
         targets[len(self.corpus.prompt_start)] = IGNORED
         # PaddleNLP's pretraining losses expect the labels already shifted.
         return {"input_ids": tokens[:-1], "labels": targets[1:]}
@@ -127,8 +148,8 @@ def split_windows(
     boundary = tokens - max(tokens // 10, length + 1)
 
     def choose(part: str, first: int, stop: int, draw: Callable[[int], np.ndarray]) -> Windows:
-        room = corpus.room_in(length)
-        begins, ends = corpus.starts(first, stop - room, room)
+        text_tokens = corpus.text_length(length)
+        begins, ends = corpus.starts(first, stop - text_tokens, text_tokens)
         totals = np.cumsum(ends - begins)
         if not totals.any():
             raise ConfigError(

@@ -1,4 +1,4 @@
-"""What `doctor` can learn only with Paddle loaded."""
+"""The checks of `doctor` that need Paddle, and `--verify`'s comparison of the device with the CPU."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ from paddle_fp4.ops.select import accelerator
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 
 # Two FP4 operands give about 16 dB on normal values; a broken kernel gives 0 dB or less.
-_LEAST_SNR_DB = 12.0
+_MIN_SNR_DB = 12.0
 
 
-def run(asked: dict[str, Any], worker: Worker) -> dict[str, Any]:
+def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
     if paddle.distributed.get_world_size() > 1:
         let_ranks_leave_in_any_order()
         paddle.distributed.init_parallel_env()
@@ -37,26 +37,25 @@ def run(asked: dict[str, Any], worker: Worker) -> dict[str, Any]:
         major, minor = paddle.device.cuda.get_device_capability()
         device += f" ({paddle.device.cuda.get_device_name()}, sm_{major}{minor})"
     custom = paddle.device.get_all_custom_device_type() or []
-    problems = [] if snr > _LEAST_SNR_DB else ["An FP4 layer's output is wrong. Reinstall the package."]
-    checks = verify(worker) if asked["verify"] else []
+    problems = [] if snr > _MIN_SNR_DB else ["An FP4 layer's output is wrong. Reinstall the package."]
+    checks = verify(worker) if request["verify"] else []
     problems += [f"{row['name']} differs from the CPU's: {row['fault']}." for row in checks if row["fault"]]
     multiplies = accelerator()
+    build = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else ", ".join(["CPU", *custom])
     return {
-        "build": f"CUDA {paddle.version.cuda()}"
-        if paddle.is_compiled_with_cuda()
-        else ", ".join(["CPU", *custom]),
+        "build": build,
         "device": device,
         "kernels": dict(ops.describe()),
         "backends": dict(comm.describe()),
         "self_test_snr_db": snr,
         **({"fastest_recipe": payoff.fastest_recipe(multiplies)} if multiplies else {}),
-        "notes": payoff.cost_notes(multiplies, [parse(asked["recipe"])]),
+        "notes": payoff.cost_notes(multiplies, [parse(request["recipe"])]),
         "checks": checks,
         "problems": problems,
     }
 
 
-# Several tiles each way, the last of them partly filled.
+# --verify's layer has several tiles in each dimension, the last of them partly filled.
 TOKENS, WIDTH, OUT = 200, 320, 448
 # Both sides quantize to the same codes. They differ in their sums, and in up to two roundings to bf16.
 LIMIT = 2.0**-7
@@ -70,10 +69,12 @@ def verify(worker: Worker) -> list[dict[str, Any]]:
     """Return a row for each check: its results' relative errors, and what is wrong with it, if anything."""
     device = paddle.get_device()
     native_cpu = device == "cpu" and ops.ops_on(device).native
-    # The reference must not be the very thing that is checked.
+    # The reference must use other kernels than those being checked.
     kernels = "native" if device == "cpu" and not native_cpu else "portable"
-    checks: dict[str, Callable[[dict[str, Any]], Results]] = {name: partial(_step, name) for name in PRESETS}
-    checks["AdamW"] = _update
+    checks: dict[str, Callable[[dict[str, Any]], Results]] = {
+        name: partial(_run_linear, name) for name in PRESETS
+    }
+    checks["AdamW"] = _run_adamw
     rows = []
     for done, (name, check) in enumerate(checks.items()):
         worker.progress("comparing with the CPU", done, len(checks))
@@ -82,7 +83,7 @@ def verify(worker: Worker) -> list[dict[str, Any]]:
             with _on_the_cpu(kernels):
                 wanted = check(state)
             got = check(state)
-        except Exception as error:  # whatever a device raises is a finding, and the other rows still count
+        except Exception as error:  # Report whatever the device raises, and go on to the other checks.
             rows.append({"name": name, "errors": {}, "fault": f"{type(error).__name__}: {error}"[:300]})
             continue
         errors = {part: _relative_error(got[part], wanted[part]) for part in wanted}
@@ -121,8 +122,8 @@ def _values(tensor: paddle.Tensor) -> np.ndarray:
     return tensor.astype("float32").numpy()
 
 
-def _layer(recipe: str, state: dict[str, Any]) -> fp4.Linear:
-    """The first layer made fills `state`, so that the second has its seeds for stochastic rounding."""
+def _make_layer(recipe: str, state: dict[str, Any]) -> fp4.Linear:
+    """The first call fills `state` and the second loads it, so both round stochastically with one seed."""
     layer = fp4.Linear(WIDTH, OUT, recipe=recipe)
     for name, shape in (("weight", (WIDTH, OUT)), ("bias", (OUT,))):
         setattr(layer, name, layer.create_parameter(shape, dtype="bfloat16", default_initializer=_zeros()))
@@ -137,8 +138,8 @@ def _zeros() -> Any:
     return paddle.nn.initializer.Constant()
 
 
-def _step(recipe: str, state: dict[str, Any]) -> Results:
-    layer, x = _layer(recipe, state), _random(TOKENS, WIDTH)
+def _run_linear(recipe: str, state: dict[str, Any]) -> Results:
+    layer, x = _make_layer(recipe, state), _random(TOKENS, WIDTH)
     x.stop_gradient = False
     y = layer(x)
     y.backward(_random(TOKENS, OUT))
@@ -146,7 +147,7 @@ def _step(recipe: str, state: dict[str, Any]) -> Results:
     return {part: _values(tensor) for part, tensor in results.items()}
 
 
-def _update(state: dict[str, Any]) -> Results:
+def _run_adamw(state: dict[str, Any]) -> Results:
     """Return how far three steps move a weight. The moments of each step go into the next."""
     weight = paddle.create_parameter([WIDTH, OUT], "bfloat16", default_initializer=_zeros())
     optimizer = fp4.AdamW(parameters=[weight])

@@ -1,4 +1,9 @@
-"""Measures the loss under each recipe, traces the first one's to the layers, and tries what it suggests."""
+"""The work of `inspect`: each recipe's loss, each layer's part in the first one's, and a suggestion.
+
+A layer's part is estimated from one forward and one backward pass. An error `e` in its output adds about
+`e' F e / 2` to the loss, where F is the Fisher information. If `g` is the gradient of the loss on tokens
+sampled from the model's own predictions, `(g . e)^2` estimates `e' F e`.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +11,15 @@ import functools
 import logging
 import statistics
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn.functional import cross_entropy, softmax
 
-from paddle_fp4.cli.tasks import Worker, advice, corpus
-from paddle_fp4.cli.tasks.corpus import IGNORED
+from paddle_fp4.cli.tasks import Worker, advice
+from paddle_fp4.cli.tasks.corpus import IGNORED, Window
 from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core import selection
@@ -29,29 +34,39 @@ _DEFAULT_TOKENS = 512
 _OFF = PRESETS["off"]
 
 
-class _Subject:
-    """The model, whose linears can take any recipe."""
+class Prediction(NamedTuple):
+    logits: Tensor  # of the target tokens only
+    loss: float
+
+
+class _Sensitivity(NamedTuple):
+    unquantized: Prediction
+    snrs: dict[str, dict[str, float]]  # by layer, then by variant
+    added_losses: dict[str, float]  # by layer, under the first variant
+
+
+class _SwitchableModel:
+    """A converted model whose linears can be switched to any recipe."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         for parameter in model.parameters():
             parameter.stop_gradient = True
-        # Unfused, each linear runs its own hooks.
+        # Not fused, so that each linear runs its own hooks.
         names = convert_under(Settings(recipe=_OFF, fuse=False), model).converted
         by_name = dict(model.named_sublayers())
         self.layers = {name: by_name[name] for name in names}
         model.eval()
 
-    def recipes(self, flags: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
-        """Each layer's recipe under these flags, and warnings of patterns that do nothing."""
-        settings = Settings.parse(flags)
+    def recipes(self, fp4_keys: Mapping[str, Any]) -> tuple[dict[str, Recipe], list[str]]:
+        """Each layer's recipe under these keys, and warnings about patterns that match no layer."""
+        settings = Settings.parse(fp4_keys)
         choices = selection.choose(settings, self.layers)
-        return {name: choice.recipe or _OFF for name, choice in choices.items()}, selection.warnings_about(
-            settings, choices
-        )
+        recipes = {name: choice.recipe or _OFF for name, choice in choices.items()}
+        return recipes, selection.warnings_about(settings, choices)
 
     @paddle.no_grad()
-    def predict(self, window: np.ndarray, recipes: Mapping[str, Recipe]) -> tuple[paddle.Tensor, float]:
+    def predict(self, window: Window, recipes: Mapping[str, Recipe]) -> Prediction:
         for name, layer in self.layers.items():
             layer.switch(recipes.get(name, _OFF))
         return predict(self.model, window)
@@ -66,81 +81,100 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
             "--plot, or inspect the model that it was made from."
         )
     window, unseen = _read_windows(request, source)
-    reference = (
-        _reference_logits(InferenceModel(request["reference"]), source, window)
-        if request["reference"]
-        else None
-    )
+    reference = None
+    if request["reference"]:
+        reference = _reference_logits(InferenceModel(request["reference"]), source, window)
     if source.served:
         return _as_served(source, window, reference)
-    subject = _Subject(source.build(window.shape[1]))
+
+    model = _SwitchableModel(source.build(len(window.tokens)))
     variants = {}
-    for label, flags in request["variants"].items():
-        variants[label], idle = subject.recipes(flags)
-        for warning in idle:
+    for label, fp4_keys in request["variants"].items():
+        variants[label], warnings = model.recipes(fp4_keys)
+        for warning in warnings:
             logging.getLogger("paddle_fp4").warning(warning)
-    exact, baseline, snrs, harms = trace(subject.model, subject.layers, window, variants, worker.progress)
-    reference = exact if reference is None else reference
-    rows: dict[str, dict[str, float]] = {"off": {"loss": baseline, "kl": _divergence(exact, reference)}}
+    sensitivity = _measure_sensitivity(model.model, model.layers, window, variants, worker.progress)
+    unquantized, snrs = sensitivity.unquantized, sensitivity.snrs
+    if reference is None:
+        reference = unquantized.logits
+
+    rows = {"off": {"loss": unquantized.loss, "kl": _divergence(unquantized.logits, reference)}}
     for label, recipes in variants.items():
-        logits, loss = subject.predict(window, recipes)
-        rows[label] = {"loss": loss, "kl": _divergence(logits, reference)}
+        prediction = model.predict(window, recipes)
+        rows[label] = {"loss": prediction.loss, "kl": _divergence(prediction.logits, reference)}
         if values := [snrs[name][label] for name, recipe in recipes.items() if recipe != _OFF]:
             rows[label] |= {"median_snr_db": statistics.median(values), "worst_snr_db": min(values)}
         worker.progress("loss under recipe", len(rows) - 1, len(variants), label)
-    layers: list[dict[str, Any]] = [{"name": name, "snr_db": snrs[name]} for name in subject.layers]
-    result: dict[str, Any] = {"tokens": window.shape[1], "recipes": rows, "layers": layers}
-    if not sum(harms.values()) > 0:
+    layers: list[dict[str, Any]] = [{"name": name, "snr_db": snrs[name]} for name in model.layers]
+    result: dict[str, Any] = {"tokens": len(window.tokens), "recipes": rows, "layers": layers}
+    if not sum(sensitivity.added_losses.values()) > 0:
         return result
 
-    first = next(iter(variants))
-    sizes = {name: int(np.prod(layer.weight.shape)) for name, layer in subject.layers.items()}
-    ledger = advice.Ledger(harms, sizes)
+    sizes = {name: int(np.prod(layer.weight.shape)) for name, layer in model.layers.items()}
+    attribution = advice.LossAttribution(sensitivity.added_losses, sizes)
     for layer in layers:
-        layer |= ledger.shares([layer["name"]])
-    result |= {"kinds": ledger.ranked(ledger.kinds), "blocks": ledger.ranked(ledger.blocks)}
-    if rows[first]["loss"] > baseline:
+        layer |= attribution.shares([layer["name"]])
+    result["kinds"] = attribution.ranked(attribution.kinds)
+    result["blocks"] = attribution.ranked(attribution.blocks)
+    first = next(iter(variants))
+    if rows[first]["loss"] > unquantized.loss:
         worker.progress("trying the suggestion")
-        spared = {name for name, recipe in variants[first].items() if recipe == _OFF}
-        keys = request["variants"][first]
-        keys = keys | ledger.suggest(spared, request["budget"], Settings.parse(keys))
-        suggested, _ = subject.recipes(keys)
-        if suggested != variants[first]:
-            trial = window if unseen is None else unseen
-            tried = {"off": {}, "recipe": variants[first], "suggestion": suggested}
-            result["suggestion"] = {
-                "keys": keys,
-                "flops_share": ledger.shares([n for n in suggested if suggested[n] == _OFF])["flops_share"],
-                "tokens": trial.shape[1],
-                "unseen": unseen is not None,
-                "losses": {key: subject.predict(trial, recipes)[1] for key, recipes in tried.items()},
-            }
+        trial = window if unseen is None else unseen
+        suggestion = _try_suggestion(model, attribution, request["variants"][first], request["budget"], trial)
+        if suggestion:
+            result["suggestion"] = suggestion | {"unseen": unseen is not None}
     return result
 
 
+def _try_suggestion(
+    model: _SwitchableModel,
+    attribution: advice.LossAttribution,
+    fp4_keys: dict[str, Any],
+    budget: float,
+    window: Window,
+) -> dict[str, Any] | None:
+    """Add layers to skip to `fp4_keys`, and measure the loss with and without them. None if none fits."""
+    recipes, _ = model.recipes(fp4_keys)
+    new_keys = fp4_keys | attribution.suggest(_skipped(recipes), budget, Settings.parse(fp4_keys))
+    suggested, _ = model.recipes(new_keys)
+    if suggested == recipes:
+        return None
+    trials = {"off": {}, "recipe": recipes, "suggestion": suggested}
+    return {
+        "keys": new_keys,
+        "flops_share": attribution.shares(_skipped(suggested))["flops_share"],
+        "tokens": len(window.tokens),
+        "losses": {name: model.predict(window, trial).loss for name, trial in trials.items()},
+    }
+
+
+def _skipped(recipes: Mapping[str, Recipe]) -> set[str]:
+    return {name for name, recipe in recipes.items() if recipe == _OFF}
+
+
 @paddle.no_grad()
-def _as_served(source: InferenceModel, window: np.ndarray, reference: paddle.Tensor | None) -> dict[str, Any]:
+def _as_served(source: InferenceModel, window: Window, reference: paddle.Tensor | None) -> dict[str, Any]:
     assert source.served is not None
-    logits, loss = predict(source.build(window.shape[1]), window)
+    logits, loss = predict(source.build(len(window.tokens)), window)
     row = {"loss": loss, "kl": 0.0 if reference is None else _divergence(logits, reference)}
     served = {
         "quantized_inputs": len(source.served.input_scales),
         "adapted_layers": len(source.served.adapter),
     }
-    return {"tokens": window.shape[1], "recipes": {"off": row}, "layers": [], "served": served}
+    return {"tokens": len(window.tokens), "recipes": {"off": row}, "layers": [], "served": served}
 
 
 @paddle.no_grad()
-def _reference_logits(reference: InferenceModel, source: InferenceModel, window: np.ndarray) -> paddle.Tensor:
-    theirs, ours = reference.config.vocab_size, source.config.vocab_size
-    if theirs != ours:
+def _reference_logits(reference: InferenceModel, source: InferenceModel, window: Window) -> paddle.Tensor:
+    reference_size, model_size = reference.config.vocab_size, source.config.vocab_size
+    if reference_size != model_size:
         raise ConfigError(
-            f"the reference has a vocabulary of {theirs}, and the model of {ours}. "
+            f"the reference has a vocabulary of {reference_size}, and the model of {model_size}. "
             "They need the same tokenizer."
         )
     if reference_tokenizer := reference.find_tokenizer():
         tokenizer.check_same(source.tokenizer, reference_tokenizer, "the reference")
-    return predict(reference.build(window.shape[1]), window)[0]
+    return predict(reference.build(len(window.tokens)), window).logits
 
 
 def _divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> float:
@@ -148,53 +182,61 @@ def _divergence(logits: paddle.Tensor, reference: paddle.Tensor) -> float:
     return max(mean_divergence(logits, paddle.arange(len(logits)), reference.gather).item(), 0.0)
 
 
-def _read_windows(request: dict[str, Any], source: InferenceModel) -> tuple[np.ndarray, np.ndarray | None]:
-    """The text's start, and as many tokens after it if there are enough."""
+def _read_windows(request: dict[str, Any], source: InferenceModel) -> tuple[Window, Window | None]:
+    """The text's start, and the tokens after it if they have at least a quarter as many targets."""
     wanted = request["tokens"] or min(_DEFAULT_TOKENS, source.config.max_position_embeddings)
     text = source.read_text(request["data"], 2 * wanted)
-    first, second = text.prompt(0, wanted), text.prompt(text.room_in(wanted), wanted)
-    targets, unseen = (np.count_nonzero(window[1, 1:] != corpus.IGNORED) for window in (first, second))
+    first, second = text.prompt(0, wanted), text.prompt(text.text_length(wanted), wanted)
+    targets = len(_predicting_positions(first))
     if not targets:
         raise ConfigError(
-            f"nothing to predict in {first.shape[1]} token(s). Give more text, or raise --tokens."
+            f"nothing to predict in {len(first.tokens)} token(s). Give more text, or raise --tokens."
         )
-    return first, second if 4 * unseen >= targets else None
+    return first, second if 4 * len(_predicting_positions(second)) >= targets else None
 
 
-def predict(model: Any, window: np.ndarray) -> tuple[Tensor, float]:
-    """The logits of the tokens that are to be predicted, and their loss."""
-    (places,) = np.nonzero(window[1, 1:] != IGNORED)
-    logits = model(paddle.to_tensor(window[:1]), return_dict=True).logits[0].gather(paddle.to_tensor(places))
-    return logits, cross_entropy(logits.detach(), paddle.to_tensor(window[1, places + 1])).item()
+def _predicting_positions(window: Window) -> np.ndarray:
+    """The positions whose next token is a target."""
+    return np.flatnonzero(window.labels[1:] != IGNORED)
 
 
-def trace(
+def predict(model: Any, window: Window) -> Prediction:
+    positions = _predicting_positions(window)
+    all_logits = model(paddle.to_tensor(window.tokens[None]), return_dict=True).logits[0]
+    logits = all_logits.gather(paddle.to_tensor(positions))
+    labels = paddle.to_tensor(window.labels[positions + 1])
+    return Prediction(logits, cross_entropy(logits.detach(), labels).item())
+
+
+def _measure_sensitivity(
     model: Any,
     layers: Mapping[str, Any],
-    window: np.ndarray,
+    window: Window,
     variants: Mapping[str, Mapping[str, Recipe]],
     progress: Callable[[str, int, int], None],
-) -> tuple[Tensor, float, dict[str, dict[str, float]], dict[str, float]]:
-    """The unquantized logits and loss, each layer's SNR under each variant, and its harm under the first."""
+) -> _Sensitivity:
+    """Run the model unquantized, and at each layer measure the error that each variant would make."""
     snrs: dict[str, dict[str, float]] = {}
-    harms: dict[str, float] = {}
+    added_losses: dict[str, float] = {}
 
-    def weigh(name: str, error: Tensor, gradient: Tensor) -> None:
-        harms[name] = (gradient.astype("float64") * error.astype("float64")).sum(-1).square().sum().item() / 2
-        progress("effect of layer", len(harms), len(layers))
+    def on_gradient(name: str, error: Tensor, gradient: Tensor) -> None:
+        by_token = (gradient.astype("float64") * error.astype("float64")).sum(-1)
+        added_losses[name] = by_token.square().sum().item() / 2
+        progress("effect of layer", len(added_losses), len(layers))
 
     def measure(name: str, layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if output.stop_gradient:  # The copy is no leaf, so the model may change it in place.
+        if output.stop_gradient:
             output.stop_gradient = False
-            output = output.clone()
-        x, snrs[name] = arguments[0].detach(), {}
+            output = output.clone()  # The model may change it in place, which a leaf does not allow.
+        x = arguments[0].detach()
+        snrs[name] = {}
         exact = layer.project(x) if hasattr(layer, "lora_A") else output.detach()
         bias = 0.0 if layer.bias is None else layer.bias
         for label, recipes in variants.items():
             layer.configure(recipes[name])
             rounded = layer.project(x)
-            if not snrs[name]:
-                output.register_hook(functools.partial(weigh, name, rounded - exact))
+            if not snrs[name]:  # the first variant
+                output.register_hook(functools.partial(on_gradient, name, rounded - exact))
             snrs[name][label] = snr_db(exact - bias, rounded - bias)
         layer.configure("off")
         progress("SNR of layer", len(snrs), len(layers))
@@ -207,4 +249,4 @@ def trace(
     if variants and np.isfinite(loss):
         paddle.seed(0)
         cross_entropy(logits, paddle.multinomial(softmax(logits.detach())), reduction="sum").backward()
-    return logits.detach(), loss, snrs, harms
+    return _Sensitivity(Prediction(logits.detach(), loss), snrs, added_losses)

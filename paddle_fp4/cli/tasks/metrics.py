@@ -1,4 +1,4 @@
-"""Writes a run's metrics file, and times its steps without evaluation and saving."""
+"""The Trainer callbacks that measure a run: its loss and speed, and its memory and traffic."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import paddle
 from paddlenlp.trainer import TrainerCallback
 
 from paddle_fp4.cli import results
-from paddle_fp4.cli.memory import bytes_per_parameter, measure_kept, own_bytes
+from paddle_fp4.cli.memory import bytes_per_parameter, measure_kept, model_bytes
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.cli.tasks.trainer import TokenMean
 from paddle_fp4.core.meter import meter
@@ -23,9 +23,13 @@ _LAST_STEPS = 10
 
 
 class Metrics(TrainerCallback):
-    def __init__(self, worker: Worker, label: str, folder: Path, tokens_a_step: int, mean: TokenMean) -> None:
+    """Writes metrics.jsonl, and times the steps without evaluation and saving."""
+
+    def __init__(
+        self, worker: Worker, label: str, folder: Path, tokens_per_step: int, mean: TokenMean
+    ) -> None:
         self._worker, self._label, self._folder = worker, label, folder
-        self._tokens, self._mean = tokens_a_step, mean
+        self._tokens, self._mean = tokens_per_step, mean
         self._started = 0.0
         self._seconds: list[float] = []
         self._unwritten: list[dict[str, Any]] = []
@@ -41,7 +45,7 @@ class Metrics(TrainerCallback):
         if paddle.get_device() != "cpu":
             paddle.device.synchronize()
         self._seconds.append(time.perf_counter() - self._started)
-        # The Trainer's own mean of several steps would not weigh them by their targets.
+        # Log every step: the Trainer's mean over several would not weight them by their target tokens.
         control.should_log = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
@@ -51,7 +55,7 @@ class Metrics(TrainerCallback):
         step = state.global_step
         if step % args.logging_steps and step < state.max_steps and not control.should_save:
             return
-        row = {"step": step, **_join(self._unwritten), "learning_rate": logs["learning_rate"]}
+        row = {"step": step, **_combined(self._unwritten), "learning_rate": logs["learning_rate"]}
         row["tokens_per_second"] = round(self._tokens / self._seconds[-1], 1)
         self._unwritten.clear()
         with (self._folder / results.METRICS).open("a") as metrics:
@@ -62,30 +66,33 @@ class Metrics(TrainerCallback):
     def summary(self, max_steps: int) -> dict[str, Any]:
         rows = results.read_lines(self._folder / results.METRICS)
         # Lines from earlier releases have no counts.
-        last = _join([row for row in rows if row["step"] > max_steps - _LAST_STEPS and "steps" in row])
+        last = _combined([row for row in rows if row["step"] > max_steps - _LAST_STEPS and "steps" in row])
         # The first step also loads the kernels.
         speed = self._tokens / statistics.fmean(self._seconds[1:] or self._seconds)
         return {"loss": last["loss"], "loss_steps": last["steps"], "tokens_per_second": speed}
 
 
-def _join(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    totals = {key: sum(row[key] for row in rows) for key in ("steps", "target_tokens")}
+def _combined(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """One row for the steps of several, with the loss averaged over their target tokens."""
+    targets = sum(row["target_tokens"] for row in rows)
     return {
-        "loss": sum(row["loss"] * (row["target_tokens"] / totals["target_tokens"]) for row in rows)
-    } | totals
+        "loss": sum(row["loss"] * (row["target_tokens"] / targets) for row in rows),
+        "steps": sum(row["steps"] for row in rows),
+        "target_tokens": targets,
+    }
 
 
-class Footprint(TrainerCallback):
-    """Make it before the model is converted: it measures the stock model then."""
+class ResourceUsage(TrainerCallback):
+    """Measures this rank's memory and traffic. Create it before conversion, to measure the stock model."""
 
     def __init__(self, trainer: Any, base_model: paddle.nn.Layer) -> None:
-        # A pipeline runs the model inside a LoRA wrapper, and anything else the wrapper.
+        # A pipeline calls the base model directly, even when it has a LoRA wrapper.
         self._model = base_model if trainer.args.pipeline_parallel_degree > 1 else trainer.model
         parameters = self._model.parameters()
-        # `compare` trains several runs in one process. What the earlier ones left is no part of this one.
+        # `compare` trains several runs in one process, and what earlier ones left allocated must not count.
         gc.collect()
-        self._others = max(allocated_bytes() - own_bytes(self._model), 0)
-        unconverted = _kept_by_one_pass(trainer, self._model)
+        self._other_bytes = max(allocated_bytes() - model_bytes(self._model), 0)
+        unconverted = _saved_bytes_of_forward(trainer, self._model)
         self.figures: dict[str, Any] = {
             "parameters": sum(parameter.size for parameter in parameters),
             "trainable_parameters": sum(p.size for p in parameters if not p.stop_gradient),
@@ -110,12 +117,12 @@ class Footprint(TrainerCallback):
         self.figures.setdefault("gathered_bf16_bytes", meter.gathered_bf16_bytes)
 
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        self.figures["peak_bytes"] = peak_bytes() - self._others
+        self.figures["peak_bytes"] = peak_bytes() - self._other_bytes
         # At the end, since loss scaling may skip the first steps, which leaves the optimizer without state.
         self.figures["bytes_per_parameter"] = bytes_per_parameter(self._model.parameters(), optimizer)
 
 
-def _kept_by_one_pass(trainer: Any, model: paddle.nn.Layer) -> int:
+def _saved_bytes_of_forward(trainer: Any, model: paddle.nn.Layer) -> int:
     args = trainer.args
     windows = [trainer.train_dataset[index] for index in range(args.per_device_train_batch_size)]
     batch = {key: paddle.to_tensor([window[key] for window in windows]) for key in windows[0]}
@@ -126,4 +133,5 @@ def _kept_by_one_pass(trainer: Any, model: paddle.nn.Layer) -> int:
         batch = {"input": batch["input_ids"]}
     model.train()
     with trainer.autocast_smart_context_manager():
-        return measure_kept(model, lambda: model.forward(**batch))[1]
+        _, saved_bytes = measure_kept(model, lambda: model.forward(**batch))
+    return saved_bytes

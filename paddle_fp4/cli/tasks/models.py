@@ -44,7 +44,7 @@ def _model_class(model_type: str, suffix: str) -> Any:
 
 
 def save_new_model(folder: Path, arguments: ModelArguments, length: int, seed: int) -> None:
-    """Write an unsplit byte-level model. Loading it, like any other, gives the same weights at any degree."""
+    """Save a new byte-level model, unsharded, so that it loads with the same weights at any degree."""
     if arguments.hidden_size % (2 * arguments.num_attention_heads):
         raise ConfigError(
             f"hidden_size={arguments.hidden_size} must be an even multiple of "
@@ -64,7 +64,7 @@ def save_new_model(folder: Path, arguments: ModelArguments, length: int, seed: i
         eos_token_id=0,
     )
     paddle.seed(seed)
-    # Optimizer state is stored by parameter name, so this model must not use up names on one rank.
+    # Optimizer state is saved by parameter name, so this model must not use up names on the first rank.
     with paddle.utils.unique_name.guard():
         model = _model_class(arguments.model_type, "ForCausalLM")(config)
     _save_tied_head_once(model).save_pretrained(str(folder))
@@ -78,7 +78,7 @@ def _save_tied_head_once(model: Any) -> Any:
 
 
 def load_model(folder: str, length: int, dtype: str = "float32", **overrides: Any) -> Any:
-    """The model in `folder`, with `overrides` in its config. It is split as their degrees say."""
+    """Load the model in `folder`, with `overrides` in its config, which also say how it is sharded."""
     patches.stop_download_counter()
     builder = building.read(folder, None, PADDLENLP)
     if builder.served:
@@ -97,12 +97,8 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
                 f"the model's {key}={getattr(config, key)} does not split over {degree} ranks. "
                 "Change --nproc, or pass --tensor_parallel_degree 1 for data parallelism."
             )
-    for key, value in {
-        "seq_length": length,
-        "dtype": dtype,
-        "ignore_index": IGNORED,
-        **overrides,
-    }.items():
+    settings = {"seq_length": length, "dtype": dtype, "ignore_index": IGNORED, **overrides}
+    for key, value in settings.items():
         setattr(config, key, value)
     suffix = "ForCausalLMPipe" if overrides.get("pipeline_parallel_degree", 1) > 1 else "ForCausalLM"
     model = builder.build(_model_class(config.model_type, suffix))
@@ -114,7 +110,10 @@ def load_model(folder: str, length: int, dtype: str = "float32", **overrides: An
 
 def _drop_flash_mask(layer: Any, inputs: Any, outputs: Any) -> Any:
     """On an NPU a pipeline makes a causal mask that only flash attention can read."""
-    return outputs[0] if isinstance(outputs, tuple) and outputs[1].dtype == paddle.bool else outputs
+    if not isinstance(outputs, tuple):
+        return outputs
+    hidden_states, mask, *_ = outputs
+    return hidden_states if mask.dtype == paddle.bool else outputs
 
 
 def add_lora(model: Any, rank: int, seed: int, base: str) -> Any:
@@ -129,13 +128,13 @@ def add_lora(model: Any, rank: int, seed: int, base: str) -> Any:
         base_model_name_or_path=base,
     )
     adapted = LoRAModel(model, config)
-    # PaddleNLP draws these shard by shard. Drawn whole, they are the same at any degree.
+    # PaddleNLP initializes each shard by itself. Drawing the full matrix gives the same values at any degree.
     for name, parameter in model.state_dict().items():
         if name.endswith("lora_A"):
             generator = np.random.default_rng([seed, *name.encode()])
             shards = model.config.tensor_parallel_degree if parameter.is_distributed else 1
             rows = parameter.shape[0] * shards
-            whole = generator.uniform(-1, 1, (rows, rank)) / np.sqrt(rows)
-            shard = np.split(whole, shards)[model.config.tensor_parallel_rank % shards]
+            full = generator.uniform(-1, 1, (rows, rank)) / np.sqrt(rows)
+            shard = np.split(full, shards)[model.config.tensor_parallel_rank % shards]
             parameter.set_value(paddle.to_tensor(shard).astype(parameter.dtype))
     return adapted

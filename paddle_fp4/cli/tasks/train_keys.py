@@ -40,15 +40,20 @@ _POSITIVE = (
 class DataArguments:
     data: str = ""
     max_seq_length: int = 128
-    # Sequences a step over all ranks, so that the run does not depend on the parallel layout.
+    # Sequences per step over all ranks, so that the run does not depend on the parallel layout.
     global_batch_size: int = 8
 
 
-def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any, dict[str, Any]]:
-    """Check the keys and build their dataclasses, which also starts fleet.
+@dataclass(frozen=True)
+class RunArguments:
+    model: ModelArguments
+    data: DataArguments
+    training: TrainingArguments
+    config: dict[str, Any]  # repeats the run, even under a release with other defaults
 
-    The last result is a config that repeats the run, even under a release with other defaults.
-    """
+
+def parse(settings: dict[str, Any]) -> RunArguments:
+    """Check the keys and build their dataclasses, which also starts fleet."""
     settings = {key: value for key, value in settings.items() if value is not None}
     parser = PdArgumentParser((ModelArguments, DataArguments, TrainingArguments), allow_abbrev=False)
     parser.error = keys.raise_config_error
@@ -77,11 +82,12 @@ def parse(settings: dict[str, Any]) -> tuple[ModelArguments, DataArguments, Any,
     implied = {"per_device_train_batch_size", "per_device_eval_batch_size", "device", "save_strategy"}
     implied |= set(SHAPE if model.model_name_or_path else ())
     left_out = (implied - settings.keys()) | set(checkpoints.UNRECORDED)
-    return model, data, training, {key: v for key, v in record.items() if key not in left_out and v != ""}
+    config = {key: value for key, value in record.items() if key not in left_out and value != ""}
+    return RunArguments(model, data, training, config)
 
 
 def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:
-    """By default the ranks are tensor and sequence parallel; ranks left over split the batch."""
+    """The parallel degrees and batch sizes. By default, all ranks are tensor and sequence parallel."""
     ranks = paddle.distributed.get_world_size()
     stages = max(values.pipeline_parallel_degree, 1)
     degree = max(values.tensor_parallel_degree, 1)
@@ -97,24 +103,24 @@ def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:
     sequence_parallel = degree > 1 and (values.sequence_parallel or "sequence_parallel" not in given)
     if sequence_parallel and values.max_seq_length % degree:
         raise ConfigError(f"max_seq_length={values.max_seq_length} must be a multiple of the {degree} ranks")
-    pieces = ranks // (degree * stages) * values.gradient_accumulation_steps
+    micro_batches = ranks // (degree * stages) * values.gradient_accumulation_steps
     batch = values.global_batch_size
     if "per_device_train_batch_size" in given:
-        batch = values.per_device_train_batch_size * pieces
+        batch = values.per_device_train_batch_size * micro_batches
         if "global_batch_size" in given and batch != values.global_batch_size:
             raise ConfigError("per_device_train_batch_size and global_batch_size disagree. Keep one.")
-    if batch % pieces:
+    if batch % micro_batches:
         raise ConfigError(
-            f"global_batch_size={batch} must be a multiple of {pieces}, "
+            f"global_batch_size={batch} must be a multiple of {micro_batches}, "
             "the data-parallel ranks times gradient_accumulation_steps"
         )
     # A pipeline evaluates as it trains, in micro-batches.
-    eval_batch = batch // pieces * (values.gradient_accumulation_steps if stages > 1 else 1)
+    eval_batch = batch // micro_batches * (values.gradient_accumulation_steps if stages > 1 else 1)
     return {
         "tensor_parallel_degree": degree,
         "pipeline_parallel_degree": stages,
         "sequence_parallel": sequence_parallel,
         "global_batch_size": batch,
-        "per_device_train_batch_size": batch // pieces,
+        "per_device_train_batch_size": batch // micro_batches,
         "per_device_eval_batch_size": eval_batch,
     }

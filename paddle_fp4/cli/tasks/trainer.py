@@ -1,4 +1,4 @@
-"""PaddleNLP's Trainer, with batches and losses that don't depend on the layout, and recorded checkpoints."""
+"""The Trainer that `train` uses, whose batches and losses don't depend on the parallel layout."""
 
 from __future__ import annotations
 
@@ -24,17 +24,18 @@ def wait_for_ranks() -> None:
 
 
 class RunTrainer(Trainer):
-    run_record: dict[str, Any]  # What each checkpoint says of its run.
+    run_record: dict[str, Any]  # the run's settings, for each checkpoint's run_record.json
     extra_files: dict[str, bytes]  # the starting model's tokenizer, templates and licence, by file name
 
     def _get_train_sampler(self) -> Any:
-        """Takes windows in order, as they are already random. The stock shuffle differs with the ranks."""
+        """Take the windows in order, as they are already random. The stock shuffle depends on the ranks."""
         args = self.args
         return DistributedBatchSampler(
             self.train_dataset, args.per_device_train_batch_size, args.dataset_world_size, args.dataset_rank
         )
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
+        """Mark a checkpoint as incomplete until every rank has written its files."""
         if not self.control.should_save:
             return super()._maybe_log_save_evaluate(*arguments, **options)
         checkpoint = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
@@ -50,7 +51,7 @@ class RunTrainer(Trainer):
             super()._rotate_checkpoints(use_mtime=False, output_dir=self.args.output_dir)
 
     def _sorted_checkpoints(self, *arguments: Any, **options: Any) -> list[str]:
-        """First to be deleted are those of later steps: a resume leaves them only if they are not whole."""
+        """The order of deletion. Those of later steps go first: a resume leaves only incomplete ones."""
         found = results.checkpoints(Path(self.args.output_dir))
         later = {path for step, path in found.items() if step > self.state.global_step}
         return sorted(
@@ -58,7 +59,7 @@ class RunTrainer(Trainer):
         )
 
     def _rotate_checkpoints(self, *_: Any, **__: Any) -> None:
-        """The stock Trainer would delete the last whole checkpoint while other ranks still write the next."""
+        """Do nothing yet: the last complete checkpoint must stay until all ranks have written the next."""
 
 
 def evaluate(trainer: Trainer, teacher: Teacher | None) -> dict[str, float]:
@@ -78,24 +79,29 @@ def evaluate(trainer: Trainer, teacher: Teacher | None) -> dict[str, float]:
     trainer.compute_loss = stock
     if paddle.distributed.get_world_size() > 1:
         paddle.distributed.all_reduce(totals)
-    return {"held_out_loss": loss, "held_out_kl": (totals[0] / totals[1]).item()}
+    total_divergence, total_targets = totals.unbind()
+    return {"held_out_loss": loss, "held_out_kl": (total_divergence / total_targets).item()}
 
 
 class TokenMean(TrainerCallback):
-    """Weighs each micro-batch's loss by its targets, so that the Trainer's mean of them is over tokens."""
+    """Weights each micro-batch's loss by its target tokens, so that the Trainer's mean is one over tokens."""
 
     def __init__(self, windows: Windows, held_out: Windows, batch: int) -> None:
         self._windows, self._batch = windows, batch
         self._held_out_mean = held_out.count_targets(0, len(held_out)) / len(held_out)
-        self._window_mean = self._held_out_mean  # Targets a window, in the step or the evaluation under way.
+        self._window_mean = self._held_out_mean  # targets per window, in the current step or evaluation
         self.step_targets = 0
 
     def attach(self, trainer: Trainer, model: Any) -> None:
-        """Call it after `prepare`, so that a teacher's part of the loss is weighed too."""
+        """Call it after `prepare`, so that the distillation loss is weighted too."""
         if not isinstance(model, PipelineLayer):
             return wrap(trainer, "compute_loss", self._compute_loss)
         for criterion in loss_functions_of(model):
-            criterion.register_forward_post_hook(lambda _, inputs, loss: self._weigh(loss, inputs[1]))
+            criterion.register_forward_post_hook(self._weigh_criterion)
+
+    def _weigh_criterion(self, criterion: Any, inputs: tuple[Any, ...], loss: paddle.Tensor) -> paddle.Tensor:
+        _logits, labels, *_ = inputs
+        return self._weigh(loss, labels)
 
     def _compute_loss(
         self, stock: Any, model: Any, inputs: dict[str, Any], return_outputs: bool = False

@@ -1,4 +1,4 @@
-"""One or more training runs under PaddleNLP's Trainer."""
+"""The work of `train` and `compare`: one or more runs under PaddleNLP's Trainer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import paddle
 
 from paddle_fp4.cli import checkpoints, inputs, results
 from paddle_fp4.cli.tasks import Worker, corpus, models, train_keys
-from paddle_fp4.cli.tasks.metrics import Footprint, Metrics
+from paddle_fp4.cli.tasks.metrics import Metrics, ResourceUsage
 from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
@@ -38,19 +38,20 @@ def run(jobs: list[dict[str, Any]], worker: Worker) -> list[dict[str, Any]]:
     return summaries
 
 
-def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]:
-    model_args, data_args, args, keys = train_keys.parse(job["settings"])
+def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[str, Any]:
+    parsed = train_keys.parse(job["settings"])
+    model_args, data_args, args = parsed.model, parsed.data, parsed.training
     fp4_keys = with_environment(parse_keys(job["flags"]))
     fp4_keys["fp4_recipe"] = inputs.recipe_of(fp4_keys).name
     options = {key: fp4_keys[key] for key in OPTIONS if fp4_keys.get(key, UNSET) != UNSET}
-    keys = options | keys | {"nproc": job["nproc"]}
+    keys = options | parsed.config | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")
     label = job.get("label") or recipe
     folder, length, batch = Path(args.output_dir), data_args.max_seq_length, data_args.global_batch_size
 
     worker.progress(f"{label}: loading the model and the text")
     source = Path(
-        job["model_folder"] or _stage_new_model(model_args, length, args.seed, worker.rank, staging)
+        job["model_folder"] or _save_new_model(model_args, length, args.seed, worker.rank, new_model_folder)
     )
     model = trained = _load_model(str(source), length, model_args, args)
     # Read now: a file that can't be copied is refused before training, not at the first checkpoint.
@@ -83,8 +84,8 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         "prompt_start": prompt_start,
     }
     trainer.extra_files, trainer.fp4_tokenizer = extra_files, text_tokenizer
-    footprint = Footprint(trainer, model)
-    trainer.add_callback(footprint)
+    usage = ResourceUsage(trainer, model)
+    trainer.add_callback(usage)
     report = prepare_with(fp4_keys, trainer)
     assert report is not None
     mean.attach(trainer, model)
@@ -99,7 +100,7 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
         "output_dir": str(folder),
     }
 
-    # Only now, when the input has proved good, do the earlier results go.
+    # Earlier results are removed only now, after all the input has been checked.
     if worker.rank == 0:
         _start_folder(folder, args, keys)
         if model_args.lora and not job["model_folder"]:
@@ -118,13 +119,13 @@ def _train(job: dict[str, Any], worker: Worker, staging: Path) -> dict[str, Any]
     wait_for_ranks()
     if worker.rank == 0:
         model_files.write(extra_files, folder / results.MODEL)
-        summary |= metrics.summary(args.max_steps) | footprint.figures
+        summary |= metrics.summary(args.max_steps) | usage.figures
         write_json(folder / results.SUMMARY, summary)
     return summary
 
 
 def _teacher(trainer: RunTrainer, fp4_keys: Keys) -> Teacher | None:
-    """What the held-out KL is from: the run's teacher, or else its own weights unquantized."""
+    """The model that the held-out KL is measured from: the teacher, or else the run's model unquantized."""
     settings = Settings.parse(fp4_keys)
     if settings.distill:
         return trainer.fp4_teacher
@@ -134,6 +135,7 @@ def _teacher(trainer: RunTrainer, fp4_keys: Keys) -> Teacher | None:
 
 
 def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
+    """Prepare the output folder for a new or a resumed run, and write its settings there."""
     folder.mkdir(parents=True, exist_ok=True)
     if args.resume_from_checkpoint and Path(args.resume_from_checkpoint).parent == folder.resolve():
         (folder / results.SUMMARY).unlink(missing_ok=True)
@@ -145,7 +147,7 @@ def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
 
 
 def _check_checkpoint(checkpoint: Path, model_config: Any, args: Any) -> None:
-    """Compare with what was saved. The checkpoint may record no settings, and a model's folder may change."""
+    """Check the checkpoint's own files against this run, since old checkpoints record no settings."""
     if (step := checkpoints.step_of(checkpoint)) >= args.max_steps:
         raise ConfigError(f"{checkpoint} has already done {step} steps. Raise --steps.")
     config_path = checkpoint / "config.json"
@@ -157,20 +159,20 @@ def _check_checkpoint(checkpoint: Path, model_config: Any, args: Any) -> None:
     for key, (old, new) in pairs.items():
         if old != new:
             raise ConfigError(f"{checkpoint} has {key}={old}, and this run has {new}. They must be the same.")
-    if paddle.distributed.get_rank() == 0:  # before it changes the run's folder
+    if paddle.distributed.get_rank() == 0:  # Refuse a bad pickle before the folder is changed.
         for path in checkpoint.iterdir():
             if path.suffix in checkpoints.PICKLES:
                 pickles.load(path)
 
 
-def _stage_new_model(
-    model_args: models.ModelArguments, length: int, seed: int, rank: int, staging: Path
+def _save_new_model(
+    model_args: models.ModelArguments, length: int, seed: int, rank: int, new_model_folder: Path
 ) -> Path:
-    """The folder of unsplit weights that every rank starts from."""
+    """Have the first rank save a new model, and return the folder that all ranks load it from."""
     if rank == 0:
-        models.save_new_model(staging, model_args, length, seed)
+        models.save_new_model(new_model_folder, model_args, length, seed)
     wait_for_ranks()
-    return staging
+    return new_model_folder
 
 
 def _load_model(source: str, length: int, model_args: models.ModelArguments, args: Any) -> Any:
@@ -194,7 +196,10 @@ def _load_model(source: str, length: int, model_args: models.ModelArguments, arg
 
 
 def _degrees(args: Any) -> dict[str, int]:
-    tensor = "tensor and sequence" if args.sequence_parallel else "tensor"
-    degrees = (args.tensor_parallel_degree, args.pipeline_parallel_degree, args.sharding_parallel_degree)
-    named = zip((tensor, "pipeline", "sharding", "data"), (*degrees, args.data_parallel_degree), strict=True)
-    return {kind: max(degree, 1) for kind, degree in named}
+    degrees = {
+        "tensor and sequence" if args.sequence_parallel else "tensor": args.tensor_parallel_degree,
+        "pipeline": args.pipeline_parallel_degree,
+        "sharding": args.sharding_parallel_degree,
+        "data": args.data_parallel_degree,
+    }
+    return {kind: max(degree, 1) for kind, degree in degrees.items()}
