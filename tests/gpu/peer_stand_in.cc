@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "shared_memory.h"
+#include "wire_format.h"
 
 using namespace fp4;
 using namespace std::chrono_literals;
@@ -107,6 +108,8 @@ class QueuedKernels final : public Kernels {
   QUEUED(gemm, GemmArgs)
   QUEUED(dge, DgeArgs)
   QUEUED(sum, SumArgs)
+  QUEUED(wire_encode, WireEncodeArgs)
+  QUEUED(wire_sum, WireSumArgs)
   const OptimizerKernels& optimizer() const override { return cpu_->optimizer(); }
   void together(const Context& context, const std::vector<int64_t>& sizes,
                 const NumberedCall& call) const override {

@@ -25,6 +25,8 @@ class CpuKernels final : public Kernels {
   void gemm(const Context&, const GemmArgs&) const override;
   void dge(const Context&, const DgeArgs&) const override;
   void sum(const Context&, const SumArgs&) const override;
+  void wire_encode(const Context&, const WireEncodeArgs&) const override;
+  void wire_sum(const Context&, const WireSumArgs&) const override;
   const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
   void together(const Context&, const std::vector<int64_t>& sizes, const NumberedCall&) const override;
 

@@ -78,6 +78,12 @@ class CudaKernels final : public Kernels {
   }
   void dge(const Context& context, const DgeArgs& args) const override { gpu::dge(context, args); }
   void sum(const Context& context, const SumArgs& args) const override { gpu::sum(context, args); }
+  void wire_encode(const Context& context, const WireEncodeArgs& args) const override {
+    gpu::wire_encode(context, args);
+  }
+  void wire_sum(const Context& context, const WireSumArgs& args) const override {
+    gpu::wire_sum(context, args);
+  }
   const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
   void together(const Context& context, const std::vector<int64_t>& sizes,
                 const NumberedCall& call) const override {

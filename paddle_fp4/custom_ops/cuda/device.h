@@ -16,6 +16,8 @@ void balance(const Context&, const BalanceArgs&);
 void gemm(const Context&, const GemmArgs&);
 void dge(const Context&, const DgeArgs&);
 void sum(const Context&, const SumArgs&);
+void wire_encode(const Context&, const WireEncodeArgs&);
+void wire_sum(const Context&, const WireSumArgs&);
 const OptimizerKernels& optimizer_kernels();
 
 // `evaluate` into rows that are padded with zeros to `stride`.

@@ -296,6 +296,8 @@ struct TensorCoreFormats {
 using NumberedCall = std::function<void(size_t, const Context&)>;
 
 class OptimizerKernels;
+struct WireEncodeArgs;  // see wire_format.h
+struct WireSumArgs;
 
 class Kernels {
  public:
@@ -311,6 +313,8 @@ class Kernels {
   virtual void gemm(const Context&, const GemmArgs&) const = 0;
   virtual void dge(const Context&, const DgeArgs&) const = 0;
   virtual void sum(const Context&, const SumArgs&) const = 0;
+  virtual void wire_encode(const Context&, const WireEncodeArgs&) const = 0;
+  virtual void wire_sum(const Context&, const WireSumArgs&) const = 0;
   virtual const OptimizerKernels& optimizer() const = 0;
   // Makes calls that don't depend on each other, as the experts' don't: a CPU shares them among its threads,
   // and a GPU merges their launches. `sizes` has the bytes that each reads and writes.

@@ -12,6 +12,8 @@
   X(gemm)                  \
   X(dge)                   \
   X(sum)                   \
+  X(wire_encode)           \
+  X(wire_sum)              \
   X(all_gather_matmul)     \
   X(matmul_reduce_scatter) \
   X(matmul_all_reduce)     \
