@@ -14,6 +14,10 @@ class CommError(RuntimeError):
     """A rank has died, has not called, or has made another call than this one."""
 
 
+class PeerBufferError(CommError):
+    """Some rank has no memory for a peer buffer. All raise it before sending, and the group stays usable."""
+
+
 def timeout(given: float | None = None) -> float:
     """Return the seconds to wait for another rank: a layer's own, or else the flags'."""
     return given or Settings.from_env().timeout

@@ -1,9 +1,10 @@
 // all_gather_matmul: multiplies some ranks' rows while the next ones are on their way. The rows are `x`, or a
-// packed matrix's one buffer. With no `b` it only gathers.
+// packed matrix's one buffer. With no `b` it only gathers. With wire=8, `x` travels encoded.
 //
 // The caller decides how rows become an operand (core/operand.py), and says so in the option `prepare`.
 #include "arguments.h"
 #include "group.h"
+#include "wire_format.h"
 
 namespace fp4::peer {
 namespace {
@@ -28,7 +29,9 @@ class Gather {
     own_ = call.input(call.has("x") ? "x" : call.has("codes") ? "codes" : "records");
     call.require(own_.rank == 2, "the gathered rows must be a matrix");
     rows_ = own_.shape[0];
-    row_bytes_ = own_.shape[1] * size_of(own_.dtype);
+    if (operation_.is_8_bit) call.input("x", kFloats, {-1, -1});
+    plain_row_bytes_ = own_.shape[1] * size_of(own_.dtype);
+    row_bytes_ = operation_.is_8_bit ? wire_row_bytes(own_.shape[1]) : plain_row_bytes_;
     if (operation_.finishes() && call.integer("keep")) {
       gathered_ = call.output("gathered", own_.dtype, {operation_.size * rows_, own_.shape[1]}).data;
     }
@@ -76,7 +79,12 @@ class Gather {
     Window& window = operation_.window();
     const int64_t bytes = rows_ * row_bytes_, own = operation_.rank() * bytes;
     // The copy stream reads the window alone, so the framework may reuse the input's memory at once.
-    window.copy(operation_.stream(), window.at(own), own_.data, bytes);
+    if (operation_.is_8_bit) {
+      uint8_t* const encoded = reinterpret_cast<uint8_t*>(window.at(own));
+      call_.kernels().wire_encode(call_.context(), {rows_, own_.shape[1], {own_.data, own_.dtype}, encoded});
+    } else {
+      window.copy(operation_.stream(), window.at(own), own_.data, bytes);
+    }
     void* copies = operation_.fork();
     const int subgroup = subgroup_size();
     for (int step = 1; step < operation_.size; ++step) {
@@ -94,19 +102,34 @@ class Gather {
       for (int from = first; from < first + subgroup; ++from) {
         if (from != operation_.rank()) window.await(operation_.stream(), from, 0);
       }
-      if (gemm_.out.data) multiply(first * rows_, subgroup * rows_);
+      const int64_t first_row = first * rows_, rows = subgroup * rows_;
+      void* data = operation_.is_8_bit ? decode(first_row, rows) : window.at(first_row * row_bytes_);
+      if (gemm_.out.data) multiply(data, first_row, rows);
     }
-    if (gathered_)
+    if (gathered_ && !operation_.is_8_bit) {
       window.copy(operation_.stream(), gathered_, window.at(0), operation_.size * rows_ * row_bytes_);
+    }
+  }
+
+  // Returns where the rows now are: in the output `gathered`, if that is wanted.
+  void* decode(int64_t first, int64_t rows) const {
+    if (rows * plain_row_bytes_ == 0) return nullptr;
+    const Context& context = call_.context();
+    void* out = gathered_ ? static_cast<char*>(gathered_) + first * plain_row_bytes_
+                          : context.scratch<char>(rows * plain_row_bytes_);
+    WireSumArgs args{rows, own_.shape[1], {operation_.window().at(first * row_bytes_)}, 1};
+    args.out = {out, own_.dtype};
+    args.saturate = true;
+    call_.kernels().wire_sum(context, args);
+    return out;
   }
 
   int subgroup_size() const {
     return call_.has("b") ? operation_.subgroup_size(rows_, row_bytes_, gemm_) : operation_.size;
   }
 
-  void multiply(int64_t first, int64_t rows) const {
+  void multiply(void* data, int64_t first, int64_t rows) const {
     GemmArgs args = gemm_;
-    void* data = operation_.window().at(first * row_bytes_);
     args.a.rows = rows;
     call_.has("x") ? read_plain(data, args.a) : read_packed_rows(data, args.a);
     args.out.data = static_cast<char*>(args.out.data) + first * args.b.rows * size_of(args.out.dtype);
@@ -160,7 +183,8 @@ class Gather {
   Operation operation_;
   const Prepare prepare_;
   Fp4Tensor own_;
-  int64_t rows_, row_bytes_;  // of each rank
+  int64_t rows_;                         // of each rank
+  int64_t row_bytes_, plain_row_bytes_;  // as a row travels, and as it is given
   void* gathered_ = nullptr;
   Packed packed_{};
   CastTransposeArgs cast_{};

@@ -64,6 +64,7 @@ int ranks_per_gemm(int ranks, double bytes, double flops) {
 
 Operation::Operation(const Call& call)
     : size(int(call.integer("ranks"))),
+      is_8_bit(call.integer("wire") == 8),
       call_(call),
       phase_(call.choice<Phase>("phase", "whole start finish")) {
   if (size < 1 || size > kMaxRanks) call.fail("ranks must be in 1..16");
@@ -102,6 +103,8 @@ void Operation::run(int64_t window_bytes, const std::function<void()>& start,
       finish();
       window_->release(stream());
     }
+  } catch (const BufferUnavailable&) {
+    throw;
   } catch (const std::runtime_error& error) {
     ranks.fail("Rank " + std::to_string(ranks.rank) + " of the group failed: " + error.what());
   } catch (const std::exception& error) {  // Ctrl-C, say, which keeps its type

@@ -23,7 +23,7 @@ struct Group {
 // one waits for more copies that nothing hides. `bytes` and `flops` are those of one rank's rows.
 int ranks_per_gemm(int ranks, double bytes, double flops);
 
-#define FP4_PEER_OPTIONS "group ranks slot phase split_rows"
+#define FP4_PEER_OPTIONS "group ranks slot phase split_rows wire"
 
 // What the three fused ops share. Ranks form subgroups of neighbours, and one GEMM takes a subgroup's rows:
 // at least `split_rows` of them where there are so many, or with 0 as `ranks_per_gemm` says.
@@ -35,6 +35,7 @@ class Operation {
   explicit Operation(const Call& call);
 
   const int size;
+  const bool is_8_bit;  // with wire=8, what is sent is in the format of wire_format.h
   bool starts() const { return phase_ != Phase::finish; }
   bool finishes() const { return phase_ != Phase::start; }
 

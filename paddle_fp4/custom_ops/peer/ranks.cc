@@ -53,16 +53,19 @@ void Ranks::connect(const std::string& addresses) {
   if (transport_->queues_work()) std::thread(&Ranks::watch_queued_waits, this).detach();
 }
 
-std::vector<MemoryHandle> Ranks::rendezvous(const std::string& text, const MemoryHandle& memory) {
+std::vector<MemoryHandle> Ranks::rendezvous(const std::string& text, const MemoryHandle& memory,
+                                            const std::string& buffer_error) {
   const uint32_t turn = ++rendezvous_count_ % 2;
   Post& own = control_block(rank).posts[turn];
   snprintf(own.text, sizeof own.text, "%s", text.c_str());
   own.digest = std::hash<std::string>()(text);
   own.memory = memory;
+  snprintf(own.buffer_error, sizeof own.buffer_error, "%s", buffer_error.c_str());
   raise_flag(control_block(rank).rendezvous_count, rendezvous_count_);
 
   const auto since = Clock::now();
   std::vector<MemoryHandle> handles;
+  std::string first_error;
   for (int other = 0; other < size; ++other) {
     const Awaited awaited{other, &control_block(other).rendezvous_count, rendezvous_count_};
     wait_for_flag(*awaited.flag, awaited.value, [&] {
@@ -78,7 +81,9 @@ std::vector<MemoryHandle> Ranks::rendezvous(const std::string& text, const Memor
           std::string(first.text) + "\n  " + name(other) + ": " + post.text);
     }
     handles.push_back(post.memory);
+    if (first_error.empty() && post.buffer_error[0]) first_error = name(other) + ": " + post.buffer_error;
   }
+  if (!first_error.empty()) throw BufferUnavailable(first_error);
   return handles;
 }
 

@@ -21,6 +21,12 @@ struct Failure : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+// A rank could not allocate or map a window. Every rank throws this at the same call, before it has sent
+// anything, so all can make that call another way. Operations that are in flight can still finish.
+struct BufferUnavailable : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 // Called now and then while the caller's thread waits for a rank. It throws to stop the wait.
 inline void (*check_interrupt)() = [] {};
 
@@ -29,6 +35,7 @@ struct Post {
   char text[1024];
   uint64_t digest;  // of the text before it was cut to fit
   MemoryHandle memory;
+  char buffer_error[512];  // empty if there is none
 };
 
 // One rank's flags in shared memory. Each rank writes its own block and reads the others'.
@@ -58,8 +65,9 @@ class Ranks {
   void set_timeout(double seconds) { timeout_ = seconds; }
 
   // Waits for the other hosts, not for any device, and fails unless all give the same text. Returns each
-  // rank's memory handle.
-  std::vector<MemoryHandle> rendezvous(const std::string& text, const MemoryHandle& memory = {});
+  // rank's memory handle, or throws BufferUnavailable if any gives a `buffer_error`.
+  std::vector<MemoryHandle> rendezvous(const std::string& text, const MemoryHandle& memory = {},
+                                       const std::string& buffer_error = "");
   // Holds back `stream` until a flag in the control block of `owner` has reached the value.
   void wait(void* stream, int owner, const Flag& flag, uint32_t value);
 

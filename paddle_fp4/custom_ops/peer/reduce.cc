@@ -1,11 +1,26 @@
 // matmul_reduce_scatter: multiplies each other subgroup's rows and sends them during the next GEMM, this
 // rank's own subgroup last, then adds the parts in rank order. matmul_all_reduce goes on to gather those
 // sums. `partial` is added to this rank's product before the sum, and `bias` and `addend` after it.
+//
+// With wire=8, every part is encoded, this rank's own too. So a row's sum does not depend on who adds it.
+#include <algorithm>
+
 #include "arguments.h"
 #include "group.h"
+#include "wire_format.h"
 
 namespace fp4::peer {
 namespace {
+
+WireSumArgs of_encoded_parts(const SumArgs& sum) {
+  WireSumArgs args{sum.rows, sum.cols};
+  std::copy_n(sum.parts, sum.count, args.parts);
+  args.count = sum.count;
+  args.bias = sum.bias;
+  args.addend = sum.addend;
+  args.out = sum.out;
+  return args;
+}
 
 class Reduction {
  public:
@@ -22,10 +37,12 @@ class Reduction {
     addend_ = call.optional("addend", kFloats, {out_rows, cols});
     if (operation_.finishes()) out_ = call.output("out", dtype, {out_rows, cols});
 
-    row_bytes_ = cols * size_of(part_dtype_);
+    row_bytes_ = operation_.is_8_bit ? wire_row_bytes(cols) : cols * size_of(part_dtype_);
+    swaps_products_ = is_all_reduce && operation_.is_8_bit && size == 2;
+    const int64_t part_rows = swaps_products_ ? rows : ceil_div(rows, size);
     product_ = layout_.add(rows * row_bytes_);
-    for (int from = 0; from < size; ++from) parts_[from] = layout_.add(ceil_div(rows, size) * row_bytes_);
-    if (is_all_reduce) total_ = layout_.add(rows * row_bytes_);
+    for (int from = 0; from < size; ++from) parts_[from] = layout_.add(part_rows * row_bytes_);
+    if (is_all_reduce && !swaps_products_) total_ = layout_.add(rows * row_bytes_);
   }
 
   void run() {
@@ -44,15 +61,23 @@ class Reduction {
         has_separate_rows(gemm_.a) ? operation_.subgroup_size(gemm_.a.rows / size, row_bytes_, gemm_) : size;
     for (int step = subgroup; step < size + subgroup; ++step) {
       const int to = operation_.partner(step, subgroup), first_rank = to / subgroup * subgroup;
-      if (step % subgroup == 0)
+      if (step % subgroup == 0) {
         multiply(first_row(first_rank), first_row(first_rank + subgroup) - first_row(first_rank));
-      if (to == rank) continue;
-      void* copies = operation_.fork();
-      window.send(copies, to, parts_[rank], product_ + first_row(to) * row_bytes_,
-                  row_count(to) * row_bytes_);
-      window.mark_sent(copies, to, 0);
+      }
+      const int64_t offset = first_row(to) * row_bytes_, bytes = row_count(to) * row_bytes_;
+      if (swaps_products_) {
+        window.send(operation_.fork(), 1 - rank, parts_[rank] + offset, product_ + offset, bytes);
+      } else if (to != rank) {
+        void* copies = operation_.fork();
+        window.send(copies, to, parts_[rank], product_ + offset, bytes);
+        window.mark_sent(copies, to, 0);
+      }
     }
-    if (is_all_reduce_) share_sum();
+    if (swaps_products_) {
+      window.mark_sent(operation_.fork(), 1 - rank, 0);
+    } else if (is_all_reduce_) {
+      share_sum();
+    }
   }
 
   // On the copy stream, so that the whole all-reduce runs beside the caller's next GEMM.
@@ -65,8 +90,14 @@ class Reduction {
     const Context copies{operation_.fork(), no_scratch, nullptr};
     const int64_t own = total_ + first_row(rank) * row_bytes_;
     SumArgs args = await_parts(copies.stream);
-    args.out = {window.at(own), part_dtype_};
-    call_.kernels().sum(copies, args);
+    if (operation_.is_8_bit) {
+      WireSumArgs encoded = of_encoded_parts(args);
+      encoded.encoded = reinterpret_cast<uint8_t*>(window.at(own));
+      call_.kernels().wire_sum(copies, encoded);
+    } else {
+      args.out = {window.at(own), part_dtype_};
+      call_.kernels().sum(copies, args);
+    }
     window.mark_own();
     for (int step = 1; step < operation_.size; ++step) {
       const int to = operation_.partner(step, 1);
@@ -76,7 +107,7 @@ class Reduction {
   }
 
   void finish() {
-    if (!is_all_reduce_) return write(await_parts(operation_.stream()), 0);
+    if (!is_all_reduce_ || swaps_products_) return write(await_parts(operation_.stream()), 0);
     Window& window = operation_.window();
     for (int step = 0; step < operation_.size; ++step) {
       const int from = operation_.partner(-step, 1);
@@ -96,29 +127,43 @@ class Reduction {
     args.bias = bias_;
     args.addend = from_row(addend_, first, args.cols);
     args.out = from_row(out_, first, args.cols);
+    if (operation_.is_8_bit) return call_.kernels().wire_sum(call_.context(), of_encoded_parts(args));
     call_.kernels().sum(call_.context(), args);
   }
 
   SumArgs await_parts(void* stream) const {
     Window& window = operation_.window();
     const int rank = operation_.rank();
-    SumArgs args{row_count(rank), gemm_.b.rows, {}, operation_.size, part_dtype_};
+    const int64_t first = swaps_products_ ? 0 : first_row(rank);
+    const int64_t rows = swaps_products_ ? gemm_.a.rows : row_count(rank);
+    SumArgs args{rows, gemm_.b.rows, {}, operation_.size, part_dtype_};
     for (int from = 0; from < operation_.size; ++from) {
       if (from != rank) window.await(stream, from, 0);
-      args.parts[from] = window.received(from, parts_[from], product_ + first_row(rank) * row_bytes_);
+      args.parts[from] = window.received(from, parts_[from], product_ + first * row_bytes_);
     }
     return args;
   }
 
   void multiply(int64_t first, int64_t rows) const {
     GemmArgs args = rows_of(gemm_, first, rows);
-    args.out = {operation_.window().at(product_ + first * row_bytes_), part_dtype_};
-    call_.kernels().gemm(call_.context(), args);
+    const Context& context = call_.context();
+    char* const in_window = operation_.window().at(product_ + first * row_bytes_);
+    const int64_t cols = gemm_.b.rows;
+    if (rows * cols == 0) return;
+    void* product =
+        operation_.is_8_bit ? context.scratch<char>(rows * cols * size_of(part_dtype_)) : in_window;
+    args.out = {product, part_dtype_};
+    call_.kernels().gemm(context, args);
+    if (!operation_.is_8_bit) return;
+    call_.kernels().wire_encode(context,
+                                {rows, cols, {product, part_dtype_}, reinterpret_cast<uint8_t*>(in_window)});
   }
 
   Call& call_;
   Operation operation_;
   const bool is_all_reduce_;
+  // Two ranks that swap their whole products send as many bytes as in two halves, and round only once.
+  bool swaps_products_;
   GemmArgs gemm_{};
   DType part_dtype_;
   Input bias_, addend_;

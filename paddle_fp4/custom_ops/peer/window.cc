@@ -3,6 +3,19 @@
 #include <algorithm>
 
 namespace fp4::peer {
+namespace {
+
+// Empty if `action` succeeds.
+std::string error_of(const std::function<void()>& action) {
+  try {
+    action();
+    return "";
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
 
 void Window::open(void* stream, const std::string& call, int64_t bytes) {
   if (open_bytes_ >= 0) throw std::logic_error("this slot's last operation was not finished");
@@ -18,26 +31,45 @@ void Window::open(void* stream, const std::string& call, int64_t bytes) {
 }
 
 void Window::grow(int64_t bytes) {
-  Transport& transport = ranks_.transport();
-  if (!memory_.empty()) {
-    transport.drain();
-    for (int rank = 0; rank < ranks_.size; ++rank) {
-      if (rank != ranks_.rank) transport.unmap(memory_[rank]);
-    }
-    ranks_.rendezvous("unmapped");
-    transport.free(memory_[ranks_.rank]);
-    memory_.clear();
-  }
   // By half at least, so that slowly growing shapes stop the device only a few times.
-  capacity_ = round_up(std::max({bytes, capacity_ + capacity_ / 2, int64_t(1)}), 2 << 20);
-  MemoryHandle handle{};
-  void* own = transport.allocate(capacity_, handle);
-  const std::vector<MemoryHandle> handles = ranks_.rendezvous("allocated", handle);
-  for (int rank = 0; rank < ranks_.size; ++rank) {
-    memory_.push_back(static_cast<char*>(rank == ranks_.rank ? own : transport.map(handles[rank])));
+  const int64_t capacity = round_up(std::max({bytes, capacity_ + capacity_ / 2, int64_t(1)}), 2 << 20);
+  free_memory();
+  try {
+    allocate(capacity);
+  } catch (const BufferUnavailable&) {
+    free_memory();
+    throw;
   }
+}
+
+void Window::allocate(int64_t bytes) {
+  Transport& transport = ranks_.transport();
+  memory_.assign(ranks_.size, nullptr);
+  MemoryHandle handle{};
+  const std::string allocation_error =
+      error_of([&] { memory_[ranks_.rank] = static_cast<char*>(transport.allocate(bytes, handle)); });
+  const std::vector<MemoryHandle> handles = ranks_.rendezvous("allocated", handle, allocation_error);
+  const std::string mapping_error = error_of([&] {
+    for (int rank = 0; rank < ranks_.size; ++rank) {
+      if (rank != ranks_.rank) memory_[rank] = static_cast<char*>(transport.map(handles[rank]));
+    }
+  });
   // No rank may queue a wait for one that has failed to map.
-  ranks_.rendezvous("mapped");
+  ranks_.rendezvous("mapped", {}, mapping_error);
+  capacity_ = bytes;
+}
+
+void Window::free_memory() {
+  if (memory_.empty()) return;
+  Transport& transport = ranks_.transport();
+  transport.drain();
+  for (int rank = 0; rank < ranks_.size; ++rank) {
+    if (rank != ranks_.rank && memory_[rank]) transport.unmap(memory_[rank]);
+  }
+  ranks_.rendezvous("unmapped");
+  if (memory_[ranks_.rank]) transport.free(memory_[ranks_.rank]);
+  memory_.clear();
+  capacity_ = 0;
 }
 
 void Window::resume(int64_t bytes) const {

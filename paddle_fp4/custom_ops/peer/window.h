@@ -23,7 +23,8 @@ class Window {
  public:
   Window(Ranks& ranks, int slot) : ranks_(ranks), slot_(slot) {}
 
-  // Checks that the ranks make the same call, grows if need be, and waits for the last use to end.
+  // Checks that the ranks make the same call, grows if need be, and waits for the last use to end. It throws
+  // BufferUnavailable if it can't grow.
   void open(void* stream, const std::string& call, int64_t bytes);
   // Checks that `open` came before, with this size.
   void resume(int64_t bytes) const;
@@ -47,7 +48,10 @@ class Window {
   int64_t bytes_put() const { return bytes_put_; }
 
  private:
+  // All ranks call these together.
   void grow(int64_t bytes);
+  void allocate(int64_t bytes);
+  void free_memory();
 
   Ranks& ranks_;
   const int slot_;

@@ -86,6 +86,8 @@ void bind_peer(py::module_& module) {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(thrown);
+    } catch (const peer::BufferUnavailable& error) {
+      py::set_error(py::module_::import("paddle_fp4.core.agreement").attr("PeerBufferError"), error.what());
     } catch (const peer::Failure& failure) {
       py::set_error(py::module_::import("paddle_fp4.core.agreement").attr("CommError"), failure.what());
     }
