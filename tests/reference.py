@@ -222,3 +222,55 @@ def silu_and_slope(x):
 
 def relative_error(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+def sylvester(x):
+    """Multiply the last axis by the Hadamard matrix of its size, in the dtype of `x`."""
+    if x.shape[-1] == 1:
+        return x
+    low, high = map(sylvester, np.split(x, 2, axis=-1))
+    return np.concatenate([low + high, low - high], axis=-1)
+
+
+def wire_round(blocks):
+    """Return the int8 codes and bf16 scales of transformed values, [rows, blocks, 32]."""
+    amax = np.abs(blocks).max(axis=-1, keepdims=True)
+    finite = np.isfinite(amax)
+    mantissa, exponent = np.frexp(np.maximum(np.where(finite, amax, 0) * F32(1 / 127), F32(2.0**-126)))
+    scales = np.ldexp(np.ceil(mantissa * 256) / 256, exponent).astype(F32)
+    codes = np.rint(np.where(finite, blocks, 0) * (F32(1) / scales)).astype(np.int8)
+    return codes, np.where(finite, scales, np.nan).astype(ml_dtypes.bfloat16)
+
+
+@np.errstate(invalid="ignore")
+def wire_encode(x):
+    rows, blocks = len(x), math.ceil(x.shape[1] / 32)
+    padded = np.pad(x.astype(F32), [(0, 0), (0, -x.shape[1] % 32)])
+    return wire_round(sylvester(padded.reshape(rows, 2 * blocks, 16) / F32(16)).reshape(rows, blocks, 32))
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def wire_add(parts):
+    """Add encoded parts in their order. The sum is still transformed."""
+    return sum(codes.astype(F32) * scales.astype(F32) for codes, scales in parts)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def wire_decode(blocks, cols):
+    rows, count, _ = blocks.shape
+    return sylvester(blocks.reshape(rows, 2 * count, 16)).reshape(rows, 32 * count)[:, :cols]
+
+
+def wire_words(codes, scales):
+    """Return the int32 rows that travel."""
+    rows, blocks, _ = codes.shape
+    tail = np.pad(scales.reshape(rows, blocks).view(np.int8), [(0, 0), (0, -2 * blocks % 16)])
+    return np.concatenate([codes.reshape(rows, 32 * blocks), tail], axis=1).view(np.int32)
+
+
+def wire_sum(products, all_reduce=False):
+    """Return what the ranks' products add up to at wire=8. Past two ranks, an all-reduce rounds again."""
+    total = wire_add(map(wire_encode, products))
+    if all_reduce and len(products) > 2:
+        total = wire_add([wire_round(total)])
+    return wire_decode(total, products[0].shape[1])

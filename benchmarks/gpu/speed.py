@@ -201,6 +201,37 @@ def kernels(bench: Bench) -> None:
     print_table("Kernels on 16384 x 8192 bf16", ["kernel", "ms", "share of copy bandwidth"], rows())
 
 
+def wire(bench: Bench) -> None:
+    tokens, width = bench.size(32768), bench.size(4096)
+    x, bias = bench.random(tokens, width), bench.random(width)
+    encoded = bench.ops.run("wire_encode", {"values": x})["out"]
+
+    def cases(rows: int) -> Iterator[tuple[str, str, dict, dict]]:
+        def parts(count: int) -> torch.Tensor:
+            return encoded[:rows].repeat(count, 1, 1)
+
+        decoded = {"cols": width, "dtype": "bfloat16"}
+        yield "encode", "wire_encode", {"values": x[:rows]}, {}
+        yield "encode fp32", "wire_encode", {"values": x[:rows].float()}, {}
+        yield "decode", "wire_sum", {"parts": parts(1)}, decoded | {"saturate": True}
+        for count in (2, 4, 8):
+            yield f"add {count} parts", "wire_sum", {"parts": parts(count)}, decoded
+        terms = {"bias": bias, "addend": x[:rows]}
+        yield "add 2 parts, a bias and a residual", "wire_sum", {"parts": parts(2), **terms}, decoded
+        yield "add 4 parts and encode", "wire_sum", {"parts": parts(4)}, {"cols": width, "encode": True}
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        for _, *call in cases(256):
+            bench.check_against_cpu(*call)
+        for count in (tokens, tokens // 4):
+            for name, *call in cases(count):
+                ms, share = bench.time_op(*call)
+                yield count, name, ms, f"{share:.0%}"
+
+    header = ["tokens", "kernel", "ms", "share of copy bandwidth"]
+    print_table("The 8-bit wire format at width 4096, in bf16", header, rows())
+
+
 def peak_megabytes(bench: Bench, work: Callable[[], object]) -> object:
     """Above what was allocated before."""
     work()
@@ -371,6 +402,7 @@ def main() -> None:
         gemms,
         clamping,
         kernels,
+        wire,
         tokens,
         recipes,
         mlp,
