@@ -50,6 +50,25 @@ FP4_DEVICE Words<kWords> load(const T* data, int count) {
   }
 }
 
+template <bool kAligned, int kWords, typename T>
+FP4_DEVICE void store(T* data, const Words<kWords>& words, int count) {
+  if constexpr (kAligned) {
+    if (count) *reinterpret_cast<Words<kWords>*>(data) = words;
+  } else {
+    store_words(data, words, count);
+  }
+}
+
+// NaN if either is, in one instruction.
+FP4_DEVICE float max_or_nan(float a, float b) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
 // The four stages of `hadamard16`, without its factor. The last is between two lanes.
 FP4_DEVICE void transform(Values& values) {
 #pragma unroll
@@ -71,10 +90,10 @@ FP4_DEVICE void transform(Values& values) {
 // Encodes one of the thread's rows.
 template <bool kAligned>
 FP4_DEVICE void store_encoded(const Values& transformed, const Chunks& at, int row, uint8_t* encoded) {
-  uint32_t amax_bits = 0;
+  float amax = fabsf(transformed[0]);
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) amax_bits = larger(amax_bits, magnitude_bits(transformed[i]));
-  const WireScale scale = wire_scale(max_across<1, kLanesPerBlock>(amax_bits));
+  for (int i = 1; i < kChunk; ++i) amax = max_or_nan(amax, fabsf(transformed[i]));
+  const WireScale scale = wire_scale(max_across<1, kLanesPerBlock>(to_bits(amax)));
   Codes codes;
 #pragma unroll
   for (int word = 0; word < 2; ++word) {
@@ -84,11 +103,7 @@ FP4_DEVICE void store_encoded(const Values& transformed, const Chunks& at, int r
   }
   if (row >= at.rows) return;
   encoded += row * at.row_bytes;
-  if constexpr (kAligned) {
-    __stwb(reinterpret_cast<uint2*>(encoded + at.codes), make_uint2(codes.words[0], codes.words[1]));
-  } else {
-    store_words(reinterpret_cast<uint32_t*>(encoded + at.codes), codes, 2);
-  }
+  store<kAligned>(reinterpret_cast<uint32_t*>(encoded + at.codes), codes, 2);
   if (threadIdx.x % kLanesPerBlock == 0) *reinterpret_cast<uint16_t*>(encoded + at.scale) = scale.bits;
 }
 
@@ -149,7 +164,8 @@ FP4_DEVICE void add_part(const EncodedChunks& part, Values (&totals)[kSumRows]) 
       // code + 128 as the low byte of 2^23. The instruction that converts integers has a quarter of the rate.
       const uint32_t unsigned_codes = part.codes[row].words[i / 4] ^ 0x80808080u;
       const float shifted = from_bits(__byte_perm(unsigned_codes, to_bits(0x1p23f), 0x7650 + i % 4));
-      totals[row][i] += (shifted - (0x1p23f + 128.f)) * scale;
+      // The product is exact, so fusing it changes no bit.
+      totals[row][i] = fmaf(shifted - (0x1p23f + 128.f), scale, totals[row][i]);
     }
   }
 }
@@ -171,7 +187,7 @@ FP4_DEVICE void add(Values& totals, const Values& terms) {
   for (int i = 0; i < kChunk; ++i) totals[i] += terms[i];
 }
 
-template <bool kAligned>
+template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kThreads) sum_and_decode(const __grid_constant__ WireSumArgs args) {
   const Chunks at(args.rows, args.cols, kSumRows);
   Values totals[kSumRows] = {};
@@ -198,11 +214,15 @@ __global__ void __launch_bounds__(kThreads) sum_and_decode(const __grid_constant
 #pragma unroll
     for (int row = 0; row < kSumRows; ++row) {
 #pragma unroll
-      for (int i = 0; i < kChunk; ++i) totals[row][i] = clamp(totals[row][i], -largest, largest);
+      for (int i = 0; i < kChunk; ++i) {
+        totals[row][i] = max_or_nan(-max_or_nan(-totals[row][i], -largest), -largest);
+      }
     }
   }
 #pragma unroll
-  for (int row = 0; row < kSumRows; ++row) store_values(args.out, index_of(row), totals[row], count_of(row));
+  for (int row = 0; row < kSumRows; ++row) {
+    store<kAligned>(static_cast<T*>(args.out.data) + index_of(row), pack<T>(totals[row]), count_of(row));
+  }
 }
 
 template <bool kAligned>
@@ -233,7 +253,11 @@ void wire_sum(const Context& context, const WireSumArgs& args) {
   const Grid grid = grid_over_bands(args.rows, args.cols, kSumRows);
   if (args.encoded)
     return launch(context, grid, aligned ? sum_and_encode<true> : sum_and_encode<false>, args);
-  launch(context, grid, aligned ? sum_and_decode<true> : sum_and_decode<false>, args);
+  aligned &= args.cols % kChunk == 0 && is_aligned(args.out.data, 16);
+  with_float_type(args.out.dtype, [&](auto element) {
+    using T = decltype(element);
+    launch(context, grid, aligned ? sum_and_decode<T, true> : sum_and_decode<T, false>, args);
+  });
 }
 
 }  // namespace fp4::gpu

@@ -64,7 +64,8 @@ FP4_INLINE WireScale wire_scale(uint32_t amax_bits) {
   const uint32_t bits = !finite                        ? kNanBits >> 16
                         : rounded_up < kSmallestNormal ? kSmallestNormal
                                                        : rounded_up;
-  return {uint16_t(bits), 1.f / from_bits(bits << 16), finite};
+  // That reciprocal is exact below 1 too, as long as the value is normal.
+  return {uint16_t(bits), reciprocal_from_one(from_bits(bits << 16)), finite};
 }
 
 // The code is the result's low byte: adding 1.5 * 2^23 rounds to the nearest whole number, ties to even.
