@@ -12,6 +12,8 @@ namespace fp4::gpu {
 namespace {
 
 constexpr int kThreads = 256, kEncodeRows = 4, kSumRows = 2;
+// Allows 64 registers. Left to itself, the compiler saves some by putting loads off.
+constexpr int kResident = 4;
 constexpr int kLanesPerBlock = kWireBlock / kChunk;
 
 using Codes = Words<2>;
@@ -53,7 +55,14 @@ FP4_DEVICE Words<kWords> load(const T* data, int count) {
 template <bool kAligned, int kWords, typename T>
 FP4_DEVICE void store(T* data, const Words<kWords>& words, int count) {
   if constexpr (kAligned) {
-    if (count) *reinterpret_cast<Words<kWords>*>(data) = words;
+    // A plain assignment is split into 4-byte stores.
+    const uint32_t* w = words.words;
+    if (!count) return;
+    if constexpr (kWords == 2) __stwb(reinterpret_cast<uint2*>(data), make_uint2(w[0], w[1]));
+#pragma unroll
+    for (int i = 0; i < kWords / 4; ++i, w += 4) {
+      __stwb(reinterpret_cast<uint4*>(data) + i, make_uint4(w[0], w[1], w[2], w[3]));
+    }
   } else {
     store_words(data, words, count);
   }
@@ -118,7 +127,8 @@ FP4_DEVICE void zero_padding(const Chunks& at, int64_t cols, uint8_t* encoded) {
 }
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) encode_rows(const __grid_constant__ WireEncodeArgs args) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    encode_rows(const __grid_constant__ WireEncodeArgs args) {
   const Chunks at(args.rows, args.cols, kEncodeRows);
   const T* const first = static_cast<const T*>(args.values.data) + at.first_row * args.cols + at.col;
   Chunk<T> chunks[kEncodeRows];
@@ -126,6 +136,8 @@ __global__ void __launch_bounds__(kThreads) encode_rows(const __grid_constant__ 
   for (int row = 0; row < kEncodeRows; ++row) {
     chunks[row] = load<kAligned, sizeof(Chunk<T>) / 4>(first + row * args.cols, row < at.rows ? at.count : 0);
   }
+  // Here, because no load can be put off past its stores: all four are then in flight together.
+  zero_padding(at, args.cols, args.encoded);
 #pragma unroll
   for (int row = 0; row < kEncodeRows; ++row) {
     Values values = unpack<T>(chunks[row]);
@@ -134,7 +146,6 @@ __global__ void __launch_bounds__(kThreads) encode_rows(const __grid_constant__ 
     transform(values);
     store_encoded<kAligned>(values, at, row, args.encoded);
   }
-  zero_padding(at, args.cols, args.encoded);
 }
 
 // One rank's part of a thread's chunks.
@@ -188,7 +199,8 @@ FP4_DEVICE void add(Values& totals, const Values& terms) {
 }
 
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) sum_and_decode(const __grid_constant__ WireSumArgs args) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    sum_and_decode(const __grid_constant__ WireSumArgs args) {
   const Chunks at(args.rows, args.cols, kSumRows);
   Values totals[kSumRows] = {};
   add_parts<kAligned>(args, at, totals);
@@ -226,7 +238,8 @@ __global__ void __launch_bounds__(kThreads) sum_and_decode(const __grid_constant
 }
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kThreads) sum_and_encode(const __grid_constant__ WireSumArgs args) {
+__global__ void __launch_bounds__(kThreads, kResident)
+    sum_and_encode(const __grid_constant__ WireSumArgs args) {
   const Chunks at(args.rows, args.cols, kSumRows);
   Values totals[kSumRows] = {};
   add_parts<kAligned>(args, at, totals);
