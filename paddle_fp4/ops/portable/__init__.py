@@ -11,7 +11,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.ops.portable import arithmetic, casts, expand, experts, quantize
+from paddle_fp4.ops.portable import arithmetic, casts, expand, experts, quantize, wire
 from paddle_fp4.ops.portable.arithmetic import decode_operand
 from paddle_fp4.ops.portable.numbers import reinterpret
 from paddle_fp4.ops.portable.records import join_records, split_records
@@ -30,6 +30,8 @@ _OPS: dict[str, Callable[..., dict[str, Tensor]]] = {
     "gemm": arithmetic.gemm,
     "dge": arithmetic.dge,
     "sum": arithmetic.ordered_sum,
+    "wire_encode": wire.wire_encode,
+    "wire_sum": wire.wire_sum,
 }
 _SOURCE_ARGUMENTS = ("x", "saved", "up", "factors", "transform", "signs")
 

@@ -129,11 +129,15 @@ def _hadamard_factors(signs: int) -> Tensor:
 
 
 def _hadamard(values: Tensor, signs: int) -> Tensor:
-    """Butterflies in the kernels' order, so that the sums round alike."""
     values = pad(values, 16)
     if 0 in values.shape:
         return values
-    blocks = values.reshape([-1, 16]) * _hadamard_factors(signs)
+    return butterflies(values.reshape([-1, 16]) * _hadamard_factors(signs)).reshape(values.shape)
+
+
+def butterflies(values: Tensor) -> Tensor:
+    """Return the unnormalised Hadamard transform of each 16 values, added in the kernels' order."""
+    blocks = values
     for stride in (1, 2, 4, 8):
         pairs = blocks.reshape([-1, 2 * stride])
         first = columns_of(pairs, range(stride))
