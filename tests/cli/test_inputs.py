@@ -100,9 +100,9 @@ def test_a_recipes_own_lists_may_hold_commas():
     )
     assert [list(variant.values()) for variant in variants.values()] == [
         ["off"],
-        ["nvfp4", "layers.0,Layers.3"],
-        ["fp4", "a,b", "0"],
-        ["fp4", "up=fp8,down=fp4:dge=0"],
+        ["nvfp4", ("layers.0", "Layers.3")],
+        ["fp4", ("a", "b"), False],
+        ["fp4", {"up": "fp8", "down": "fp4:dge=0"}],
         ["fp8"],
     ]
     with pytest.raises(ConfigError, match="fp5"):
