@@ -87,10 +87,12 @@ class Clipping:
         """The updates, in pools that the clip would treat alike. One norm stands for each pool."""
         pools: dict[Hashable, list[Update]] = {}
         for update in self.updates:
-            key: Hashable = id(update)
+            key: Hashable
             if self._is_global and not is_spread(update.parameter):
                 attributes = (getattr(update.parameter, name, None) for name in _CLIP_ATTRIBUTES)
                 key = (id(update.factor), *attributes)
+            else:
+                key = id(update)
             pools.setdefault(key, []).append(update)
         return list(pools.values())
 

@@ -33,7 +33,7 @@ def parameter(values, dtype="float32", name=None):
 
 
 def give_gradients(parameters, seed, size=1.0):
-    """Return them too, as their dtype holds them."""
+    """Return the gradients too, rounded to their dtype."""
     for number, weight in enumerate(parameters):
         dtype = str(weight.dtype).split(".")[-1].lower()
         weight.grad = tensor(size * normal(*weight.shape, seed=100 * seed + number), dtype)

@@ -194,7 +194,7 @@ def test_the_portable_steps_temporaries_stay_under_256_mib():
     assert peak < 256
 
 
-def test_what_it_lacks_is_refused_by_name():
+def test_unsupported_options_are_refused_by_name():
     weights = [parameter(np.ones(3))]
     for option in ("amsgrad", "lazy_mode"):
         with pytest.raises(ValueError, match=option):

@@ -20,7 +20,7 @@ ROUNDING = 0.037 * 17**0.5
 
 
 class Run:
-    """A model whose gradients do not depend on its weights, so that rounding can't make two runs part."""
+    """A model whose gradients do not depend on its weights, so that rounding can't make two runs diverge."""
 
     def __init__(self, kind, wrapper, seed, folder):
         self.folder = str(folder)

@@ -47,7 +47,7 @@ def test_micro_batches_add_up_without_bias_however_small(kernels):
 
 @pytest.mark.parametrize("main_grad", [False, True])
 @pytest.mark.parametrize("recomputed", [False, True])
-def test_the_clipping_norm_includes_them_and_each_counts_once(main_grad, recomputed):
+def test_the_clipping_norm_includes_fp8_gradients_and_each_counts_once(main_grad, recomputed):
     layer, optimizer = build(grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0))
     stepper = optimizer
     if main_grad:
@@ -63,7 +63,7 @@ def test_the_clipping_norm_includes_them_and_each_counts_once(main_grad, recompu
 
 
 @pytest.mark.parametrize("clearer", ["model", "optimizer"])
-def test_clearing_drops_them(clearer):
+def test_clearing_drops_the_fp8_gradients(clearer):
     layer, optimizer = build()
     backward(layer, 0)
     layer.clear_gradients() if clearer == "model" else optimizer.clear_grad()
@@ -94,7 +94,7 @@ def test_a_loss_scale_is_undone_and_an_overflow_in_them_alone_skips_the_step(sca
     assert relative_error(moment(optimizer, layer.weight, 1), weight / size) < 0.04
 
 
-def test_a_resumed_run_rounds_them_as_the_unbroken_one_does():
+def test_a_resumed_run_rounds_them_as_the_uninterrupted_one_does():
     def run(steps, saved=None):
         with paddle.utils.unique_name.guard():
             paddle.seed(0)
@@ -158,7 +158,7 @@ def test_paddles_clips_in_place_are_refused_since_they_cannot_see_them(clip):
     assert layer.bias.grad.abs().max() < 1.01e-3
 
 
-def test_they_last_until_they_are_cleared():
+def test_fp8_gradients_last_until_they_are_cleared():
     layer, optimizer = build()
     first, _ = backward(layer, 0)
     optimizer.step()

@@ -38,7 +38,7 @@ def resumed(weights, entries, cls=AdamW, dtype="float32", **options):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("form", ["own", "numpy", "stock", "unsaved"])
-def test_a_resumed_run_equals_the_unbroken_one(tmp_path, dtype, form):
+def test_a_resumed_run_equals_the_uninterrupted_one(tmp_path, dtype, form):
     weights, optimizer = build(dtype=dtype)
     train(weights, optimizer, range(5))
     entries = optimizer.state_dict()
@@ -50,7 +50,7 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path, dtype, form):
 
 
 @pytest.mark.parametrize("name", [None, "mine"])
-def test_it_goes_on_from_stock_adamw(name):
+def test_it_resumes_from_stock_adamw(name):
     weights, stock = build(paddle.optimizer.AdamW, name=name)
     start = train(weights, stock, range(7))
     copies, optimizer = resumed(weights, stock.state_dict(), name=name)
@@ -60,7 +60,7 @@ def test_it_goes_on_from_stock_adamw(name):
     np.testing.assert_allclose(got[1], wanted[1], atol=1e-6)
 
 
-def test_stock_adamw_goes_on_from_it():
+def test_stock_adamw_resumes_from_it():
     weights, optimizer = build()
     train(weights, optimizer, range(7))
     second = resumed(weights, AdamW.to_stock(optimizer.state_dict()), paddle.optimizer.AdamW)
@@ -68,7 +68,7 @@ def test_stock_adamw_goes_on_from_it():
         np.testing.assert_allclose(got, wanted, atol=1e-6)
 
 
-def test_stock_adamw_finds_the_moments_of_bf16_weights_beside_its_master_copies():
+def test_stock_adamw_finds_the_moments_of_bf16_weights_beside_its_master_weights():
     weights, optimizer = build(dtype="bfloat16")
     train(weights, optimizer, range(3))
     entries = AdamW.to_stock(optimizer.state_dict())
@@ -103,7 +103,7 @@ def test_the_stock_form_counts_steps_beyond_its_powers(betas, step):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("form", ["own", "sharded"])
-def test_a_run_resumed_in_place_equals_the_unbroken_one(tmp_path, dtype, form):
+def test_a_run_resumed_in_place_equals_the_uninterrupted_one(tmp_path, dtype, form):
     def start():
         with paddle.utils.unique_name.guard():
             model = fp4.Linear(64, 64, recipe="off")

@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 import paddle_fp4 as fp4
-from paddle_fp4.paddle_api import PaddleChangedError, checkpoints, recompute
+from paddle_fp4.paddle_api import PaddleChangedError, checkpoints, recompute, wrap
 
 RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 
@@ -49,3 +49,8 @@ def test_the_sharded_loader(monkeypatch, name, changed):
     mlp = fp4.MLP(8, 8, activation="swiglu")
     with pytest.raises(PaddleChangedError, match=name):
         mlp.sharded_state_dict()
+
+
+def test_a_function_that_is_gone_is_not_wrapped():
+    with pytest.raises(PaddleChangedError, match="Layer has no_such_method"):
+        wrap(paddle.nn.Layer, "no_such_method", lambda stock: stock())

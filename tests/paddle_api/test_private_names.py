@@ -57,7 +57,7 @@ def offences(tree, ours):
         yield from (f"{node.lineno}: {name}" for name in found[:1])
 
 
-def test_private_parts_of_paddle_are_named_behind_one_door(paddles):
+def test_no_other_module_names_a_private_part_of_paddle(paddles):
     trees = {
         path: ast.parse(path.read_text())
         for path in PACKAGE.rglob("*.py")
@@ -90,6 +90,6 @@ def test_private_parts_of_paddle_are_named_behind_one_door(paddles):
         "from gc import get_objects",
     ],
 )
-def test_each_way_in_is_seen(paddles, source):
+def test_each_kind_of_private_access_is_seen(paddles, source):
     tree = ast.parse(source)
     assert list(offences(tree, set(defined(tree)) - paddles))
