@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     given = keys.of_command_line(args.arguments)
     Settings.parse(given)
     options.share_with_paddlenlp(given)
-    hook().wake()
+    hook().activate()
     hook().given.expect(options.with_environment(given))
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(args.script.resolve().parent))

@@ -25,6 +25,7 @@ from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Entry, Report, count_parameters, largest_left, percent, quantized_share
 from paddle_fp4.ops.select import accelerator
+from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.pipeline import from_every_stage, is_one_stage_of_many
 
 _log = logging.getLogger("paddle_fp4")
@@ -241,7 +242,7 @@ def _small_share_warning(settings: Settings, model: Layer, entries: tuple[Entry,
 def _convert_later_lora_layers() -> None:
     """Keep a model quantized when a `LoRAModel` puts its own layers in place of the converted ones."""
     patches.patch_libraries(
-        {"peft.lora.lora_model": lambda module: patches.wrap(module.LoRAModel, "__init__", _add_adapters)}
+        {"peft.lora.lora_model": lambda module: wrap(module.LoRAModel, "__init__", _add_adapters)}
     )
 
 

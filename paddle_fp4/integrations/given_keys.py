@@ -1,4 +1,4 @@
-"""Follows the FP4 keys that a script was given into the arguments that it makes from the parsed ones."""
+"""Follows a script's FP4 keys from its parser to its Trainers, so that none is ignored in silence."""
 
 from __future__ import annotations
 
@@ -7,97 +7,104 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.options import Keys
 from paddle_fp4.core.settings import Settings
 
-_FOLDERS = ("output_dir", "logging_dir")
-# PaddleFormers' commands that read a training config and train nothing.
+ATTRIBUTE = "fp4_keys"  # of parsed `TrainingArguments`
+_FOLDER_FIELDS = ("output_dir", "logging_dir")
+# The arguments of PaddleFormers' commands that read a training config and train nothing.
 _NOT_FOR_TRAINING = {"ExportArguments", "ServerArguments"}
 
 
-class _Parsed(NamedTuple):
-    folders: dict[str, str]
+class _ParsedArguments(NamedTuple):
+    folders: dict[str, str]  # the very string objects in its folder fields
     fields: frozenset[str]
-    keys: dict[str, str]
+    keys: Keys
 
 
 class GivenKeys:
-    """`asdict` and `replace` drop the attribute `fp4_keys`, but hand on the very strings of the fields.
+    """Remembers which `TrainingArguments` were parsed with which keys.
 
-    So parsed arguments get strings of their own for their folders, by which their descendants are known.
-    Arguments that are parsed from another dict share none, even if they name the same folder.
+    Scripts often rebuild their arguments, with `dataclasses.replace`, `asdict` or a second parse. That drops
+    the attribute that holds the keys, but passes on the fields' string objects. So a copy is recognized by
+    the identity of its folders' strings. Equality would not do: a baseline's config may name the same folder.
     """
 
     def __init__(self) -> None:
-        self._parsed: list[_Parsed] = []
-        self._unattached: dict[str, str] = {}  # read by a parser that makes no TrainingArguments
-        self._waiting: dict[str, str] = {}  # given, and taken by no Trainer
-        self._any_taken = False
+        self.unattached: Keys = {}  # read by a parser that made no TrainingArguments
+        self._parsed: list[_ParsedArguments] = []
+        self._expected: Keys = {}  # all that some Trainer should apply
+        self._any_applied = False
 
-    def inherited_by(self, values: Mapping[str, Any]) -> dict[str, str] | None:
-        """The keys of the parsed arguments that these values come from, or None if there are none."""
+    def keys_of_copy(self, values: Mapping[str, Any]) -> Keys | None:
+        """Return the keys of the parsed arguments that these values were copied from, if there are any."""
         for parsed in reversed(self._parsed):
             if any(values.get(name) is folder for name, folder in parsed.folders.items()):
                 return parsed.keys
         return None
 
-    def dumped_in(self, config: Mapping[str, Any]) -> dict[str, str] | None:
-        """The same, also for values that have been through a file. No hand-written config has most fields."""
-        if (keys := self.inherited_by(config)) is not None:
+    def keys_of_dump(self, config: Mapping[str, Any]) -> Keys:
+        """Like `keys_of_copy`, and also for arguments that were written to a file and read back."""
+        if (keys := self.keys_of_copy(config)) is not None:
             return keys
         for parsed in reversed(self._parsed):
-            same_folders = all(config.get(name) == folder for name, folder in parsed.folders.items())
-            if same_folders and 2 * len(parsed.fields & config.keys()) > len(parsed.fields):
+            has_same_folders = all(config.get(name) == folder for name, folder in parsed.folders.items())
+            # No hand-written config sets most of the hundreds of fields.
+            has_most_fields = len(parsed.fields & config.keys()) > len(parsed.fields) / 2
+            if has_same_folders and has_most_fields:
                 return parsed.keys
-        return None
+        return {}
 
-    def attach(self, keys: dict[str, str], parsed: Sequence[Any], leaves_rest: bool) -> None:
-        """Leave a parser's keys on the TrainingArguments among its results, or else keep them for the next.
+    def attach(self, keys: Keys, results: Sequence[Any], has_next_parser: bool = False) -> Sequence[Any]:
+        """Put a parser's keys on the `TrainingArguments` among its results, and return the results.
 
-        `leaves_rest` is for a parser that hands the words that it does not know on to another.
+        If there are none, the keys wait for the next that are parsed. `has_next_parser` says that this parser
+        passes the words that it does not know on to another.
         """
-        if not _NOT_FOR_TRAINING & {type(arguments).__name__ for arguments in parsed}:
+        if not any(type(result).__name__ in _NOT_FOR_TRAINING for result in results):
             self.expect(keys)
-        carriers = [arguments for arguments in parsed if hasattr(arguments, "to_sanitized_dict")]
-        if not carriers:
+        training_arguments = [result for result in results if hasattr(result, "to_sanitized_dict")]
+        if not training_arguments:
             is_read_again = any(keys.items() <= earlier.keys.items() for earlier in self._parsed)
-            if leaves_rest or not is_read_again:
-                self._unattached |= keys
-            return
-        keys, self._unattached = self._unattached | keys, {}
-        for arguments in carriers:
-            # A plain dict, since the Trainer pickles its arguments, and they must load without this package.
-            own = vars(arguments)["fp4_keys"] = getattr(arguments, "fp4_keys", {}) | keys
+            if has_next_parser or not is_read_again:
+                self.unattached = self.unattached | keys
+            return results
+        for arguments in training_arguments:
+            own = getattr(arguments, ATTRIBUTE, {}) | self.unattached | keys
+            vars(arguments)[ATTRIBUTE] = own
             fields = frozenset(field.name for field in dataclasses.fields(arguments))
-            self._parsed.append(_Parsed(_give_own_folders(arguments), fields, own))
+            self._parsed.append(_ParsedArguments(_make_folder_strings_unique(arguments), fields, own))
+        self.unattached = {}
+        return results
 
-    def unattached(self) -> dict[str, str]:
-        return self._unattached
+    def expect(self, keys: Keys) -> None:
+        """Note keys that a Trainer should apply."""
+        self._expected = self._expected | keys
 
-    def expect(self, keys: dict[str, str]) -> None:
-        self._waiting |= keys
+    def note_applied(self, keys: Keys) -> None:
+        self._any_applied = self._any_applied or changes_training(keys)
 
-    def note_taken(self, keys: Mapping[str, object]) -> None:
-        self._any_taken = self._any_taken or asks_for_something(keys)
-
-    def untaken(self) -> list[str]:
-        """The names of the keys, if they ask something of a Trainer and none has taken them."""
-        is_due = self._waiting and not self._any_taken and asks_for_something(self._waiting)
-        return sorted(self._waiting) if is_due else []
+    def ignored(self) -> str:
+        """Return the keys' names, for a message, if they would change training and no Trainer has any."""
+        if self._expected and not self._any_applied and changes_training(self._expected):
+            return ", ".join(sorted(self._expected))
+        return ""
 
 
-def asks_for_something(keys: Mapping[str, object]) -> bool:
-    """Whether a Trainer would train otherwise under these keys and the environment."""
+def changes_training(keys: Keys) -> bool:
+    """Whether a Trainer would train differently under these keys and the environment."""
     try:
         settings = Settings.parse(keys)
-    except ConfigError:  # Keys of several configs need not go together.
+    except ConfigError:  # The keys of several configs need not go together.
         return True
     return bool(settings.recipe or settings.optimizer or settings.distill)
 
 
-def _give_own_folders(arguments: Any) -> dict[str, str]:
+def _make_folder_strings_unique(arguments: Any) -> dict[str, str]:
+    """Replace the folders' strings with equal ones that nothing else holds, and return those."""
     folders = {}
-    for name in _FOLDERS:
+    for name in _FOLDER_FIELDS:
         folder = getattr(arguments, name, None)
-        if isinstance(folder, str) and len(folder) > 1:  # Python has one object for all shorter ones.
-            folders[name] = vars(arguments)[name] = folder[:1] + folder[1:]
+        if isinstance(folder, str) and len(folder) > 1:  # Python shares one object for each shorter string.
+            folders[name] = vars(arguments)[name] = "".join(list(folder))
     return folders

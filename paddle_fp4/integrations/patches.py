@@ -1,4 +1,4 @@
-"""Patches a library as a script imports it."""
+"""Patches the training libraries as a script imports them, and mends what keeps them from running."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from paddle_fp4.config.libraries import WITH_TRAINER
+from paddle_fp4.paddle_api import wrap
 
 Patch = Callable[[ModuleType], None]
 
@@ -42,7 +43,7 @@ class _PatchOnImport(importlib.abc.MetaPathFinder):
 
 
 def patch_libraries(patches: Mapping[str, Patch]) -> None:
-    """Apply each patch to that submodule of PaddleNLP and of PaddleFormers, now or when it is imported."""
+    """Apply each patch to that submodule of every library, now or when it is imported."""
     pending = {}
     for library in WITH_TRAINER:
         for submodule, patch in patches.items():
@@ -52,17 +53,6 @@ def patch_libraries(patches: Mapping[str, Patch]) -> None:
             else:
                 pending[name] = patch
     sys.meta_path.insert(0, _PatchOnImport(pending))
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Have a class's or an object's method call `around(stock, ...)` instead."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def wrapped(*args: Any, **named: Any) -> Any:
-        return around(stock, *args, **named)
-
-    setattr(owner, name, wrapped)
 
 
 @functools.cache
@@ -76,8 +66,8 @@ def stop_download_counter() -> None:
 
 
 @functools.cache
-def mend_visualdl() -> None:
-    """PaddleNLP gives it the Trainer's switches as booleans, which protobuf 7 refuses as integers."""
+def fix_visualdl_booleans() -> None:
+    """PaddleNLP gives VisualDL the Trainer's switches as booleans, which protobuf 7 refuses as integers."""
     from visualdl import LogWriter
 
     def with_integers(add_hparams: Any, writer: Any, hparams_dict: Any, *args: Any, **named: Any) -> Any:
@@ -87,6 +77,26 @@ def mend_visualdl() -> None:
         return add_hparams(writer, values, *args, **named)
 
     wrap(LogWriter, "add_hparams", with_integers)
+
+
+@functools.cache
+def supply_cpu_rms_norm() -> None:
+    """Let PaddleFormers' models run on a CPU, which lacks the kernel of their fused RMS norm.
+
+    No key of a YAML turns that norm off, so a downloaded model would fail at its first layer.
+    """
+
+    def rms_norm(fused: Callable[..., Any], x: Any, weight: Any, epsilon: float = 1e-5) -> Any:
+        if not x.place.is_cpu_place():
+            return fused(x, weight, epsilon)
+        inverse_rms = (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        return x * inverse_rms * weight, inverse_rms.squeeze(-1)
+
+    def patch(module: ModuleType) -> None:
+        if hasattr(module, "fused_rms_norm_ext"):
+            wrap(module, "fused_rms_norm_ext", rms_norm)
+
+    patch_libraries({"nn.norm": patch})
 
 
 def enable_fleet_on_cpu() -> None:

@@ -1,6 +1,7 @@
-"""Makes a stock script's parser take the FP4 keys, and its Trainers apply them.
+"""Makes a stock script's parser accept the FP4 keys, and its Trainers apply them.
 
-The keys travel on the `TrainingArguments` that they were parsed with, so each Trainer has its own.
+Our keys are taken out of what the library's parser is given, and the rest is left to it. They travel on the
+`TrainingArguments` that they were parsed with, so each Trainer has its own.
 """
 
 from __future__ import annotations
@@ -17,156 +18,171 @@ from typing import Any
 
 from paddle_fp4.config import files, keys, options
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations import cpu_norm, patches
-from paddle_fp4.integrations.given_keys import GivenKeys, asks_for_something
-from paddle_fp4.integrations.trainer.callback import logger
+from paddle_fp4.config.options import Keys
+from paddle_fp4.integrations import patches
+from paddle_fp4.integrations.given_keys import ATTRIBUTE, GivenKeys, changes_training
+from paddle_fp4.integrations.trainer.library import logger
+from paddle_fp4.paddle_api import wrap
 
-Stock = Callable[..., Any]
+Stock = Callable[..., Any]  # a method as the library wrote it
 
-# A process that has loaded one of these applies the keys by itself.
-_SELF_SERVING = ("paddle_fp4.cli", "paddle_fp4.integrations.trainer.prepare", "paddle_fp4.nlp.arguments")
-# Not FLAGS_NPU_MC2: Ascend's stock scripts set it, so by itself it asks for nothing of ours.
-_VARIABLES = ("FLAGS_FP4_", "MSAMP_USE_")
-_ATTRIBUTE = "fp4_keys"
+# A process that has imported one of these applies the keys by itself.
+_APPLY_KEYS_THEMSELVES = (
+    "paddle_fp4.cli",
+    "paddle_fp4.integrations.trainer.prepare",
+    "paddle_fp4.nlp.arguments",
+)
+# Not FLAGS_NPU_MC2: Ascend's stock scripts set it, so by itself it does not ask for this package.
+_VARIABLE_PREFIXES = ("FLAGS_FP4_", "MSAMP_USE_")
 
 
 class Hook:
-    """Until it is awake, the patched methods do what the library's do."""
+    """Wraps the libraries' parser, `TrainingArguments` and Trainer. It changes nothing until it is active."""
 
     def __init__(self) -> None:
-        self.awake = self.saw_trainer = False
+        self.is_active = False
         self.given = GivenKeys()
+        self._saw_trainer = False
         patches.patch_libraries(
             {
                 "trainer.argparser": self._patch_parser,
-                "trainer.training_args": lambda module: patches.wrap(
-                    module.TrainingArguments, "__post_init__", self._start_arguments
-                ),
+                "trainer.training_args": self._patch_arguments,
                 "trainer.trainer": self._patch_trainer,
             }
         )
 
-    def wake(self) -> None:
-        self.awake = True
+    def activate(self) -> None:
+        self.is_active = True
         patches.stop_download_counter()
-        cpu_norm.supply_rms_norm()
+        patches.supply_cpu_rms_norm()
         patches.patch_libraries({"trainer.training_args": lambda _: patches.enable_fleet_on_cpu()})
 
-    def _acts(self, brings_key: Callable[[], bool] = bool) -> bool:
-        """The first FP4 key wakes it."""
-        waiting = not self.awake and not any(module in sys.modules for module in _SELF_SERVING)
-        if waiting and (_environment_has_key() or brings_key()):
-            self.wake()
-            atexit.register(self._check_at_exit)
-        return self.awake
-
-    def check_keys_were_taken(self) -> None:
-        """Call it when the script has ended."""
-        if names := self.given.untaken():
-            cause = "no Trainer got them" if self.saw_trainer else "the script built no Trainer"
-            raise ConfigError(
-                f"FP4 keys were given ({_as_typed(names)}), but {cause}. "
-                "Give a Trainer the arguments that were parsed with them, or remove them and call "
-                "paddle_fp4.convert(model) in the script."
-            )
-
-    def _check_at_exit(self) -> None:
-        if hasattr(sys, "last_value"):  # A script that failed has said why.
+    def _activate_on_first_key(self, input_has_key: Callable[[], bool] = lambda: False) -> None:
+        if self.is_active or any(module in sys.modules for module in _APPLY_KEYS_THEMSELVES):
             return
-        try:
-            self.check_keys_were_taken()
-        except ConfigError as error:
-            print(f"paddle-fp4: error: {error}", file=sys.stderr)
-            _exit_last_with(2)
-        else:
-            # Variables reach every process that a job starts, and `convert` reads them too.
-            if _environment_has_key() and not self.saw_trainer and "paddle_fp4.nn" not in sys.modules:
-                logger().warning("FP4 variables are set, but the script built no Trainer.")
-
-    def _patch_trainer(self, module: ModuleType) -> None:
-        patches.wrap(module.Trainer, "__init__", self._start_trainer)
-        for name in filter(functools.partial(hasattr, module.Trainer), ("train", "evaluate", "predict")):
-            patches.wrap(module.Trainer, name, self._use_trainer)
+        if _environment_has_key() or input_has_key():
+            self.activate()
+            atexit.register(self._check_at_exit)
 
     def _patch_parser(self, module: ModuleType) -> None:
         parser = module.PdArgumentParser
-        for name in filter(functools.partial(hasattr, parser), ("read_json", "read_yaml")):
-            patches.wrap(parser, name, self._read_file)
-        patches.wrap(parser, "common_parse", self._parse_words)
-        patches.wrap(parser, "parse_dict", self._parse_dict)
+        for name in ("read_json", "read_yaml"):
+            if hasattr(parser, name):
+                wrap(parser, name, self._read_file)
+        wrap(parser, "common_parse", self._parse_words)
+        wrap(parser, "parse_dict", self._parse_dict)
 
-    def _read_file(self, stock: Stock, parser: Any, *args: Any, **named: Any) -> list[str]:
-        (path,) = (*args, *named.values())
-        return _as_words(path, parser) if self._acts(lambda: _file_has_key(path)) else stock(parser, path)
+    def _patch_arguments(self, module: ModuleType) -> None:
+        wrap(module.TrainingArguments, "__post_init__", self._init_arguments)
+
+    def _patch_trainer(self, module: ModuleType) -> None:
+        wrap(module.Trainer, "__init__", self._init_trainer)
+        for name in ("train", "evaluate", "predict"):
+            if hasattr(module.Trainer, name):
+                wrap(module.Trainer, name, self._run_trainer)
+
+    def _read_file(self, stock: Stock, parser: Any, *args: Any, **kwargs: Any) -> list[str]:
+        """The library turns a config into a command line, which comes to `_parse_words` next."""
+        (path,) = (*args, *kwargs.values())
+        self._activate_on_first_key(lambda: _file_has_key(path))
+        return _file_as_words(path, parser) if self.is_active else stock(parser, path)
 
     def _parse_words(
         self, stock: Stock, parser: Any, args: Sequence[str] | None, return_remaining_strings: bool
     ) -> Any:
         words = [str(word) for word in (sys.argv[1:] if args is None else args)]
-        if not self._acts(lambda: _words_have_key(words)):
-            return self._carrying({}, stock(parser, args, return_remaining_strings))
-        # Scripts pass on a config that they don't know as one: YAML, or a name in capitals.
+        self._activate_on_first_key(lambda: _words_have_key(words))
+        if not self.is_active:
+            return self.given.attach({}, stock(parser, args, return_remaining_strings))
+        # A script passes on a config that it does not recognize as one: YAML, or a name in capitals.
         if words and files.is_config(words[0]):
-            words[:1] = _as_words(words[0], parser)
+            words = _file_as_words(words[0], parser) + words[1:]
         ours, others = keys.split_arguments(words)
         if not return_remaining_strings:
             keys.reject_unknown_keys(others, parser)
         parser.error = keys.raise_config_error
-        dumped = self.given.dumped_in(_as_config(others)) or {}
-        parsed = stock(parser, others, return_remaining_strings)
-        return self._carrying(dumped | ours, parsed, return_remaining_strings)
+        inherited = self.given.keys_of_dump(_words_as_config(others))
+        results = stock(parser, others, return_remaining_strings)
+        return self.given.attach(inherited | ours, results, has_next_parser=return_remaining_strings)
 
     def _parse_dict(
-        self, stock: Stock, parser: Any, args: Mapping[str, Any], *more: Any, **named: Any
+        self, stock: Stock, parser: Any, args: Mapping[str, Any], *more: Any, **kwargs: Any
     ) -> Any:
-        # `vars(arguments)` holds their keys under the attribute's name.
-        if not self._acts(lambda: _has_key(name for name in args if name != _ATTRIBUTE)):
-            return self._carrying({}, stock(parser, args, *more, **named))
-        ours, others = keys.split_config({name: args[name] for name in args if name != _ATTRIBUTE})
-        inherited = (self.given.dumped_in(others) or {}) | args.get(_ATTRIBUTE, {})
-        parsed = stock(parser, others if isinstance(args, dict) else args, *more, **named)
-        return self._carrying(inherited | ours, parsed)
+        # A dict from `vars(arguments)` holds their keys under this one name.
+        config = {name: args[name] for name in args if name != ATTRIBUTE}
+        self._activate_on_first_key(lambda: _has_key(config))
+        if not self.is_active:
+            return self.given.attach({}, stock(parser, args, *more, **kwargs))
+        ours, others = keys.split_config(config)
+        inherited = self.given.keys_of_dump(others) | options.parse_keys(args.get(ATTRIBUTE, {}))
+        results = stock(parser, others if isinstance(args, dict) else args, *more, **kwargs)
+        return self.given.attach(inherited | ours, results)
 
-    def _carrying(self, texts: dict[str, str], parsed: Sequence[Any], leaves_rest: bool = False) -> Any:
-        self.given.attach(texts, parsed, leaves_rest)
-        return parsed
-
-    def _start_arguments(self, stock: Stock, arguments: Any) -> None:
-        self._acts()  # Fleet starts here, and on the CPU must have been patched by then.
-        if (inherited := self.given.inherited_by(vars(arguments))) is not None:
-            vars(arguments).setdefault(_ATTRIBUTE, inherited)
+    def _init_arguments(self, stock: Stock, arguments: Any) -> None:
+        self._activate_on_first_key()  # Fleet starts here, and on the CPU must have been patched by then.
+        inherited = self.given.keys_of_copy(vars(arguments))
+        if inherited is not None:
+            vars(arguments).setdefault(ATTRIBUTE, inherited)
         stock(arguments)
 
-    def _keys_for(self, arguments: Any) -> dict[str, Any]:
-        words, parsed = sys.argv[1:], getattr(arguments, _ATTRIBUTE, None)
-        if parsed is None:
-            # Arguments that the script made by itself still get what it was started with.
-            parsed = options.default_keys() | (keys.of_command_line(words) if _words_have_key(words) else {})
-        return keys.split_arguments(words)[0] | self.given.unattached() | parsed
+    def _keys_for(self, arguments: Any) -> Keys:
+        words = sys.argv[1:]
+        if hasattr(arguments, ATTRIBUTE):
+            own = options.parse_keys(getattr(arguments, ATTRIBUTE))
+        else:
+            # Arguments that the script built by hand still get the keys that it was started with.
+            own = options.default_keys() | (keys.of_command_line(words) if _words_have_key(words) else {})
+        of_command_line, _ = keys.split_arguments(words)
+        return of_command_line | self.given.unattached | own
 
-    def _start_trainer(self, stock: Stock, trainer: Any, *args: Any, **named: Any) -> None:
-        acts = self._acts()
-        stock(trainer, *args, **named)
-        if not acts or trainer.model is None:
+    def _init_trainer(self, stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        self._activate_on_first_key()
+        was_active = self.is_active
+        stock(trainer, *args, **kwargs)
+        if not was_active or trainer.model is None:
             return
+        # Imported late: a run with no FP4 key must not load the layers.
         from paddle_fp4.integrations.trainer.prepare import prepare_with
 
-        self.saw_trainer = True
+        self._saw_trainer = True
         prepare_with(self._keys_for(trainer.args), trainer)
-        self.given.note_taken(trainer.fp4_keys)
-        if names := self.given.untaken():
-            logger().warning(f"This Trainer's arguments were made without the FP4 keys ({_as_typed(names)}).")
+        self.given.note_applied(trainer.fp4_keys)
+        if ignored := self.given.ignored():
+            logger().warning(f"This Trainer's arguments were made without the FP4 keys ({ignored}).")
 
-    def _use_trainer(self, stock: Stock, trainer: Any, *args: Any, **named: Any) -> Any:
-        if hasattr(trainer, "fp4_keys"):  # which `prepare` leaves
-            self.saw_trainer = True
-            self.given.note_taken(trainer.fp4_keys)
-        elif self.awake and asks_for_something(self._keys_for(trainer.args)):
+    def _run_trainer(self, stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(trainer, "fp4_keys"):  # set by `prepare`
+            self._saw_trainer = True
+            self.given.note_applied(trainer.fp4_keys)
+        elif self.is_active and changes_training(self._keys_for(trainer.args)):
             raise ConfigError(
                 f"FP4 keys were given, but this {type(trainer).__name__} has not applied them, since it did "
                 "not pass its model to Trainer.__init__. Do that, or call paddle_fp4.nlp.prepare(trainer)."
             )
-        return stock(trainer, *args, **named)
+        return stock(trainer, *args, **kwargs)
+
+    def check_keys_were_taken(self) -> None:
+        """Raise if no Trainer has applied the script's keys. Call it when the script has ended."""
+        if ignored := self.given.ignored():
+            cause = "no Trainer got them" if self._saw_trainer else "the script built no Trainer"
+            raise ConfigError(
+                f"FP4 keys were given ({ignored}), but {cause}. "
+                "Give a Trainer the arguments that were parsed with them, or remove them and call "
+                "paddle_fp4.convert(model) in the script."
+            )
+
+    def _check_at_exit(self) -> None:
+        if hasattr(sys, "last_value"):  # The script failed, and has said why.
+            return
+        try:
+            self.check_keys_were_taken()
+        except ConfigError as error:
+            print(f"paddle-fp4: error: {error}", file=sys.stderr)
+            _set_exit_status(2)
+        else:
+            # Only a warning: variables reach every process that a job starts, and `convert` reads them too.
+            if _environment_has_key() and not self._saw_trainer and "paddle_fp4.nn" not in sys.modules:
+                logger().warning("FP4 variables are set, but the script built no Trainer.")
 
 
 @functools.cache
@@ -175,46 +191,47 @@ def hook() -> Hook:
     return Hook()
 
 
-def _as_words(path: str, parser: Any) -> list[str]:
+def _file_as_words(path: str, parser: Any) -> list[str]:
+    """The libraries' own readers fail on a byte-order mark, and take YAML's `off` and `no` for False."""
     ours, others = keys.split_config(files.read_config(path))
     return keys.config_to_arguments(ours | others, parser)
 
 
-def _as_config(words: Sequence[str]) -> dict[str, Any]:
-    rest = itertools.dropwhile(lambda word: not word.startswith("--"), words)
-    return keys.arguments_to_config([word for word in rest if word != "--"])
+def _words_as_config(words: Sequence[str]) -> dict[str, Any]:
+    from_first_key = itertools.dropwhile(lambda word: not word.startswith("--"), words)
+    return keys.arguments_to_config([word for word in from_first_key if word != "--"])
 
 
-def _as_typed(names: Iterable[str]) -> str:
-    return ", ".join(name.removeprefix("FLAGS_").lower() for name in names)
+def _set_exit_status(status: int) -> None:
+    """Make the process end with this status, from an `atexit` handler.
 
-
-def _exit_last_with(status: int) -> None:
-    """An exit handler can't set the status, and `os._exit` would lose what open files have not written."""
+    Python ignores `sys.exit` there, and `os._exit` would lose what the script's open files have not flushed.
+    So C's `_exit` is registered to run after Python has shut down.
+    """
     libc = ctypes.CDLL(None)
     libc.fflush(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)  # runs once Python has shut down
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
 
 
 def _environment_has_key() -> bool:
-    return any(text and name.upper().startswith(_VARIABLES) for name, text in os.environ.items())
+    return any(text and name.upper().startswith(_VARIABLE_PREFIXES) for name, text in os.environ.items())
 
 
 def _has_key(names: Iterable[Any]) -> bool:
     try:
         return any(options.key_of(str(name)) for name in names)
-    except ValueError:  # Misspelt, which our parser will say.
+    except ConfigError:  # A misspelt key counts, so that it is reported.
         return True
 
 
 def _file_has_key(path: str) -> bool:
     try:
         return _has_key(files.read_config(path))
-    except ConfigError:  # The stock parser may still read it, and reports it if not.
+    except ConfigError:  # The library may still read it, and reports it if not.
         return False
 
 
 def _words_have_key(words: Sequence[str]) -> bool:
     if words and files.is_config(words[0]) and _file_has_key(words[0]):
         return True
-    return _has_key(word[2:].partition("=")[0] for word in words if word.startswith("--"))
+    return _has_key(word.removeprefix("--").partition("=")[0] for word in words if word.startswith("--"))

@@ -61,7 +61,7 @@ def pretrain_ernie(config):
         trainer.train()
         return [(type(layer).__name__, layer.recipe.name) for layer in trainer.model.mlp.children()]
 
-    hook().wake()
+    hook().activate()
     workflow.setup_logger_output_file = stop
     sys.argv[1:] = ["train", str(config)]
     with pytest.raises(ParsedError) as ending:

@@ -33,7 +33,7 @@ def start(folder):
     from paddle_fp4.integrations.script import hook
 
     sys.argv[1:] = []
-    hook().wake()
+    hook().activate()
     stock = {"output_dir": str(folder), "device": "cpu", "report_to": "none"}
     return PdArgumentParser(TrainingArguments), stock
 

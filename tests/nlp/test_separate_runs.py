@@ -71,7 +71,7 @@ def stock_script(folder):
     stock = {"output_dir": str(folder), "device": "cpu", "report_to": "none"}
     (folder / "config.json").write_text(json.dumps(stock | {"fp4_recipe": "nvfp4"}))
     sys.argv[1:] = [str(folder / "config.json")]
-    hook().wake()
+    hook().activate()
     parser = PdArgumentParser(TrainingArguments)
     (first,) = parser.parse_json_file_and_cmd_lines()
     (baseline,), (third,) = parser.parse_dict(dict(stock)), parser.parse_dict(stock | {"fp4_recipe": "fp8"})

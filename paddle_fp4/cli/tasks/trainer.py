@@ -13,8 +13,8 @@ from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 from paddle_fp4.cli import checkpoints, results
 from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
 from paddle_fp4.integrations import model_files
-from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.teacher import Teacher
+from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.pipeline import loss_functions_of
 
 

@@ -13,10 +13,10 @@ from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.paddlefleet_linears import TO_CALL_EXPERTS
-from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.integrations.trainer.call_watch import GRADIENT, Watch, layers_by_name
-from paddle_fp4.integrations.trainer.callback import Callback
+from paddle_fp4.integrations.trainer.library import Callback
 from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.paddle_api import wrap
 
 T = TypeVar("T")
 

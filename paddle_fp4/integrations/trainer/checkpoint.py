@@ -16,11 +16,11 @@ import paddle
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import atomic_path
-from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops.state import ExactBuffers
+from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.layers import buffers_of, leave_out_of_state_dict
 
 SWITCH_FILE = "fp4_switch.json"

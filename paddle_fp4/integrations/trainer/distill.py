@@ -7,10 +7,9 @@ from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.arguments import degree_of, is_stage_3
-from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, degree_of, logger, sharding_stages
 from paddle_fp4.integrations.trainer.teacher import Teacher
+from paddle_fp4.paddle_api import wrap
 
 # With these a model makes no logits.
 _FUSED_LOSSES = ("use_fused_head_and_loss_fn", "use_fused_linear_cross_entropy")
@@ -47,7 +46,7 @@ def obstacles(trainer: Any, settings: Settings) -> Iterator[str]:
     yield from (cls.__name__ for cls in type(trainer).__mro__ if cls.__name__.startswith(("DPO", "KTO")))
     if getattr(trainer, "using_fleet_model", False):
         yield "PaddleFleet's models, which run as pipelines"
-    if is_stage_3(args):
+    if "stage3" in sharding_stages(args):
         yield "sharding stage 3"
     if settings.freeze and not isinstance(settings.distill, str):
         yield "fp4_freeze, which drops the weights that would teach"

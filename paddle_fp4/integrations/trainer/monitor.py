@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.libraries import WITH_TRAINER
-from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.nn import MLP, GroupedMLP, QuantizedLinear, quality
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.stacked import StackedLinears

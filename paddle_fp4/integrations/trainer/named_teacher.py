@@ -11,7 +11,7 @@ from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.reader import building, tokenizer
 from paddle_fp4.integrations.trainer import starting_model
-from paddle_fp4.integrations.trainer.callback import logger
+from paddle_fp4.integrations.trainer.library import logger
 from paddle_fp4.nn.names import without_lora
 
 # What a config says of how a model runs, and not of which model it is.

@@ -10,7 +10,7 @@ import paddle
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.optim import AdamW
 from paddle_fp4.paddle_api.optimizer import arguments
 from paddle_fp4.paddle_api.pipeline import mark_shared_weights

@@ -14,10 +14,10 @@ from paddle_fp4.config.options import default_keys, parse_keys
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_under
-from paddle_fp4.integrations.patches import mend_visualdl
+from paddle_fp4.integrations.patches import fix_visualdl_booleans
 from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.bypass import stop_if_bypassed
-from paddle_fp4.integrations.trainer.callback import logger
+from paddle_fp4.integrations.trainer.library import logger
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reference import follow_policy
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
@@ -54,7 +54,7 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     record.write_on_save(trainer, report is not None)
     checkpoint.replace_state_on_save(trainer)
     if "visualdl" in getattr(trainer.args, "report_to", ()):
-        mend_visualdl()
+        fix_visualdl_booleans()
     optimizer.install(trainer, settings)
     if report is None and not (settings.optimizer or settings.distill):
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')

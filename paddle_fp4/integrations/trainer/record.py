@@ -13,7 +13,7 @@ from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations.counterparts import conversion_target
 from paddle_fp4.integrations.hub import FLEX_FOLDER
 from paddle_fp4.integrations.trainer import digest, input_record, saving, starting_model
-from paddle_fp4.integrations.trainer.arguments import degree_of
+from paddle_fp4.integrations.trainer.library import degree_of
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names, without_lora
 

@@ -15,11 +15,11 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_like
-from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names, without_lora
+from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.fleet import private_generator
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 

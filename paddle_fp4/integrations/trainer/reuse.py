@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.arguments import is_stage_3
-from paddle_fp4.integrations.trainer.callback import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger, sharding_stages
 from paddle_fp4.nn.reuse import reuse_weights
+from paddle_fp4.paddle_api import wrap
 
 
 def reuse_within_steps(trainer: Any, keep: str) -> None:
@@ -18,7 +17,7 @@ def reuse_within_steps(trainer: Any, keep: str) -> None:
         keep = "packed" if trainer.args.gradient_accumulation_steps > 1 else "off"
     if keep == "off":
         return
-    if is_stage_3(trainer.args):
+    if "stage3" in sharding_stages(trainer.args):
         logger().info(
             "Quantized weights are not reused under sharding stage 3, as they would not be sharded."
         )

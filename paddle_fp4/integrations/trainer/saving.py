@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.libraries import WITH_TRAINER
-from paddle_fp4.integrations.patches import wrap
-from paddle_fp4.integrations.trainer.callback import Callback
+from paddle_fp4.integrations.trainer.library import Callback
+from paddle_fp4.paddle_api import wrap
 
 
 def after_every_save(trainer: Any, write: Callable[[Path], None]) -> None:

@@ -10,13 +10,13 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import describe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.writing import write_json
-from paddle_fp4.integrations.trainer.callback import Callback, logger
 from paddle_fp4.integrations.trainer.checkpoint import (
     SWITCH_FILE,
     best_checkpoint,
     detach_state,
     resumed_checkpoint,
 )
+from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.report import Report

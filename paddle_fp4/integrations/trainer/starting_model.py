@@ -16,7 +16,7 @@ from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.core.writing import PARTIAL_SUFFIX, write_file
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.model_files import generation
-from paddle_fp4.integrations.trainer.callback import logger
+from paddle_fp4.integrations.trainer.library import logger
 from paddle_fp4.nn.names import without_lora
 
 _ATTRIBUTE = "fp4_starting_folder"

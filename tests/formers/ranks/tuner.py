@@ -3,8 +3,8 @@
 from paddleformers.cli.launcher import launch
 from paddleformers.cli.train.sft import workflow
 
-from paddle_fp4.integrations.patches import wrap
 from paddle_fp4.nlp.startup import watch
+from paddle_fp4.paddle_api import wrap
 from tests.formers.qwen3 import run_without_paddlefleet
 
 watch()
