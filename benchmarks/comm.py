@@ -23,7 +23,8 @@ import paddle_fp4 as fp4
 from benchmarks.tables import print_table
 from benchmarks.timing import median_ms, wall_clock
 from harness.launcher import launch
-from paddle_fp4.comm import backends, peer
+from paddle_fp4.comm import peer
+from paddle_fp4.comm.async_group import async_group_of
 
 BACKENDS = ("collective", "pipelined", "peer")
 OPERATIONS = (fp4.all_gather_matmul, fp4.matmul_reduce_scatter, fp4.matmul_all_reduce)
@@ -68,7 +69,7 @@ def socket_bytes() -> int:
 
 def megabytes_sent(call: Callable[[], object], group: object) -> float:
     """Count what this rank writes to its sockets and to the other rank's memory."""
-    shared = peer.open_group(backends.wire_of(group))
+    shared = peer.open_group(async_group_of(group))
     if isinstance(shared, str):
         sys.exit(f"There is no peer backend to measure: {shared}.")
     counts = []

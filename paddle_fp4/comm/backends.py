@@ -9,10 +9,9 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_fp4.comm import mc2, peer
-from paddle_fp4.comm.collective import Collective
-from paddle_fp4.comm.fallback import report_fallback
+from paddle_fp4.comm.async_group import AsyncGroup, async_group_of
+from paddle_fp4.comm.collective import Collective, report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
-from paddle_fp4.comm.wire import Wire, open_wire
 from paddle_fp4.config.errors import check_choice
 from paddle_fp4.config.options import BACKENDS
 from paddle_fp4.core.agreement import Description, Terms, check_same
@@ -67,41 +66,36 @@ def connect(
 
 
 @cache
-def wire_of(group: Any) -> Wire:
-    return open_wire(group)
-
-
-@cache
 def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str, timeout: float | None) -> Comm:
-    group = resolve_group(group)
-    if group is None:
+    paddle_group = resolve_group(group)
+    if paddle_group is None:
         raise ValueError("A group of one rank has no communicator.")
-    wire = wire_of(group)
-    wire.timeout = timeout
-    ranks = _open(wire, backend, prefer_mc2, signature)
-    ranks.terms.timeout = timeout
-    return ranks
+    group = async_group_of(paddle_group)
+    group.timeout = timeout
+    comm = _open(group, backend, prefer_mc2, signature)
+    comm.terms.timeout = timeout
+    return comm
 
 
-def _open(wire: Wire, backend: str, prefer_mc2: bool, signature: str) -> Comm:
+def _open(group: AsyncGroup, backend: str, prefer_mc2: bool, signature: str) -> Comm:
     terms = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; {signature}"
-    check_same(wire.exchange(f"the first call under {terms}"))
+    check_same(group.exchange(f"the first call under {terms}"))
     if backend == "pipelined":
-        return Pipelined(wire, terms)
+        return Pipelined(group, terms)
     if backend == "peer":
         with exact_ops():
-            opened = peer.open_group(wire)
+            opened = peer.open_group(group)
         if not isinstance(opened, str):
             return peer.Peer(opened, terms)
         report_fallback("peer", opened)
     if backend == "mc2" or prefer_mc2:
-        fused = mc2.open_group(wire, terms, required=backend == "mc2")
+        fused = mc2.open_group(group, terms, required=backend == "mc2")
         if not isinstance(fused, str):
             return fused
         if backend == "mc2":
             raise ValueError(f"backend='mc2' can't run here: {fused}. Use backend='auto'.")
         report_fallback("mc2", fused)
-    return Collective(wire, terms)
+    return Collective(group, terms)
 
 
 def describe(group: Any = None) -> list[tuple[str, str | None]]:
@@ -126,5 +120,5 @@ def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
         return x
     call = Description(f"a gather of {x.dtype}", list(x.shape), Terms("along the last axis"))
     with exact_ops():
-        stacked = wire_of(group).all_gather(x.unsqueeze(0), call)()
+        stacked = async_group_of(group).all_gather(x.unsqueeze(0), call)()
         return paddle.concat(stacked.unbind(0), axis=-1)

@@ -9,7 +9,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.comm.backends import resolve_group, wire_of
+from paddle_fp4.comm.async_group import async_group_of
+from paddle_fp4.comm.backends import resolve_group
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core.agreement import Description, Terms
@@ -22,10 +23,22 @@ from paddle_fp4.paddle_api.amp import exact_ops
 def all_to_all(
     x: Matrix, send_counts: Any, recv_counts: Any, group: Any = None, *, reverse: bool = False
 ) -> Matrix:
-    """Send each rank its `send_counts` of the rows of `x`, and return the rows that come in.
+    """Send tokens to their experts' ranks, and return the tokens that come in.
 
-    The counts are [ranks], or [ranks, experts on a rank]: the result is then sorted by expert. `reverse`
-    takes the same counts, and sends rows back where they came from. A QuantizedTensor stays packed.
+    Args:
+        x: [tokens, width], sorted by destination. A QuantizedTensor stays packed.
+        send_counts: The rows for each rank: [ranks], or [ranks, experts on a rank].
+        recv_counts: The rows from each rank, in the same shape. With experts, the result is sorted by expert.
+        group: The ranks that take part. None is the default group.
+        reverse: Take the same counts, and send rows back where they came from.
+
+    Returns:
+        The rows received, as a tensor or a QuantizedTensor like `x`. Gradients flow back through it.
+
+    Example:
+        >>> tokens = fp4.all_to_all(paddle.randn([6, 32]), [6], [6])  # on one rank
+        >>> list(tokens.shape)
+        [6, 32]
     """
     check_float("x", x, quantized=True)
     check_switch("reverse", reverse)
@@ -62,16 +75,19 @@ def all_to_all(
 
 @dataclass(frozen=True)
 class _Route:
+    """Which rows go to which rank."""
+
     group: Any
     sent: np.ndarray  # [ranks, experts on a rank]
     received: np.ndarray
 
     def move(self, rows: Tensor, reverse: bool, kind: str = "") -> Tensor:
-        wire, there, here = wire_of(self.group), self.sent.sum(1).tolist(), self.received.sum(1).tolist()
+        group = async_group_of(self.group)
+        sent, received = self.sent.sum(1).tolist(), self.received.sum(1).tolist()
         call = Description(f"all_to_all of {kind or dtype_name(rows.dtype)}", [rows.shape[1]], Terms("rows"))
         if reverse:
-            return wire.all_to_all(self._reordered(rows, reverse), here, there, call)()
-        return self._reordered(wire.all_to_all(rows, there, here, call)(), reverse)
+            return group.all_to_all(self._reordered(rows, reverse), received, sent, call)()
+        return self._reordered(group.all_to_all(rows, sent, received, call)(), reverse)
 
     def _reordered(self, rows: Tensor, reverse: bool) -> Tensor:
         """Rows arrive sorted by rank, and then by expert. This swaps the two orders."""
@@ -82,12 +98,18 @@ class _Route:
             np.tile(np.arange(experts, dtype="int16"), ranks).repeat(self.received.ravel()), kind="stable"
         )
         if reverse:
-            order[order.copy()] = np.arange(len(order))
+            order = _inverse(order)
         return rows.gather(paddle.to_tensor(order, place=rows.place))
 
 
+def _inverse(permutation: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(permutation)
+    inverse[permutation] = np.arange(len(permutation))
+    return inverse
+
+
 class _Exchange(Step):
-    is_link = False  # it takes a QuantizedTensor's link, whose rows have gone already
+    is_link = False  # the input is a QuantizedTensor's gradient link, whose rows have already been sent
 
     def __init__(self, route: _Route, reverse: bool) -> None:
         self.route, self.reverse = route, reverse

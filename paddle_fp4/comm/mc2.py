@@ -9,10 +9,8 @@ from typing import Any
 
 import paddle
 
-from paddle_fp4.comm.collective import add_parts
-from paddle_fp4.comm.fallback import report_fallback
-from paddle_fp4.comm.unrecorded import Unrecorded
-from paddle_fp4.comm.wire import Wait, Wire
+from paddle_fp4.comm.async_group import AsyncGroup, Wait
+from paddle_fp4.comm.collective import Untraced, add_parts, report_fallback
 from paddle_fp4.core.agreement import Description
 from paddle_fp4.core.operand import Operand, as_operand
 from paddle_fp4.core.protocols import Array
@@ -84,14 +82,14 @@ def _why_not_this_group(group: Any) -> str | None:
     )
 
 
-def open_group(wire: Wire, terms: str, required: bool) -> Mc2 | str:
+def open_group(group: AsyncGroup, terms: str, required: bool) -> Mc2 | str:
     """Return the backend, or else on every rank the same reason why there is none."""
     global _first_group
-    if reason := wire.first_reason(why_unavailable() or _why_not_this_group(wire.group)):
+    if reason := group.first_reason(why_unavailable() or _why_not_this_group(group.paddle_group)):
         return reason
-    if _first_group is None and wire.size in GROUP_SIZES:
-        _first_group = wire.group
-    return Mc2(wire, terms, required)
+    if _first_group is None and group.size in GROUP_SIZES:
+        _first_group = group.paddle_group
+    return Mc2(group, terms, required)
 
 
 def _plain_dtype(x: Matrix | Operand) -> str | None:
@@ -113,14 +111,14 @@ def _right(b: Operand, dtype: str, with_summed_scales: bool = False) -> Array:
     return decode_operand(b, dtype).t().contiguous()
 
 
-class Mc2(Unrecorded):
+class Mc2(Untraced):
     """Chooses call by call. Outside MC2's limits it raises if `required`, else runs standard collectives."""
 
-    def __init__(self, wire: Wire, terms: str, required: bool) -> None:
-        super().__init__(wire, terms)
+    def __init__(self, group: AsyncGroup, terms: str, required: bool) -> None:
+        super().__init__(group, terms)
         self.required = required
-        self._why_no_all_reduce = wire.first_reason(_why_no_all_reduce())
-        self._hcom = wire.group.process_group.get_comm_name(paddle.distributed.get_rank())
+        self._why_no_all_reduce = group.first_reason(_why_no_all_reduce())
+        self._hcom = group.paddle_group.process_group.get_comm_name(paddle.distributed.get_rank())
 
     def why_not(self, operation: str, rows: int, w: Operand, dtype: str) -> str | None:
         """Decide from what the ranks share: the group and the call's shapes and dtype."""
@@ -186,7 +184,7 @@ class Mc2(Unrecorded):
                 f"backend='mc2' can't run this call: {reason}. With backend='auto' and FLAGS_NPU_MC2=1, "
                 "such calls run on standard collectives."
             )
-        if reason is None and self.wire.in_flight:
+        if reason is None and self.group.in_flight:
             # MC2 would use the communicator from a second stream. A standard collective queues up behind
             # the one in flight, and its GEMM still overlaps with it.
             reason = "a collective is in flight, as in backward under FLAGS_NPU_MC2_Recompute"

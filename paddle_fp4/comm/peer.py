@@ -1,4 +1,4 @@
-"""The `peer` backend: sets up a group's peer memory through Paddle's process group, and tries it out."""
+"""The `peer` backend: sets up a group's peer memory through Paddle's process group, and tests it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 import paddle
 
+from paddle_fp4.comm.async_group import AsyncGroup
 from paddle_fp4.comm.collective import Collective
-from paddle_fp4.comm.wire import Wire
 from paddle_fp4.core import devices
 from paddle_fp4.core.agreement import CommError
 from paddle_fp4.core.communicator import Comm
@@ -29,7 +29,7 @@ class Peer(PeerComm):
 
 
 def why_unavailable(device: str, size: int) -> str | None:
-    """Say what this rank can tell by itself against peer memory."""
+    """Return why this rank can't use peer memory, as far as it can tell with no collective."""
     if device != "cpu" and not device.startswith("gpu"):
         return f"peer memory serves CPUs and NVIDIA GPUs, not {device}"
     if size > MAX_RANKS:
@@ -42,32 +42,34 @@ def why_unavailable(device: str, size: int) -> str | None:
 
 
 @cache
-def open_group(wire: Wire) -> PeerGroup | str:
+def open_group(group: AsyncGroup) -> PeerGroup | str:
     """Return the connected group, or else on every rank the same reason why there is none."""
-    if reason := wire.first_reason(why_unavailable(wire.device, wire.size)):
+    if reason := group.first_reason(why_unavailable(group.device, group.size)):
         return reason
-    kind = "cpu" if wire.device == "cpu" else "cuda"
+    kind = "cpu" if group.device == "cpu" else "cuda"
     try:
-        group = PeerGroup(ops_on(wire.device), find_transport(kind), wire.rank, wire.size, SPLIT_ROWS[kind])
+        peer_group = PeerGroup(
+            ops_on(group.device), find_transport(kind), group.rank, group.size, SPLIT_ROWS[kind]
+        )
     except CommError as error:
         reason = str(error)
-    if reason := wire.first_reason(reason):
+    if reason := group.first_reason(reason):
         return reason
 
-    addresses = wire.exchange(group.address)
+    addresses = group.exchange(peer_group.address)
     try:
-        group.connect(addresses)
+        peer_group.connect(addresses)
     except CommError as error:
         reason = str(error)
-    return wire.first_reason(reason) or wire.first_reason(_try_out(group, wire)) or group
+    return group.first_reason(reason) or group.first_reason(_self_test(peer_group, group)) or peer_group
 
 
-def _try_out(group: PeerGroup, wire: Wire) -> str | None:
+def _self_test(peer_group: PeerGroup, group: AsyncGroup) -> str | None:
     """Compare with `collective` on small whole numbers, whose products and sums are exact in any order."""
-    random = np.random.default_rng(wire.rank)
+    random = np.random.default_rng(group.rank)
     x, w = (
-        paddle.to_tensor(random.integers(-4, 5, shape).astype("float32"), place=wire.device)
-        for shape in ((2 * wire.size, 16), (16, 16))
+        paddle.to_tensor(random.integers(-4, 5, shape).astype("float32"), place=group.device)
+        for shape in ((2 * group.size, 16), (16, 16))
     )
     a, b = as_operand(x), as_operand(w)
 
@@ -79,9 +81,13 @@ def _try_out(group: PeerGroup, wire: Wire) -> str | None:
         ]
         return [product.numpy() for product in products]
 
-    expected = results(Collective(wire, "a trial"))
+    expected = results(Collective(group, "the self-test"))
     try:
-        got = results(Peer(group, "a trial"))
+        got = results(Peer(peer_group, "the self-test"))
     except CommError as error:
         return str(error).rstrip(".")
-    return None if all(map(np.array_equal, got, expected)) else "its trial gave another result than theirs"
+    return (
+        None
+        if all(map(np.array_equal, got, expected))
+        else "its self-test differs from the collective backend's result"
+    )

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import paddle
 
-from paddle_fp4.comm.unrecorded import Unrecorded
-from paddle_fp4.comm.wire import Wait
+from paddle_fp4.comm.async_group import Wait
+from paddle_fp4.comm.collective import Untraced
 from paddle_fp4.core.agreement import Description, describe_gather
 from paddle_fp4.core.linear import partial_dtype
 from paddle_fp4.core.operand import Operand
@@ -34,7 +34,7 @@ def _of_each(x: Array | None, copies: int, start: int, stop: int) -> Array:
     return x.reshape([copies, -1, *x.shape[1:]])[:, start:stop].reshape([-1, *x.shape[1:]])
 
 
-class Pipelined(Unrecorded):
+class Pipelined(Untraced):
     """Only an operation's first chunk carries its description: that fixes the sizes of the rest."""
 
     def all_gather_matmul(

@@ -11,7 +11,14 @@ from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
 
 
 class CommError(RuntimeError):
-    """A rank has died, has not called, or has made another call than this one."""
+    """A rank has died, has not made a call in time, or has made another call. The group is then unusable.
+
+    Example:
+        >>> try:
+        ...     y = fp4.matmul_all_reduce(paddle.ones([2, 4]), paddle.ones([4, 3]))
+        ... except fp4.CommError as error:
+        ...     raise SystemExit(f"Restart the job: {error}")
+    """
 
 
 class PeerBufferError(CommError):

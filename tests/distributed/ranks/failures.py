@@ -16,7 +16,7 @@ import pytest
 
 import paddle_fp4 as fp4
 from paddle_fp4 import comm
-from paddle_fp4.comm import collective, fallback, peer
+from paddle_fp4.comm import collective, peer
 from paddle_fp4.core.operand import as_operand
 from tests.distributed.ranks.common import assert_equal, run_checks, tensor
 
@@ -46,7 +46,7 @@ def wait_for_file(name):
 
 @contextlib.contextmanager
 def one_fallback(words):
-    fallback.report_fallback.cache_clear()
+    collective.report_fallback.cache_clear()
     with mock.patch.object(logging.getLogger("paddle_fp4.comm"), "handle") as handle:
         yield
     (call,) = handle.call_args_list
@@ -155,7 +155,7 @@ def check_peer_falls_back_on_all_ranks_and_says_why():
                 peer.PeerGroup, "connect", lambda own, all: connect(own, [f"far-{a}" for a in all])
             ),
         ),
-        ("another result", mock.patch.object(collective, "gemm", lambda *a, **k: gemm(*a, **k) + 1)),
+        ("self-test differs", mock.patch.object(collective, "gemm", lambda *a, **k: gemm(*a, **k) + 1)),
     ):
         group = new_group()
         with one_fallback(words):

@@ -296,7 +296,7 @@ def check_a_gathered_value_takes_at_most_0_6_bytes(world):
             # The amax that the ranks agree on takes 4 bytes.
             sent = (ranks.group.bytes_sent - before) / (world.size - 1) - 4 * (name in ("fp8", "nvfp4"))
         else:
-            with mock.patch.object(ranks.wire, "all_gather", wraps=ranks.wire.all_gather) as gathers:
+            with mock.patch.object(ranks.group, "all_gather", wraps=ranks.group.all_gather) as gathers:
                 layer(x)
             sent = sum(call.args[0].size * call.args[0].element_size() for call in gathers.call_args_list)
             assert world.name == "pipelined" or gathers.call_count == 1

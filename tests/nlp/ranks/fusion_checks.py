@@ -11,7 +11,7 @@ from paddlenlp import transformers
 
 import paddle_fp4 as fp4
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.comm import backends
+from paddle_fp4.comm.async_group import async_group_of
 from paddle_fp4.nn.fuse import fuse, unfuse
 from tests.distributed.ranks.common import array, run_checks
 from tests.reference import relative_error
@@ -92,11 +92,11 @@ def check_each_recipe_gives_the_unfused_gradients():
 
 def check_a_sequence_parallel_block_makes_two_gathers():
     model, counts = build("Llama", (2, True), "fp4"), []
-    wire = backends.wire_of(fleet.get_hybrid_communicate_group().get_model_parallel_group())
+    group = async_group_of(fleet.get_hybrid_communicate_group().get_model_parallel_group())
     step(model)
     for change in (fuse, unfuse):
         change(model)
-        with mock.patch.object(wire, "_start", wraps=wire._start) as started:
+        with mock.patch.object(group, "_start", wraps=group._start) as started:
             y = model.layers[0](
                 paddle.randn([TOKENS, 112]).requires_grad_(), paddle.arange(TOKENS).tile([2, 1])
             )

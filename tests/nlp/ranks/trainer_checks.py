@@ -25,7 +25,7 @@ from paddlenlp.transformers import (
 
 import paddle_fp4 as fp4
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.comm.backends import wire_of
+from paddle_fp4.comm.async_group import async_group_of
 from paddle_fp4.config.options import OPTIONS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
@@ -81,7 +81,7 @@ def check_a_model_keeps_its_own_communication_keys_through_a_switch():
     first.recipe = fp4.Recipe.preset("fp8")
     for layer, expected in ((first, (77, True)), (second, (300, False)), (first, (77, True))):
         layer(paddle.ones([2, 32]))
-        assert (wire_of(layer.site.group).timeout, layer.site.regather) == expected
+        assert (async_group_of(layer.site.group).timeout, layer.site.regather) == expected
 
 
 def check_what_is_converted_without_a_recipe():

@@ -9,7 +9,7 @@ import paddle
 from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
-from paddle_fp4.comm.wire import GlooWire
+from paddle_fp4.comm.async_group import GlooGroup
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import split_small_problems
 from tests.npu import count_kernels, on_the_host, step_of
@@ -37,8 +37,8 @@ def main():
     paddle.distributed.init_parallel_env()
     split_small_problems()
     # Only on gloo do ranks compare each call's description, which they read on the host.
-    launch = GlooWire._launch
-    GlooWire._launch = lambda wire, collective, call: launch(wire, collective, None)
+    launch = GlooGroup._launch
+    GlooGroup._launch = lambda group, collective, call: launch(group, collective, None)
     group = paddle.distributed.get_group(0)
     for backend in ("collective", "pipelined"):
         for options in ({"clip": 0.97}, {"format": "e4m3", "granularity": "tensor"}, {"format": "nvfp4"}):

@@ -1,4 +1,4 @@
-"""Paddle's standard collectives, started now and waited for later."""
+"""Paddle's collectives with one asynchronous interface: each returns a function that waits for it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from concurrent import futures
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,33 +20,33 @@ from paddle_fp4.paddle_api.tensors import row_view
 T = TypeVar("T")
 Wait = Callable[[], T]
 
-NOTE_BYTES = 1024
+TEXT_BYTES = 1024  # of a text that ranks exchange
 GLOO_TIMEOUT = 30  # seconds; Paddle has no setting for it
 
 
 @lru_cache(maxsize=256)
-def _note(text: str, device: str) -> paddle.Tensor:
-    """Return `text` in a size that every rank expects. A longer one ends in a digest of the whole."""
+def _text_tensor(text: str, device: str) -> paddle.Tensor:
+    """Return `text` as a tensor of TEXT_BYTES. A longer one is cut, and ends in a hash of the whole."""
     data = text.encode()
-    if len(data) > NOTE_BYTES:
-        data = data[: NOTE_BYTES - 20] + b"... " + hashlib.sha256(data).hexdigest()[:16].encode()
-    return paddle.to_tensor(np.frombuffer(data.ljust(NOTE_BYTES, b"\0"), np.uint8), place=device)
+    if len(data) > TEXT_BYTES:
+        data = data[: TEXT_BYTES - 20] + b"... " + hashlib.sha256(data).hexdigest()[:16].encode()
+    return paddle.to_tensor(np.frombuffer(data.ljust(TEXT_BYTES, b"\0"), np.uint8), place=device)
 
 
-def _read_notes(notes: paddle.Tensor) -> list[str]:
-    rows = notes.numpy().reshape(-1, NOTE_BYTES)
+def _read_texts(texts: paddle.Tensor) -> list[str]:
+    rows = texts.numpy().reshape(-1, TEXT_BYTES)
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
 
 
-class Wire:
+class AsyncGroup:
     """A group whose collectives run on a stream of their own: NCCL and HCCL.
 
-    `call` describes the operation that a collective opens. It is not sent here, since comparing it
-    would make the host wait for the device.
+    `call` describes the operation that a collective belongs to. Only gloo compares it between ranks: here
+    that would make the host wait for the device.
     """
 
     def __init__(self, group: Any) -> None:
-        self.group = group
+        self.paddle_group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
         self.in_flight = 0  # started and not yet waited for
@@ -59,10 +59,10 @@ class Wire:
 
     def exchange(self, text: str) -> list[str]:
         """Return every rank's short text."""
-        return _read_notes(self.all_gather(_note(text, self.device), None)())
+        return _read_texts(self.all_gather(_text_tensor(text, self.device), None)())
 
     def first_reason(self, reason: str | None) -> str | None:
-        """Return the lowest rank's reason against something, so that all ranks decide alike."""
+        """Return the first reason that any rank gives for a fall-back, so that all ranks decide alike."""
         return next(filter(None, self.exchange(reason or "")), None)
 
     def all_gather(self, shard: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
@@ -73,7 +73,7 @@ class Wire:
         )
 
     def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
-        """Start [parts, rows / size, cols], whose sum over parts is this rank's rows of the total."""
+        """The result is [parts, rows / size, cols]. The caller adds the parts, of which NCCL leaves one."""
         rows, cols = partial.shape
         own = empty([rows // self.size, cols], partial)
         wait = self._start(
@@ -90,13 +90,20 @@ class Wire:
     def all_to_all(
         self, rows: paddle.Tensor, sent: list[int], received: list[int], call: Description
     ) -> Wait[paddle.Tensor]:
-        """The counts of rows are by rank. A rank takes part even if it has none."""
+        """`sent` and `received` count the rows for each rank. A rank with no rows must call too."""
         rows, out = rows.contiguous(), empty([sum(received), rows.shape[1]], rows)
         finish = self._launch(
-            lambda: paddle.distributed.alltoall_single(out, rows, sent, received, self.group, sync_op=False),
+            lambda: paddle.distributed.alltoall_single(
+                out, rows, sent, received, self.paddle_group, sync_op=False
+            ),
             call,
         )
-        return lambda: (finish(), out)[1]
+
+        def wait() -> paddle.Tensor:
+            finish()
+            return out
+
+        return wait
 
     def _start(
         self, collective: Callable[[], Any], result: paddle.Tensor, call: Description | None
@@ -114,12 +121,16 @@ class Wire:
     def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:
         if collective is None:
             return lambda: None
+        task = collective()
+
         # `collective` holds the input, which must stay alive while the other stream reads it.
-        running = collective(), collective
-        return lambda: running[0].wait()
+        def wait(_keep_alive: object = collective) -> None:
+            task.wait()
+
+        return wait
 
 
-class GlooWire(Wire):
+class GlooGroup(AsyncGroup):
     """gloo's collectives block, so one thread runs them, in the order in which they were started.
 
     gloo aborts the process when sizes differ between ranks, so they first compare their `call`.
@@ -150,15 +161,20 @@ class GlooWire(Wire):
     def all_to_all(
         self, rows: paddle.Tensor, sent: list[int], received: list[int], call: Description
     ) -> Wait[paddle.Tensor]:
-        # gloo has none, and its scatter takes equal parts. So each rank pads its own to the largest.
+        # gloo has no all-to-all, and its scatter takes equal parts. So each rank pads its own to the largest.
         counts = self.all_gather(paddle.to_tensor([[sent, received]], "int64", "cpu"), call)().numpy()
-        for source, target in np.argwhere(counts[:, 0] != counts[:, 1].T)[:1]:
+        all_sent, all_received = counts.transpose(1, 0, 2)
+        mismatches = np.argwhere(all_sent != all_received.T)
+        if len(mismatches):
+            source, target = mismatches[0]
             raise CommError(
-                f"Rank {source} of the group sends {counts[source, 0, target]} rows to rank {target}, which "
-                f"expects {counts[target, 1, source]}."
+                f"Rank {source} of the group sends {all_sent[source, target]} rows to rank {target}, which "
+                f"expects {all_received[target, source]}."
             )
-        widths, ends = counts[:, 0].max(1).tolist(), np.cumsum(sent)
-        places = np.minimum((ends - sent)[:, None] + np.arange(widths[self.rank]), ends[-1] - 1).ravel()
+        widths = all_sent.max(1).tolist()
+        starts = np.cumsum(sent) - sent
+        # The padding repeats whichever rows come next.
+        places = np.minimum(starts[:, None] + np.arange(widths[self.rank]), sum(sent) - 1).ravel()
         padded = rows.gather(paddle.to_tensor(places, place="cpu")) if len(places) else None
         slots = {root: empty([width, rows.shape[1]], rows) for root, width in enumerate(widths) if width}
 
@@ -181,13 +197,13 @@ class GlooWire(Wire):
         if call:
             self.timeout = call.terms.timeout
         seconds = timeout(self.timeout)
-        note = _note(str(call), "cpu") if call else None
-        notes = None if note is None else empty([self.size * NOTE_BYTES], note)
+        own_text = _text_tensor(str(call), "cpu") if call else None
+        texts = None if own_text is None else empty([self.size * TEXT_BYTES], own_text)
 
         def job() -> None:
-            if notes is not None:
-                self._process_group.all_gather_into_tensor(notes, note, True)
-                check_same(_read_notes(notes))
+            if texts is not None:
+                self._process_group.all_gather_into_tensor(texts, own_text, True)
+                check_same(_read_texts(texts))
             if collective:
                 collective()
 
@@ -197,7 +213,7 @@ class GlooWire(Wire):
             try:
                 done.result(seconds)
             except futures.TimeoutError:
-                self._failure = self._absence(f"{seconds:g} s (FLAGS_FP4_COMM_TIMEOUT)")
+                self._failure = self._timeout_message(f"{seconds:g} s (FLAGS_FP4_COMM_TIMEOUT)")
                 raise CommError(self._failure) from None
 
         return wait
@@ -216,15 +232,18 @@ class GlooWire(Wire):
             return str(error)
         # Paddle's gloo says "TIMEOUT" for a closed connection too, so only the clock tells them apart.
         if seconds >= GLOO_TIMEOUT:
-            return self._absence(f"gloo's own limit of {GLOO_TIMEOUT} s")
-        return f"A rank of the group {self.group.ranks} has died or given up waiting. gloo says: {error}"
-
-    def _absence(self, limit: str) -> str:
+            return self._timeout_message(f"gloo's own limit of {GLOO_TIMEOUT} s")
         return (
-            f"A rank of the group {self.group.ranks} did not make this call within {limit}. "
+            f"A rank of the group {self.paddle_group.ranks} has died or given up waiting. gloo says: {error}"
+        )
+
+    def _timeout_message(self, limit: str) -> str:
+        return (
+            f"A rank of the group {self.paddle_group.ranks} did not make this call within {limit}. "
             "It is stuck, has skipped the call, or uses another backend."
         )
 
 
-def open_wire(group: Any) -> Wire:
-    return GlooWire(group) if group.backend == "GLOO" else Wire(group)
+@cache
+def async_group_of(group: Any) -> AsyncGroup:
+    return GlooGroup(group) if group.backend == "GLOO" else AsyncGroup(group)
