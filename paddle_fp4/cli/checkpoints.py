@@ -214,13 +214,11 @@ def _has_moved(key: str, recorded: dict[str, Any]) -> bool:
 def _shown(value: Any) -> str:
     if value in (None, UNSET):
         return "its default"
-    return json.dumps(value) if isinstance(value, dict) else as_text(value)
+    return as_text(value)
 
 
 def _normalized(value: Any) -> Any:
     """A form in which values can be compared however they were spelled, such as "1e-3" and 0.001."""
-    if isinstance(value, dict):
-        value = json.dumps(value)
     text = "" if value is None else as_text(value)
     with contextlib.suppress(ValueError):
         return float(SWITCHES.get(text.lower(), text))

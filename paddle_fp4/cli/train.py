@@ -9,7 +9,7 @@ from typing import Any
 from paddle_fp4.cli import checkpoints, display, jobs, results
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import of_recipe_argument
-from paddle_fp4.config.parsers import RECIPES
+from paddle_fp4.config.parsers import RECIPES, as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def describe(summary: dict[str, Any]) -> str:
         model += f", {display.count(summary['trainable_parameters'])} of them trained"
     recipe = f"{summary['recipe']}, in {summary['converted_layers']} layers"
     recipe += " of the first stage" if "pipeline" in degrees else ""
-    options = ", ".join(f"{key}={value}" for key, value in summary["options"].items())
+    options = ", ".join(f"{key}={as_text(value)}" for key, value in summary["options"].items())
     steps = summary["loss_steps"]
     rows = {
         "model": model,

@@ -21,7 +21,9 @@ SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0",
 
 
 def as_text(value: object) -> str:
-    """Return a value as it would be typed on a command line, where a list has commas."""
+    """Return a value as it would be typed on a command line, where a list has commas and a mapping is JSON."""
+    if isinstance(value, Mapping):
+        return json.dumps(dict(value), default=str)
     if isinstance(value, Sequence) and not isinstance(value, str):
         return ",".join(map(str, value))
     return str(value).strip()
