@@ -17,7 +17,7 @@ from typing import Any
 from paddle_fp4.cli import display, results
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import split_config
-from paddle_fp4.config.options import OPTIONS, UNSET, Option
+from paddle_fp4.config.options import OPTIONS, UNSET, Option, merge_keys, spelled_out
 from paddle_fp4.config.parsers import SWITCHES, as_text
 from paddle_fp4.core.writing import write_json
 
@@ -165,9 +165,10 @@ def resumed_keys(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
         return {"learning_rate": PRETRAINING_RATE} | given  # the default when such checkpoints were written
     fp4_keys, others = split_config(record["settings"])
     recorded = dict.fromkeys(OPTIONS, UNSET) | fp4_keys | others
+    before, after = spelled_out(recorded), spelled_out(merge_keys(recorded, given))
     changes = {}
-    for key in sorted(given.keys() - UNRECORDED):
-        old, new = recorded.get(key), given[key]
+    for key in sorted(after.keys() - UNRECORDED):
+        old, new = before.get(key), after[key]
         if _normalized(old) != _normalized(new):
             changes[key] = f"{key} from {_shown(old)} to {_shown(new)}"
     refused = [
@@ -189,7 +190,7 @@ def resumed_keys(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
         recorded.pop("per_device_train_batch_size", None)
     elif "per_device_train_batch_size" in recorded | given:
         recorded.pop("global_batch_size", None)
-    return recorded | given
+    return merge_keys(recorded, given)
 
 
 def check_same_text(checkpoint: Path, checksum: str, source: str) -> None:

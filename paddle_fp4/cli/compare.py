@@ -12,6 +12,7 @@ import numpy as np
 
 from paddle_fp4.cli import display, inputs, jobs, ranks, results
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.options import merge_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +44,7 @@ def execute(args: argparse.Namespace) -> None:
         for label, variant in variants.items():
             run_folder = folder / re.sub("[:/]", "_", label)
             locks.enter_context(results.locked(run_folder))
-            runs.append(jobs.make(keys | variant, run_folder) | {"label": label})
+            runs.append(jobs.make(merge_keys(keys, variant), run_folder) | {"label": label})
         summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
         _plot(plot, summaries)
     if args.json:

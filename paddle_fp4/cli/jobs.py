@@ -10,8 +10,9 @@ from typing import Any
 from paddle_fp4.cli import checkpoints, inputs, installed, ranks, results
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.keys import arguments_to_config, split_config
+from paddle_fp4.config.keys import arguments_to_config, split_arguments, split_config
 from paddle_fp4.config.libraries import PADDLENLP
+from paddle_fp4.config.options import merge_keys
 from paddle_fp4.config.parsers import SWITCHES
 from paddle_fp4.integrations import hub
 
@@ -42,12 +43,14 @@ def read_keys(args: argparse.Namespace) -> Keys:
     """The config's keys, overridden by `--key value` arguments, and those by the command's own options."""
     words = list(args.overrides)
     sources_of_keys = [files.read_config(words.pop(0))] if words and not words[0].startswith("-") else []
-    sources_of_keys.append(arguments_to_config(words))
+    fp4_arguments, other_words = split_arguments(words)
+    sources_of_keys += [fp4_arguments, arguments_to_config(other_words)]
     sources_of_keys.append({key: getattr(args, key) for key, _, _ in _SHORTHANDS.values()})
     keys: Keys = {}
     for source in sources_of_keys:
         fp4_keys, others = split_config(source)
-        keys |= fp4_keys | files.unique((key.lower(), v) for key, v in others.items() if v is not None)
+        keys = merge_keys(keys, fp4_keys)
+        keys |= files.unique((key.lower(), v) for key, v in others.items() if v is not None)
     installed.require(PADDLENLP, "this command")
     for key in ("data", "model_name_or_path", "output_dir"):
         if isinstance(keys.get(key), list | dict):

@@ -9,6 +9,7 @@ from typing import Any
 from paddle_fp4.cli import checkpoints, display, jobs, results
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import of_recipe_argument
+from paddle_fp4.config.options import merge_keys
 from paddle_fp4.config.parsers import RECIPES, as_text
 
 
@@ -32,7 +33,7 @@ def execute(args: argparse.Namespace) -> None:
     """
     keys = jobs.read_keys(args)
     if args.recipe is not None:
-        keys |= of_recipe_argument(args.recipe)
+        keys = merge_keys(keys, of_recipe_argument(args.recipe))
     request = args.resume or jobs.switch_or_text(keys.get("resume_from_checkpoint", False))
     if request is True and not keys.get("output_dir"):
         raise ConfigError("--resume needs the run's folder: pass --resume FOLDER, or --output-dir FOLDER.")

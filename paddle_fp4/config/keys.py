@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from paddle_fp4.config import files, parsers
 from paddle_fp4.config.errors import ConfigError, as_config_error
-from paddle_fp4.config.options import OPTIONS, Keys, key_of, parse_keys
+from paddle_fp4.config.options import OPTIONS, Keys, key_of, merge_keys, parse_keys
 
 # The keys whose values hold recipes, and so may have colons.
 _HOLD_RECIPES = ("fp4_switch_recipe", "fp4_overrides")
@@ -30,7 +30,7 @@ def split_arguments(words: Sequence[str]) -> tuple[Keys, list[str]]:
     others = []
     for argument in _arguments(words):
         if key_of(argument.key):
-            ours |= parse_keys({argument.key: argument.value})
+            ours = merge_keys(ours, parse_keys({argument.key: argument.value}))
         else:
             others += argument.words
     return ours, others
@@ -42,7 +42,7 @@ def of_command_line(words: Sequence[str]) -> Keys:
     if words and files.is_config(words[0]):
         from_config, _ = split_config(files.read_config(words[0]))
     from_words, _ = split_arguments(words)
-    return from_config | from_words
+    return merge_keys(from_config, from_words)
 
 
 def of_recipe_argument(text: str) -> Keys:
@@ -70,14 +70,14 @@ def _continues_recipes(value: str, part: str) -> bool:
 
 
 def arguments_to_config(words: Sequence[str]) -> dict[str, Any]:
-    """Return `--key value ...` as a config."""
+    """Return `--key value ...` as a config. Take the FP4 keys out first, with `split_arguments`."""
     config = {}
     for argument in _arguments(words):
         if not argument.key:
             raise ConfigError(
                 f"unexpected argument {argument.words[0]!r}. Config keys are given as --key value."
             )
-        config[key_of(argument.key) or argument.key.replace("-", "_")] = argument.value
+        config[argument.key.replace("-", "_")] = argument.value
     return config
 
 

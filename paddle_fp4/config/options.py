@@ -39,7 +39,9 @@ class Options:
     """
 
     recipe_text: str | None = _row(
-        "FLAGS_FP4_RECIPE", parsers.recipe_name, f"the recipe: {', '.join(RECIPES)}"
+        "FLAGS_FP4_RECIPE",
+        parsers.main_recipe_text,
+        f"the recipe: {', '.join(RECIPES)}; with any options, as in fp4:dge=0",
     )
     weight: bool | None = _row("FLAGS_FP4_WEIGHT", switch, "0 leaves weights in FP8")
     activation: bool | None = _row("FLAGS_FP4_ACTIVATION", switch, "0 leaves activations in FP8")
@@ -176,7 +178,46 @@ def parse_keys(given: Mapping[str, object]) -> Keys:
             parsed = UNSET if is_empty else OPTIONS[key].parse(spelling, value)
         if keys.setdefault(key, parsed) != parsed:
             raise ConfigError(f"{key} is set twice, to different values. Keep one.")
+    for key, value in _options_in_recipe(keys).items():
+        if keys.get(key, UNSET) not in (UNSET, value):
+            raise ConfigError(
+                f"fp4_recipe={keys['fp4_recipe']} and {key}={keys[key]} set one option to different values. "
+                "Keep one."
+            )
     return keys
+
+
+def _options_in_recipe(keys: Keys) -> Keys:
+    """Return the keys that the text of `fp4_recipe` stands for: `fp4_dge` for `fp4:dge=0`."""
+    if not keys.get("fp4_recipe"):
+        return {}
+    _, options = parsers.split_recipe(keys["fp4_recipe"])
+    return {f"fp4_{option}": value for option, value in options.items()}
+
+
+def spelled_out(keys: Keys) -> Keys:
+    """Return the same keys with only a name in `fp4_recipe`, and its options as keys of their own."""
+    if not keys.get("fp4_recipe"):
+        return keys
+    name, _ = parsers.split_recipe(keys["fp4_recipe"])
+    return keys | {"fp4_recipe": name} | _options_in_recipe(keys)
+
+
+def merge_keys(*sources: Keys) -> Keys:
+    """Return the keys of several sources, of which a later one overrides an earlier one.
+
+    That also holds for a recipe's option, whether a source sets it in `fp4_recipe` or as a key of its own.
+    """
+    merged: Keys = {}
+    for source in sources:
+        for key in _options_in_recipe(source):
+            merged.pop(key, None)
+        if merged.get("fp4_recipe"):
+            name, options = parsers.split_recipe(merged["fp4_recipe"])
+            remaining = {option: value for option, value in options.items() if f"fp4_{option}" not in source}
+            merged["fp4_recipe"] = parsers.join_recipe(name, remaining)
+        merged |= source
+    return merged
 
 
 def with_environment(keys: Keys) -> Keys:
@@ -189,7 +230,7 @@ def with_environment(keys: Keys) -> Keys:
         elif name.upper().startswith("FLAGS_FP4_"):
             variable = OPTIONS[str(key_of(name))].variable
             raise ConfigError(f"The variable {name} is not read. Write it as {variable}.")
-    return parse_keys(variables) | keys
+    return merge_keys(parse_keys(variables), keys)
 
 
 _script_keys: ContextVar[Keys] = ContextVar("the keys that a script was started with")

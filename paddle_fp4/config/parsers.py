@@ -21,7 +21,7 @@ SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0",
 
 
 def as_text(value: object) -> str:
-    """Return a value as it would be typed on a command line, where a list has commas and a mapping is JSON."""
+    """Return a value as it would be typed on a command line: a list with commas, and a mapping as JSON."""
     if isinstance(value, Mapping):
         return json.dumps(dict(value), default=str)
     if isinstance(value, Sequence) and not isinstance(value, str):
@@ -166,17 +166,21 @@ def split_assignment(assignment: str, text: str) -> tuple[str, str]:
 
 def join_recipe(name: str, options: Mapping[str, bool | float]) -> str:
     """Return the text that `split_recipe` takes apart into this name and these options."""
-    assignments = [f"{option}={value:g}" for option, value in options.items()]
+    # Every digit is kept, since a checkpoint's record must give back the very same recipe.
+    assignments = [f"{option}={float(value)}".removesuffix(".0") for option, value in options.items()]
     return ":".join([name, *assignments])
 
 
 def recipe_text(name: str, value: object) -> str:
-    text = as_text(value)
     try:
-        preset, options = split_recipe(text)
+        return join_recipe(*split_recipe(as_text(value)))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    return text if options else preset
+
+
+def main_recipe_text(name: str, value: object) -> str:
+    """A recipe's text. Most are only a name, and a wrong one is reported as the option's own value."""
+    return recipe_text(name, value) if ":" in as_text(value) else recipe_name(name, value)
 
 
 def recipes_by_pattern(name: str, value: object) -> dict[str, str]:

@@ -120,8 +120,8 @@ class Recipe:
     @classmethod
     def requested(cls, options: Options) -> Recipe | None:
         """Return the recipe that these options ask for, or None if they ask for none."""
-        name = options.recipe_text
-        changes = {key: getattr(options, key) for key in RECIPE_OPTIONS if getattr(options, key) is not None}
+        name, changes = split_recipe(options.recipe_text) if options.recipe_text else (None, {})
+        changes |= {key: getattr(options, key) for key in RECIPE_OPTIONS if getattr(options, key) is not None}
         msamp = {
             "weight": options.msamp_weight,
             "activation": options.msamp_activation,

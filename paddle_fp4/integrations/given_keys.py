@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.options import Keys
+from paddle_fp4.config.options import Keys, merge_keys
 from paddle_fp4.core.settings import Settings
 
 ATTRIBUTE = "fp4_keys"  # of parsed `TrainingArguments`
@@ -67,10 +67,10 @@ class GivenKeys:
         if not training_arguments:
             is_read_again = any(keys.items() <= earlier.keys.items() for earlier in self._parsed)
             if has_next_parser or not is_read_again:
-                self.unattached = self.unattached | keys
+                self.unattached = merge_keys(self.unattached, keys)
             return results
         for arguments in training_arguments:
-            own = getattr(arguments, ATTRIBUTE, {}) | self.unattached | keys
+            own = merge_keys(getattr(arguments, ATTRIBUTE, {}), self.unattached, keys)
             vars(arguments)[ATTRIBUTE] = own
             fields = frozenset(field.name for field in dataclasses.fields(arguments))
             self._parsed.append(_ParsedArguments(_make_folder_strings_unique(arguments), fields, own))
@@ -79,7 +79,7 @@ class GivenKeys:
 
     def expect(self, keys: Keys) -> None:
         """Note keys that a Trainer should apply."""
-        self._expected = self._expected | keys
+        self._expected = merge_keys(self._expected, keys)
 
     def note_applied(self, keys: Keys) -> None:
         self._any_applied = self._any_applied or changes_training(keys)

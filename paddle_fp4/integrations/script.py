@@ -18,7 +18,7 @@ from typing import Any
 
 from paddle_fp4.config import files, keys, options
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.options import Keys
+from paddle_fp4.config.options import Keys, merge_keys
 from paddle_fp4.integrations import patches
 from paddle_fp4.integrations.given_keys import ATTRIBUTE, GivenKeys, changes_training
 from paddle_fp4.integrations.trainer.library import logger
@@ -103,7 +103,9 @@ class Hook:
         parser.error = keys.raise_config_error
         inherited = self.given.keys_of_dump(_words_as_config(others))
         results = stock(parser, others, return_remaining_strings)
-        return self.given.attach(inherited | ours, results, has_next_parser=return_remaining_strings)
+        return self.given.attach(
+            merge_keys(inherited, ours), results, has_next_parser=return_remaining_strings
+        )
 
     def _parse_dict(
         self, stock: Stock, parser: Any, args: Mapping[str, Any], *more: Any, **kwargs: Any
@@ -114,9 +116,9 @@ class Hook:
         if not self.is_active:
             return self.given.attach({}, stock(parser, args, *more, **kwargs))
         ours, others = keys.split_config(config)
-        inherited = self.given.keys_of_dump(others) | options.parse_keys(args.get(ATTRIBUTE, {}))
+        inherited = merge_keys(self.given.keys_of_dump(others), options.parse_keys(args.get(ATTRIBUTE, {})))
         results = stock(parser, others if isinstance(args, dict) else args, *more, **kwargs)
-        return self.given.attach(inherited | ours, results)
+        return self.given.attach(merge_keys(inherited, ours), results)
 
     def _init_arguments(self, stock: Stock, arguments: Any) -> None:
         self._activate_on_first_key()  # Fleet starts here, and on the CPU must have been patched by then.
@@ -131,9 +133,10 @@ class Hook:
             own = options.parse_keys(getattr(arguments, ATTRIBUTE))
         else:
             # Arguments that the script built by hand still get the keys that it was started with.
-            own = options.default_keys() | (keys.of_command_line(words) if _words_have_key(words) else {})
+            started_with = keys.of_command_line(words) if _words_have_key(words) else {}
+            own = merge_keys(options.default_keys(), started_with)
         of_command_line, _ = keys.split_arguments(words)
-        return of_command_line | self.given.unattached | own
+        return merge_keys(of_command_line, self.given.unattached, own)
 
     def _init_trainer(self, stock: Stock, trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._activate_on_first_key()

@@ -11,7 +11,8 @@ import pytest
 from visualdl import LogReader
 
 from harness.launcher import ROOT, rank_environment
-from paddle_fp4.cli import checkpoints, main, ranks
+from paddle_fp4.cli import checkpoints, inputs, main, ranks
+from paddle_fp4.core.recipe import describe
 from tests.cli.commands import COMMAND, SMALL, as_arguments, losses, paddle_fp4
 
 TEXT = "".join(f"Ligne numéro {n}: 第{n}行\n" for n in range(100))
@@ -41,8 +42,7 @@ def clean(tmp_path_factory):
     root = tmp_path_factory.mktemp("clean")
     (root / "text.txt").write_text(TEXT)
     keys = SMALL | {
-        "fp4_recipe": "fp4",
-        "fp4_dge": False,
+        "fp4_recipe": "fp4:dge=0",
         "fp4_skip": "o_porj",
         "fp4_overrides": {"down_proj": "fp8"},
         "fp4_switch_step": 0.75,
@@ -65,11 +65,11 @@ def test_a_run_shows_progress_and_ends_with_a_summary(clean):
     assert "step 4/4" in done.stderr and done.stderr.count("'o_porj'") == 1
     for words in (
         "sequence parallel 2",
-        "fp4, in 14 layers",
+        "fp4:dge=0, in 14 layers",
         "tokens per second",
         "gathered per step",
         "(unconverted: ",
-        "fp4_dge=False, fp4_skip=o_porj",
+        '(fp4_skip=o_porj, fp4_monitor=2, fp4_overrides={"down_proj": "fp8"}, ',
         "(mean of the last 4 steps)",
         "bytes per parameter  16.0",
     ):
@@ -237,7 +237,7 @@ def test_resume_says_what_an_option_changes(clean, planned, monkeypatch, tmp_pat
         "fp4_recipe from fp4 to fp8",
         "max_steps from 4 to 9",
         "not the text",
-        "variable FLAGS_FP4_KEEP_LAST",
+        "overrides FLAGS_FP4_KEEP_LAST",
     ):
         assert words in said
     assert (job["nproc"], job["flags"]["fp4_recipe"], job["flags"]["fp4_keep_last"]) == (
@@ -261,6 +261,28 @@ def test_resume_refuses_another_model_or_degree_by_name(clean, planned, key, cha
     assert job is None and f"changes {key} from {change}" in said
 
 
+def test_a_recipes_text_is_overridden_option_by_option_also_at_a_resume(clean, planned, tmp_path):
+    def recipe_and_changes(*arguments):
+        job, said = planned("train", *arguments)
+        changes = [line.partition("this run changes ")[2] for line in said.splitlines() if "changes" in line]
+        return describe(inputs.recipe_of(job["flags"])), changes
+
+    config = tmp_path / "a.yaml"
+    config.write_text(f"fp4_recipe: fp4:dge=0:clip=0.97\noutput_dir: {tmp_path / 'new'}")
+    assert recipe_and_changes(config) == ("fp4:dge=0:clip=0.97", [])
+    assert recipe_and_changes(config, "--fp4_dge", 1) == ("fp4:clip=0.97", [])
+    assert recipe_and_changes(config, "--recipe", "fp4:weight=0") == ("fp4:weight=0:dge=0", [])
+
+    resume = ["--resume", clean[0] / "out"]  # a run under the text fp4:dge=0
+    for same in ([], ["--recipe", "fp4:dge=0"], ["--fp4_dge", 0]):
+        assert recipe_and_changes(*resume, *same) == ("fp4:dge=0", [])
+    assert recipe_and_changes(*resume, "--fp4_dge", 1) == ("fp4", ["fp4_dge from False to True."])
+    assert recipe_and_changes(*resume, "--fp4_recipe", "fp4") == (
+        "fp4",
+        ["fp4_dge from False to its default."],
+    )
+
+
 def test_yaml_numbers_and_names_are_taken_as_written(planned, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("007").write_text("text")
@@ -273,8 +295,7 @@ def test_yaml_numbers_and_names_are_taken_as_written(planned, tmp_path, monkeypa
 def test_a_runs_recorded_config_repeats_it(clean, planned, tmp_path):
     job, _ = planned("train", clean[0] / "out/run_config.json", "--output-dir", tmp_path / "again")
     assert job["nproc"] == 2 and list(job["flags"].values()) == [
-        "fp4",
-        False,
+        "fp4:dge=0",
         ("o_porj",),
         2,
         {"down_proj": "fp8"},

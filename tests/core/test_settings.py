@@ -7,7 +7,7 @@ import pytest
 
 from paddle_fp4 import Recipe
 from paddle_fp4.config import options
-from paddle_fp4.config.keys import of_recipe_argument
+from paddle_fp4.config.keys import of_command_line, of_recipe_argument
 from paddle_fp4.core.recipe import describe, parse
 from paddle_fp4.core.settings import Settings
 
@@ -168,6 +168,12 @@ def test_keys_become_typed_fields(field, written, value):
         ({"fp4_switch_recipe": "off"}, "fp4_switch_step is not set"),
         ({"fp4_switch_recipe": "fp4:dge"}, "fp4_switch_recipe: .*name=value"),
         ({"fp4_switch_recipe": "fp4:dge=0:dge=1"}, "sets dge twice"),
+        ({"fp4_recipe": "fp5:dge=0"}, "fp4_recipe: recipe='fp5' is not known"),
+        ({"fp4_recipe": "fp4:dge"}, "fp4_recipe: .*name=value"),
+        ({"fp4_recipe": "fp4:clip=0.3"}, r"fp4_recipe: clip=0.3 is outside \(0.5, 1\]"),
+        ({"fp4_recipe": "fp4:skip=a"}, "fp4_recipe: option='skip' is not known"),
+        ({"fp4_recipe": "fp8:dge=1"}, "dge=True needs FP4 weights"),
+        ({"fp4_recipe": "fp4:dge=0", "FP4_DGE": 1}, "fp4_recipe=fp4:dge=0 and fp4_dge=True set one option"),
         ({"fp4_overrides": "down_proj"}, "does not map layer names to recipes"),
         ({"fp4_overrides": {"a": "fp5"}}, "fp4_overrides: recipe='fp5'"),
         ({"fp4_overrides": {"a": "fp8:dge=1"}}, "fp4_overrides: dge=True needs"),
@@ -179,6 +185,48 @@ def test_keys_become_typed_fields(field, written, value):
 def test_bad_keys_are_named(values, message):
     with pytest.raises(ValueError, match=message):
         Settings.parse(values)
+
+
+GENTLE = Recipe.preset("fp4", clip=0.97, dge=False)
+
+
+def test_the_main_recipe_may_be_a_text_in_a_key_and_in_a_variable():
+    assert Settings.parse({"fp4_recipe": " FP4:DGE=off: clip=0.97"}).recipe == GENTLE
+    assert Settings.parse({"fp4_recipe": "fp4:dge=0", "fp4_clip": 0.97, "fp4_dge": "no"}).recipe == GENTLE
+    assert from_env(FLAGS_FP4_RECIPE="fp4:clip=0.97:dge=0") == Settings.from_env().recipe == GENTLE
+    with pytest.raises(ValueError, match="set one option to different values"):
+        from_env(FLAGS_FP4_DGE="1")
+    msamp = Settings.parse(
+        {"fp4_recipe": "msamp:clip=0.9", "fp4_dge": "", "msamp_use_weight_simulate_fp4": 1}
+    )
+    assert msamp.recipe == Recipe.preset("msamp", activation=False, dge=False, clip=0.9)
+
+
+@pytest.mark.parametrize(
+    "earlier, later, recipe",
+    [
+        ({"fp4_dge": 1, "fp4_clip": 0.97}, {"fp4_recipe": "fp4:dge=0"}, "fp4:dge=0:clip=0.97"),
+        ({"fp4_recipe": "fp4:dge=0:clip=0.97"}, {"fp4_dge": 1}, "fp4:clip=0.97"),
+        ({"fp4_recipe": "fp4:dge=0:clip=0.97"}, {"fp4_clip": ""}, "fp4:dge=0"),
+        ({"fp4_recipe": "fp4:dge=0:clip=0.97"}, {"fp4_recipe": "fp4"}, "fp4"),
+        ({"fp4_recipe": "fp4:dge=1"}, {"fp4_recipe": "fp8"}, "fp8"),
+    ],
+)
+def test_the_later_source_sets_an_option_whether_in_the_text_or_as_a_key(earlier, later, recipe, tmp_path):
+    def as_words(config):
+        return [f"--{key}={value}" for key, value in config.items()]
+
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(earlier))
+    for words in ([str(config), *as_words(later)], as_words(earlier) + as_words(later)):
+        assert describe(Settings.parse(of_command_line(words)).recipe) == recipe
+    os.environ.update({f"FLAGS_{key.upper()}": str(value) for key, value in earlier.items()})
+    assert describe(Settings.parse(later).recipe) == recipe
+
+
+def test_a_recipes_text_keeps_every_digit():
+    recipe = Recipe.preset("fp4", clip=0.99999995)
+    assert parse(describe(recipe)) == Settings.parse({"fp4_recipe": "fp4:clip=0.99999995"}).recipe == recipe
 
 
 def test_recipe_texts():

@@ -118,6 +118,26 @@ def test_a_save_keeps_no_record_or_state_of_an_earlier_run(tmp_path):
     forked(saves, tmp_path)
 
 
+def text_and_keys(folder):
+    results = []
+    as_text = {"fp4_recipe": "fp4:dge=0:clip=0.9712345678"}
+    as_keys = {"fp4_recipe": "fp4", "fp4_dge": False, "fp4_clip": 0.9712345678}
+    for name, keys in (("text", as_text), ("keys", as_keys)):
+        trainer, report = prepared(folder / name, keys, max_steps=1)
+        assert report.recipe == fp4.Recipe.preset("fp4", dge=False, clip=0.9712345678)
+        trainer.train()
+        trainer.save_model()
+        record = json.loads((folder / name / "fp4_layers.stage0.json").read_text())
+        assert set(record["layers"].values()) == {as_text["fp4_recipe"]}
+        assert fp4.export(folder / name, folder / f"{name}-out")["layers"] == {"nvfp4": 7}
+        results.append((folder / f"{name}-out/model.safetensors").read_bytes())
+    assert results[0] == results[1]
+
+
+def test_a_recipes_text_trains_records_and_exports_as_its_keys_do(tmp_path):
+    forked(text_and_keys, tmp_path)
+
+
 def changed_parents():
     from paddlenlp import transformers
     from paddlenlp.peft.lora.lora_layers import LoRALinear

@@ -42,7 +42,7 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     parsed = train_keys.parse(job["settings"])
     model_args, data_args, args = parsed.model, parsed.data, parsed.training
     fp4_keys = with_environment(parse_keys(job["flags"]))
-    fp4_keys["fp4_recipe"] = inputs.recipe_of(fp4_keys).name
+    fp4_keys["fp4_recipe"] = fp4_keys.get("fp4_recipe") or inputs.recipe_of(fp4_keys).name
     options = {key: fp4_keys[key] for key in OPTIONS if fp4_keys.get(key, UNSET) != UNSET}
     keys = options | parsed.config | {"nproc": job["nproc"]}
     recipe = options.pop("fp4_recipe")

@@ -10,7 +10,7 @@ import paddle
 
 from paddle_fp4 import nn
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.options import default_keys, parse_keys
+from paddle_fp4.config.options import default_keys, merge_keys, parse_keys
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_under
@@ -37,7 +37,7 @@ def prepare(trainer: Any, arguments: Any = None) -> Report | None:
         raise TypeError(f"trainer is a {type(trainer).__name__}. It must be a Trainer that has a model.")
     own = getattr(trainer.args, "fp4_keys", None)  # left there by the parser under `run` or the start-up hook
     given = {} if arguments is None else parse_keys(dataclasses.asdict(arguments))
-    return prepare_with((default_keys() if own is None else own) | given, trainer)
+    return prepare_with(merge_keys(default_keys() if own is None else parse_keys(own), given), trainer)
 
 
 def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
