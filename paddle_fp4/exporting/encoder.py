@@ -27,12 +27,12 @@ _WHY_INEXACT = {
     "blocks": "a tensor-parallel shard ended within a block, so the unsharded weight was quantized again",
     "exact scales": "each layer and shard had its own nvfp4 scale, and a server needs them shared",
     "range": "some blocks are too small for the scale that they share with other layers or shards",
-    "vllm": "vLLM needs one FP8 scale a row",
+    "vllm": "vLLM needs one FP8 scale per row",
 }
 _WHY_UNPACKED = {
     "blocks": "a tensor-parallel shard ended within a block",
     "range": "some rows are too small for the nvfp4 scale that they would share",
-    "experts": "transformers reads all routed experts in one format, with one FP8 scale a row",
+    "experts": "transformers reads all routed experts in one format, with one FP8 scale per row",
     "vllm": "vLLM needs the layers that it fuses in one format, and has no kernel for FP8 experts",
 }
 
@@ -84,11 +84,8 @@ class Encoder:
         weight = self._quantize(master, linear)
         if update is not None:
             self.retention.add(update, values_of(weight), values_of(self._quantize(base, linear)))
-        if (
-            isinstance(weight, QuantizedWeight)
-            and plan.is_as_trained
-            and (update is not None or plan.splits_blocks)
-        ):
+        may_differ_from_training = plan.is_as_trained and (update is not None or plan.splits_blocks)
+        if isinstance(weight, QuantizedWeight) and may_differ_from_training:
             trained, cause = dequantized_as_trained(base, plan.scheme, linear, plan.ranks), "blocks"
             if update is not None:
                 trained, cause = trained + update, "adapter"

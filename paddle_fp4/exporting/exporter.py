@@ -31,6 +31,8 @@ _REFUSED_BY_VLLM = {
 
 
 class Exporter:
+    """Produces an export's tensors with `batches`. After that, it gives their config and its notes."""
+
     def __init__(
         self,
         model: TrainedModel,
@@ -49,7 +51,8 @@ class Exporter:
         if self._is_modelopt:
             ModelOpt.check(model.architecture, self._plans)
         self._input_scales = {} if inputs is None else self._find_input_scales(inputs)
-        self._experts_format = format_of_experts(self._plans, [*BLOCK_WIDTHS, *([] if vllm else ["fp8"])])
+        expert_formats = [*BLOCK_WIDTHS] if vllm else [*BLOCK_WIDTHS, "fp8"]
+        self._experts_format = format_of_experts(self._plans, expert_formats)
         self.dtype = _choose_dtype(model, self._plans, merge_adapter=not keep_adapter)
         self._encoder = Encoder(
             model, self._plans, self.dtype, merge_adapter=not keep_adapter, may_unpack=not self._is_modelopt
@@ -93,9 +96,9 @@ class Exporter:
         for fused in _vllm_fused_groups(module):
             weights |= self._for_vllm({name: weights[name] for linear in fused for name in linear.parts})
         has_nvfp4_experts = any(is_routed(name) and _format_of(w) == "nvfp4" for name, w in weights.items())
-        return (
-            self._without_global_scales(weights) if has_nvfp4_experts and not self._is_modelopt else weights
-        )
+        if has_nvfp4_experts and not self._is_modelopt:
+            return self._without_global_scales(weights)
+        return weights
 
     def _for_vllm(self, fused: dict[str, ExportedWeight]) -> dict[str, ExportedWeight]:
         """Make layers that vLLM fuses acceptable to it, or without `vllm` only note why they are not."""
@@ -196,9 +199,8 @@ class Exporter:
         routers = [name.removesuffix(".weight") for name in tensors if name.endswith(f".{ROUTER}.weight")]
         lists_unpacked = self._experts_format not in BLOCK_WIDTHS and any(map(is_routed, unquantized))
         hide_packed_experts = lists_unpacked or bool(self._scaled_moe_blocks)
-        return self._format.config(
-            [*unquantized, *routers, "lm_head"], hide_packed_experts, self._keeps_adapter
-        )
+        ignored = [*unquantized, *routers, "lm_head"]
+        return self._format.config(ignored, hide_packed_experts, for_peft=self._keeps_adapter)
 
 
 def _attentions_and_mlps(model: TrainedModel) -> Iterator[list[list[StoredLinear]]]:
@@ -218,9 +220,8 @@ def _choose_dtype(model: TrainedModel, plans: Mapping[str, WeightPlan], merge_ad
     if formats != {UNQUANTIZED} or model_dtype == np.float32:
         return model_dtype
     # An unquantized export rounds nothing.
-    if merge_adapter and any(
-        lora_weights.update_of(model, x) is not None for x in lora_weights.adapted_linears(model)
-    ):
+    updates = (lora_weights.update_of(model, linear) for linear in lora_weights.adapted_linears(model))
+    if merge_adapter and any(update is not None for update in updates):
         return np.dtype(np.float32)
     names = (name for name in model.tensors if name.endswith((".weight", ".bias")))
     arrays = (model.tensors[name]() for name in names if not model.architecture.keeps_dtype(name))

@@ -47,9 +47,9 @@ def check_unused(folder: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> 
         raise ConfigError(f"the output folder {folder} is a file. Choose another.")
     if any(folder.resolve() == path.resolve() for path in inputs):
         raise ConfigError(f"the export reads {folder}, so it cannot write there. Choose another folder.")
-    held = [path for path in folder.glob("*") if path.name != _LOCK and not _is_staging(path)]
-    if held and not overwrite:
-        raise ConfigError(f"{folder} is not empty ({min(held).name}). Choose another, or pass --overwrite.")
+    paths = [path for path in folder.glob("*") if path.name != _LOCK and not _is_staging(path)]
+    if paths and not overwrite:
+        raise ConfigError(f"{folder} is not empty ({min(paths).name}). Choose another, or pass --overwrite.")
 
 
 def _is_staging(path: Path) -> bool:
@@ -76,14 +76,14 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 def check_replaceable(staging: Path, folder: Path) -> Manifest:
     """Raise if the staged files would replace any that is not an earlier export's. Returns that export's."""
-    own = _listed_files(folder)
-    for name in sorted({*_MODEL_FILES, *_file_names(staging)} - own.keys()):
+    earlier = _listed_files(folder)
+    for name in sorted({*_MODEL_FILES, *_file_names(staging)} - earlier.keys()):
         if old := _file_in_the_way(staging, folder, name):
             raise ConfigError(
                 f"{old} is not listed as an earlier export's, or has been saved over since, and --overwrite "
                 f"replaces only the files in {MANIFEST}. Choose another folder, or move the file away."
             )
-    return own
+    return earlier
 
 
 def _file_in_the_way(staging: Path, folder: Path, name: str) -> Path | None:
@@ -122,19 +122,19 @@ def write_weights(folder: Path, batches: Iterable[Mapping[str, np.ndarray]]) -> 
     names: list[list[str]] = []
     total = 0
     for number, shard in enumerate(_shards(batches)):
-        # transformers takes no other format's files.
+        # transformers needs the "pt" tag. Files are numbered for now, as their names need the total count.
         save_file(shard, folder / str(number), metadata={"format": "pt"})
         names.append(list(shard))
         total += sum(array.nbytes for array in shard.values())
     count = len(names)
     index: dict[str, str] = {}
-    for number, held in enumerate(names):
+    for number, names_in_shard in enumerate(names):
         file = "model.safetensors" if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
         # safetensors makes its files private, and a server is often another user.
         (folder / file).touch()
         (folder / str(number)).chmod((folder / file).stat().st_mode)
         (folder / str(number)).replace(folder / file)
-        index |= dict.fromkeys(held, file)
+        index |= dict.fromkeys(names_in_shard, file)
     if count > 1:
         write_json(folder / saves.INDEX, {"metadata": {"total_size": total}, "weight_map": index})
     return total

@@ -35,8 +35,8 @@ def choose_recipes(model: TrainedModel, asked: Keys) -> tuple[dict[str, Recipe],
     unconverted = _unconverted_experts(model)
     about_experts = f"Training did not convert {len(unconverted)} of the experts' layers"
     if trained is not None and not asked:
-        others = {name for name, r in (model.recipes or {}).items() if r != OFF} - trained.keys()
-        if others:
+        quantized = {name for name, recipe in (model.recipes or {}).items() if recipe != OFF}
+        if others := quantized - trained.keys():
             raise ConfigError(
                 f"{min(others)} was trained quantized, and an export quantizes neither heads nor routers. "
                 "To export its master weight, give --recipe."

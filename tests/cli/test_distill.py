@@ -77,7 +77,7 @@ def test_the_summary_has_the_kl_from_the_teacher_or_else_from_the_unquantized_we
     assert 0 < run["held_out_kl"] < run["held_out_kl_before"] / 2
     own, taught = (one[name]["held_out_kl_before"] for name in ("labels", "qat"))
     assert 0 < own < 0.01 and own == pytest.approx(taught, rel=1e-3)
-    assert f"held-out KL        {run['held_out_kl']:.4f} (before: " in describe(run)
+    assert f"held-out KL          {run['held_out_kl']:.4f} (before: " in describe(run)
     assert "held_out_kl" not in one["start"]
 
 

@@ -144,7 +144,9 @@ class FamilyBuilder(ModelBuilder):
             else:
                 parts = {self._stored_name(part): rows for part, rows in linear.parts.items()}
                 if (f"{next(iter(parts))}.bias" in self._tensors) != (f"{layer}.bias" in state):
-                    raise ConfigError(f"{self.library.title} and the files differ on {layer}'s bias.")
+                    raise ConfigError(
+                        f"{self.library.title} and the files disagree on whether {layer} has a bias."
+                    )
                 full = self._source.fused_tensor(StoredLinear(layer, parts, linear.inputs), role)
                 if len(full) > parameter.shape[-1]:  # Each rank has its share of gate, then of up.
                     full = full[linear.rows_by_rank(len(full) // parameter.shape[-1]).ravel()]
@@ -165,8 +167,8 @@ class FamilyBuilder(ModelBuilder):
 def _shard(name: str, full: np.ndarray, shape: list[int]) -> np.ndarray:
     """This tensor-parallel rank's shard, cut along the axis on which the parameter is shorter."""
     group = fleet_group()
-    for axis, (length, own) in enumerate(zip(full.shape, shape, strict=False)):
-        if group is not None and length == own * group.nranks:
+    for axis, (length, shard_length) in enumerate(zip(full.shape, shape, strict=False)):
+        if group is not None and length == shard_length * group.nranks:
             full = np.split(full, group.nranks, axis)[max(group.rank, 0)]
     return check_shape(name, full, tuple(shape))
 
@@ -185,8 +187,8 @@ class GenericBuilder(ModelBuilder):
             weights.append(reading.read(folder, None, saves.ADAPTER, is_split=False))
         if any(each.is_torch or each.degree > 1 for each in weights) or quantized.is_export(folder, config):
             raise ConfigError(
-                f"a {config.get('model_type')} is read only as PaddleNLP saves it whole, and "
-                f"{folder} is not so. Save it with save_pretrained(merge_tensor_parallel=True)."
+                f"a {config.get('model_type')} model is read only from an unsharded PaddleNLP save, which "
+                f"{folder} is not. Save it with save_pretrained(merge_tensor_parallel=True)."
             )
         self._tensors = {name: load for each in weights for name, load in each.tensors.items()}
         self.notes = tuple(note for each in weights for note in each.notes)
@@ -209,8 +211,8 @@ class GenericBuilder(ModelBuilder):
         state = model.state_dict()
         for name, parameter in state.items():
             by_parameter.setdefault(id(parameter), []).append(name)
-        held = {name for stage in from_every_stage(model, list(state)) for name in stage}
-        if extra := arrays.keys() - held - {HEAD}:
+        expected = {name for stage in from_every_stage(model, list(state)) for name in stage}
+        if extra := arrays.keys() - expected - {HEAD}:
             raise ConfigError(f"{min(extra)} is no part of a causal {self.config.model_type} model")
         for aliases in by_parameter.values():
             name = next((name for name in aliases if name in arrays), None)

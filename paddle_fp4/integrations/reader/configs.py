@@ -123,7 +123,10 @@ def notes_on(stored: Mapping[str, Any], config: Mapping[str, Any]) -> list[str]:
     ]
     if not ignored or saver_of(stored) is not PADDLENLP:
         return []
-    return [f"PaddleNLP saved this model, and ran it without its rope's {', '.join(ignored)}. It is read so."]
+    settings = ", ".join(ignored)
+    return [
+        f"PaddleNLP saved this model, and ran it without its rope's {settings}. They are ignored here too."
+    ]
 
 
 def only_in_paddlenlp(architecture: Architecture) -> Config:
