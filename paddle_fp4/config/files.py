@@ -17,9 +17,9 @@ from paddle_fp4.config.errors import ConfigError
 
 CONFIG_SUFFIXES = (".json", ".yaml", ".yml")
 MAX_CONFIG_BYTES = 1 << 20
-MAX_STORED_BYTES = 1 << 28  # A record has a few hundred bytes for each of a mixture's 100,000 linears.
+MAX_STORED_BYTES = 1 << 28  # A record takes a few hundred bytes for each of up to 100,000 linears.
 MAX_CONFIG_DEPTH = 32
-_PIECE = 1 << 16  # characters
+_PIECE_LENGTH = 1 << 16  # characters
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # NUL, and the bytes that did not decode
 
 
@@ -45,7 +45,7 @@ def read_pieces(path: str | Path) -> Iterator[str]:
         with open(path, "rb") as raw:
             encoding = "utf-16" if raw.peek()[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig"
             file = io.TextIOWrapper(raw, encoding, "surrogateescape")
-            while piece := file.read(_PIECE):
+            while piece := file.read(_PIECE_LENGTH):
                 if bad := _NOT_TEXT.search(piece):
                     line += piece.count("\n", 0, bad.start())
                     raise ConfigError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.")
@@ -58,6 +58,7 @@ def read_pieces(path: str | Path) -> Iterator[str]:
 
 
 def is_config(argument: str) -> bool:
+    """Whether a word of a command line names a config file."""
     return not argument.startswith("-") and argument.lower().endswith(CONFIG_SUFFIXES)
 
 
@@ -69,7 +70,7 @@ def read_config(path: str | Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str
     text = read_text(path, max_bytes)
     try:
         config = json.loads(text, object_pairs_hook=unique) if suffix == ".json" else yaml.load(text, _Loader)
-        _check_extent(config, max_bytes)
+        _check_size(config, max_bytes)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: broken JSON: {error.msg}") from None
     except yaml.MarkedYAMLError as error:
@@ -93,6 +94,7 @@ _TOO_DEEP = f"nested more than {MAX_CONFIG_DEPTH} levels deep"
 
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Like `dict`, but a key that is repeated with another value is an error."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping and mapping[key] != value:
@@ -101,8 +103,8 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _check_extent(config: Any, limit: int) -> None:
-    """Walk level by level, since YAML aliases can make a small file endless."""
+def _check_size(config: Any, limit: int) -> None:
+    """Refuse a config that is too deep or too large. YAML aliases can make a small file endless."""
     level, values = [config], 0
     for _ in range(MAX_CONFIG_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -111,9 +113,9 @@ def _check_extent(config: Any, limit: int) -> None:
         values += sum(map(len, containers))
         if values > limit:
             raise ValueError(f"its aliases expand to over {limit:,} values")
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     raise ValueError(_TOO_DEEP)
 
 
@@ -168,5 +170,6 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
-        unique((k.value, v.value) for k, v in node.value if k.id == v.id == "scalar")
+        # PyYAML would take the last of a repeated key in silence.
+        unique((key.value, value.value) for key, value in node.value if key.id == value.id == "scalar")
         return node

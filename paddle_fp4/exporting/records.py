@@ -14,16 +14,21 @@ from paddle_fp4.integrations.model_files import KEPT_FOLDER
 from paddle_fp4.integrations.reader import stacked_experts
 from paddle_fp4.integrations.reader.architecture import Architecture, StoredLinear
 from paddle_fp4.integrations.reader.weights import SavedWeights
-from paddle_fp4.integrations.trainer import input_record
 from paddle_fp4.integrations.trainer.digest import DTYPES, Digest
-from paddle_fp4.integrations.trainer.record import FILES, VERSION, Record
+from paddle_fp4.integrations.trainer.record import (
+    INPUTS_FILES,
+    INPUTS_VERSION,
+    RECORD_FILES,
+    RECORD_VERSION,
+    Record,
+)
 
 _ADAPTER_ROLE = re.compile(r"lora_[AB]$")
 
 
 def read(folder: Path, weights: SavedWeights, architecture: Architecture) -> Record | None:
     """The recipe record in `folder`, merged over the pipeline stages, or None if it has none."""
-    stages = {path: _read_version(path, VERSION) for path in sorted(folder.glob(FILES))}
+    stages = {path: _read_version(path, RECORD_VERSION) for path in sorted(folder.glob(RECORD_FILES))}
     if not stages:
         return None
     merged = _merged_stages(stages)
@@ -86,7 +91,7 @@ def _check_weights(
     def refuse(reason: str) -> ConfigError:
         return ConfigError(
             f"{path} is not the record of the weights beside it: {reason}. Another save or an edit has "
-            f"replaced them. Delete the folder's {FILES}, and give --recipe. If the weights come from "
+            f"replaced them. Delete the folder's {RECORD_FILES}, and give --recipe. If the weights come from "
             f"another starting model, delete {KEPT_FOLDER} too."
         )
 
@@ -116,17 +121,17 @@ def _stored_names(name: str, architecture: Architecture, fused: Mapping[str, Sto
 
 def read_amaxes(folder: Path) -> list[tuple[str, float]]:
     """Each layer's input amax, as every rank recorded it. So a layer may appear several times."""
-    paths = sorted(folder.glob(input_record.FILES))
+    paths = sorted(folder.glob(INPUTS_FILES))
     if {path.stem.rpartition("of")[2] for path in paths} - {str(len(paths))}:
         raise ConfigError(
-            f"{folder} has {len(paths)} of the files {input_record.FILES}, which is not one for each rank. "
+            f"{folder} has {len(paths)} of the files {INPUTS_FILES}, which is not one for each rank. "
             "Gather them, or calibrate with --data."
         )
-    stage = min(folder.glob(FILES), default=None)
-    step = _read_version(stage, VERSION).get("step") if stage else None
+    stage = min(folder.glob(RECORD_FILES), default=None)
+    step = _read_version(stage, RECORD_VERSION).get("step") if stage else None
     found: list[tuple[str, float]] = []
     for path in paths:
-        inputs = _read_version(path, input_record.VERSION)
+        inputs = _read_version(path, INPUTS_VERSION)
         amaxes = inputs.get("amax")
         if not (isinstance(amaxes, dict) and all(isinstance(x, int | float) for x in amaxes.values())):
             raise ConfigError(f'{path} is damaged: it needs a table of numbers, "amax"')

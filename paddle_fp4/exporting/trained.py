@@ -18,7 +18,7 @@ from paddle_fp4.integrations import hub
 from paddle_fp4.integrations.reader import configs, lora_config, quantized, stacked_experts, stored
 from paddle_fp4.integrations.reader import weights as reading
 from paddle_fp4.integrations.reader.architecture import Architecture, StoredLinear
-from paddle_fp4.integrations.trainer import input_record, record, starting_model
+from paddle_fp4.integrations.trainer import record, starting_model
 
 _STALE_RECORD_HINT = "If an earlier save left fp4_layers.stage*.json, delete it and give --recipe."
 _DEGREE_KEYS = (*lora_config.DEGREE_KEYS, "pipeline_parallel_degree", "pipeline_model_parallel_size")
@@ -35,7 +35,7 @@ class TrainedModel(stored.StoredModel):
     spared: set[str] = field(default_factory=set)  # left unquantized on purpose
     is_merged: bool = False  # the weights of a model in memory hold its adapter's update already
     generation: Mapping[str, Any] | None = None  # the generation config of a model in memory
-    record_version: int = record.VERSION  # of the release that trained it
+    record_version: int = record.RECORD_VERSION  # of the release that trained it
     unsplit: set[str] = field(default_factory=set)  # the experts that each tensor-parallel rank held whole
     # Reads the input amaxes that training recorded. A layer has one for each rank.
     amaxes: Callable[[], Iterable[tuple[str, float]]] = tuple
@@ -146,7 +146,7 @@ def from_layer(model: paddle.nn.Layer) -> TrainedModel:
     is_tied = getattr(getattr(inner, "lm_head", None), "transpose_y", architecture.is_tied)
     tensors = stacked_experts.unstacked(reading.from_stored(state, architecture, is_tied), architecture)
     generation = getattr(inner, "generation_config", None)
-    found = _by_linear(record.of_model(model), architecture)
+    found = _by_linear(record.record_of(model), architecture)
     return TrainedModel(
         architecture=architecture,
         config=configs.for_transformers(architecture),
@@ -159,7 +159,7 @@ def from_layer(model: paddle.nn.Layer) -> TrainedModel:
         overridden=found.overridden,
         spared=found.spared,
         is_merged=is_merged,
-        amaxes=input_record.amaxes_of(model).items,
+        amaxes=record.input_amaxes_of(model).items,
         folders=starting_model.folders_of(model),
         generation=generation.to_diff_dict() if generation else {},
     )

@@ -1,1 +1,1 @@
-"""The libraries that users train with: what each holds, their Trainer, and the patches that reach it."""
+"""PaddleNLP, PaddleFormers and PaddleFleet: converting their models, their Trainer, and stock scripts."""

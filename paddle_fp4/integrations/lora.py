@@ -14,16 +14,21 @@ from paddle_fp4.nn.features import gather_features, split_features
 
 
 class _LoRA(nn.QuantizedLinear):
-    """`convert` joins one of these with the layer's own class, which supplies the parameters."""
+    """`convert` mixes one of these into the library's class, which has the parameters.
+
+    Stored pickles hold these classes' names.
+    """
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
         y = self.project(x)
         return y if self.merged or self.disable_lora else y + self._delta(x).astype(y.dtype)
 
     def _delta(self, x: Tensor) -> Tensor:
+        """Return what the low-rank branch adds to the output."""
         return self._communicate(self.lora_dropout(x) @ self.lora_A) @ self.lora_B * self.scaling
 
     def _communicate(self, low_rank: Tensor) -> Tensor:
+        """Apply what goes between the two factors: in a parallel layer, its collective."""
         return low_rank
 
     def merge(self) -> None:
@@ -38,7 +43,7 @@ class Basic(_LoRA, nn.Linear): ...  # type: ignore[misc]  # Paddle names the arg
 
 
 class Plain(Basic):
-    """PaddleNLP's, with its variants of LoRA."""
+    """PaddleNLP's plain LoRA linear, which also has PiSSA, MoRA and MoSLoRA."""
 
     apply_pissa: bool
 
@@ -59,9 +64,9 @@ class Plain(Basic):
 class Column(_LoRA, nn.ColumnParallelLinear):
     def _delta(self, x: Tensor) -> Tensor:
         delta = super()._delta(x)
-        return (
-            gather_features(delta, self.model_parallel_group) if self.gather_output and self.is_mp else delta
-        )
+        if self.gather_output and self.is_mp:
+            return gather_features(delta, self.model_parallel_group)
+        return delta
 
     def _communicate(self, low_rank: Tensor) -> Tensor:
         return mp_ops._c_identity(low_rank, group=self.model_parallel_group) if self.is_mp else low_rank
@@ -69,8 +74,9 @@ class Column(_LoRA, nn.ColumnParallelLinear):
 
 class Row(_LoRA, nn.RowParallelLinear):
     def _delta(self, x: Tensor) -> Tensor:
-        whole = self.is_mp and not self.input_is_parallel
-        return super()._delta(split_features(x, self.model_parallel_group) if whole else x)
+        if self.is_mp and not self.input_is_parallel:
+            x = split_features(x, self.model_parallel_group)
+        return super()._delta(x)
 
     def _communicate(self, low_rank: Tensor) -> Tensor:
         return mp_ops._mp_allreduce(low_rank, group=self.model_parallel_group) if self.is_mp else low_rank
@@ -87,7 +93,7 @@ class RowSequence(_LoRA, nn.RowSequenceParallelLinear):
 
 
 class _ForFleet(_LoRA):
-    """PaddleFleet's layers expect the output and a bias that is yet to be added. Ours has been."""
+    """PaddleFleet expects `(output, bias still to add)`. The bias is in our output already."""
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
         return super().forward(x), None

@@ -11,12 +11,12 @@ from paddle_fp4 import nn
 
 
 class _NotRecomputed(nn.QuantizedLinear):
-    """`convert` joins one of these with the library's class, beside which `no_recompute` is defined."""
+    """`convert` mixes one of these into the library's class, whose module defines `no_recompute`."""
 
     def forward(self, x: Tensor) -> Any:
         modules = (sys.modules[cls.__module__] for cls in type(self).__mro__)
         library = next(module for module in modules if hasattr(module, "no_recompute"))
-        # Given `x` as an argument, the library would expect it among the saved tensors, where its codes are.
+        # Given `x` as an argument, the library would expect it to be saved, and only its codes are.
         return library.no_recompute(lambda: self.project(x))
 
 

@@ -9,7 +9,8 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.core.writing import atomic_path
 
-# Every Python process of the environment runs this, so it imports nothing. It must also survive our removal.
+# Every Python process of the environment runs this, so it imports nothing until a library's Trainer is
+# imported. It must not break those processes after this package is uninstalled.
 _WATCHER = f"""
 class PaddleFP4Hook:
     seen = False

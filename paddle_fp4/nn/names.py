@@ -1,4 +1,4 @@
-"""Layers' usual names: those that they have in the whole model, however a pipeline has split it."""
+"""The names that layers have in the whole model, however a pipeline has split it or LoRA has wrapped it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from paddle_fp4.paddle_api.pipeline import unsplit_layer_names
 
 
 def usual_names(model: Layer) -> dict[str, str]:
-    """Map each name in `named_sublayers` to its usual one: `1.mlp` of a stage is `llama.layers.0.mlp`."""
+    """Map each name in `named_sublayers` to that in the whole model: `1.mlp` to `llama.layers.0.mlp`."""
     prefixes: dict[int, str] = {}
     names: dict[str, str] = {}
     for name, layer in model.named_sublayers(include_self=True):
@@ -24,8 +24,14 @@ def usual_names(model: Layer) -> dict[str, str]:
     return names
 
 
+def layers_by_name(model: Layer) -> dict[str, Layer]:
+    """Return the model and its sublayers, by their names in the whole model."""
+    names = usual_names(model)
+    return {names[name]: layer for name, layer in model.named_sublayers(include_self=True)}
+
+
 def without_lora(model: Any) -> Any:
-    """The model that a `LoRAModel` wraps, whose names its saves use; or any other model itself."""
+    """Return the model inside a `LoRAModel`, whose names its saves use. Return any other model as it is."""
     return model.model if hasattr(model, "lora_config") else model
 
 

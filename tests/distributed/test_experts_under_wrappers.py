@@ -27,7 +27,7 @@ from paddle.distributed.sharding import group_sharded_parallel
 import paddle_fp4 as fp4
 from harness import device
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.integrations.trainer.optimizer import install
+from paddle_fp4.integrations.trainer.optimizer import set_up_optimizer
 from tests.reference import relative_error
 from tests.tensors import array, normal, tensor
 
@@ -279,7 +279,7 @@ def check_the_global_norm_counts_each_expert_once_beside_replicas_and_fp8_gradie
 def check_a_trainers_own_clip_counts_them(_):
     model = Mixture(dist.get_group())
     trainer = SimpleNamespace(optimizer=adamw(STOCK, model, paddle.nn.ClipGradByGlobalNorm(1.0)))
-    install(trainer, Settings.parse({}))
+    set_up_optimizer(trainer, Settings.parse({}))
     backward(paddle.DataParallel(model), dist.get_rank())
     assert_moves_as_one_process(moves(model, trainer.optimizer), range(RANKS), dist.get_group())
 

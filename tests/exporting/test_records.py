@@ -165,7 +165,7 @@ def test_experts_that_were_spared_are_told_from_those_that_cannot_convert():
     kinds = (paddle.nn.Linear, paddle.nn.Linear, OwnLinear)
     model = paddle.nn.LayerDict({"experts": paddle.nn.LayerList(kind(4, 4) for kind in kinds)})
     fp4.convert(model, "fp8", skip="experts.1")
-    found = record.of_model(model)
+    found = record.record_of(model)
     assert (list(found.recipes), found.spared) == (["experts.0"], {"experts.1"})
 
 

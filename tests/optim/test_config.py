@@ -8,7 +8,7 @@ import pytest
 import paddle_fp4 as fp4
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.integrations.trainer.optimizer import install
+from paddle_fp4.integrations.trainer.optimizer import set_up_optimizer
 from paddle_fp4.optim import AdamW
 
 BOTH = {"fp4_optimizer": True, "fp4_weight_gradient": "fp8"}
@@ -24,7 +24,7 @@ def installed(keys, model=None, cls=paddle.optimizer.AdamW, **arguments):
         do_grad_scaling=False,
         add_callback=lambda callback: None,
     )
-    install(trainer, Settings.parse(keys))
+    set_up_optimizer(trainer, Settings.parse(keys))
     return trainer
 
 

@@ -11,7 +11,7 @@ from paddle_fp4.cli.tasks.inference import InferenceModel
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_under
-from paddle_fp4.integrations.trainer.input_record import amaxes_of
+from paddle_fp4.integrations.trainer.record import input_amaxes_of
 from paddle_fp4.nn.base import QuantizedLinear
 
 _WINDOW = 512
@@ -34,4 +34,4 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, float]:
         with paddle.no_grad():
             model(paddle.to_tensor(window.tokens[None]), return_dict=True)
         worker.progress("calibrating on token", stop, tokens)
-    return amaxes_of(model)
+    return input_amaxes_of(model)

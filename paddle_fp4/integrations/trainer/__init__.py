@@ -1,1 +1,1 @@
-"""What the keys do to a Trainer, once for all the libraries. `prepare` puts the parts together."""
+"""What the FP4 keys do to the Trainer of any library. `prepare` puts the parts together."""

@@ -13,9 +13,10 @@ from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.paddlefleet_linears import TO_CALL_EXPERTS
-from paddle_fp4.integrations.trainer.call_watch import GRADIENT, Watch, layers_by_name
+from paddle_fp4.integrations.trainer.call_watch import GRADIENT, CallWatch
 from paddle_fp4.integrations.trainer.library import Callback
 from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.names import layers_by_name
 from paddle_fp4.paddle_api import wrap
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class _FirstStepCheck(Callback):
         self._trainer, self._quantizes_later = trainer, quantizes_later
         self._converted = self._quantized_layers()
         self._is_due = False
-        self._watch: Watch | None = None
+        self._watch: CallWatch | None = None
 
     def _quantized_layers(self) -> dict[str, QuantizedLinear]:
         return {
@@ -46,7 +47,7 @@ class _FirstStepCheck(Callback):
         }
 
     def call_and_stop_watching(self, train: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        """No callback hears of an exception."""
+        """Callbacks are not told of an exception, so the watch is stopped here."""
         try:
             return train(*args, **named)
         finally:
@@ -59,23 +60,27 @@ class _FirstStepCheck(Callback):
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         if self._is_due:
-            self._is_due, self._watch = False, Watch(self._trainer.model, self._quantized_layers())
+            self._is_due = False
+            self._watch = CallWatch(self._trainer.model, self._quantized_layers())
 
     def on_optimizer_begin(self, *_: Any, **__: Any) -> None:
-        """The gradients are whole now, and neither a weight nor a file has changed."""
+        """Check now: the gradients are complete, and no weight or file has changed yet."""
         if self._watch is None:
             return
         watch, self._watch = self._watch, None
         watch.stop()
-        replaced, self._converted = _replaced(self._converted, self._trainer.model), {}
-        # What counts is what happened on any rank: an expert that is idle here may have had tokens there.
+        replaced = _replaced(self._converted, self._trainer.model)
+        self._converted = {}
+        # What counts is what happened on any rank: an expert with no tokens here may have had some there.
         suspects: dict[str, str] = {}
         for found in self._from_every_rank(watch.suspects() | replaced):
-            suspects |= {name: sign for name, sign in found.items() if suspects.get(name) != GRADIENT}
+            for name, evidence in found.items():
+                if suspects.get(name) != GRADIENT:  # the strongest evidence
+                    suspects[name] = evidence
         if not suspects:
             return
         cleared = set().union(*self._from_every_rank(watch.cleared(suspects)))
-        if bypassed := {name: sign for name, sign in suspects.items() if name not in cleared}:
+        if bypassed := {name: evidence for name, evidence in suspects.items() if name not in cleared}:
             raise ConfigError(_explain(bypassed, self._trainer.model))
 
     on_step_end = on_optimizer_begin  # for a training loop that announces no optimizer step
@@ -89,7 +94,7 @@ class _FirstStepCheck(Callback):
 
 
 def _replaced(converted: dict[str, QuantizedLinear], model: Layer) -> dict[str, str]:
-    """The layers that have left the model: with all the others, or leaving their weight to another layer."""
+    """The layers that have left the model, if their weight is still used or no converted one is left."""
     present = {
         id(layer) for layer in model.sublayers(include_self=True) if isinstance(layer, QuantizedLinear)
     }
@@ -102,20 +107,20 @@ def _replaced(converted: dict[str, QuantizedLinear], model: Layer) -> dict[str, 
 
 
 def _explain(bypassed: dict[str, str], model: Layer) -> str:
-    names = [f"{name or 'the model'} ({sign})" for name, sign in bypassed.items()]
+    names = [f"{name or 'the model'} ({evidence})" for name, evidence in bypassed.items()]
     listed = ", ".join(names[:_NAMES_SHOWN])
     if len(names) > _NAMES_SHOWN:
         listed += f" and {len(names) - _NAMES_SHOWN} more"
     configs = [getattr(layer, "config", None) for layer in model.sublayers(include_self=True)]
     if _REPLACED in bypassed.values():
-        way_out = "Finish the model, with any LoRA layers, before you build the Trainer"
+        advice = "Finish the model, with any LoRA layers, before you build the Trainer"
     elif any(getattr(config, "use_fp8_mlp", False) for config in configs):
-        way_out = "Set use_fp8_mlp: false to quantize them"
+        advice = "Set use_fp8_mlp: false to quantize them"
     elif "expert" in listed and any(getattr(config, "moe_use_fusion_node", False) for config in configs):
-        way_out = TO_CALL_EXPERTS
+        advice = TO_CALL_EXPERTS
     else:
-        way_out = "Turn off the option or patch under which the model uses their weights directly"
+        advice = "Turn off the option or patch under which the model uses their weights directly"
     return (
         f"The first step never called these converted layers, so they would train unquantized: {listed}. "
-        f"{way_out}, or name them in fp4_skip to leave them unquantized."
+        f"{advice}, or name them in fp4_skip to leave them unquantized."
     )

@@ -1,6 +1,6 @@
 """Finds the converted layers whose weights a step uses without calling them.
 
-A layer that a batch skips is not called either, so there must also be a sign that its weight was used: a
+A layer that a batch skips is not called either, so there must also be evidence that its weight was used: a
 gradient, or a read by its block.
 """
 
@@ -17,7 +17,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.names import usual_names
+from paddle_fp4.nn.names import layers_by_name
 from paddle_fp4.optim.gradients import fp8_gradient_of
 from paddle_fp4.paddle_api.layers import running_objects, watching_reads
 from paddle_fp4.paddle_api.tensors import has_data
@@ -28,8 +28,8 @@ GRADIENT, READ = "its weight got a gradient", "its block read its weight"
 _IN_EXPERT = re.compile(r"(?P<expert>(?P<list>.*expert[^.]*)\.\d+)(?P<rest>\..*|$)")
 
 
-class Watch:
-    """Notes, until it is stopped, which of these layers are called and which blocks read their weights."""
+class CallWatch:
+    """Records, until it is stopped, which of these layers are called and which blocks read their weights."""
 
     def __init__(self, model: Layer, layers: dict[str, QuantizedLinear]) -> None:
         self._model, self._layers = model, layers
@@ -47,10 +47,13 @@ class Watch:
         self._watch_holders()
 
     def _watch_holders(self) -> None:
-        """A block that keeps a frozen weight under a name of its own needs no read to use it."""
-        weights = ((name, x) for name, layer in self._layers.items() for x in layer.masters if x is not None)
-        frozen = {id(weight): name for name, weight in weights if weight.stop_gradient}
-        for block_name, block in layers_by_name(self._model).items() if frozen else ():
+        """Count a block as a reader if it holds a frozen weight itself: it can use that without a read."""
+        frozen: dict[int, str] = {}
+        for name, layer in self._layers.items():
+            frozen |= {id(x): name for x in layer.masters if x is not None and x.stop_gradient}
+        if not frozen:
+            return
+        for block_name, block in layers_by_name(self._model).items():
             held = {frozen[id(x)] for x in _contents(vars(block), depth=3) if id(x) in frozen}
             if inner := [name for name in held if name.startswith(f"{block_name}.") or block is self._model]:
                 note = partial(_note_run, self._readers, dict.fromkeys(inner, block_name))
@@ -70,16 +73,18 @@ class Watch:
                 return
 
     def suspects(self) -> dict[str, str]:
-        """The layers that this rank has not called, with the sign that their weights were used."""
-        tied, found = _tied_parameters(self._model), {}
-        busy = {_kind_of_expert(name) for name in self._called} - {None}
+        """Return the layers that this rank has not called, with the evidence that its weight was used."""
+        tied = _tied_parameters(self._model)
+        found = {}
+        called_kinds = {_kind_of_expert(name) for name in self._called} - {None}
         for name, layer in self._layers.items():
             if name in self._called:
                 continue
             reader, expert = self._readers.get(name), _IN_EXPERT.match(name)
             has_gradient = any(_has_gradient(x) for x in layer.parameters() if id(x) not in tied)
-            if expert and _kind_of_expert(name) in busy:
-                # It may be idle. A penalty on all weights gives it a gradient, and a mixture may list them.
+            if expert and _kind_of_expert(name) in called_kinds:
+                # This expert may have had no tokens. A penalty on all weights would still give it a gradient,
+                # and the MoE layer may read all its experts' weights. So one piece of evidence is not enough.
                 ran = reader is not None and f"{reader}.".startswith(f"{expert['expert']}.")
                 if not (ran or (reader is not None and has_gradient)):
                     continue
@@ -88,7 +93,7 @@ class Watch:
         return found
 
     def cleared(self, suspects: dict[str, str]) -> set[str]:
-        """The suspects that this rank has called, or that were read only to give them a zero gradient."""
+        """Return the suspects that this rank called, or that were read only to give them a zero gradient."""
         tied = _tied_parameters(self._model)
         cleared = self._called & suspects.keys()
         for name in suspects.keys() & self._layers.keys():
@@ -109,16 +114,12 @@ def _note_run(readers: dict[str, str], held: dict[str, str], *_: Any) -> None:
 
 
 def _contents(value: object, depth: int) -> Iterator[object]:
+    """Yield what nested dicts, lists and tuples hold, down to this depth."""
     if not isinstance(value, dict | list | tuple):
         yield value
     elif depth:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _contents(item, depth - 1)
-
-
-def layers_by_name(model: Layer) -> dict[str, Layer]:
-    names = usual_names(model)
-    return {names[name]: layer for name, layer in model.named_sublayers(include_self=True)}
 
 
 def _kind_of_expert(name: str) -> tuple[str, str] | None:
@@ -128,12 +129,12 @@ def _kind_of_expert(name: str) -> tuple[str, str] | None:
 
 
 def _tied_parameters(model: Layer) -> set[int]:
-    """The ids of those that may get their gradient through another layer, or from another pipeline stage."""
+    """Return the ids of the parameters that may get a gradient through another layer or pipeline stage."""
     tied = set()
     owners: dict[int, str] = {}
     for name, layer in model.named_sublayers(include_self=True):
         for parameter in layer.parameters(include_sublayers=False):
-            # A block comes before its layers. Its own name for one's weight is no tie.
+            # A block comes before its layers. If it also holds a weight of theirs, that is not a tie.
             earlier = owners.get(id(parameter), "")
             if hasattr(parameter, "is_firstly_shared") or (earlier and not name.startswith(f"{earlier}.")):
                 tied.add(id(parameter))
@@ -151,7 +152,7 @@ def _gradient_of(parameter: Tensor) -> Tensor | None:
 
 
 def _has_gradient(parameter: Tensor) -> bool:
-    """Zeros don't count, as wrappers give them to unused weights. Nor do NaNs: an overflow times zero."""
+    """Zeros don't count, as wrappers give them to unused weights. Nor do NaNs, from infinity times zero."""
     gradient = _gradient_of(parameter)
     return gradient is not None and bool((gradient.astype("float32").abs() > 0).any())
 

@@ -1,7 +1,7 @@
 """Keeps each rank's amax histories and rounding seeds in a file of their own in a Trainer's checkpoint.
 
 As part of the model's state they would be wrong after a resume: the Trainer saves one data-parallel rank's
-copy, and under LoRA none. Apart from them, the saved weights are exactly a stock model's.
+copy, and under LoRA none. Without them, the saved weights are exactly a stock model's.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ _resume_from: ContextVar[Any] = ContextVar("the argument of the running Trainer'
 
 
 def detach_state(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
-    """Take this package's buffers out of the model's state, and return those that change, by their keys."""
+    """Take this package's buffers out of the model's state dict. Return the layers' scaling state, by key."""
     buffers: dict[str, paddle.Tensor] = {}
     for name, layer in model.named_sublayers():
         if isinstance(layer, ExactBuffers):
@@ -60,7 +60,7 @@ def separate_state(trainer: Any) -> None:
 
 
 def replace_state_on_save(trainer: Any) -> None:
-    """Leave no earlier run's state beside new weights. A rank touches no file that another may be writing."""
+    """Have `save_model` replace an earlier run's state files. No rank touches one that another may write."""
 
     def save_and_replace(save_model: Any, output_dir: str | None = None, *args: Any, **named: Any) -> None:
         save_model(output_dir, *args, **named)
@@ -91,39 +91,40 @@ def best_checkpoint(args: Any, state: Any) -> Path | None:
 
 
 def _state_file(folder: Path) -> Path:
-    return (
-        folder / f"fp4_state.rank{paddle.distributed.get_rank()}of{paddle.distributed.get_world_size()}.npz"
-    )
+    rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    return folder / f"fp4_state.rank{rank}of{ranks}.npz"
 
 
 def _save(model: paddle.nn.Layer, path: Path) -> None:
     buffers = detach_state(model)
     if not buffers:
-        return path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         np.savez(file, **{name: buffer.numpy() for name, buffer in buffers.items()})
 
 
 def _load(model: paddle.nn.Layer, folder: Path) -> None:
-    """Each layer takes its own state, so a change to some layers' recipes costs the others nothing."""
+    """Load layer by layer, so that a change to some layers' recipes does not reset the others' state."""
     buffers, own = detach_state(model), _state_file(folder)
     if not buffers:
         return
     # Under another number of ranks, the largest amax of any rank covers all the tokens, and any seed will do.
-    files = [_read(path) for path in ([own] if own.is_file() else sorted(folder.glob(_STATE_FILES)))]
+    paths = [own] if own.is_file() else sorted(folder.glob(_STATE_FILES))
+    files = [_read(path) for path in paths]
     fresh = []
     for name, buffer in buffers.items():
         saved = [file[name] for file in files if name in file and list(file[name].shape) == buffer.shape]
         if saved:
-            # An amax is not negative, so its bits are in the order of its values.
+            # An amax is stored as its bits. It is never negative, so larger bits mean a larger value.
             paddle.assign(paddle.to_tensor(np.max(saved, axis=0)), buffer)
         else:
             fresh.append(name.partition(".fp4_state")[0])
     if layers := list(dict.fromkeys(fresh)):
         logger().warning(
             f"{folder} has no FP4 state for the recipe of {len(layers)} layers, such as {layers[0]}. "
-            "They start it as in a new run."
+            "They start with fresh state, as in a new run."
         )
 
 
@@ -138,7 +139,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 
 class _StateKeeper(Callback):
-    """Looks the buffers up each time, since a switch of recipe replaces them."""
+    """Saves and loads the state. It looks the buffers up each time, as a switch of recipe replaces them."""
 
     def __init__(self, model: paddle.nn.Layer) -> None:
         self._model = model

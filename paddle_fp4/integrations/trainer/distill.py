@@ -11,34 +11,34 @@ from paddle_fp4.integrations.trainer.library import Callback, degree_of, logger,
 from paddle_fp4.integrations.trainer.teacher import Teacher
 from paddle_fp4.paddle_api import wrap
 
-# With these a model makes no logits.
+# With these options a model computes no logits.
 _FUSED_LOSSES = ("use_fused_head_and_loss_fn", "use_fused_linear_cross_entropy")
 
 
-def install(trainer: Any, settings: Settings) -> None:
-    """Call it before the model is converted. The teacher is left in `trainer.fp4_teacher`."""
+def add_teacher(trainer: Any, settings: Settings) -> None:
+    """Put the teacher in `trainer.fp4_teacher` and add its loss. Call it before the model is converted."""
     if not settings.distill:
         if settings.distill_weight is not None:
             logger().warning("fp4_distill_weight has no effect without fp4_distill.")
         return
     if obstacle := next(obstacles(trainer, settings), None):
-        raise ConfigError(f"fp4_distill does not work with {obstacle}")
+        raise ConfigError(f"fp4_distill does not work with {obstacle}. Leave out one of them.")
     name, model = settings.distill, trainer.model
     if isinstance(name, str):
-        from paddle_fp4.integrations.trainer import named_teacher  # It needs more packages than the rest.
+        from paddle_fp4.integrations.trainer import named_teacher  # Late: it needs more packages.
 
         trainer.fp4_teacher = Teacher(named_teacher.load(name, trainer), model)
     else:
         trainer.fp4_teacher = Teacher.at_start(model)
-    lesson = _Lesson(trainer.fp4_teacher, settings.distill_weight or 1.0)
-    wrap(trainer, "compute_loss", lesson.compute_loss)
-    trainer.add_callback(lesson)
+    distillation = _DistillationLoss(trainer.fp4_teacher, settings.distill_weight or 1.0)
+    wrap(trainer, "compute_loss", distillation.compute_loss)
+    trainer.add_callback(distillation)
     source = name if isinstance(name, str) else "the starting weights"
-    logger().info(f"{lesson.weight:.0%} of the training loss is the KL from {source}, unquantized.")
+    logger().info(f"{distillation.weight:.0%} of the training loss is the KL from {source}, unquantized.")
 
 
 def obstacles(trainer: Any, settings: Settings) -> Iterator[str]:
-    """What keeps a teacher from running beside this Trainer's model."""
+    """Yield each option that keeps a teacher from running beside this Trainer's model."""
     args, config = trainer.args, getattr(trainer.model, "config", None)
     yield from (f"{kind} parallelism" for kind in ("pipeline", "sep", "context") if degree_of(args, kind) > 1)
     yield from (key for key in ("use_expert_parallel", "enable_auto_parallel") if getattr(args, key, False))
@@ -49,17 +49,21 @@ def obstacles(trainer: Any, settings: Settings) -> Iterator[str]:
     if "stage3" in sharding_stages(args):
         yield "sharding stage 3"
     if settings.freeze and not isinstance(settings.distill, str):
-        yield "fp4_freeze, which drops the weights that would teach"
+        yield "fp4_freeze, which drops the unquantized weights that the teacher needs"
 
 
-class _Lesson(Callback):
+class _DistillationLoss(Callback):
+    """Mixes the KL from the teacher into the Trainer's loss."""
+
     def __init__(self, teacher: Teacher, weight: float) -> None:
-        self._teacher, self.weight, self._was_given = teacher, weight, False
+        self.weight = weight
+        self._teacher = teacher
+        self._was_called = False
 
     def compute_loss(self, stock: Any, model: Any, inputs: Any, *args: Any, **named: Any) -> Any:
         if not model.training:  # Evaluation reports the task's loss.
             return stock(model, inputs, *args, **named)
-        self._was_given = True
+        self._was_called = True
         result, loss = self._teacher.compare(stock, model, inputs, *args, **named)
         task, *outputs = result if isinstance(result, tuple) else (result,)
         if self.weight < 1:
@@ -67,5 +71,5 @@ class _Lesson(Callback):
         return (loss, *outputs) if outputs else loss
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        if not self._was_given:
+        if not self._was_called:
             raise ConfigError("fp4_distill does not work with a Trainer that trains without compute_loss")

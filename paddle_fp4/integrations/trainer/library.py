@@ -1,4 +1,4 @@
-"""A logger, a callback and readers of `TrainingArguments` that suit every library, and import none."""
+"""A logger, a callback and readers of configs and arguments that suit every library, and import none."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ class Callback:
         if not name.startswith("on_"):
             raise AttributeError(name)
         return lambda *args, **kwargs: None
+
+
+def config_of(model: Any) -> Any:
+    """Return the config that is saved with a model, or None. PaddleFleet's models have two."""
+    return getattr(model, "config_to_save", None) or getattr(model, "config", None)
 
 
 def degree_of(args: Any, kind: str) -> int:

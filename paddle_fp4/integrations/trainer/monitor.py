@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.integrations.trainer.library import Callback, logger
@@ -19,26 +18,44 @@ from paddle_fp4.paddle_api.layers import reads_input
 _REPORTERS = {f"{library}.trainer.integrations" for library in WITH_TRAINER}
 
 
-def _fused_mlps(model: Any) -> Iterator[tuple[int, tuple[list[Any], str]]]:
-    """For each MLP that runs as one step: its last linear's id, the linears before it and its activation."""
+class _MlpStart(NamedTuple):
+    """The part of an MLP that computes the input of its last linear."""
+
+    linears: list[Any]
+    activation: str
+
+
+def _fused_mlps(model: Any) -> dict[int, _MlpStart]:
+    """Return the MLPs that run as one step, by the id of their last linear."""
+    found = {}
     for parent in model.sublayers(include_self=True):
         forward = parent.forward
         if isinstance(parent, MLP):
-            first, last, activation = [parent.fc1], parent.fc2, parent.activation
+            start, last = _MlpStart([parent.fc1], parent.activation), parent.fc2
         elif getattr(forward, "kind", None) == "MLP" and not forward.reason(forward.linears()):
-            (*first, last), activation = forward.linears().values(), "swiglu"
+            *first, last = forward.linears().values()
+            start = _MlpStart(first, "swiglu")
         else:
             continue
         if not reads_input(last):
-            yield id(last), (first, activation)
+            found[id(last)] = start
+    return found
 
 
 class FP4Monitor(Callback):
-    """Every `interval` steps, logs each layer's SNR, outliers and non-finite count on the first micro-batch.
+    """A Trainer callback that logs each layer's SNR, outliers and count of non-finite values.
 
+    It measures the first micro-batch of a step, does not change the loss, and costs nothing at other steps.
     Each rank logs its own shards, and rank 0 appends them to `fp4_monitor.jsonl` in the output folder.
-    Between those steps the layers carry no hook. Given the `trainer`, it also tells those of its callbacks
-    that `report_to` has added.
+    The key `fp4_monitor` adds one for you.
+
+    Args:
+        interval: The number of steps between logs.
+        trainer: The Trainer. If it is given, the figures also go to the loggers in its `report_to`.
+
+    Example:
+        >>> from paddle_fp4.nlp import FP4Monitor
+        >>> trainer.add_callback(FP4Monitor(100, trainer))  # doctest: +SKIP
     """
 
     def __init__(self, interval: int, trainer: Any = None) -> None:
@@ -51,36 +68,30 @@ class FP4Monitor(Callback):
     def on_step_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if (state.global_step + 1) % self.interval:
             return
-        names, mlps = usual_names(model), dict(_fused_mlps(model))
+        names, mlps = usual_names(model), _fused_mlps(model)
         grouped: set[int] = set()
         for name, layer in model.named_sublayers():
             if isinstance(layer, GroupedMLP):
-                grouped |= {id(layer.fc1), id(layer.fc2)}  # a hook on these would take it apart
+                grouped |= {id(layer.fc1), id(layer.fc2)}  # A hook on these would unfuse it.
             if isinstance(layer, GroupedMLP | StackedLinears):
                 if id(layer) not in grouped:
                     hook = functools.partial(self._measure_experts, names[name])
                     self._hooks.append(layer.register_forward_pre_hook(hook))
             elif id(layer) in mlps:
-                # A hook on this layer would take the MLP apart, and change its rounding and its memory.
-                first, activation = mlps[id(layer)]
-                hook = functools.partial(self._measure_in_mlp, names[name], layer, first, activation)
-                self._hooks.append(first[-1].register_forward_pre_hook(hook))
+                # A hook on this layer would unfuse the MLP, and change its rounding and its memory.
+                start = mlps[id(layer)]
+                hook = functools.partial(self._measure_in_mlp, names[name], layer, start)
+                self._hooks.append(start.linears[-1].register_forward_pre_hook(hook))
             elif isinstance(layer, QuantizedLinear):
                 self._hooks.append(
                     layer.register_forward_pre_hook(functools.partial(self._measure, names[name]))
                 )
 
     def _measure_in_mlp(
-        self,
-        name: str,
-        layer: QuantizedLinear,
-        first: list[Any],
-        activation: str,
-        _: Any,
-        inputs: tuple[Any, ...],
+        self, name: str, layer: QuantizedLinear, start: _MlpStart, _: Any, inputs: tuple[Any, ...]
     ) -> None:
         if name not in self._rows and inputs:
-            self._measure(name, layer, (quality.mlp_hidden(inputs[0], first, activation),))
+            self._measure(name, layer, (quality.mlp_hidden(inputs[0], start.linears, start.activation),))
 
     def _measure_experts(self, name: str, layer: Any, inputs: tuple[Any, ...]) -> None:
         first = layer.fc1 if isinstance(layer, GroupedMLP) else layer
@@ -126,11 +137,13 @@ class FP4Monitor(Callback):
             self._report(args, state, control, rows)
 
     def _report(self, args: Any, state: Any, control: Any, rows: dict[str, dict[str, Any]]) -> None:
-        """Not through `Trainer.log`, which would print them all again and cancel this step's own log."""
+        """Call the reporters directly: `Trainer.log` would print it all again, and cancel this step's log."""
+        if self._trainer is None:
+            return
         figures = {f"fp4/{key}/{name}": value for name, row in rows.items() for key, value in row.items()}
         figures["fp4/worst_snr_db"] = min(row["snr_db"] for row in rows.values())
         figures["fp4/all_non_finite"] = sum(row["non_finite"] for row in rows.values())
         finite = {key: float(value) for key, value in figures.items() if math.isfinite(value)}
-        for callback in self._trainer.callback_handler.callbacks if self._trainer else ():
+        for callback in self._trainer.callback_handler.callbacks:
             if any(cls.__module__ in _REPORTERS for cls in type(callback).__mro__):
                 callback.on_log(args, state, control, logs=dict(finite), model=self._trainer.model)

@@ -1,4 +1,4 @@
-"""Loads the model that `fp4_distill` names, to run as a Trainer's own model does."""
+"""Loads the model that `fp4_distill` names, as a teacher that runs in the layout of the Trainer's model."""
 
 from __future__ import annotations
 
@@ -14,18 +14,22 @@ from paddle_fp4.integrations.trainer import starting_model
 from paddle_fp4.integrations.trainer.library import logger
 from paddle_fp4.nn.names import without_lora
 
-# What a config says of how a model runs, and not of which model it is.
+# The config keys that say how a model runs, and not which model it is. The teacher takes the student's.
 _RUNNING_KEYS = (
-    *("tensor_parallel_degree", "tensor_model_parallel_size", "tensor_parallel_rank"),
-    *(
-        "tensor_parallel_output",
-        "sequence_parallel",
-        "seq_length",
-        "max_sequence_length",
-        "use_cache",
-        "dtype",
-    ),
-    *("use_flash_attention", "_attn_implementation", "fuse_rms_norm", "use_fused_rms_norm", "use_fused_rope"),
+    "tensor_parallel_degree",
+    "tensor_model_parallel_size",
+    "tensor_parallel_rank",
+    "tensor_parallel_output",
+    "sequence_parallel",
+    "seq_length",
+    "max_sequence_length",
+    "use_cache",
+    "dtype",
+    "use_flash_attention",
+    "_attn_implementation",
+    "fuse_rms_norm",
+    "use_fused_rms_norm",
+    "use_fused_rope",
     "pad_token_id",  # PaddleFormers zeroes its embedding.
 )
 
@@ -69,23 +73,23 @@ def _library_of(model: Any) -> Library:
 
 
 def _check_tokenizer(folder: Path, trainer: Any, library: Library, vocab_size: int) -> None:
-    # Only for `train` does the size of a vocabulary say that its tokens are bytes.
+    # `train` sets this. Only there does a vocabulary's size imply that the tokens are bytes.
     given = getattr(trainer, "fp4_tokenizer", None)
-    theirs = tokenizer.find(model_files.places_of(folder), library, vocab_size if given else None)
-    ours = given or _tokenizer_of(trainer, library)
-    if ours and theirs:
-        tokenizer.check_same(ours, theirs, str(folder))
-    elif theirs:
+    of_teacher = tokenizer.find(model_files.places_of(folder), library, vocab_size if given else None)
+    of_student = given or _tokenizer_of(trainer, library)
+    if of_student and of_teacher:
+        tokenizer.check_same(of_student, of_teacher, str(folder))
+    elif of_teacher:
         logger().warning(f"The Trainer has no tokenizer, so that of the teacher in {folder} is not checked.")
-    elif ours:
+    elif of_student:
         logger().warning(f"The teacher in {folder} has no tokenizer, so it is taken to have the model's.")
 
 
 def _tokenizer_of(trainer: Any, library: Library) -> tokenizer.Tokenizer | None:
     collator = getattr(trainer, "data_collator", None)
-    held = [getattr(trainer, "tokenizer", None), getattr(trainer, "processing_class", None)]
-    held += [getattr(collator, "tokenizer", None), getattr(collator, "keywords", {}).get("tokenizer")]
-    for candidate in held:
+    candidates = [getattr(trainer, "tokenizer", None), getattr(trainer, "processing_class", None)]
+    candidates += [getattr(collator, "tokenizer", None), getattr(collator, "keywords", {}).get("tokenizer")]
+    for candidate in candidates:
         if hasattr(candidate, "get_vocab"):
             return tokenizer.of_library(candidate)
     named = starting_model.find(

@@ -1,4 +1,4 @@
-"""Applies the flags to a Trainer and its model."""
+"""Applies the FP4 keys to a Trainer and its model."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from paddle_fp4.config.options import default_keys, merge_keys, parse_keys
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_under
+from paddle_fp4.integrations.given_keys import ATTRIBUTE
 from paddle_fp4.integrations.patches import fix_visualdl_booleans
 from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.bypass import stop_if_bypassed
@@ -27,35 +28,49 @@ from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 
 def prepare(trainer: Any, arguments: Any = None) -> Report | None:
-    """Convert a new Trainer's model as `arguments`, an `FP4Arguments`, and the environment say.
+    """Apply the FP4 keys to a new Trainer: convert its model, and set up its optimizer and checkpoints.
 
-    Returns what became of each linear, or None if no flag asked for a conversion.
+    A script that is started with `paddle-fp4 run`, or after `paddle-fp4 enable`, does not need this.
+
+    Args:
+        trainer: A Trainer of PaddleNLP or PaddleFormers that has its model and has not trained yet.
+        arguments: An `FP4Arguments`. The environment fills in the keys that it leaves unset.
+
+    Returns:
+        `convert`'s report, or None if no key asked for a conversion.
+
+    Example:
+        >>> from paddle_fp4.nlp import FP4Arguments, prepare
+        >>> trainer = Trainer(model, args=training_args, train_dataset=dataset)  # doctest: +SKIP
+        >>> report = prepare(trainer, FP4Arguments(fp4_recipe="fp4"))  # doctest: +SKIP
+        >>> trainer.train()  # doctest: +SKIP
     """
-    if not isinstance(getattr(trainer, "model", None), paddle.nn.Layer) or not hasattr(
-        trainer, "add_callback"
-    ):
+    has_model = isinstance(getattr(trainer, "model", None), paddle.nn.Layer)
+    if not has_model or not hasattr(trainer, "add_callback"):
         raise TypeError(f"trainer is a {type(trainer).__name__}. It must be a Trainer that has a model.")
-    own = getattr(trainer.args, "fp4_keys", None)  # left there by the parser under `run` or the start-up hook
+    # Under `run` or the start-up hook, the parser has left the script's keys on the Trainer's arguments.
+    parsed = getattr(trainer.args, ATTRIBUTE, None)
+    of_script = default_keys() if parsed is None else parse_keys(parsed)
     given = {} if arguments is None else parse_keys(dataclasses.asdict(arguments))
-    return prepare_with(merge_keys(default_keys() if own is None else parse_keys(own), given), trainer)
+    return prepare_with(merge_keys(of_script, given), trainer)
 
 
 def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
-    """`prepare` under these keys and the environment alone."""
+    """`prepare`, with no keys but these and the environment's."""
     settings = Settings.parse(keys)
     # Without a recipe, these ask for the fused communication alone.
     if settings.recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
         settings = dataclasses.replace(settings, recipe=Recipe.preset("off"))
-    distill.install(trainer, settings)
+    distill.add_teacher(trainer, settings)
     report = None if settings.recipe is None else _convert(trainer, settings)
     follow_policy(trainer, settings)
-    switches_on = settings.switch_recipe is not None and settings.switch_recipe.name != "off"
-    stop_if_bypassed(trainer, quantizes_later=switches_on)
+    quantizes_later = settings.switch_recipe is not None and settings.switch_recipe.name != "off"
+    stop_if_bypassed(trainer, quantizes_later=quantizes_later)
     record.write_on_save(trainer, report is not None)
     checkpoint.replace_state_on_save(trainer)
     if "visualdl" in getattr(trainer.args, "report_to", ()):
         fix_visualdl_booleans()
-    optimizer.install(trainer, settings)
+    optimizer.set_up_optimizer(trainer, settings)
     if report is None and not (settings.optimizer or settings.distill):
         logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
     trainer.fp4_keys = dict(keys)
@@ -92,10 +107,13 @@ def _freeze(model: Any) -> None:
     lora = getattr(model, "lora_config", None)
     if lora is None:
         raise ConfigError(
-            "fp4_freeze needs a LoRA model: any other would be saved without its frozen weights"
+            "fp4_freeze needs a LoRA model: any other would be saved without its frozen weights. "
+            "Use LoRA, or leave the key out."
         )
     if getattr(lora, "pissa", False) or lora.loraga:
-        raise ConfigError("fp4_freeze does not go with pissa or loraga, which rewrite the base weights")
+        raise ConfigError(
+            "fp4_freeze does not go with pissa or loraga, which rewrite the base weights. Leave it out."
+        )
     try:
         logger().info(f"{len(nn.freeze(model))} frozen layers now keep only their packed weight.")
     except ValueError as error:

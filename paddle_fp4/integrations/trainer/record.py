@@ -1,4 +1,7 @@
-"""Notes each layer's recipe beside the weights that a Trainer saves, so that `export` can repeat it."""
+"""Records, beside the weights that a Trainer saves, what `export` needs to quantize them as in training.
+
+That is each layer's recipe, and under `nvfp4_qat` the amax of its input, for `export --activations`.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +15,21 @@ from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations.counterparts import conversion_target
 from paddle_fp4.integrations.hub import FLEX_FOLDER
-from paddle_fp4.integrations.trainer import digest, input_record, saving, starting_model
-from paddle_fp4.integrations.trainer.library import degree_of
+from paddle_fp4.integrations.trainer import digest, saving, starting_model
+from paddle_fp4.integrations.trainer.library import config_of, degree_of
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import usual_names, without_lora
+from paddle_fp4.ops.state import RunningAmax
 
-VERSION = 2
-FILES = "fp4_layers.stage*.json"
+RECORD_VERSION = 2
+RECORD_FILES = "fp4_layers.stage*.json"
+INPUTS_VERSION = 1
+INPUTS_FILES = "fp4_inputs.rank*of*.json"
 
 
 class Record(NamedTuple):
+    """How a model's layers were converted, by the names that they have in saved weights."""
+
     recipes: dict[str, Recipe]  # of the converted layers
     overridden: set[str]  # the layers whose recipe was not the run's main one
     degree: int  # of tensor parallelism
@@ -36,11 +44,12 @@ class Record(NamedTuple):
         self.spared.update(other.spared)
 
 
-def of_model(model: Any, degree: int = 1) -> Record:
-    """The converted layers, under the names that they have in saved weights."""
+def record_of(model: Any, degree: int = 1) -> Record:
     inner = without_lora(model)
     names = usual_names(inner)
-    record = Record({}, set(), degree, set(), VERSION, set())
+    record = Record(
+        recipes={}, overridden=set(), degree=degree, unsplit=set(), version=RECORD_VERSION, spared=set()
+    )
     for own_name, layer in inner.named_sublayers(include_self=True):
         name = names[own_name]
         if isinstance(layer, QuantizedLinear):
@@ -55,12 +64,25 @@ def of_model(model: Any, degree: int = 1) -> Record:
 
 
 def recipes_of(model: Any) -> dict[str, Recipe]:
-    return of_model(model).recipes
+    return record_of(model).recipes
+
+
+def input_amaxes_of(model: Any) -> dict[str, float]:
+    """Return the amaxes by the layers' saved names. Stacked experts have one for each weight."""
+    inner = without_lora(model)
+    names = usual_names(inner)
+    amaxes = {}
+    for name, layer in inner.named_sublayers(include_self=True):
+        if isinstance(layer, QuantizedLinear) and layer.fp4_state is not None:
+            for key, state in layer.fp4_state.named_sublayers(prefix=names[name]):
+                if isinstance(state, RunningAmax):
+                    amaxes[key.removesuffix(".input")] = state.value
+    return amaxes
 
 
 def write_on_save(trainer: Any, converted: bool) -> None:
-    """Give each save all that `export` needs. An earlier run's files go, even in an unquantized run."""
-    start = starting_model.Files(trainer)
+    """Add the records to each save. An earlier run's are deleted, even if this run quantizes nothing."""
+    start = starting_model.StartingFiles(trainer)
 
     def write(folder: Path) -> None:
         step = trainer.state.global_step
@@ -68,7 +90,7 @@ def write_on_save(trainer: Any, converted: bool) -> None:
             if _has_only_flex_weights(folder):
                 _write_configs(trainer.model, folder)
             start.write(folder)
-        input_record.write(trainer.model, folder, step)
+        _write_input_amaxes(trainer.model, folder, step)
         _write_stage(trainer, folder, converted, step)
 
     saving.after_every_save(trainer, write)
@@ -84,35 +106,46 @@ def _write_configs(model: Any, folder: Path) -> None:
     if hasattr(model, "lora_config"):
         model.lora_config.save_pretrained(str(folder))
         model = model.model
-    # PaddleFleet's models have both.
-    config: Any = getattr(model, "config_to_save", None) or getattr(model, "config", None)
+    config = config_of(model)
     if hasattr(config, "save_pretrained"):
         copy.deepcopy(config).save_pretrained(str(folder))
 
 
+def _write_input_amaxes(model: Any, folder: Path, step: int) -> None:
+    """Each rank has seen other tokens or columns, so each writes a file."""
+    rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    own = folder / INPUTS_FILES.replace("*of*", f"{rank}of{ranks}")
+    for path in folder.glob(INPUTS_FILES):
+        if path == own or not path.name.endswith(f"of{ranks}.json"):
+            path.unlink(missing_ok=True)
+    if amaxes := input_amaxes_of(model):
+        # The step ties the file to the recipe record, whose digests tie both to the weights.
+        write_json(own, {"version": INPUTS_VERSION, "step": step, "amax": amaxes})
+
+
 def _write_stage(trainer: Any, folder: Path, converted: bool, step: int) -> None:
-    """Each pipeline stage has a file, so no rank waits unless ranks hold different experts."""
+    """Write this pipeline stage's record. Ranks communicate only if they hold different experts."""
     args = trainer.args
     degree, stages = degree_of(args, "tensor"), degree_of(args, "pipeline")
     stage, is_first_shard = max(args.pipeline_parallel_rank, 0), args.tensor_parallel_rank <= 0
-    record = of_model(trainer.model, degree)
+    record = record_of(trainer.model, degree)
     is_wanted = converted or bool(record.recipes)
-    digests = digest.of_model(trainer.model, degree) if is_wanted and is_first_shard else {}
+    digests = digest.digests_of(trainer.model, degree) if is_wanted and is_first_shard else {}
     has_spread_experts = getattr(args, "use_expert_parallel", False) or degree_of(args, "expert") > 1
     if has_spread_experts and paddle.distributed.get_world_size() > 1:
         digests = _join_ranks(stage, record, digests)
     if not (args.should_save_model_state and is_first_shard):
         return
 
-    names = [FILES.replace("*", str(number)) for number in range(stages)]
-    for path in folder.glob(FILES):
+    names = [RECORD_FILES.replace("*", str(number)) for number in range(stages)]
+    for path in folder.glob(RECORD_FILES):
         if path.name not in names:
             path.unlink(missing_ok=True)
     if not (converted or record.recipes):
         (folder / names[stage]).unlink(missing_ok=True)
         return
     contents = {
-        "version": VERSION,
+        "version": RECORD_VERSION,
         "step": step,
         "tensor_parallel_degree": degree,
         # Of a model that its user converted, some stages may have nothing to record.
@@ -134,6 +167,6 @@ def _join_ranks(stage: int, record: Record, digests: dict[str, digest.Digest]) -
     for other_stage, other, other_digests in gathered:
         if other_stage == stage:
             record.add(other)
-            # Stacks have one name on all ranks, and the lowest rank has the first expert.
+            # Stacked experts have one name on all ranks, and the lowest rank has the first expert.
             joined = other_digests | joined
     return joined

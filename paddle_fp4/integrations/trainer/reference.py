@@ -18,14 +18,14 @@ from paddle_fp4.integrations.convert import convert_like
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
 from paddle_fp4.integrations.trainer.library import Callback, logger
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.names import usual_names, without_lora
+from paddle_fp4.nn.names import layers_by_name, without_lora
 from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.fleet import private_generator
 from paddle_fp4.paddle_api.pipeline import from_every_stage
 
 
 def follow_policy(trainer: Any, settings: Settings) -> None:
-    """Call it after a switch of recipe is set up."""
+    """Keep a reference model converted as the policy is. Call it after a switch of recipe is set up."""
     follower = _Follower(trainer, settings)
     trainer.add_callback(follower)
     for method in ("evaluate", "predict"):
@@ -39,9 +39,9 @@ class _Follower(Callback):
     def __init__(self, trainer: Any, settings: Settings) -> None:
         self._trainer, self._settings = trainer, settings
         self._has_started = False
-        self._reference: Layer | None = None  # the one that follows
+        self._reference: Layer | None = None  # None unless it is ours to keep converted
         self._policy_layers: dict[str, QuantizedLinear] = {}
-        self._recipes: dict[str, Recipe] = {}  # theirs, when last seen
+        self._recipes: dict[str, Recipe] = {}  # the policy's, when they were last copied
 
     def follow_and_call(self, method: Callable[..., Any], *args: Any, **named: Any) -> Any:
         self._follow()
@@ -60,7 +60,7 @@ class _Follower(Callback):
             if _has_reference(self._trainer):
                 self._with_own_generator(self._start)
         if any(layer.recipe != self._recipes.get(name) for name, layer in self._policy_layers.items()):
-            self._with_own_generator(self._take_recipes)
+            self._with_own_generator(self._copy_recipes)
 
     def _with_own_generator(self, change: Callable[[], None]) -> None:
         """New rounding seeds must not move the generator that dropout and the sampler use."""
@@ -74,7 +74,8 @@ class _Follower(Callback):
             return
         reference = without_lora(reference)
         counts = from_every_stage(policy, (len(self._policy_layers), len(_converted(reference))))
-        policy_is_converted, reference_is_converted = map(any, zip(*counts, strict=True))
+        policy_is_converted = any(in_policy for in_policy, _ in counts)
+        reference_is_converted = any(in_reference for _, in_reference in counts)
         if reference_is_converted and not getattr(reference, "fp4_follows_policy", False):
             if difference := _difference(policy, reference):
                 logger().warning(
@@ -90,13 +91,15 @@ class _Follower(Callback):
                 )
             logger().info("The reference model is quantized as the policy is.")
 
-    def _take_recipes(self) -> None:
-        before, self._recipes = self._recipes, {name: x.recipe for name, x in self._policy_layers.items()}
+    def _copy_recipes(self) -> None:
+        before = self._recipes
+        self._recipes = {name: layer.recipe for name, layer in self._policy_layers.items()}
         # A delayed scale depends on earlier batches, which the two models have not seen alike.
         for layer in self._policy_layers.values():
             layer.scale_inputs_by_current_amax()
         if self._reference is None:
             return
+        # For layers that only the reference has: what each recipe has become in the policy.
         switches = {old: self._recipes[name] for name, old in before.items() if old != self._recipes[name]}
         for name, layer in _converted(self._reference).items():
             layer.switch(self._recipes.get(name) or switches.get(layer.recipe, layer.recipe))
@@ -113,18 +116,20 @@ def _has_reference(trainer: Any) -> bool:
 
 
 def _converted(model: Layer) -> dict[str, QuantizedLinear]:
-    names, layers = usual_names(model), model.named_sublayers(include_self=True)
-    return {names[name]: layer for name, layer in layers if isinstance(layer, QuantizedLinear)}
+    return {
+        name: layer for name, layer in layers_by_name(model).items() if isinstance(layer, QuantizedLinear)
+    }
+
+
+def _quantizing_recipes(model: Layer) -> dict[str, Recipe]:
+    return {name: layer.recipe for name, layer in _converted(model).items() if layer.recipe.name != "off"}
 
 
 def _difference(policy: Layer, reference: Layer) -> str:
-    """A sentence on the layers whose recipes differ, if any do."""
-    ours, theirs = (
-        {name: layer.recipe for name, layer in _converted(model).items() if layer.recipe.name != "off"}
-        for model in (policy, reference)
-    )
-    shared = set(usual_names(policy).values()) & set(usual_names(reference).values())
-    differing = sorted(name for name in shared if ours.get(name) != theirs.get(name))
+    """Return a sentence on the layers whose recipes differ, or "" if none do."""
+    of_policy, of_reference = _quantizing_recipes(policy), _quantizing_recipes(reference)
+    shared = layers_by_name(policy).keys() & layers_by_name(reference).keys()
+    differing = sorted(name for name in shared if of_policy.get(name) != of_reference.get(name))
     if not differing:
         return ""
     return (

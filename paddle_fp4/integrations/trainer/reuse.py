@@ -24,7 +24,7 @@ def reuse_within_steps(trainer: Any, keep: str) -> None:
         return
     scope = _StepScope(keep)
     trainer.add_callback(scope)
-    # No callback hears of an exception, and the caller may load other weights after one.
+    # Callbacks are not told of an exception, and the caller may load other weights after one.
     wrap(trainer, "train", scope.call_and_end)
 
 

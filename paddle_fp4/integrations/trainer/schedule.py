@@ -17,14 +17,18 @@ from paddle_fp4.integrations.trainer.checkpoint import (
     resumed_checkpoint,
 )
 from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.record import RECORD_FILES
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
-from paddle_fp4.nn.names import usual_names
+from paddle_fp4.nn.names import layers_by_name
 from paddle_fp4.nn.report import Report
 from paddle_fp4.paddle_api.fleet import private_generator
 
 
 class RecipeSwitch(Callback):
-    """The recipe follows from the Trainer's step. A checkpoint keeps the step that a share came to."""
+    """Sets the layers' recipe from the Trainer's step.
+
+    Checkpoints record the step of the switch, so that one given as a share stays when the run is extended.
+    """
 
     def __init__(self, model: Any, report: Report, settings: Settings) -> None:
         if settings.freeze:
@@ -33,73 +37,72 @@ class RecipeSwitch(Callback):
                 "Leave one of them out."
             )
         assert settings.switch_step is not None and settings.switch_recipe is not None
-        self._model, self._when, self._recipe = model, settings.switch_step, settings.switch_recipe
+        self._model, self._given, self._recipe = model, settings.switch_step, settings.switch_recipe
         # An override holds for the whole run, unless the run stops quantizing.
-        first = {
+        first_recipes = {
             entry.name: entry.recipe
             for entry in report.entries
             if entry.converted and (entry.override is None or self._recipe.name == "off")
         }
-        names = usual_names(model)
-        self._layers = [
-            (layer, first[names[name]]) for name, layer in model.named_sublayers() if names[name] in first
-        ]
+        layers = layers_by_name(model)
+        self._layers = [(layers[name], recipe) for name, recipe in first_recipes.items()]
         self._switched = False
-        self._step = 0  # the last one under the first recipe
+        self._step = 0  # the last step under the first recipe
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._step = self._find_step(state, resumed_checkpoint(args, state))
         if self._step >= state.max_steps:
             logger().warning(
-                f"fp4_switch_step={self._when} has no effect: the run ends at step {state.max_steps}."
+                f"fp4_switch_step={self._given} has no effect: the run ends at step {state.max_steps}."
             )
         # Take the recipe of the last step that ran, whose state the checkpoint holds.
-        self._set(state.global_step > self._step, args)
+        self._set_switched(state.global_step > self._step, args)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._set(state.global_step >= self._step, args)
+        self._set_switched(state.global_step >= self._step, args)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if args.should_save:
             for folder in checkpoint_folders(args, state):
-                write_json(folder / SWITCH_FILE, {"given": self._when, "step": self._step})
+                write_json(folder / SWITCH_FILE, {"given": self._given, "step": self._step})
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if best := best_checkpoint(args, state):
-            self._set(int(best.name.rpartition("-")[2]) > self._step, args)
+            self._set_switched(int(best.name.rpartition("-")[2]) > self._step, args)
 
     def _step_of(self, max_steps: int) -> int:
-        return self._when if isinstance(self._when, int) else round(self._when * max_steps)
+        return self._given if isinstance(self._given, int) else round(self._given * max_steps)
 
     def _find_step(self, state: Any, checkpoint: Path | None) -> int:
-        of_this_run = self._step_of(state.max_steps)
+        """Return the step of the switch: a resumed run keeps its own, unless it is given another."""
+        step = self._step_of(state.max_steps)
         saved = None if checkpoint is None else self._switch_in(checkpoint)
         if saved is None:
-            return of_this_run
-        kept: int = saved["step"]
-        if saved["given"] != self._when:
-            if kept < state.global_step < of_this_run:
+            return step
+        saved_step: int = saved["step"]
+        if saved["given"] != self._given:
+            if saved_step < state.global_step < step:
                 logger().warning(
-                    f"fp4_switch_step was {saved['given']} and is now {self._when}, "
-                    f"so the run goes back to its first recipe until step {of_this_run}."
+                    f"fp4_switch_step was {saved['given']} and is now {self._given}, "
+                    f"so the run goes back to its first recipe until step {step}."
                 )
-            return of_this_run
-        if kept == of_this_run:
-            return of_this_run
-        if state.global_step <= kept and kept >= state.max_steps:  # the shorter run would never switch
-            return int(max(of_this_run, state.global_step))
+            return step
+        if saved_step == step:
+            return step
+        if saved_step >= max(state.global_step, state.max_steps):  # The shorter run would never switch.
+            return int(max(step, state.global_step))
         logger().info(
-            f"The switch of recipe stays after step {kept}, as in {checkpoint}. "
+            f"The switch of recipe stays after step {saved_step}, as in {checkpoint}. "
             "To move it, give fp4_switch_step as a step."
         )
-        return kept
+        return saved_step
 
     def _switch_in(self, checkpoint: Path) -> Any:
-        """The switch of the checkpoint's run, as `on_save` writes it, or None if it shows none."""
+        """Return the switch of the checkpoint's run, as `on_save` writes it, or None if it had none."""
         if (checkpoint / SWITCH_FILE).is_file():
             return _read_json(checkpoint / SWITCH_FILE)
-        # Earlier releases wrote no such file. Their layers' recipes show whether the switch had come.
-        records = [_read_json(path) for path in checkpoint.glob("fp4_layers.stage*.json")]
+        # An older checkpoint has no such file. Its layers' recipes show whether the switch had come.
+        records = [_read_json(path) for path in checkpoint.glob(RECORD_FILES)]
         has_switched = any(
             recipe == describe(self._recipe) and name not in record.get("overridden", ())
             for record in records
@@ -109,9 +112,9 @@ class RecipeSwitch(Callback):
             return None
         run = _read_json(checkpoint / "trainer_state.json")
         step = self._step_of(run["max_steps"])
-        return {"given": self._when, "step": step} if step < run["global_step"] else None
+        return {"given": self._given, "step": step} if step < run["global_step"] else None
 
-    def _set(self, switched: bool, args: Any) -> None:
+    def _set_switched(self, switched: bool, args: Any) -> None:
         if switched == self._switched:
             return
         self._switched = switched

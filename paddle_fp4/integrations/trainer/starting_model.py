@@ -7,23 +7,21 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.libraries import WITH_TRAINER
 from paddle_fp4.core.writing import PARTIAL_SUFFIX, write_file
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.model_files import generation
-from paddle_fp4.integrations.trainer.library import logger
+from paddle_fp4.integrations.trainer.library import config_of, loaded_modules, logger
 from paddle_fp4.nn.names import without_lora
 
 _ATTRIBUTE = "fp4_starting_folder"
 
 
 def find(name: object, config: dict[str, Any]) -> Path | None:
-    """The folder of that model on this machine, if it has the config's shape. Nothing is downloaded."""
+    """Return that model's folder on this machine, if it has the config's shape. Nothing is downloaded."""
     if not name or not isinstance(name, str | os.PathLike):
         return None
     folder = Path(name).expanduser()
@@ -32,8 +30,8 @@ def find(name: object, config: dict[str, Any]) -> Path | None:
 
 
 def folders_of(model: Any) -> list[Path]:
-    """The folder that a model in memory came from, where that is known. The libraries don't note it."""
-    inner, config = without_lora(model), _config_of(model)
+    """Return the folder that a model in memory came from, if it can be found. No library records it."""
+    inner, config = without_lora(model), _config_values(model)
     base = getattr(getattr(model, "lora_config", None), "base_model_name_or_path", None)
     # This key may be left over from the model's own ancestor, which a cache may hold too.
     named = str(config.get("_name_or_path") or "")
@@ -43,13 +41,13 @@ def folders_of(model: Any) -> list[Path]:
     return []
 
 
-class Files:
-    """Read as training starts: a run may save over the model that it started from."""
+class StartingFiles:
+    """The files, read as training starts: a run may save over the model that it started from."""
 
     def __init__(self, trainer: Any) -> None:
         self._model = trainer.model
         self._contents: dict[str, bytes] = {}
-        config = _config_of(self._model)
+        config = _config_values(self._model)
         tokenizer = getattr(trainer, "tokenizer", None)
         given = find(getattr(trainer.args, "model_name_or_path", None), config)
         folders = [given, *folders_of(self._model), find(getattr(tokenizer, "name_or_path", None), config)]
@@ -83,19 +81,19 @@ class Files:
         if own is None or not hasattr(own, "to_json_string"):
             return {}
         start = json.loads(self._contents.get(generation.FILE, b"{}"))
-        settings = generation.merged(start, json.loads(own.to_json_string()), _config_of(self._model), True)
+        settings = generation.merged(
+            start, json.loads(own.to_json_string()), _config_values(self._model), True
+        )
         return {generation.FILE: json.dumps(settings, indent=2).encode()}
 
 
-def _config_of(model: Any) -> dict[str, Any]:
-    inner = without_lora(model)
-    # PaddleFleet's models have both.
-    config = getattr(inner, "config_to_save", None) or getattr(inner, "config", None)
+def _config_values(model: Any) -> dict[str, Any]:
+    config = config_of(without_lora(model))
     return config.to_dict() if config is not None and hasattr(config, "to_dict") else {}
 
 
 def _in_caches(name: str) -> list[Path]:
-    """Where the libraries keep a model that they have downloaded, from any of their hubs."""
+    """Return where the libraries keep a model that they have downloaded, from any of their hubs."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.utils import validate_repo_id
 
@@ -103,8 +101,7 @@ def _in_caches(name: str) -> list[Path]:
         validate_repo_id(name)
     except ValueError:
         return []
-    modules = (sys.modules.get(f"{library}.utils.env") for library in WITH_TRAINER)
-    homes = [Path(module.MODEL_HOME) for module in modules if module]
+    homes = [Path(module.MODEL_HOME) for module in loaded_modules("utils.env")]
     homes.append(Path(os.environ.get("AISTUDIO_CACHE_HOME", "~/.cache/aistudio"), "models").expanduser())
     homes.append(Path(os.environ.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub"), "models").expanduser())
     configs = [try_to_load_from_cache(name, "config.json", cache) for cache in (None, *homes)]
