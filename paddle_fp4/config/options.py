@@ -173,9 +173,10 @@ def parse_keys(given: Mapping[str, object]) -> Keys:
             raise ConfigError(f"{spelling!r} is not a known flag. It may be: {', '.join(OPTIONS)}.")
         if value is None:
             continue
-        is_empty = not parsers.as_text(value).strip(", ")
         with as_config_error():
-            parsed = UNSET if is_empty else OPTIONS[key].parse(spelling, value)
+            parsed = OPTIONS[key].parse(spelling, value) if parsers.as_text(value) else UNSET
+        if parsed == ():  # a list with nothing but commas
+            parsed = UNSET
         if keys.setdefault(key, parsed) != parsed:
             raise ConfigError(f"{key} is set twice, to different values. Keep one.")
     for key, value in _options_in_recipe(keys).items():
@@ -187,9 +188,13 @@ def parse_keys(given: Mapping[str, object]) -> Keys:
     return keys
 
 
+def _recipe_has_options(keys: Keys) -> bool:
+    return ":" in keys.get("fp4_recipe", "")
+
+
 def _options_in_recipe(keys: Keys) -> Keys:
     """Return the keys that the text of `fp4_recipe` stands for: `fp4_dge` for `fp4:dge=0`."""
-    if not keys.get("fp4_recipe"):
+    if not _recipe_has_options(keys):
         return {}
     _, options = parsers.split_recipe(keys["fp4_recipe"])
     return {f"fp4_{option}": value for option, value in options.items()}
@@ -197,7 +202,7 @@ def _options_in_recipe(keys: Keys) -> Keys:
 
 def spelled_out(keys: Keys) -> Keys:
     """Return the same keys with only a name in `fp4_recipe`, and its options as keys of their own."""
-    if not keys.get("fp4_recipe"):
+    if not _recipe_has_options(keys):
         return keys
     name, _ = parsers.split_recipe(keys["fp4_recipe"])
     return keys | {"fp4_recipe": name} | _options_in_recipe(keys)
@@ -212,7 +217,7 @@ def merge_keys(*sources: Keys) -> Keys:
     for source in sources:
         for key in _options_in_recipe(source):
             merged.pop(key, None)
-        if merged.get("fp4_recipe"):
+        if _recipe_has_options(merged):
             name, options = parsers.split_recipe(merged["fp4_recipe"])
             remaining = {option: value for option, value in options.items() if f"fp4_{option}" not in source}
             merged["fp4_recipe"] = parsers.join_recipe(name, remaining)

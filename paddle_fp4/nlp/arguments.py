@@ -33,15 +33,17 @@ _Fields: Any = dataclasses.make_dataclass(
         for key, option in OPTIONS.items()
     ],
 )
+_HELP = "\n        ".join(f"{key}: {option.help}." for key, option in OPTIONS.items())
 
 
 @dataclasses.dataclass
 class FP4Arguments(_Fields):
-    """The FP4 keys as a dataclass for `prepare`. Parse it with `PdArgumentParser`, or build it by hand.
+    __doc__ = f"""The FP4 keys as a dataclass for `prepare`: parsed by `PdArgumentParser`, or built by hand.
+
+    Each field takes what a config would hold. None, the default, leaves the key to the environment.
 
     Args:
-        **keys: A field for each config key, such as `fp4_recipe`, `fp4_skip` or `npu_mc2`. It takes what a
-            config would hold. None, the default, leaves the key to the environment.
+        {_HELP}
 
     Raises:
         ValueError: If a value is not valid.

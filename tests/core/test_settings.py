@@ -178,6 +178,7 @@ def test_keys_become_typed_fields(field, written, value):
         ({"fp4_overrides": {"a": "fp5"}}, "fp4_overrides: recipe='fp5'"),
         ({"fp4_overrides": {"a": "fp8:dge=1"}}, "fp4_overrides: dge=True needs"),
         ({"fp4_overrides": {"a": "fp8:skip=b"}}, "option='skip'"),
+        ({"fp4_recipe": ","}, "fp4_recipe=',' is not known"),
         ({"fp4_keep_first": -1}, "whole number of blocks"),
         ({"fp4_mlp_checkpoint": 3}, "0, 1, 2"),
     ],
