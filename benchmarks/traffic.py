@@ -12,10 +12,10 @@ from typing import Any
 from benchmarks.shapes import SHAPES
 from benchmarks.tables import print_table
 from paddle_fp4.core import linear
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
 from paddle_fp4.core.library import native
 from paddle_fp4.core.protocols import ITEM_BYTES
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.source import Source
 from paddle_fp4.core.tracing.pytree import Placeholder
 
 
@@ -38,11 +38,10 @@ class CountingOps:
 
 
 def step_bytes(tokens: int, width: int, out: int) -> int:
-    ops, needs = CountingOps(), linear.Needs()
-    plan = linear.Plan(ops, Recipe.preset("fp4").scheme, "bfloat16")
+    ops, config = CountingOps(), LayerConfig(Recipe.preset("fp4"))
     x, weight = Placeholder([tokens, width], "bfloat16"), Placeholder([width, out], "bfloat16")
-    y, saved = linear.forward(plan, Source(x), weight, None, needs)
-    linear.backward(plan, saved, Source(y), needs)
+    (y,), saved, _ = linear.forward(ops, x, [ForwardArgs(config, weight)], "bfloat16")
+    linear.backward(ops, saved, [BackwardArgs(config, y)])
     return ops.bytes
 
 

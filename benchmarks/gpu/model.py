@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 from paddle_fp4.core import passes
-from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
 from paddle_fp4.core.protocols import Ops
+from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import resolve
-from paddle_fp4.core.tracing.pytree import Bundle
+from paddle_fp4.core.tracing.pytree import FlatTree
 
 MakeLinear = Callable[[int, int], nn.Module]
 
@@ -37,35 +38,50 @@ class Passes:
         save_fp8: bool = False,
         counts: list[int] | None = None,
     ) -> None:
-        self.counts, experts = counts, [len(counts)] if counts else []
-        self.plan = plan = Plan(ops, resolve(recipe).scheme, "bfloat16")
-        mlp = (plan, "swiglu", checkpoint_lvl, save_fp8) if weights == 2 else ()
-        self.block = passes.block(plan, (Needs(),) * weights, *mlp)
-        delayed = plan.scheme.gradient is not None and plan.scheme.gradient.delayed
-        self.inputs = [
-            new_history(ops.device, *experts) if delayed and i < weights else None for i in range(2)
-        ]
-        self.gradients = self.inputs[:weights]
+        self.ops, self.counts, self.dtype = ops, counts, "bfloat16"
+        self.config = LayerConfig(resolve(recipe)).shared()
+        self.scheme = scheme = self.config.recipe.scheme
+        self.configs = [self.config]
+        if weights == 2:
+            self.configs.append(
+                self.config.replace(activation="swiglu", checkpoint_lvl=checkpoint_lvl, save_fp8=save_fp8)
+            )
+        experts = [len(counts)] if counts else []
+        delayed = scheme.gradient is not None and scheme.gradient.delayed
+        histories = [new_history(ops.device, *experts) if delayed else None for _ in self.configs]
+        self.input_histories = self.gradient_histories = histories
         self.seed = (
-            torch.ones([*experts, 1], dtype=torch.int64, device=ops.device) if plan.scheme.hadamard else None
+            torch.ones([*experts, 1], dtype=torch.int64, device=ops.device) if scheme.hadamard else None
         )
 
+    def prepare(self, weight: torch.Tensor, keep: str) -> FlatTree:
+        return passes.prepare(self.ops, self.config, weight, self.dtype, keep)
+
     def forward(
-        self, x: torch.Tensor, weights: Sequence[torch.Tensor | Bundle]
-    ) -> tuple[torch.Tensor, Bundle]:
-        saved, *self.inputs, y = self.block.forward(
-            x, *self.inputs, *(w for weight in weights for w in (weight, None)), counts=self.counts
-        )
+        self, x: torch.Tensor, weights: Sequence[torch.Tensor | FlatTree]
+    ) -> tuple[torch.Tensor, FlatTree]:
+        linears = [
+            ForwardArgs(config, weight, history=history)
+            for config, weight, history in zip(self.configs, weights, self.input_histories, strict=True)
+        ]
+        (y,), saved, self.input_histories = passes.forward(self.ops, x, linears, self.dtype, self.counts)
         return y, saved
 
     def backward(
-        self, saved: Bundle, grad: torch.Tensor, main_grad: torch.Tensor | None = None
+        self, saved: FlatTree, grad: torch.Tensor, main_grad: torch.Tensor | None = None
     ) -> list[torch.Tensor]:
         """Return the gradients of the input and of each weight."""
-        states = (state for history in self.gradients for state in (history, self.seed, main_grad))
-        grad_input, *results = self.block.backward(None, grad, saved, *states, counts=self.counts)
-        self.gradients = results[2::3]
-        return [grad_input, *results[::3]]
+        noise = None if self.seed is None else Noise(self.seed)
+        last = self.configs[-1]
+        linears = [
+            BackwardArgs(
+                config, grad if config is last else None, history=history, noise=noise, main_grad=main_grad
+            )
+            for config, history in zip(self.configs, self.gradient_histories, strict=True)
+        ]
+        result = passes.backward(self.ops, saved, linears, counts=self.counts)
+        self.gradient_histories = result.histories
+        return [result.grad_input, *result.grad_weights]
 
 
 class KernelLinear(nn.Module):
@@ -85,7 +101,7 @@ class _Step(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, passes: Passes, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
-        y, (ctx.form, tensors) = passes.forward(x, weights)
+        y, (ctx.treedef, tensors) = passes.forward(x, weights)
         ctx.passes = passes
         ctx.save_for_backward(*tensors)
         return y
@@ -94,7 +110,7 @@ class _Step(torch.autograd.Function):
     def backward(ctx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.passes.seed is not None:
             ctx.passes.seed.random_()
-        return None, *ctx.passes.backward((ctx.form, ctx.saved_tensors), grad)
+        return None, *ctx.passes.backward(FlatTree(ctx.treedef, ctx.saved_tensors), grad)
 
 
 class Bf16Linear(nn.Module):
@@ -129,7 +145,7 @@ class Block(nn.Module):
             self.set_recipe(self.down.recipe)
 
     def set_recipe(self, recipe: str) -> None:
-        ops = self.down.passes.plan.ops
+        ops = self.down.passes.ops
         self.qkv.passes, self.out.passes = Passes(ops, recipe), Passes(ops, recipe)
         self.mlp = Passes(ops, recipe, 2, **self.mlp_options)
 

@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from benchmarks.gpu.bench import Bench, check
 from benchmarks.gpu.model import Passes, torchao_linear
-from paddle_fp4.core import linear, passes
+from paddle_fp4.core import linear
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
 from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.source import Source
@@ -26,12 +27,12 @@ def values_of(x: Matrix) -> torch.Tensor:
     return x.expand("values", dtype="float32") if isinstance(x, QuantizedTensor) else x.float()
 
 
-def dge_slopes(plan: linear.Plan, weight: torch.Tensor) -> torch.Tensor:
-    _, dge = quantize_weight(plan.ops, plan.scheme, weight, plan.dtype)
+def dge_slopes(layer: Passes, weight: torch.Tensor) -> torch.Tensor:
+    _, dge = quantize_weight(layer.ops, layer.scheme, weight, layer.dtype)
     if not dge:
         return torch.ones([1, 1], device=weight.device)
     inputs = {"dge_weight": dge.weight.float(), "dge_scales": dge.scales}
-    return plan.ops.run("dge", inputs, dge_by_row=dge.by_row)["out"]
+    return layer.ops.run("dge", inputs, dge_by_row=dge.by_row)["out"]
 
 
 class LinearProblem:
@@ -89,8 +90,8 @@ class LinearProblem:
     def product(self, recipe: str, keep: str | None = None, main_grad: bool = False) -> Step:
         """Checked against exact products of the quantized values, and those against the originals."""
         layer = Passes(self.bench.ops, recipe)
-        plan, total = layer.plan, torch.zeros_like(self.weight, dtype=torch.float32) if main_grad else None
-        given = passes.prepare(plan, self.weight, keep) if keep else self.weight
+        total = torch.zeros_like(self.weight, dtype=torch.float32) if main_grad else None
+        given = layer.prepare(self.weight, keep) if keep else self.weight
 
         def step() -> tuple[torch.Tensor, ...]:
             y, saved = layer.forward(self.x, [given])
@@ -101,18 +102,18 @@ class LinearProblem:
             step()
         if main_grad:
             total.zero_()
-        x, _ = linear.quantize_input(plan, Source(self.x), None)
-        weight, _ = quantize_weight(plan.ops, plan.scheme, self.weight, plan.dtype)
+        x, _ = linear.quantize_input(layer.ops, layer.scheme, Source(self.x), layer.dtype)
+        weight, _ = quantize_weight(layer.ops, layer.scheme, self.weight, layer.dtype)
         check(f"the quantized input of {recipe}", values_of(x), self.x, 0.25)
         check(f"the quantized weight of {recipe}", values_of(weight), self.weight, 0.25)
         wanted = self._exact(x, weight)
-        wanted[2] *= dge_slopes(plan, self.weight)
-        gradient_limit = 0.25 if plan.scheme.hadamard else 0.08  # a 4-bit gradient
+        wanted[2] *= dge_slopes(layer, self.weight)
+        gradient_limit = 0.25 if layer.scheme.hadamard else 0.08  # a 4-bit gradient
         return self._checked(recipe, step, wanted, [0.02, gradient_limit, gradient_limit])
 
     def preparation(self, recipe: str, keep: str) -> Step:
         """What a reused weight costs once for all its micro-batches."""
-        return partial(passes.prepare, Passes(self.bench.ops, recipe).plan, self.weight, keep)
+        return partial(Passes(self.bench.ops, recipe).prepare, self.weight, keep)
 
 
 class MlpProblem:
@@ -157,9 +158,9 @@ class MlpProblem:
         for _ in range(HISTORY):
             step()
         # Against unquantized values, so the limit is the formats' own noise. DGE changes dw on purpose.
-        if mlp.plan.scheme.dge:
+        if mlp.scheme.dge:
             return self._checked(recipe, step, 0.35, parts=2)
-        return self._checked(recipe, step, 0.35 if mlp.plan.scheme.hadamard else 0.15)
+        return self._checked(recipe, step, 0.35 if mlp.scheme.hadamard else 0.15)
 
 
 class ExpertsProblem:
@@ -191,8 +192,7 @@ class ExpertsProblem:
     def product(self, recipe: str, keep: str | None = None) -> Step:
         """Checked against unquantized values, so the limit is the formats' own noise."""
         layer = Passes(self.bench.ops, recipe, counts=self.counts)
-        plan = layer.plan
-        given = passes.prepare(plan, self.weight, keep) if keep else self.weight
+        given = layer.prepare(self.weight, keep) if keep else self.weight
 
         def step() -> tuple[torch.Tensor, ...]:
             y, saved = layer.forward(self.x, [given])
@@ -200,7 +200,7 @@ class ExpertsProblem:
 
         for _ in range(HISTORY):
             step()
-        slopes = torch.stack([dge_slopes(plan, weight) for weight in self.weight])
+        slopes = torch.stack([dge_slopes(layer, weight) for weight in self.weight])
         return self._checked(recipe, step, 0.08 if recipe == "fp8" else 0.3, slopes)
 
     preparation = LinearProblem.preparation
@@ -231,8 +231,8 @@ def record_calls(problem: LinearProblem, recipe: str) -> list[Call]:
             calls.append(Call(op, dict(inputs), options))
             return super().run(op, inputs, **options)
 
-    plan = linear.Plan(Listing(problem.bench.device), Recipe.preset(recipe).scheme, "bfloat16")
-    _, saved = linear.forward(plan, Source(problem.x), problem.weight, None, linear.Needs())
+    ops, config = Listing(problem.bench.device), LayerConfig(Recipe.preset(recipe))
+    saved = linear.forward(ops, problem.x, [ForwardArgs(config, problem.weight)], "bfloat16").saved
     noise = Noise(torch.tensor([1], device=problem.bench.device))
-    linear.backward(plan, saved, Source(problem.grad), linear.Needs(), noise=noise)
+    linear.backward(ops, saved, [BackwardArgs(config, problem.grad, noise=noise)])
     return calls

@@ -11,12 +11,13 @@ from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, ops_of
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core import linear
+from paddle_fp4.core.communicator import Comm
+from paddle_fp4.core.layer import COLUMN_SEQUENCE, ROW, ROW_SEQUENCE, BackwardArgs, LayerConfig, Layout, Needs
 from paddle_fp4.core.operand import as_operand
-from paddle_fp4.core.protocols import Array
-from paddle_fp4.core.recipe import Scheme
-from paddle_fp4.core.source import Source
+from paddle_fp4.core.protocols import Array, Ops
+from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
-from paddle_fp4.core.weight import Weight
+from paddle_fp4.core.weight import PreparedWeight
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.ops.checks import check_matrices
 from paddle_fp4.ops.matmul import matmul
@@ -37,25 +38,25 @@ def all_gather_matmul(
     A QuantizedTensor travels packed and is returned packed; a tensor-wide scale becomes one for each row.
     """
     check_switch("gather_output", gather_output)
-    return _apply(linear.COLUMN_SEQUENCE, x, w, bias, group, backend, gather_output)
+    return _apply(COLUMN_SEQUENCE, x, w, bias, group, backend, gather_output)
 
 
 def matmul_reduce_scatter(
     x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """Sum the ranks' `x @ w`, and return this rank's part of axis 0, plus `bias`."""
-    return _apply(linear.ROW_SEQUENCE, x, w, bias, group, backend)[0]
+    return _apply(ROW_SEQUENCE, x, w, bias, group, backend)[0]
 
 
 def matmul_all_reduce(
     x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
 ) -> Tensor:
     """Return the sum of the ranks' `x @ w`, plus `bias`."""
-    return _apply(linear.ROW, x, w, bias, group, backend)[0]
+    return _apply(ROW, x, w, bias, group, backend)[0]
 
 
 def _apply(
-    layout: linear.Layout,
+    layout: Layout,
     x: Matrix,
     w: Matrix,
     bias: Tensor | None,
@@ -68,10 +69,10 @@ def _apply(
     if group is None:
         gathered = x if isinstance(x, QuantizedTensor) else x.detach()
         return matmul(x, w, bias), gathered if keep else None
-    if layout == linear.COLUMN_SEQUENCE and isinstance(x, QuantizedTensor):
+    if layout == COLUMN_SEQUENCE and isinstance(x, QuantizedTensor):
         check_gatherable(x)
-    plan = linear.Plan(ops_of(x), Scheme(), dtype, layout, connect(group, backend, "no recipe")).on(ops_of(x))
-    step = _FusedStep(plan, rows, keep, linear.Needs(*map(needs_gradient, (x, w, bias))))
+    needs = Needs(*map(needs_gradient, (x, w, bias)))
+    step = _FusedStep(ops_of(x), connect(group, backend, "no recipe"), layout, dtype, rows, keep, needs)
     (y,) = apply_step(step, x, w, bias)
     return y, step.gathered.pop() if keep else None
 
@@ -79,35 +80,42 @@ def _apply(
 class _FusedStep(Step):
     """Its backward is that of the parallel layer with the same forward, unquantized."""
 
-    def __init__(self, plan: linear.Plan, rows: list[int], keep: bool, needs: linear.Needs) -> None:
-        self.plan, self.rows, self.keep, self.needs = plan, rows, keep, needs
+    def __init__(
+        self, ops: Ops, comm: Comm, layout: Layout, dtype: str, rows: list[int], keep: bool, needs: Needs
+    ) -> None:
+        self.ops, self.comm, self.layout, self.dtype = ops, comm, layout, dtype
+        self.rows, self.keep, self.needs = rows, keep, needs
         self.gathered: list[Matrix] = []  # handed to the caller outside autograd
 
     def forward(self, x: Matrix, w: Matrix, bias: Tensor | None) -> tuple[tuple[Tensor], Any]:
-        plan, needs = self.plan, self.needs
+        comm, needs = self.comm.using(self.ops), self.needs
         self.input_shape, self.weight_dtype = list(x.shape), dtype_name(w.dtype)
         self.bias_dtype = None if bias is None else bias.dtype
-        plan.ranks.terms.tokens = self.input_shape[:-1]
+        comm.terms.tokens = self.input_shape[:-1]
         left, right = as_matrix(x), as_operand(w, transpose=True)
-        if plan.layout == linear.COLUMN_SEQUENCE:
+        if self.layout == COLUMN_SEQUENCE:
             keep = self.keep or needs.weight
-            y, left = plan.ranks.all_gather_matmul(joined(left), right, plan.dtype, bias, keep)
+            y, left = comm.all_gather_matmul(joined(left), right, self.dtype, bias, keep)
             if self.keep:
                 self.gathered.append(_reshaped(apart(left), [*self.rows, x.shape[-1]]))
         else:
-            y = getattr(plan.ranks, plan.layout.forward)(as_operand(left), right, plan.dtype, bias)()
+            y = getattr(comm, self.layout.forward)(as_operand(left), right, self.dtype, bias)()
         saved = (left if needs.weight else None, w if needs.input else None)
         return (y.reshape([*self.rows, w.shape[1]]),), saved
 
     def backward(self, saved: Any, grad: Tensor) -> list[Tensor | None]:
         x, w = (m.dequantize() if isinstance(m, QuantizedTensor) else m for m in saved)
-        kept = linear.Saved(x, False, None, [Weight(self.weight_dtype, w)], self.plan.dtype)
-        self.plan.ranks.terms.tokens = self.input_shape[:-1]
-        grads = linear.backward(self.plan, kept, Source(as_matrix(grad)), self.needs)
+        kept = linear.LinearSaved(x, False, None, [PreparedWeight(self.weight_dtype, w)], self.dtype)
+        self.comm.terms.tokens = self.input_shape[:-1]
+        args = BackwardArgs(
+            LayerConfig(PRESETS["off"], self.layout), as_matrix(grad), self.needs, comm=self.comm
+        )
+        result = linear.backward(self.ops, kept, [args])
+        (grad_weight,), (grad_bias,) = result.grad_weights, result.grad_biases
         return [
-            None if grads.input is None else grads.input.reshape(self.input_shape),
-            grads.weight,
-            None if grads.bias is None else grads.bias.astype(self.bias_dtype),
+            None if result.grad_input is None else result.grad_input.reshape(self.input_shape),
+            grad_weight,
+            None if grad_bias is None else grad_bias.astype(self.bias_dtype),
         ]
 
 

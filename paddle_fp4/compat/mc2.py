@@ -10,12 +10,16 @@ from typing import Any
 
 from paddle import Tensor
 
+from paddle_fp4.comm.backends import resolve_group
 from paddle_fp4.comm.mc2 import why_unavailable
-from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, ROW, ROW_SEQUENCE, Layout
-from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.layer import COLUMN, COLUMN_SEQUENCE, ROW, ROW_SEQUENCE, Layout
+from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.nn.function import linear
+from paddle_fp4.nn.base import layer_config
+from paddle_fp4.nn.function import LinearParams, apply_linears
 from paddle_fp4.nn.layers import ColumnSequenceParallelLinear, RowSequenceParallelLinear
+from paddle_fp4.ops.checks import check_float, check_matrices
+from paddle_fp4.ops.state import ScalingState
 
 __all__ = [
     "MC2ColumnParallelCoreLinear",
@@ -68,7 +72,14 @@ class _CoreLinear:
             >>> MC2ColumnParallelCoreLinear.apply(paddle.randn([8, 32]), paddle.randn([32, 16]), None).ndim
             2
         """
-        return linear(x, weight, None, _recipe_or_default(), cls.layout, group)
+        check_float("weight", weight)
+        check_matrices(x, weight, None, names=("x", "weight"))
+        recipe = resolve(_recipe_or_default())
+        config = layer_config(recipe, cls.layout, resolve_group(group), Settings.from_env())
+        # There is no layer to keep an amax history, so FP8 scales come from the current amax.
+        params = LinearParams(config, weight, list(weight.shape), state=ScalingState(recipe))
+        (y,) = apply_linears([params], x)
+        return y
 
 
 class MC2ColumnParallelCoreLinear(_CoreLinear):

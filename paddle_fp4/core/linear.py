@@ -1,305 +1,268 @@
-"""The forward and backward steps of every linear layer, on matrices."""
+"""The forward and backward steps of linear layers that read one input, under any recipe and layout.
+
+Linears that run together have the same config. Their input is quantized, gathered and saved once.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import FP8_FORMATS
-from paddle_fp4.core.gradient import GradientCaster
+from paddle_fp4.core.gradient import GradientCaster, GradientOperands
+from paddle_fp4.core.layer import BackwardArgs, BackwardResult, ForwardArgs, ForwardResult
+from paddle_fp4.core.layer import Layout as Layout  # pickles of earlier releases name it here
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.operand import Operand, as_operand, codes_are_operand, gemm, token_scales
 from paddle_fp4.core.protocols import ITEM_BYTES, Array, Ops
-from paddle_fp4.core.quantize import History, Noise, quantize, simulate
+from paddle_fp4.core.quantize import History, quantize, round_trip
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.rotation import Unrotated, rotated_operands, transpose_for_rotation
-from paddle_fp4.core.source import Source
+from paddle_fp4.core.source import Source, as_source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor, message_of
 from paddle_fp4.core.tracing.tracer import at_replay
-from paddle_fp4.core.weight import Weight, WeightForm, prepare_weight
-
-
-class Layout(NamedTuple):
-    """The operation that gives the output, and the one that gives the input's gradient."""
-
-    forward: str
-    backward: str
-
-    def output_rows(self, shape: list[int], ranks: int) -> list[int]:
-        """Return all of the output's shape but its last size. Gathers and scatters are along axis 0."""
-        if self.forward not in ("all_gather_matmul", "matmul_reduce_scatter"):
-            return shape[:-1]
-        if len(shape) < 2:
-            raise ValueError(
-                f"x has shape {shape}, but {self.forward} needs an axis of rows before the last."
-            )
-        if self.forward == "all_gather_matmul":
-            return [shape[0] * ranks, *shape[1:-1]]
-        if shape[0] % ranks:
-            raise ValueError(
-                f"x has shape {shape}, but {self.forward} splits axis 0 over {ranks} ranks. "
-                f"Pad it to a multiple of {ranks}."
-            )
-        return [shape[0] // ranks, *shape[1:-1]]
-
-
-PLAIN = Layout("matmul", "matmul")
-COLUMN = Layout("matmul", "matmul_all_reduce")
-ROW = Layout("matmul_all_reduce", "matmul")
-COLUMN_SEQUENCE = Layout("all_gather_matmul", "matmul_reduce_scatter")
-ROW_SEQUENCE = Layout("matmul_reduce_scatter", "all_gather_matmul")
-
-
-class Needs(NamedTuple):
-    """Which gradients backward has to give."""
-
-    input: bool = True
-    weight: bool = True
-    bias: bool = False
-
-
-NOTHING = Needs(False, False, False)
-
-
-class Projection(NamedTuple):
-    """One linear's part in a forward."""
-
-    weight: Matrix | Weight
-    bias: Array | None
-    needs: Needs
-
-
-class Gradient(NamedTuple):
-    """One linear's part in a backward."""
-
-    source: Source
-    needs: Needs
-    history: History | None = None
-    noise: Noise | None = None
-    target: Array | None = None  # the weight's gradient is added into it, and not returned
-
-
-class Grads(NamedTuple):
-    input: Array | None
-    weight: Array | None
-    bias: Array | None  # float32
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """All that is fixed for one kind of layer."""
-
-    ops: Ops
-    scheme: Scheme
-    dtype: str  # of the output
-    layout: Layout = PLAIN
-    comm: Comm | None = None
-    regather: bool = False  # keep this rank's rows of the input, and gather them again in backward
-    salt: int = 0  # of stochastic rounding
-
-    @property
-    def ranks(self) -> Comm:
-        if self.comm is None:
-            raise ValueError(f"The layout {self.layout} needs a communicator.")
-        return self.comm
-
-    @property
-    def spare_processors(self) -> int:
-        return 0 if self.comm is None else self.comm.spare_processors
-
-    def on(self, ops: Ops) -> Plan:
-        return replace(self, ops=ops, comm=self.comm and self.comm.using(ops))
+from paddle_fp4.core.weight import PreparedWeight, WeightForm, prepare_weight
 
 
 @dataclass(frozen=True)
-class Saved:
-    """What backward needs of forward. A part is None if no wanted gradient needs it."""
+class LinearSaved:
+    """What backward needs from forward. A field is None if no wanted gradient needs it."""
 
     input: Matrix | None
-    is_shard: bool  # `input` still has to be gathered
-    token_scales: Array | None  # of all rows, so that the gradient's cast need not wait for a gather
-    weights: list[Weight]
+    is_shard: bool  # `input` has only this rank's rows, and still has to be gathered
+    token_scales: Array | None  # of all ranks' rows, so that the gradient's cast need not wait for a gather
+    weights: list[PreparedWeight]
     input_dtype: str
 
 
+def forward(
+    ops: Ops, x: Matrix | Source, linears: Sequence[ForwardArgs], dtype: str, *, recomputable: bool = False
+) -> ForwardResult:
+    """Compute `x @ weight + bias` in `dtype` for each linear.
+
+    The input and the weights are saved packed. `recomputable` saves enough to compute the outputs again.
+    """
+    first, source = linears[0], as_source(x)
+    config, scheme, comm = first.config, first.config.recipe.scheme, bind_comm(ops, first)
+    gather_comm = comm if config.layout.forward == "all_gather_matmul" else None
+    saves_input = recomputable or any(args.needs.weight for args in linears)
+
+    history = History.of(first.history)
+    local_x, operands = quantize_input(
+        ops, scheme, source, dtype, history, gather_comm=gather_comm, with_operand=not gather_comm
+    )
+    gathered_x = local_x
+    x_operand = None if gather_comm else as_operand(local_x, expansions=operands)
+
+    outputs: list[Array] = []
+    saved_weights = []
+    for args in linears:
+        forms: list[WeightForm] = ["forward", "packed"] if args.needs.input or recomputable else ["forward"]
+        weight = prepare_weight(ops, scheme, args.weight, dtype, forms)
+        saved_weights.append(weight.to_save(args.needs, recomputable))
+        if gather_comm and not outputs:
+            # The first linear's GEMM overlaps the gather. The others read its result.
+            _count_gathered(ops, gather_comm, local_x)
+            keep = saves_input or len(linears) > 1
+            y, gathered_x = gather_comm.all_gather_matmul(
+                local_x, weight.for_output(), dtype, args.bias, keep
+            )
+        else:
+            x_operand = x_operand or as_operand(gathered_x)
+            operation = "matmul" if gather_comm else config.layout.forward
+            y = _start_product(ops, comm, operation, x_operand, weight.for_output(), dtype, bias=args.bias)()
+        outputs.append(y)
+
+    saved_x, saved_scales = None, None
+    is_shard = gather_comm is not None and config.regather
+    if saves_input:
+        saved_x = local_x if is_shard else gathered_x
+        saved_scales = token_scales(gathered_x, x_operand)
+    input_dtype = source.data.dtype if isinstance(source.data, QuantizedTensor) else ops.dtype(source.data)
+    saved = LinearSaved(saved_x, is_shard, saved_scales, saved_weights, input_dtype)
+    return ForwardResult(tuple(outputs), saved, histories=(history and history.value,) * len(linears))
+
+
+def backward(
+    ops: Ops, saved: LinearSaved, linears: Sequence[BackwardArgs], grad_residual: Array | None = None
+) -> BackwardResult:
+    """Compute the linears' gradients. The input's is the sum of all the linears', plus `grad_residual`."""
+    first = linears[0]
+    scheme, comm = first.config.recipe.scheme, bind_comm(ops, first)
+    needs_weights = any(args.needs.weight for args in linears)
+    wait_for_x = start_input_gather(ops, comm, saved) if needs_weights else None
+
+    histories = [History.of(args.history) for args in linears]
+    wait_for_grad_input, gradients = _start_input_gradient(
+        ops, comm, saved, linears, histories, grad_residual
+    )
+
+    # These GEMMs run while the input gradient's collective is in flight.
+    x_operand = _transposed_input(ops, scheme, wait_for_x()) if wait_for_x else None
+    grad_weights = tuple(
+        _weight_gradient(ops, comm, x_operand, gradient.for_weight, weight, args)
+        for gradient, weight, args in zip(gradients, saved.weights, linears, strict=True)
+    )
+    return BackwardResult(
+        grad_input=wait_for_grad_input(),
+        grad_weights=grad_weights,
+        grad_biases=tuple(gradient.column_sums for gradient in gradients),
+        histories=tuple(history and history.value for history in histories),
+    )
+
+
+def bind_comm(ops: Ops, args: ForwardArgs | BackwardArgs) -> Comm | None:
+    """Return the linear's communicator for one forward or backward that runs on `ops`."""
+    return None if args.comm is None else args.comm.using(ops)
+
+
 def partial_dtype(dtype: str) -> str:
-    """Return the dtype of a part of a sum. In float16 a part can overflow where the sum does not."""
+    """Return the dtype of a partial sum. In float16 a part can overflow where the whole sum does not."""
     return "float32" if dtype == "float16" else dtype
 
 
 def quantize_input(
-    plan: Plan, x: Source, history: History | None, *, agree: Comm | None = None, with_operand: bool = False
-) -> tuple[Matrix, Expansions]:
-    specs = plan.scheme.input
-    if isinstance(x.data, QuantizedTensor):
-        return x.data, {}
-    if not specs:
-        return x.evaluate(plan.ops, dtype=plan.dtype)[0], {}
-    x, _ = simulate(plan.ops, x, specs[:-1])
-    spec = specs[-1]
-    # Joining costs the portable ops time, and keeps FP8 codes from being their own operand.
-    joined = agree is not None or (plan.ops.native and spec.format not in FP8_FORMATS)
-    operands = [False] if with_operand and not codes_are_operand(spec.format, x.shape[1]) else []
-    return quantize(plan.ops, x, spec, history=history, agree=agree, operands=operands, joined=joined)
-
-
-def forward_shared(
-    plan: Plan,
+    ops: Ops,
+    scheme: Scheme,
     x: Source,
-    projections: Sequence[Projection],
+    dtype: str,
     history: History | None = None,
     *,
-    again: bool = False,
-) -> tuple[list[Array], Saved]:
-    """Return `x @ weight + bias` for each projection, with `x` quantized, gathered and saved once.
+    gather_comm: Comm | None = None,
+    with_operand: bool = False,
+) -> tuple[Matrix, Expansions]:
+    """Return the quantized input and, `with_operand`, its GEMM operand from the same read.
 
-    The weights are saved packed, at the price of a short pass each. `again` saves enough to repeat the
-    products.
+    With `gather_comm`, the result can be gathered over that communicator's ranks.
     """
-    ops, kept = plan.ops, []
-    outputs: list[Array] = []
-    keeps_input = again or any(projection.needs.weight for projection in projections)
-    gathers = plan.layout.forward == "all_gather_matmul"
-    packed, made = quantize_input(
-        plan, x, history, agree=plan.ranks if gathers else None, with_operand=not gathers
-    )
-    whole, left = packed, None if gathers else as_operand(packed, made=made)
-    for given, bias, needs in projections:
-        forms: list[WeightForm] = ["forward", "packed"] if needs.input or again else ["forward"]
-        weight = prepare_weight(ops, plan.scheme, given, plan.dtype, forms)
-        kept.append(weight.kept(input=needs.input, weight=needs.weight, output=again))
-        if gathers and not outputs:
-            _count_gathered(plan, packed)
-            keep = keeps_input or len(projections) > 1
-            y, whole = plan.ranks.all_gather_matmul(packed, weight.for_output(), plan.dtype, bias, keep)
-        else:
-            left = left or as_operand(whole)
-            operation = "matmul" if gathers else plan.layout.forward
-            y = _start(plan, operation, left, weight.for_output(), plan.dtype, bias=bias)()
-        outputs.append(y)
-    is_shard = gathers and plan.regather
-    dtype = x.data.dtype if isinstance(x.data, QuantizedTensor) else ops.dtype(x.data)
-    if not keeps_input:
-        return outputs, Saved(None, is_shard, None, kept, dtype)
-    return outputs, Saved(packed if is_shard else whole, is_shard, token_scales(whole, left), kept, dtype)
+    if isinstance(x.data, QuantizedTensor):
+        return x.data, {}
+    if not scheme.input:
+        values, _ = x.evaluate(ops, dtype=dtype)
+        return values, {}
+    *earlier_specs, spec = scheme.input
+    x, _ = round_trip(ops, x, earlier_specs)
+    # Joining the buffers costs the portable ops time, and keeps FP8 codes from being their own operand.
+    joined = gather_comm is not None or (ops.native and spec.format not in FP8_FORMATS)
+    operands = [False] if with_operand and not codes_are_operand(spec.format, x.shape[1]) else []
+    return quantize(ops, x, spec, history=history, agree=gather_comm, operands=operands, joined=joined)
 
 
-def backward_shared(
-    plan: Plan, saved: Saved, gradients: Sequence[Gradient], addend: Array | None = None
-) -> list[Grads]:
-    """Return each projection's gradients. The first has the input's: the sum of all theirs, and `addend`."""
-    wants_weights = any(gradient.needs.weight for gradient in gradients)
-    whole_input = start_input_gather(plan, saved) if wants_weights else None
-    wait: Callable[[], Array | None] = lambda: None  # noqa: E731
-    # The products are summed in the GEMMs' epilogues. A collective's addend comes after its sum.
-    local = plan.layout.backward == "matmul"
-    operands, sums, partial = [], [], addend if local else None
-    for index, (gradient, weight) in enumerate(zip(gradients, saved.weights, strict=True)):
-        needs, scheme = gradient.needs, plan.scheme
-        right = weight.for_input_gradient() if needs.input else None
-        scales = right and right.summed_scales, saved.token_scales if needs.weight else None
-        caster = GradientCaster(
-            plan.ops, scheme.gradient, scheme.hadamard, gradient.history, gradient.noise, *scales
-        )
-        if plan.layout.backward == "all_gather_matmul" and (needs.input or needs.weight):
-            wait, transposed, column_sums = _gather_gradient(plan, caster, gradient, right, saved.input_dtype)
-        else:
-            left, transposed, column_sums = caster.split(
-                gradient.source, straight=needs.input, transposed=needs.weight, sums=needs.bias
-            )
-            if left and right and index + 1 < len(gradients):
-                partial = _start(
-                    plan, "matmul", left, right, partial_dtype(saved.input_dtype), addend=partial
-                )()
-            elif left and right and local:
-                wait = _start(plan, "matmul", left, right, saved.input_dtype, addend=partial)
-            elif left and right:
-                wait = _start(
-                    plan, plan.layout.backward, left, right, saved.input_dtype, addend=addend, partial=partial
-                )
-        operands.append(transposed)
-        sums.append(column_sums)
-
-    # These GEMMs run while the input gradient's collective is in flight.
-    x = whole_input and _transposed_input(plan, whole_input())
-    weights = [
-        _weight_gradient(plan, x, transposed, weight, gradient) if x and transposed else None
-        for transposed, weight, gradient in zip(operands, saved.weights, gradients, strict=True)
-    ]
-    return list(map(Grads, [wait(), *[None] * len(gradients)], weights, sums))
-
-
-def forward(
-    plan: Plan, x: Source, weight: Matrix, bias: Array | None, needs: Needs, history: History | None = None
-) -> tuple[Array, Saved]:
-    """`forward_shared` for one linear."""
-    (y,), saved = forward_shared(plan, x, [Projection(weight, bias, needs)], history)
-    return y, saved
-
-
-def backward(
-    plan: Plan,
-    saved: Saved,
-    grad: Source,
-    needs: Needs,
-    history: History | None = None,
-    noise: Noise | None = None,
-    addend: Array | None = None,
-) -> Grads:
-    """`backward_shared` for one linear."""
-    return backward_shared(plan, saved, [Gradient(grad, needs, history, noise)], addend)[0]
-
-
-def start_input_gather(plan: Plan, saved: Saved) -> Callable[[], Matrix]:
-    """Return a function that gives all rows of the saved input."""
-    if not saved.is_shard:
+def start_input_gather(ops: Ops, comm: Comm | None, saved: LinearSaved) -> Callable[[], Matrix]:
+    """Return a function that gives all ranks' rows of the saved input."""
+    if comm is None or not saved.is_shard:
         return lambda: saved.input
-    _count_gathered(plan, saved.input)
-    return plan.ranks.all_gather(saved.input)
+    _count_gathered(ops, comm, saved.input)
+    return comm.all_gather(saved.input)
 
 
-def _count_gathered(plan: Plan, shard: Matrix) -> None:
-    message, ranks = message_of(shard), plan.ranks.size
-    row_bytes = message.shape[1] * ITEM_BYTES[plan.ops.dtype(message)]
-    at_replay(plan.ops, meter.count_gathered, message.shape[0], ranks * row_bytes, ranks * 2 * shard.shape[1])
+def _count_gathered(ops: Ops, comm: Comm, shard: Matrix) -> None:
+    message = message_of(shard)
+    row_bytes = message.shape[1] * ITEM_BYTES[ops.dtype(message)]
+    bf16_row_bytes = shard.shape[1] * ITEM_BYTES["bfloat16"]
+    at_replay(ops, meter.count_gathered, message.shape[0], comm.size * row_bytes, comm.size * bf16_row_bytes)
+
+
+def _start_input_gradient(
+    ops: Ops,
+    comm: Comm | None,
+    saved: LinearSaved,
+    linears: Sequence[BackwardArgs],
+    histories: Sequence[History | None],
+    grad_residual: Array | None,
+) -> tuple[Callable[[], Array | None], list[GradientOperands]]:
+    """Quantize each output's gradient, and start the sum of their products with the weights.
+
+    Return a function that waits for that sum, and the quantized gradients.
+    """
+    config, dtype = linears[0].config, saved.input_dtype
+    scheme, operation = config.recipe.scheme, config.layout.backward
+    # Each GEMM adds the sum so far in its epilogue. The residual's gradient is whole on every rank, so under
+    # a collective it is added after the sum over ranks.
+    partial_sum = grad_residual if operation == "matmul" else None
+    wait: Callable[[], Array | None] = lambda: None  # noqa: E731
+    gradients: list[GradientOperands] = []
+    for args, weight, history in zip(linears, saved.weights, histories, strict=True):
+        needs, grad = args.needs, as_source(args.grad_output)
+        weight_operand = weight.for_input_gradient() if needs.input else None
+        channel_scales = weight_operand.summed_scales if weight_operand else None
+        input_scales = saved.token_scales if needs.weight else None
+        caster = GradientCaster(ops, scheme, history, args.noise, channel_scales, input_scales)
+        if comm and operation == "all_gather_matmul" and (needs.input or needs.weight):
+            wait, gradient = _gather_gradient(comm, caster, args, weight_operand, dtype)
+            gradients.append(gradient)
+            continue
+        gradient = caster.cast(grad, for_input=needs.input, for_weight=needs.weight, sums=needs.bias)
+        # Without a trace, holding each linear's `for_input` until the end would raise the peak memory.
+        gradients.append(gradient._replace(for_input=None))
+        a, b = gradient.for_input, weight_operand
+        if a is None or b is None:
+            continue
+        if len(gradients) < len(linears):
+            partial_sum = _start_product(
+                ops, comm, "matmul", a, b, partial_dtype(dtype), addend=partial_sum
+            )()
+        elif operation == "matmul":
+            wait = _start_product(ops, comm, "matmul", a, b, dtype, addend=partial_sum)
+        else:
+            wait = _start_product(
+                ops, comm, operation, a, b, dtype, addend=grad_residual, partial=partial_sum
+            )
+    return wait, gradients
 
 
 def _gather_gradient(
-    plan: Plan, caster: GradientCaster, gradient: Gradient, right: Operand | None, dtype: str
-) -> tuple[Callable[[], Array | None], Operand | Unrotated | None, Array | None]:
-    """Return what gives the input's gradient, the operand for the weight's, and the bias's."""
-    shard, sums = caster.pack(gradient.source, plan.ranks, sums=gradient.needs.bias)
-    if right is None:
-        grad_input, whole = None, plan.ranks.all_gather(shard)()
+    comm: Comm, caster: GradientCaster, args: BackwardArgs, weight: Operand | None, dtype: str
+) -> tuple[Callable[[], Array | None], GradientOperands]:
+    """Gather all ranks' rows of the output's gradient, fused with the GEMM that gives the input's."""
+    shard, column_sums = caster.pack(as_source(args.grad_output), comm, sums=args.needs.bias)
+    if weight is None:
+        grad_input, gathered = None, comm.all_gather(shard)()
     else:
-        grad_input, whole = plan.ranks.all_gather_matmul(shard, right, dtype, keep=gradient.needs.weight)
-    return lambda: grad_input, caster.unpack_transposed(whole) if gradient.needs.weight else None, sums
+        grad_input, gathered = comm.all_gather_matmul(shard, weight, dtype, keep=args.needs.weight)
+    for_weight = caster.unpack_for_weight(gathered) if args.needs.weight else None
+    return lambda: grad_input, GradientOperands(None, for_weight, column_sums)
 
 
-def _transposed_input(plan: Plan, whole: Matrix) -> Operand | Unrotated:
-    if plan.scheme.hadamard:
-        return transpose_for_rotation(plan.ops, whole)
-    # Only a gradient that is cast takes in the tokens' scales.
-    return as_operand(whole, transpose=True, keep_summed=plan.scheme.gradient is not None)
+def _transposed_input(ops: Ops, scheme: Scheme, x: Matrix) -> Operand | Unrotated:
+    if scheme.hadamard:
+        return transpose_for_rotation(ops, x)
+    # The tokens' scales are multiplied into the gradient, but only if the recipe casts the gradient.
+    return as_operand(x, transpose=True, keep_summed=scheme.gradient is not None)
 
 
 def _weight_gradient(
-    plan: Plan, x: Operand | Unrotated, grad: Operand | Unrotated, weight: Weight, gradient: Gradient
+    ops: Ops,
+    comm: Comm | None,
+    x: Operand | Unrotated | None,
+    grad: Operand | Unrotated | None,
+    weight: PreparedWeight,
+    args: BackwardArgs,
 ) -> Array | None:
+    if x is None or grad is None:
+        return None
     if isinstance(x, Unrotated) and isinstance(grad, Unrotated):
-        x, grad = rotated_operands(plan.ops, plan.scheme, x, grad, gradient.noise)
+        x, grad = rotated_operands(ops, args.config.recipe.scheme, x, grad, args.noise)
     assert isinstance(x, Operand) and isinstance(grad, Operand)
-    target = gradient.target
-    how = {"promote": True, "in_place": target is not None, "spare_processors": plan.spare_processors}
-    return gemm(plan.ops, x, grad, weight.dtype, None, target, weight.dge, **how)
+    return gemm(
+        ops,
+        x,
+        grad,
+        weight.dtype,
+        addend=args.main_grad,
+        dge=weight.dge,
+        promote=True,
+        in_place=args.main_grad is not None,
+        spare_processors=comm.spare_processors if comm else 0,
+    )
 
 
-def _start(
-    plan: Plan, operation: str, a: Operand, b: Operand, dtype: str, **terms: Array
+def _start_product(
+    ops: Ops, comm: Comm | None, operation: str, a: Operand, b: Operand, dtype: str, **addends: Array
 ) -> Callable[[], Array]:
+    """Start a GEMM, alone or fused with a collective, and return a function that waits for the result."""
     if operation != "matmul":
-        return getattr(plan.ranks, operation)(a, b, dtype, **terms)
-    product = gemm(plan.ops, a, b, dtype, **terms, spare_processors=plan.spare_processors)
+        return getattr(comm, operation)(a, b, dtype, **addends)
+    product = gemm(ops, a, b, dtype, **addends, spare_processors=comm.spare_processors if comm else 0)
     return lambda: product

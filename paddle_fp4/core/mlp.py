@@ -1,57 +1,52 @@
-"""Two linears with an activation between them, which the neighbouring kernels compute as they read.
+"""The steps of a fused MLP: linears, an activation, and a last linear.
 
-Sequences have an item for each linear. Under SwiGLU the first may be two: the gate, then the up projection.
+The activation is never written out: the neighbouring kernels compute it as they read. Before the last linear
+comes one linear or, under SwiGLU, two: the gate and then the up projection. The last linear's config has the
+activation and says what is saved for backward.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 
 from paddle_fp4.core import linear
 from paddle_fp4.core.formats import Spec
-from paddle_fp4.core.linear import NOTHING, Gradient, Grads, Needs, Plan, Projection
+from paddle_fp4.core.layer import NO_GRADIENTS, BackwardArgs, BackwardResult, ForwardArgs, ForwardResult
+from paddle_fp4.core.linear import LinearSaved
 from paddle_fp4.core.operand import as_operand, gemm
-from paddle_fp4.core.protocols import Array
-from paddle_fp4.core.quantize import History, Noise, quantize
+from paddle_fp4.core.protocols import Array, Ops
+from paddle_fp4.core.quantize import History, quantize
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
-from paddle_fp4.core.weight import Weight
+from paddle_fp4.core.weight import PreparedWeight
 
 ACTIVATIONS = ("gelu", "swiglu")
-# The level of eval mode: only the caller's own tensors are held, and a backward starts again from them.
-KEEP_NOTHING = 3
+# The checkpoint level of eval mode: only the caller's own tensors are saved, and a backward starts from them.
+RECOMPUTE_ALL = 3
 # A scale for each token needs no history and no agreement between ranks.
 _SAVED_FP8 = Spec("e4m3", "token")
 
-Histories = Sequence[History | None]
-
 
 @dataclass(frozen=True)
-class MlpPlan:
-    first: Plan
-    second: Plan
-    activation: str
-    checkpoint_lvl: int = 0  # 1 recomputes the activation, 2 the first GEMM too
-    save_fp8: bool = False  # the first GEMM's output is saved in FP8
-
-
-@dataclass(frozen=True)
-class Saved:
-    first: linear.Saved
-    second: linear.Saved
-    hidden: list[Matrix] | None  # before the activation
+class MlpSaved:
+    first: LinearSaved
+    last: LinearSaved  # its `input` is None if backward recomputes the activation
+    hidden: list[Matrix] | None  # the first linears' outputs, unless backward recomputes them
     first_biases: list[Array | None]  # to recompute `hidden`
-    history: History | None  # as the second linear found it, to quantize its input the same way again
+    last_history: Array | None  # as it was before forward, to quantize the activation the same way again
+    dtype: str
 
 
 @dataclass(frozen=True)
-class Arguments:
-    x: Array
-    weights: Sequence[Matrix | Weight]
-    biases: Sequence[Array | None]
-    histories: Histories
+class MlpInputs:
+    """What is saved under RECOMPUTE_ALL. Each list has an entry for each linear."""
+
+    x: Matrix
+    weights: list[Matrix | PreparedWeight]
+    biases: list[Array | None]
+    histories: list[Array | None]
+    dtype: str
 
 
 def check_level(level: object, name: str) -> None:
@@ -60,84 +55,124 @@ def check_level(level: object, name: str) -> None:
 
 
 def activated(activation: str, hidden: Sequence[Array]) -> Source:
-    return Source(hidden[0], activation, up=hidden[1] if len(hidden) == 2 else None)
+    """Return the activation of one matrix, or of SwiGLU's gate and up, for a kernel to compute."""
+    if len(hidden) == 1:
+        return Source(hidden[0], activation)
+    gate, up = hidden
+    return Source(gate, activation, up=up)
 
 
 def through_activation(activation: str, hidden: Sequence[Array], grad: Array) -> list[Source]:
-    """Return the gradient of each of `hidden`."""
+    """Return the gradient of each of `hidden`, given that of their activation."""
     if len(hidden) == 1:
-        return [Source(grad, f"{activation}_backward", hidden[0])]
-    return [Source(grad, "gate_backward", *hidden), Source(grad, "up_backward", hidden[0])]
+        return [Source(grad, f"{activation}_backward", saved=hidden[0])]
+    gate, up = hidden
+    return [Source(grad, "gate_backward", saved=gate, up=up), Source(grad, "up_backward", saved=gate)]
 
 
-def _to_save(plan: MlpPlan, hidden: Array) -> Matrix:
-    return quantize(plan.first.ops, Source(hidden), _SAVED_FP8)[0] if plan.save_fp8 else hidden
-
-
-def forward(
-    plan: MlpPlan,
-    x: Array,
-    weights: Sequence[Matrix | Weight],
-    biases: Sequence[Array | None],
-    needs: Sequence[Needs],
-    histories: Histories = (None, None),
-) -> tuple[Array, Saved | Arguments]:
-    """`histories` are the two inputs'. The last linear needs its input's gradient if any other needs one."""
-    before = [history and replace(history) for history in histories]
-    if plan.checkpoint_lvl == KEEP_NOTHING:
-        y, _ = forward(replace(plan, checkpoint_lvl=0), x, weights, biases, [NOTHING] * len(needs), histories)
-        return y, Arguments(x, weights, biases, before)
-    requantize = plan.checkpoint_lvl >= 1 and needs[-1].weight
-    uses_hidden = needs[-1].input or requantize
-    recompute = plan.checkpoint_lvl == 2 and uses_hidden
-    *firsts, last = map(Projection, weights, biases, needs)
-    hidden, first = linear.forward_shared(plan.first, Source(x), firsts, histories[0], again=recompute)
-    (y,), second = linear.forward_shared(
-        plan.second, activated(plan.activation, hidden), [last], histories[1]
+def forward(ops: Ops, x: Matrix, linears: Sequence[ForwardArgs], dtype: str) -> ForwardResult:
+    """Compute the MLP's output. The last linear needs its input's gradient if any other needs a gradient."""
+    config = linears[-1].config
+    if config.checkpoint_lvl != RECOMPUTE_ALL:
+        return _forward(ops, x, linears, dtype, config.checkpoint_lvl, config.save_fp8)
+    result = _forward(ops, x, [args._replace(needs=NO_GRADIENTS) for args in linears], dtype)
+    saved = MlpInputs(
+        x,
+        weights=[args.weight for args in linears],
+        biases=[args.bias for args in linears],
+        histories=[args.history for args in linears],
+        dtype=dtype,
     )
-    return y, Saved(
-        first=first,
-        second=replace(second, input=None) if requantize else second,
-        hidden=[_to_save(plan, h) for h in hidden] if uses_hidden and not recompute else None,
-        first_biases=list(biases[:-1]) if recompute else [],
-        history=before[1] if requantize else None,
+    return result._replace(saved=saved)
+
+
+def _forward(
+    ops: Ops,
+    x: Matrix,
+    linears: Sequence[ForwardArgs],
+    dtype: str,
+    checkpoint_lvl: int = 0,
+    save_fp8: bool = False,
+) -> ForwardResult:
+    *firsts, last = linears
+    recomputes_activation = checkpoint_lvl >= 1 and last.needs.weight
+    needs_hidden = last.needs.input or recomputes_activation
+    recomputes_hidden = checkpoint_lvl == 2 and needs_hidden
+
+    hidden = linear.forward(ops, x, firsts, dtype, recomputable=recomputes_hidden)
+    output = linear.forward(ops, activated(last.config.activation, hidden.outputs), [last], dtype)
+
+    saved_hidden = None
+    if needs_hidden and not recomputes_hidden:
+        saved_hidden = [_in_fp8(ops, h) if save_fp8 else h for h in hidden.outputs]
+    saved = MlpSaved(
+        first=hidden.saved,
+        last=replace(output.saved, input=None) if recomputes_activation else output.saved,
+        hidden=saved_hidden,
+        first_biases=[args.bias for args in firsts] if recomputes_hidden else [],
+        last_history=last.history if recomputes_activation else None,
+        dtype=dtype,
     )
+    return ForwardResult(output.outputs, saved, hidden.histories + output.histories)
+
+
+def _in_fp8(ops: Ops, hidden: Array) -> QuantizedTensor:
+    packed, _ = quantize(ops, Source(hidden), _SAVED_FP8)
+    return packed
 
 
 def backward(
-    plan: MlpPlan,
-    saved: Saved | Arguments,
-    grad: Array,
-    needs: Sequence[Needs],
-    histories: Histories = (),
-    noises: Sequence[Noise | None] = (),
-    addend: Array | None = None,
-    targets: Sequence[Array | None] = (),
-) -> list[Grads]:
-    if isinstance(saved, Arguments):
-        again = replace(plan, checkpoint_lvl=0, save_fp8=False)
-        _, saved = forward(again, saved.x, saved.weights, saved.biases, needs, saved.histories)
-        assert isinstance(saved, Saved)
-    first, second = saved.first, saved.second
-    hidden = saved.hidden and [h.dequantize() if isinstance(h, QuantizedTensor) else h for h in saved.hidden]
-    requantize = needs[-1].weight and second.input is None
-    if hidden is None and (needs[-1].input or requantize):
-        whole = linear.start_input_gather(plan.first, first)()
-        x, pairs = as_operand(whole), zip(first.weights, saved.first_biases, strict=True)
-        hidden = [
-            gemm(plan.first.ops, x, weight.for_output(), plan.first.dtype, bias) for weight, bias in pairs
-        ]
-        first = replace(first, input=whole, is_shard=False)
-    if requantize and hidden:
-        packed, _ = linear.quantize_input(plan.second, activated(plan.activation, hidden), saved.history)
-        second = replace(second, input=packed)
+    ops: Ops, saved: MlpSaved | MlpInputs, linears: Sequence[BackwardArgs], grad_residual: Array | None = None
+) -> BackwardResult:
+    """Compute the MLP's gradients from the last linear's `grad_output`."""
+    *firsts, last = linears
+    activation = last.config.activation
+    if isinstance(saved, MlpInputs):
+        saved = _repeat_forward(ops, saved, linears)
+    first_saved, last_saved = saved.first, saved.last
+    recomputes_activation = last.needs.weight and last_saved.input is None
 
-    *states, last = zip(
-        needs, histories or repeat(None), noises or repeat(None), targets or repeat(None), strict=False
+    hidden = []
+    if saved.hidden is not None:
+        hidden = [h.dequantize() if isinstance(h, QuantizedTensor) else h for h in saved.hidden]
+    elif last.needs.input or recomputes_activation:
+        hidden, first_saved = _recompute_hidden(ops, saved, firsts[0])
+    if recomputes_activation:
+        scheme, history = last.config.recipe.scheme, History.of(saved.last_history)
+        packed, _ = linear.quantize_input(ops, scheme, activated(activation, hidden), saved.dtype, history)
+        last_saved = replace(last_saved, input=packed)
+
+    last_result = linear.backward(ops, last_saved, [last])
+    if last_result.grad_input is None:
+        nothing = (None,) * len(firsts)
+        first_result = BackwardResult(None, nothing, nothing, tuple(args.history for args in firsts))
+    else:
+        grads = through_activation(activation, hidden, last_result.grad_input)
+        firsts = [args._replace(grad_output=grad) for args, grad in zip(firsts, grads, strict=True)]
+        first_result = linear.backward(ops, first_saved, firsts, grad_residual)
+    return BackwardResult(
+        grad_input=first_result.grad_input,
+        grad_weights=first_result.grad_weights + last_result.grad_weights,
+        grad_biases=first_result.grad_biases + last_result.grad_biases,
+        histories=first_result.histories + last_result.histories,
     )
-    (second_grads,) = linear.backward_shared(plan.second, second, [Gradient(Source(grad), *last)])
-    if second_grads.input is None or hidden is None:
-        return [*[Grads(None, None, None)] * len(states), second_grads]
-    sources = through_activation(plan.activation, hidden, second_grads.input)
-    gradients = [Gradient(source, *state) for source, state in zip(sources, states, strict=True)]
-    return [*linear.backward_shared(plan.first, first, gradients, addend), second_grads._replace(input=None)]
+
+
+def _repeat_forward(ops: Ops, inputs: MlpInputs, linears: Sequence[BackwardArgs]) -> MlpSaved:
+    arguments = zip(linears, inputs.weights, inputs.biases, inputs.histories, strict=True)
+    forward_args = [
+        ForwardArgs(args.config, weight, bias, args.needs, history, args.comm)
+        for args, weight, bias, history in arguments
+    ]
+    return _forward(ops, inputs.x, forward_args, inputs.dtype).saved
+
+
+def _recompute_hidden(ops: Ops, saved: MlpSaved, first: BackwardArgs) -> tuple[list[Array], LinearSaved]:
+    """Repeat the first GEMMs. Also return the first linears' saved state, whose input is now gathered."""
+    gathered_x = linear.start_input_gather(ops, linear.bind_comm(ops, first), saved.first)()
+    x_operand = as_operand(gathered_x)
+    hidden = [
+        gemm(ops, x_operand, weight.for_output(), saved.dtype, bias)
+        for weight, bias in zip(saved.first.weights, saved.first_biases, strict=True)
+    ]
+    return hidden, replace(saved.first, input=gathered_x, is_shard=False)

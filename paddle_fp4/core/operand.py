@@ -32,9 +32,8 @@ class Multiplies(NamedTuple):
 
 
 def multiplies(ops: Ops) -> Multiplies:
-    """A recorder answers for the device that will replay it. The portable ops have no narrow product."""
-    runner: Any = getattr(ops, "target", ops)
-    return Multiplies(*runner.multiplies) if ops.native else Multiplies()
+    """Return what the device of `ops` multiplies. The portable ops have no 4- or 8-bit GEMM."""
+    return Multiplies(*ops.multiplies) if ops.native else Multiplies()  # type: ignore[attr-defined]
 
 
 def product_bits(device: Multiplies, a: str, b: str) -> int:
@@ -131,14 +130,14 @@ def quantizer_options(ops: Ops, spec: Spec, operands: Collection[bool], codes: b
 
 def quantizer_operands(out: dict[str, Array]) -> Expansions:
     """Read what `quantizer_options` asked for from the op's outputs."""
-    made = {False: {"out_swizzled": out["swizzled"]}} if "swizzled" in out else {}
+    expansions = {False: {"out_swizzled": out["swizzled"]}} if "swizzled" in out else {}
     for flip, name in ((False, "operand"), (True, "transposed_operand")):
         if name in out:
-            made[flip] = {"out": out[name], "out_scales": out.get(f"{name}_scales")}
-    return made
+            expansions[flip] = {"out": out[name], "out_scales": out.get(f"{name}_scales")}
+    return expansions
 
 
-def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, made: bool = False) -> _Rule:
+def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, is_expanded: bool = False) -> _Rule:
     """`flipped` says that the operand is the transpose of the buffers."""
     if x.format == "nvfp4":
         shared = x.tensor_scale is not None and len(x.tensor_scale.shape) == 1
@@ -153,32 +152,36 @@ def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, made: bool = Fal
     folds = x.format not in FP8_FORMATS and x.granularity == "token"
     if (summed and not keep_summed) or (x.capacity and not folds):
         return _Rule("values")
-    ready = not (made or flipped) and "codes" in x.buffers and codes_are_operand(x.format, x.layout["cols"])
+    ready = (
+        not (is_expanded or flipped)
+        and "codes" in x.buffers
+        and codes_are_operand(x.format, x.layout["cols"])
+    )
     encoding = "e4m3" if _narrowing(x.ops, x.format) else _ENCODINGS.get(x.format, "e4m3")
     alpha = FOLD_FACTOR if x.capacity else 1.0
     return _Rule("none" if ready else "operand", encoding, alpha, scales, summed)
 
 
 def as_operand(
-    x: Matrix, *, transpose: bool = False, keep_summed: bool = False, made: Expansions | None = None
+    x: Matrix, *, transpose: bool = False, keep_summed: bool = False, expansions: Expansions | None = None
 ) -> Operand:
-    """Return `x`, or its transpose, as an operand. `made` are the expansions that its quantizer gave.
+    """Return `x`, or its transpose, as an operand. `expansions` are those that its quantizer wrote.
 
     Scales along the summed axis are multiplied out, unless the caller will deal with them.
     """
     depth = x.shape[0 if transpose else 1]
     if not isinstance(x, QuantizedTensor):
         return Operand(x, depth, transposed=transpose)
-    flipped, made = transpose != x.transposed, made or {}
-    rule = _rule(x, flipped, keep_summed, flipped in made)
+    flipped, expansions = transpose != x.transposed, expansions or {}
+    rule = _rule(x, flipped, keep_summed, flipped in expansions)
     if rule.expansion == "values":
         return Operand(x.expand("values", transpose, x.dtype), depth)
     if rule.expansion == "packed":
-        return _packed_operand(x, rule, depth, flipped, made)
+        return _packed_operand(x, rule, depth, flipped, expansions)
     if rule.expansion == "none":
         out: Mapping[str, Array] = {"out": x.buffers["codes"]}
     else:
-        out = made.get(flipped) or x.run_expand(
+        out = expansions.get(flipped) or x.run_expand(
             expansion="operand", transpose=flipped, **_narrowing(x.ops, x.format)
         )
     values, scales = out["out"], rule.scales if out.get("out_scales") is None else out["out_scales"]
@@ -187,13 +190,15 @@ def as_operand(
     return Operand(values, depth, rule.encoding, scales, rule.alpha)
 
 
-def _packed_operand(x: QuantizedTensor, rule: _Rule, depth: int, flipped: bool, made: Expansions) -> Operand:
+def _packed_operand(
+    x: QuantizedTensor, rule: _Rule, depth: int, flipped: bool, expansions: Expansions
+) -> Operand:
     if flipped:
         out = x.run_expand(expansion="packed", transpose=True)
         values, blocks, swizzled = out["out"], out["out_blocks"], out["out_swizzled"]
     else:
         values, blocks = x.buffers.get("records", x.buffers.get("codes")), x.buffers.get("scales")
-        swizzled = made.get(False, {}).get("out_swizzled")
+        swizzled = expansions.get(False, {}).get("out_swizzled")
     tiled = x.granularity == "tile"
     return Operand(values, depth, x.format, rule.scales, block_scales=blocks, tiled=tiled, swizzled=swizzled)
 

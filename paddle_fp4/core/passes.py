@@ -1,184 +1,102 @@
-"""A layer's whole forward or backward as one call on flat arguments: recorded once, then replayed natively.
+"""A layer's whole forward or backward as one call: the steps of `linear` or `mlp`, traced once and replayed.
 
-An argument or a result is None, an array, or a bundle of arrays. Where there are no native kernels, the same
-steps run directly.
-
-With `counts` of tokens, the pass runs once for each of that many experts, still in one call. An array with
-a row for each token then holds the experts' rows in turn, and any other has a first axis of experts.
+What a forward saves, a prepared weight and a frozen weight are passed as FlatTrees. With `counts` of tokens,
+each weight, history and seed has a first axis of experts, and the input's rows are sorted by expert.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from paddle_fp4.core import linear, mlp
-from paddle_fp4.core.linear import Gradient, Needs, Plan, Projection
+from paddle_fp4.core.layer import (
+    COLUMN_SEQUENCE,
+    ROW_SEQUENCE,
+    BackwardArgs,
+    BackwardResult,
+    ForwardArgs,
+    ForwardResult,
+    LayerConfig,
+)
 from paddle_fp4.core.protocols import Array, Ops
-from paddle_fp4.core.quantize import History, Noise
-from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import QuantizedTensor
-from paddle_fp4.core.tracing.pytree import Bundle, bundle, is_array
-from paddle_fp4.core.tracing.tracer import TOKENS, Size, Tracer
-from paddle_fp4.core.weight import prepare_weight
-
-# Programs for each device. A model needs a few for each shape of weight, whatever its numbers of tokens.
-MAX_PROGRAMS = 1024
-
-Counts = Sequence[int] | None
+from paddle_fp4.core.tracing.programs import run_traced
+from paddle_fp4.core.tracing.pytree import FlatTree, flatten
+from paddle_fp4.core.weight import WeightForm, prepare_weight
 
 
-class Records(NamedTuple):
-    """What is needed to read an input that comes packed, as the one buffer of a joined QuantizedTensor."""
+class PackedRows(NamedTuple):
+    """An input that is quantized already: the one buffer of a joined QuantizedTensor, and how to read it."""
 
+    records: Array
     format: str
     granularity: str
     cols: int
     dtype: str
     capacity: int
 
-    def matrix(self, records: Array, ops: Ops) -> QuantizedTensor:
-        shape, buffers = [records.shape[0], self.cols], {"records": records}
-        return QuantizedTensor(*self[:2], shape, self.dtype, buffers, ops, capacity=self.capacity)
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Linears that read one input and, in an MLP, one more that reads their activation. See `block`."""
-
-    plan: Plan
-    needs: tuple[Needs, ...]  # of each linear
-    second: Plan | None = None  # the MLP's last linear
-    activation: str = ""
-    checkpoint_lvl: int = 0
-    save_fp8: bool = False
-    packed_input: Records | None = None
-
-    @cached_property
-    def communicates(self) -> bool:
-        return any(plan and plan.comm for plan in (self.plan, self.second))
-
-    @cached_property
-    def has_input_history(self) -> bool:
-        return any(
-            spec.has_history for plan in (self.plan, self.second) if plan for spec in plan.scheme.input
+    def tensor(self, ops: Ops) -> QuantizedTensor:
+        shape, buffers = [self.records.shape[0], self.cols], {"records": self.records}
+        return QuantizedTensor(
+            self.format, self.granularity, shape, self.dtype, buffers, ops, capacity=self.capacity
         )
 
-    @cached_property
-    def _input_rows(self) -> Size:
-        return TOKENS * (self.plan.ranks.size if self.plan.layout == linear.ROW_SEQUENCE else 1)
 
-    @cached_property
-    def _gradient_rows(self) -> tuple[Size, ...]:
-        """Those of the residual's gradient, and of each output's."""
-        if self.second:
-            return TOKENS, TOKENS
-        gathers = self.plan.layout == linear.COLUMN_SEQUENCE
-        return self._input_rows, *[TOKENS * (self.plan.ranks.size if gathers else 1)] * len(self.needs)
-
-    def on(self, ops: Ops) -> Block:
-        return replace(self, plan=self.plan.on(ops), second=self.second and self.second.on(ops))
-
-    def forward(self, *arguments: Any, counts: Counts = None) -> Sequence[Any]:
-        """Take x, the two inputs' histories, and each linear's weight and bias.
-
-        Return the bundle to save, the two advanced histories, and the outputs.
-        """
-        return _perform(
-            self.plan.ops, Block._forward, self, arguments, (self._input_rows,), counts, slice(3, None)
-        )
-
-    def backward(self, *arguments: Any, counts: Counts = None) -> Sequence[Any]:
-        """Take the residual's and the outputs' gradients, the saved bundle, and for each linear its
-        gradient's history, its seed, and the array that its weight's gradient is added into.
-
-        Return the input's gradient, and for each linear two gradients and the advanced history.
-        """
-        return _perform(
-            self.plan.ops, Block._backward, self, arguments, self._gradient_rows, counts, slice(1)
-        )
-
-    def _forward(self, x: Array, first: Array, second: Array, *parameters: Any) -> Sequence[Any]:
-        histories, weights, biases = (_history(first), _history(second)), parameters[::2], parameters[1::2]
-        saved: Any
-        if self.packed_input:
-            x = self.packed_input.matrix(x, self.plan.ops)
-        if self.second:
-            y, saved = mlp.forward(self._mlp, x, weights, biases, self.needs, histories)
-            outputs = [y]
-        else:
-            projections = list(map(Projection, weights, biases, self.needs))
-            outputs, saved = linear.forward_shared(self.plan, Source(x), projections, histories[0])
-        return saved, *(history and history.value for history in histories), *outputs
-
-    def _backward(self, addend: Array, *arguments: Any) -> Sequence[Any]:
-        count = len(self._gradient_rows) - 1
-        grads, saved, states = arguments[:count], arguments[count], arguments[count + 1 :]
-        histories, targets = list(map(_history, states[::3])), states[2::3]
-        noises = [None if seed is None else Noise(seed, self.plan.salt) for seed in states[1::3]]
-        if self.second:
-            results = mlp.backward(self._mlp, saved, grads[0], self.needs, histories, noises, addend, targets)
-        else:
-            gradients = list(map(Gradient, map(Source, grads), self.needs, histories, noises, targets))
-            results = linear.backward_shared(self.plan, saved, gradients, addend)
-        flat = [results[0].input]
-        for result, history in zip(results, histories, strict=True):
-            flat += result.weight, result.bias, history and history.value
-        return flat
-
-    @property
-    def _mlp(self) -> mlp.MlpPlan:
-        assert self.second
-        return mlp.MlpPlan(self.plan, self.second, self.activation, self.checkpoint_lvl, self.save_fp8)
+def forward(
+    ops: Ops,
+    x: Array | PackedRows,
+    linears: Sequence[ForwardArgs],
+    dtype: str,
+    counts: Sequence[int] | None = None,
+) -> ForwardResult:
+    """Run linears that read `x` or, if the last one's config has an activation, the MLP that they make."""
+    arguments = {"x": x, "linears": linears, "dtype": dtype}
+    return run_traced(ops, _forward, arguments, _rows_per_token(linears), counts)
 
 
-block = lru_cache(maxsize=MAX_PROGRAMS)(Block)
+def backward(
+    ops: Ops,
+    saved: FlatTree,
+    linears: Sequence[BackwardArgs],
+    grad_residual: Array | None = None,
+    counts: Sequence[int] | None = None,
+) -> BackwardResult:
+    """Run the backward of the `forward` that gave `saved`. The input's gradient includes `grad_residual`."""
+    arguments = {"grad_residual": grad_residual, "linears": linears, "saved": saved}
+    steps = mlp.backward if linears[-1].config.activation else linear.backward
+    return run_traced(ops, steps, arguments, _rows_per_token(linears), counts)
 
 
-def prepare(plan: Plan, weight: Array, keep: str = "operands") -> Bundle:
-    """Return a weight, packed or as both operands, which `Block.forward` takes in the weight's place."""
+def prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str = "operands") -> FlatTree:
+    """Quantize a weight for many forwards, which take the result in its place. See `reuse_weights`."""
     counts = [0] * weight.shape[0] if len(weight.shape) == 3 else None
-    return _perform(plan.ops, _operands if keep == "operands" else _packed, plan, (weight,), (), counts)[0]
+    arguments = {"config": config, "weight": weight, "dtype": dtype, "keep": keep}
+    return run_traced(ops, _prepare, arguments, {}, counts)
 
 
-def _operands(plan: Plan, weight: Array) -> Sequence[Any]:
-    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ["forward", "backward"]),)
+def _forward(ops: Ops, x: Any, linears: Sequence[ForwardArgs], dtype: str) -> ForwardResult:
+    if isinstance(x, PackedRows):
+        x = x.tensor(ops)
+    steps = mlp.forward if linears[-1].config.activation else linear.forward
+    result = steps(ops, x, linears, dtype)
+    return result._replace(saved=flatten(result.saved, ops))
 
 
-def _packed(plan: Plan, weight: Array) -> Sequence[Any]:
-    return (prepare_weight(plan.ops, plan.scheme, weight, plan.dtype, ["packed"]),)
+def _prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str) -> FlatTree:
+    forms: list[WeightForm] = ["forward", "backward"] if keep == "operands" else ["packed"]
+    return flatten(prepare_weight(ops, config.recipe.scheme, weight, dtype, forms), ops)
 
 
-def _history(value: Array | None) -> History | None:
-    return None if value is None else History(value)
-
-
-def _perform(
-    ops: Any,
-    steps: Callable[..., Sequence[Any]],
-    subject: Any,
-    arguments: tuple[Any, ...],
-    rows: tuple[Size, ...],
-    counts: Counts = None,
-    results_by_row: slice = slice(0),
-) -> Sequence[Any]:
-    """Return `steps(subject, *arguments)`. The first arguments have `rows`, which may change at each call."""
-    if counts is not None and not ops.groups_experts:
-        return ops.for_each_expert(
-            lambda own: _perform(ops, steps, subject, own, rows), arguments, counts, len(rows), results_by_row
-        )
-    if not ops.native:
-        given = (x[0].fill(x[1], ops) if isinstance(x, tuple) else x for x in arguments)
-        return [x if x is None or is_array(x) else bundle(x) for x in steps(subject.on(ops), *given)]
-    key = steps, subject, counts is None, ops.runner.key(arguments, len(rows))
-    program = ops.programs.get(key)
-    if program is None:
-        recorder = Tracer(ops, for_experts=counts is not None)
-        given = (recorder.argument(x, rows[i] if i < len(rows) else None) for i, x in enumerate(arguments))
-        program = recorder.finish(steps(subject.on(recorder), *given))
-        if len(ops.programs) >= MAX_PROGRAMS:
-            del ops.programs[next(iter(ops.programs))]
-        ops.programs[key] = program
-    return program.run(ops.runner, arguments, counts)
+def _rows_per_token(linears: Sequence[ForwardArgs] | Sequence[BackwardArgs]) -> dict[str, int]:
+    """Name the tensors that grow with this rank's tokens. Under sequence parallelism some hold all ranks'."""
+    first, last = linears[0], linears[-1]
+    inputs = first.comm.size if first.comm and first.config.layout == ROW_SEQUENCE else 1
+    outputs = last.comm.size if last.comm and last.config.layout == COLUMN_SEQUENCE else 1
+    return {
+        "x": inputs,
+        "grad_input": inputs,
+        "grad_residual": inputs,
+        "outputs": outputs,
+        "grad_output": outputs,
+    }

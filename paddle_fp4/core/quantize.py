@@ -1,9 +1,10 @@
-"""Quantization of a source, alone or through a recipe's chain of specs."""
+"""Calls the ops that quantize a matrix, and keeps their amax history up to date."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.formats import Spec
@@ -20,13 +21,16 @@ class History:
     value: Array
     margin: int = 0
 
+    @staticmethod
+    def of(value: Array | None) -> History | None:
+        return None if value is None else History(value)
 
-@dataclass(frozen=True)
-class Noise:
+
+class Noise(NamedTuple):
     """Selects stochastic rounding's random bits. `seed` is int64 [1], on the device."""
 
     seed: Array
-    salt: int = 0
+    salt: int = 0  # gives ranks, and a gradient's two casts, different bits from one seed
 
 
 def quantize(
@@ -41,11 +45,13 @@ def quantize(
     codes: bool = True,
     joined: bool = False,
 ) -> tuple[QuantizedTensor, Expansions]:
-    """Return the packed matrix, and from the same pass its `operands`: False is the straight one, True the
-    transposed. Without `codes`, those are all that can be had from it.
+    """Return the packed matrix, and GEMM operands made from the same read of the source.
 
-    If `joined`, all that belongs to its rows lies in one buffer. The ranks of `agree` end with the same
-    tensor-wide scale. Both are needed for the rows to be gathered.
+    `operands` has False for the matrix's operand, and True for its transpose's. Without `codes`, the packed
+    matrix is good only for `as_operand` with those.
+
+    `joined` puts each row's codes, scales and outliers together, in one buffer. The ranks of `agree` use the
+    same tensor-wide scale. A matrix needs both to be all-gathered.
     """
     history = history if spec.has_history else None
     below, above = spec.clamp_counts(*source.shape)
@@ -83,8 +89,8 @@ def quantize(
 
 def quantized_operand(ops: Ops, source: Source, spec: Spec, noise: Noise | None = None) -> Operand:
     """Quantize a matrix that one GEMM will read, and nothing else."""
-    packed, made = quantize(ops, source, spec, noise=noise, operands=[False], codes=False)
-    return as_operand(packed, made=made)
+    packed, operands = quantize(ops, source, spec, noise=noise, operands=[False], codes=False)
+    return as_operand(packed, expansions=operands)
 
 
 def cast_transpose(
@@ -93,29 +99,31 @@ def cast_transpose(
     spec: Spec,
     history: History | None,
     inputs: Mapping[str, Array | None] | None = None,
-    **wanted: bool,
+    **options: bool,
 ) -> dict[str, Array]:
-    """Run the op of this name, and advance the history."""
+    """Cast to FP8 with one scale, straight, transposed or both as `options` ask, and advance the history."""
     inputs = {**(inputs or {}), "history": history and history.value}
-    # A sample only stands in for an amax that is not known.
+    # Sampling estimates the amax, so it is not used where the amax is given.
     scaling = "pow2" if spec.scaling == "sampled" and inputs.get("amax") is not None else spec.scaling
     delayed = {"margin": history.margin, "corrects": not spec.saturates} if history else {}
-    out = source.run(ops, "cast_transpose", inputs, format=spec.format, scaling=scaling, **delayed, **wanted)
+    out = source.run(ops, "cast_transpose", inputs, format=spec.format, scaling=scaling, **delayed, **options)
     if history:
         history.value = out["next_history"]
     return out
 
 
 def agreed_amax(ops: Ops, source: Source, spec: Spec, comm: Comm | None) -> Array | None:
+    """Return the largest amax over the ranks, if there are several and the spec has a tensor-wide scale."""
     if comm is None or not spec.has_tensor_scale:
         return None
     return comm.all_reduce_max(source.run(ops, "amax", {}, finite_only=spec.format == "nvfp4")["amax"])
 
 
-def simulate(ops: Ops, source: Source, specs: tuple[Spec, ...]) -> tuple[Source, list[QuantizedTensor]]:
-    """Round a source through each spec and back. Also return each packed step."""
-    steps = []
+def round_trip(ops: Ops, source: Source, specs: Sequence[Spec]) -> tuple[Source, list[QuantizedTensor]]:
+    """Quantize and dequantize a source by each spec in turn. Also return each spec's packed result."""
+    results = []
     for spec in specs:
-        steps.append(quantize(ops, source, spec)[0])
-        source = Source(steps[-1].dequantize())
-    return source, steps
+        packed, _ = quantize(ops, source, spec)
+        results.append(packed)
+        source = Source(packed.dequantize())
+    return source, results

@@ -1,13 +1,13 @@
 """nvfp4's operands for the weight gradient: balanced by token, rotated, and quantized along the tokens.
 
-The Hadamard transform blends 16 tokens, so each one's rounding error is as large as the loudest of them. A
-token may be loud in one operand and add little to the product, as padding does. So it is first scaled up in
-one operand and down in the other, until it is as large in both.
+The Hadamard transform mixes 16 tokens, so each one's rounding error grows with the largest of them. A token
+may be large in one operand and still add little to the product, as padding does. So each token is first
+scaled up in one operand and down in the other, until it is equally large in both.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from paddle_fp4.core.operand import Operand
 from paddle_fp4.core.protocols import Array, Ops
@@ -19,7 +19,7 @@ from paddle_fp4.core.tensor import Matrix, QuantizedTensor
 
 @dataclass(frozen=True)
 class Unrotated:
-    """One side of the product, which waits for the other's amaxes."""
+    """One operand before its rotation, which needs the other operand's amaxes too."""
 
     values: Array  # [features, tokens]
     amaxes: Array  # [tokens], as int32 bits
@@ -41,7 +41,7 @@ def rotated_operands(
     factors = ops.run("balance", {"input_amaxes": x.amaxes, "gradient_amaxes": grad.amaxes})
     rotated_x = Source(x.values, "hadamard", factors=factors["input_factors"])
     rotated_grad = Source(grad.values, "hadamard", factors=factors["gradient_factors"])
-    # The gradient's cast for the input's gradient has the other salt.
-    noise = noise and replace(noise, salt=noise.salt ^ 1)
-    right = quantized_operand(ops, rotated_grad, scheme.gradient, noise)
-    return quantized_operand(ops, rotated_x, scheme.input[-1]), right
+    # The gradient was also rounded for the input's gradient. This rounding must use other random bits.
+    noise = noise and noise._replace(salt=noise.salt ^ 1)
+    grad_operand = quantized_operand(ops, rotated_grad, scheme.gradient, noise)
+    return quantized_operand(ops, rotated_x, scheme.input[-1]), grad_operand

@@ -13,9 +13,11 @@ HADAMARD_SIGNS = 0x6A3D
 
 @dataclass(frozen=True)
 class Source:
+    """A matrix with a transform: an activation, its derivative or the Hadamard rotation."""
+
     data: Array
     transform: str = "none"  # see Transform in include/kernels.h
-    saved: Array | None = None
+    saved: Array | None = None  # for a derivative, the activation's input; `data` is then the gradient
     up: Array | None = None  # SwiGLU's second half, where it is a matrix of its own
     factors: Array | None = None  # one for each column, applied ahead of the Hadamard transform
 
@@ -23,8 +25,10 @@ class Source:
     def shape(self) -> list[int]:
         rows, cols = self.data.shape if self.saved is None else self.saved.shape
         if self.transform == "hadamard":
-            return [rows, -(-cols // 16) * 16]
-        return [rows, cols // 2 if self.transform == "swiglu" and self.up is None else cols]
+            return [rows, -(-cols // 16) * 16]  # padded to whole blocks
+        if self.transform == "swiglu" and self.up is None:
+            return [rows, cols // 2]
+        return [rows, cols]
 
     def run(self, ops: Ops, op: str, inputs: dict[str, Any], **options: object) -> dict[str, Array]:
         signs = HADAMARD_SIGNS if self.transform == "hadamard" else None
@@ -40,3 +44,7 @@ class Source:
             return self.data, None
         out = self.run(ops, "evaluate", {}, values=compute, transpose=transpose, dtype=dtype, sums=sums)
         return out.get("out", self.data), out.get("column_sums")
+
+
+def as_source(x: Array | Source) -> Source:
+    return x if isinstance(x, Source) else Source(x)

@@ -1,4 +1,4 @@
-"""A weight as the GEMMs take it."""
+"""Quantizes a weight into the forms that the forward and backward GEMMs read."""
 
 from __future__ import annotations
 
@@ -6,19 +6,20 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from paddle_fp4.core.layer import Needs
 from paddle_fp4.core.operand import Dge, Operand, as_operand
 from paddle_fp4.core.protocols import Ops
-from paddle_fp4.core.quantize import quantize, simulate
+from paddle_fp4.core.quantize import quantize, round_trip
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor
 
-WeightForm = Literal["packed", "forward", "backward"]  # the fields of `Weight`
+WeightForm = Literal["packed", "forward", "backward"]  # the fields of `PreparedWeight`
 
 
 @dataclass(frozen=True)
-class Weight:
-    """Each operand is ready, or is made from `packed` when it is wanted."""
+class PreparedWeight:
+    """A quantized weight. Each GEMM's operand is either ready, or is unpacked from `packed` on demand."""
 
     dtype: str  # of its gradient
     packed: Matrix | None = None
@@ -32,46 +33,52 @@ class Weight:
     def for_input_gradient(self) -> Operand:
         return self.backward or as_operand(self.packed, keep_summed=True)
 
-    def kept(self, *, input: bool, weight: bool, output: bool) -> Weight:
-        """Return the parts that backward needs for these gradients, and to compute the output again."""
-        packed = self.packed if (input or output) and self.backward is None else None
-        forward = self.forward if output and packed is None else None
-        return Weight(
-            self.dtype, packed, forward, self.backward if input else None, self.dge if weight else None
+    def to_save(self, needs: Needs, recomputable: bool) -> PreparedWeight:
+        """Return only what backward needs for these gradients and, if `recomputable`, for the output."""
+        packed = self.packed if (needs.input or recomputable) and self.backward is None else None
+        return PreparedWeight(
+            self.dtype,
+            packed,
+            forward=self.forward if recomputable and packed is None else None,
+            backward=self.backward if needs.input else None,
+            dge=self.dge if needs.weight else None,
         )
 
 
 def prepare_weight(
-    ops: Ops, scheme: Scheme, weight: Matrix | Weight, dtype: str, forms: Collection[WeightForm]
-) -> Weight:
-    """Make these forms of the weight in one pass. One that is prepared already stays as it is."""
-    if isinstance(weight, Weight):
+    ops: Ops, scheme: Scheme, weight: Matrix | PreparedWeight, dtype: str, forms: Collection[WeightForm]
+) -> PreparedWeight:
+    """Make these forms of the weight from one read of it. A PreparedWeight is returned as it is."""
+    if isinstance(weight, PreparedWeight):
         return weight
     if isinstance(weight, QuantizedTensor) or not scheme.weight:
-        given = weight.dtype if isinstance(weight, QuantizedTensor) else ops.dtype(weight)
-        return Weight(given, quantize_weight(ops, scheme, weight, dtype)[0])
-    operands = [True] * ("forward" in forms) + [False] * ("backward" in forms)
-    packed, made, dge = _quantize(ops, scheme, weight, operands, codes="packed" in forms)
-    return Weight(
+        weight_dtype = weight.dtype if isinstance(weight, QuantizedTensor) else ops.dtype(weight)
+        values, _ = quantize_weight(ops, scheme, weight, dtype)
+        return PreparedWeight(weight_dtype, values)
+    # The forward GEMM reads the transpose of [in, out].
+    transposes = [form == "forward" for form in forms if form != "packed"]
+    packed, operands, dge = _quantize(ops, scheme, weight, transposes, codes="packed" in forms)
+    return PreparedWeight(
         ops.dtype(weight),
         packed if "packed" in forms else None,
-        as_operand(packed, transpose=True, made=made) if "forward" in forms else None,
-        as_operand(packed, keep_summed=True, made=made) if "backward" in forms else None,
-        dge,
+        forward=as_operand(packed, transpose=True, expansions=operands) if "forward" in forms else None,
+        backward=as_operand(packed, keep_summed=True, expansions=operands) if "backward" in forms else None,
+        dge=dge,
     )
 
 
 def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tuple[Matrix, Dge | None]:
     """Return the values that the GEMMs multiply, and what DGE needs.
 
-    A frozen weight comes packed, by the first spec of its chain.
+    A frozen weight is a QuantizedTensor that has been through the first of the scheme's specs already.
     """
     if isinstance(weight, QuantizedTensor):
         for spec in scheme.weight[1:]:
             weight, _ = quantize(ops, Source(weight.dequantize()), spec)
         return weight, None
     if not scheme.weight:
-        return Source(weight).evaluate(ops, dtype=dtype)[0], None
+        values, _ = Source(weight).evaluate(ops, dtype=dtype)
+        return values, None
     packed, _, dge = _quantize(ops, scheme, weight, (), codes=True)
     return packed, dge
 
@@ -79,10 +86,13 @@ def quantize_weight(ops: Ops, scheme: Scheme, weight: Matrix, dtype: str) -> tup
 def _quantize(
     ops: Ops, scheme: Scheme, weight: Matrix, transposes: Collection[bool], codes: bool
 ) -> tuple[QuantizedTensor, Expansions, Dge | None]:
-    flip = scheme.transpose_weight
-    source, steps = simulate(ops, Source(Source(weight).evaluate(ops, transpose=flip)[0]), scheme.weight[:-1])
-    operands = [transpose != flip for transpose in transposes]
-    packed, made = quantize(ops, source, scheme.weight[-1], operands=operands, codes=codes)
-    first = (*steps, packed)[0]
-    dge = Dge(weight, first.scales, by_row=first.granularity == "token") if scheme.dge else None
-    return replace(packed, shape=list(weight.shape), transposed=flip), made, dge
+    """Also makes an operand for each of `transposes`: the weight's transpose for True, or the weight's."""
+    stored_transposed = scheme.transpose_weight
+    values, _ = Source(weight).evaluate(ops, transpose=stored_transposed)
+    *earlier_specs, spec = scheme.weight
+    source, earlier = round_trip(ops, Source(values), earlier_specs)
+    wanted = [transpose != stored_transposed for transpose in transposes]
+    packed, operands = quantize(ops, source, spec, operands=wanted, codes=codes)
+    in_fp4 = earlier[0] if earlier else packed
+    dge = Dge(weight, in_fp4.scales, by_row=in_fp4.granularity == "token") if scheme.dge else None
+    return replace(packed, shape=list(weight.shape), transposed=stored_transposed), operands, dge

@@ -216,12 +216,12 @@ def _convert_one(settings: Settings, candidate: _Candidate, choice: Choice) -> E
     if was_converted and layer.packed_weight is not None and layer.recipe != choice.recipe:
         reason = f"is frozen under {layer.recipe.name}"
     elif was_converted and choice.turns_off:
-        layer.configure(PRESETS["off"], settings=settings)
+        layer.configure(PRESETS["off"], settings)
     elif not reason and isinstance(target, str):
         reason = target
     elif not reason:
         layer.__class__ = target
-        layer.configure(choice.recipe, settings=settings)
+        layer.configure(choice.recipe, settings)
         layer.is_overridden = choice.override is not None
         return Entry(name, kind, converted=True, reason="", recipe=layer.recipe, override=choice.override)
     return Entry(name, kind, converted=False, reason=reason, recipe=layer.recipe if was_converted else None)
@@ -255,7 +255,7 @@ def _add_adapters(stock: Callable[..., None], lora_model: Any, model: Any, *args
 
 
 def _convert_replacement(old: QuantizedLinear, layer: Any, name: str) -> None:
-    target, site = conversion_target(layer), old.site
+    target, config = conversion_target(layer), old.fp4_config
     if not isinstance(target, type):
         raise ConfigError(
             f"LoRA has replaced the converted {name} with a {type(layer).__name__}, which can't be "
@@ -263,10 +263,10 @@ def _convert_replacement(old: QuantizedLinear, layer: Any, name: str) -> None:
         )
     settings = Settings(
         backend=old.backend,
-        prefer_mc2=site.prefer_mc2,
-        regather=site.regather,
-        timeout=site.timeout or DEFAULT_TIMEOUT,
+        prefer_mc2=config.prefer_mc2,
+        regather=config.regather,
+        timeout=config.timeout or DEFAULT_TIMEOUT,
     )
     layer.__class__ = target
-    layer.configure(old.recipe, settings=settings)
+    layer.configure(old.recipe, settings)
     layer.is_overridden = old.is_overridden

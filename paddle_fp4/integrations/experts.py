@@ -12,9 +12,8 @@ from paddle_fp4.comm.rows import read_counts
 from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.integrations import paddlefleet_linears
-from paddle_fp4.nn.function import Part
+from paddle_fp4.nn.function import LinearParams, apply_linears
 from paddle_fp4.nn.fuse import is_silu
-from paddle_fp4.nn.grouped_function import apply_grouped
 from paddle_fp4.nn.stacked import StackedMlps
 
 _NOT_SWIGLU = "its activation is not SwiGLU"
@@ -119,16 +118,16 @@ class _WithLoRA(_Experts):
         return "LoRA adds to the values between its linears"
 
     def run_experts(self, x: Tensor, counts: Any, activate: Any) -> Tensor:
-        first, second = zip(self.weight_names, self.parts(), strict=True)
+        first, second = zip(self.weight_names, self.linear_params(), strict=True)
         return self._adapted(*second, activate(self._adapted(*first, x, counts)), counts)
 
-    def _adapted(self, name: str, part: Part, x: Tensor, counts: Any) -> Tensor:
-        y = apply_grouped([part], x, counts)
+    def _adapted(self, name: str, params: LinearParams, x: Tensor, counts: Any) -> Tensor:
+        (y,) = apply_linears([params], x, counts)
         if self.merged or self.disable_lora:
             return y
-        plain = part.site.under(PRESETS["off"])
+        plain = params.config.replace(recipe=PRESETS["off"])
         for factor in (getattr(self, f"{name}_lora_{role}") for role in "AB"):
-            x = apply_grouped([Part(plain, factor, factor.shape, None)], x, counts)
+            (x,) = apply_linears([LinearParams(plain, factor, factor.shape)], x, counts)
         return y + x * self.scaling
 
     def merge(self) -> None:

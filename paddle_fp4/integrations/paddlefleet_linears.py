@@ -11,12 +11,12 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core import linear
-from paddle_fp4.core.recipe import Recipe
+from paddle_fp4.core.layer import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE, Layout
+from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.nn.features import gather_features, split_features
-from paddle_fp4.nn.function import Part, apply_block
+from paddle_fp4.nn.function import LinearParams, apply_linears
 
 _BYPASSES = "reads weights without calling their layers"
 # Options of the config that a converted layer could not honour, and what PaddleFleet does under each.
@@ -67,27 +67,28 @@ class _FleetLinear(QuantizedLinear):
     def check_convertible(cls, name: str, layer: Any) -> None:
         refuse_own_formats(name, layer)
 
-    def configure(
-        self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
-    ) -> None:
-        super().configure(recipe, backend, settings)
+    def configure(self, recipe: Recipe, settings: Settings) -> None:
+        super().configure(recipe, settings)
         self._fused_add = getattr(self, "gradient_accumulation_fusion", False)
 
-    def part(self) -> Part:
-        part = super().part()
-        return part._replace(bias=None) if self.skip_bias_add else part
+    def linear_params(self) -> list[LinearParams]:
+        (params,) = super().linear_params()
+        return [params._replace(bias=None) if self.skip_bias_add else params]
 
     def bias_to_add(self) -> Tensor | None:
         """The second of the results: the bias, where adding it is left to the caller."""
         return self.bias.clone() if self.skip_bias_add and self.bias is not None else None
 
     def _product(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        part = self.part()
+        (params,) = self.linear_params()
         if weight is not None:
-            if list(weight.shape) != list(part.shape):
-                raise RuntimeError(f"weight has shape {list(weight.shape)}, and the layer's is {part.shape}.")
-            part = part._replace(weight=weight)
-        return apply_block([part], x)[0]
+            if list(weight.shape) != list(params.shape):
+                raise RuntimeError(
+                    f"weight has shape {list(weight.shape)}, and the layer's is {params.shape}."
+                )
+            params = params._replace(weight=weight)
+        (y,) = apply_linears([params], x)
+        return y
 
 
 def refuse_own_formats(name: str, layer: Any) -> None:
@@ -130,34 +131,32 @@ class _ParallelLinear(_FleetLinear):
         *("tp_group", "world_size", "sequence_parallel", "explicit_expert_comm"),
         "gradient_accumulation_fusion",
     )
-    _settings: Settings | None = None
+    _settings: Settings
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in _READ_BY_CONFIGURE and "site" in vars(self):
-            self.configure(self.recipe, self.backend, self._settings)
+        if name in _READ_BY_CONFIGURE and "fp4_config" in vars(self):
+            self.configure(resolve(self.recipe), self._settings)
 
-    def configure(
-        self, recipe: Recipe | str | None, backend: str | None = None, settings: Settings | None = None
-    ) -> None:
+    def configure(self, recipe: Recipe, settings: Settings) -> None:
         self._settings = settings
         self.is_mp = self.world_size > 1
         self.model_parallel_group = self.tp_group if self.is_mp else None
         # An expert's collectives are its token dispatcher's.
-        self.layout = linear.PLAIN if self.explicit_expert_comm else self._own_layout()
-        if self.layout == linear.COLUMN_SEQUENCE:
+        self.layout = PLAIN if self.explicit_expert_comm else self._own_layout()
+        if self.layout == COLUMN_SEQUENCE:
             # PaddleFleet's layer keeps only its own tokens. All ranks' would outweigh them, even packed.
-            settings = replace(settings or Settings.from_env(), regather=True)
-        super().configure(recipe, backend, settings)
+            settings = replace(settings, regather=True)
+        super().configure(recipe, settings)
 
 
 class ColumnParallelLinear(_ParallelLinear):
     _relied_on = (*_ParallelLinear._relied_on, "gather_output", "disable_grad_reduce")
 
-    def _own_layout(self) -> linear.Layout:
+    def _own_layout(self) -> Layout:
         if self.sequence_parallel:
-            return linear.COLUMN_SEQUENCE
-        return linear.PLAIN if self.disable_grad_reduce else linear.COLUMN
+            return COLUMN_SEQUENCE
+        return PLAIN if self.disable_grad_reduce else COLUMN
 
     def forward(
         self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
@@ -171,8 +170,8 @@ class RowParallelLinear(_ParallelLinear):
     _relied_on = (*_ParallelLinear._relied_on, "input_is_parallel")
     _sizes = ("input_size_per_partition", "output_size")
 
-    def _own_layout(self) -> linear.Layout:
-        return linear.ROW_SEQUENCE if self.sequence_parallel else linear.ROW
+    def _own_layout(self) -> Layout:
+        return ROW_SEQUENCE if self.sequence_parallel else ROW
 
     @classmethod
     def why_not(cls, layer: Any) -> str:

@@ -17,12 +17,12 @@ from paddle.nn import Layer
 from paddle_fp4.config import libraries
 from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.tensor import dtype_name
-from paddle_fp4.nn import incubate, layers
+from paddle_fp4.nn import layers
 from paddle_fp4.nn.base import QuantizedLinear
 
 _PADDLE_COUNTERPARTS: dict[type, type[QuantizedLinear]] = {
     paddle.nn.Linear: layers.Linear,
-    paddle.incubate.nn.FusedLinear: incubate.FusedLinear,
+    paddle.incubate.nn.FusedLinear: layers.FusedLinear,
     meta_parallel.ColumnParallelLinear: layers.ColumnParallelLinear,
     meta_parallel.RowParallelLinear: layers.RowParallelLinear,
     sequence_parallel_utils.ColumnSequenceParallelLinear: layers.ColumnSequenceParallelLinear,

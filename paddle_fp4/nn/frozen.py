@@ -9,7 +9,7 @@ import paddle
 
 from paddle_fp4.core.recipe import Scheme
 from paddle_fp4.core.tensor import QuantizedTensor
-from paddle_fp4.core.tracing.pytree import Bundle, Form, bundle
+from paddle_fp4.core.tracing.pytree import FlatTree, TreeDef, flatten
 from paddle_fp4.core.weight import quantize_weight
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.ops import ops_for
@@ -22,8 +22,8 @@ FORMAT_VERSION = 1
 # A header stores positions in these. Only ever append to them.
 _FORMATS = ("e2m1", "e1m2", "e4m3", "e5m2", "mxfp4", "nvfp4")
 _GRANULARITIES = ("tensor", "token", "channel", "block", "tile")
-# Weights of one kind and shape share a form, and so their recorded passes.
-_forms: dict[tuple[object, ...], Form] = {}
+# Weights of one format and shape share a treedef, and so their programs.
+_treedefs: dict[tuple[object, ...], TreeDef] = {}
 
 
 class PackedWeight(ExactBuffers):
@@ -51,10 +51,11 @@ class PackedWeight(ExactBuffers):
 
     @property
     def shape(self) -> list[int]:
-        return self._description[2]
+        _, _, shape, _ = self._description
+        return shape
 
     def tensor(self, expert: int | None = None) -> QuantizedTensor:
-        """Of a stack, that expert's weight."""
+        """Return the packed weight or, of a stack, one expert's."""
         format, granularity, shape, dtype = self._description
         arrays = {name: x if expert is None else of_expert(x, expert) for name, x in self._arrays().items()}
         return QuantizedTensor(
@@ -68,20 +69,22 @@ class PackedWeight(ExactBuffers):
             name: reinterpret(b, "float32") if b.dtype == paddle.int32 else b for name, b in buffers.items()
         }
 
-    def bundle(self) -> Bundle:
-        """Return `tensor()` as a pass takes it."""
-        kind = (*self._expected, self._description[-1])
-        if kind not in _forms:
-            packed = self.tensor(0 if len(self.shape) == 3 else None)
-            _forms[kind] = bundle(packed, packed.ops)[0]
-        return _forms[kind], tuple(self._arrays().values())
+    def flat_tree(self) -> FlatTree:
+        """Return `tensor()` as `passes.forward` takes it. A stack's treedef is that of one expert."""
+        *_, dtype = self._description
+        key = (*self._expected, dtype)
+        if key not in _treedefs:
+            packed = self.tensor(expert=0 if len(self.shape) == 3 else None)
+            _treedefs[key] = flatten(packed, packed.ops).treedef
+        return FlatTree(_treedefs[key], tuple(self._arrays().values()))
 
     def _check_header(self) -> None:
-        # Paddle tells a layer nothing of a load, so the header is read at each use. On the host that is free.
+        # Paddle doesn't tell a layer when it is loaded, so the header is read at each use. It is on the host.
         found = self.header.tolist()
-        if found[0] != FORMAT_VERSION:
+        version, *_ = found
+        if version != FORMAT_VERSION:
             raise ValueError(
-                f"The loaded packed weight has format version {found[0]}, and this release reads version "
+                f"The loaded packed weight has format version {version}, and this release reads version "
                 f"{FORMAT_VERSION}. Upgrade paddle_fp4."
             )
         if found != self._expected:
@@ -93,26 +96,45 @@ class PackedWeight(ExactBuffers):
 
 def _pack(weight: paddle.Tensor, scheme: Scheme) -> Any:
     if weight.ndim == 2:
-        return quantize_weight(ops_for(weight), scheme, weight, "float32")[0]
+        packed, _ = quantize_weight(ops_for(weight), scheme, weight, "float32")
+        return packed
     experts = [_pack(of_expert(weight, expert), scheme) for expert in range(weight.shape[0])]
     buffers = {name: stack([packed.buffers[name] for packed in experts]) for name in experts[0].buffers}
     return replace(experts[0], shape=list(weight.shape), buffers=buffers)
 
 
 def freeze(model: paddle.nn.Layer) -> list[str]:
-    """Pack the weight of each converted layer that has `stop_gradient`, and return the layers' names."""
+    """Keep only the packed form of each weight that does not train, to save memory.
+
+    It applies to each quantized linear whose weight has `stop_gradient`, and sets that `weight` to None.
+    Outputs and input gradients don't change. Load ordinary weights before it, and packed ones after it.
+
+    Args:
+        model: A layer of this package, or a model that holds such layers.
+
+    Returns:
+        The names of the layers that are now frozen.
+
+    Example:
+        >>> model = paddle.nn.Sequential(fp4.Linear(64, 64), fp4.Linear(64, 8))
+        >>> model[0].weight.stop_gradient = True
+        >>> fp4.freeze(model)
+        ['0']
+    """
     names = []
     for name, layer in model.named_sublayers(include_self=True):
         if not isinstance(layer, QuantizedLinear):
             continue
         if layer.packed_weight is None:
-            scheme, masters = layer.recipe.scheme, {n: getattr(layer, n) for n in layer.weight_names}
-            if not (scheme.weight and all(weight.stop_gradient for weight in masters.values())):
+            scheme = layer.recipe.scheme
+            weights = {key: getattr(layer, key) for key in layer.weight_names}
+            if not (scheme.weight and all(weight.stop_gradient for weight in weights.values())):
                 continue
+            # The first spec is the narrowest. Each forward applies the rest of the chain.
+            first_spec = replace(scheme, weight=scheme.weight[:1])
             with exact_ops():
-                first = replace(scheme, weight=scheme.weight[:1])
-                packed = {n: _pack(layer.as_multiplied(weight), first) for n, weight in masters.items()}
-                layer.keep_packed({n: PackedWeight(weight) for n, weight in packed.items()})
+                packed = {key: _pack(layer.as_multiplied(w), first_spec) for key, w in weights.items()}
+                layer.keep_packed({key: PackedWeight(weight) for key, weight in packed.items()})
         names.append(name)
     if not names:
         raise ValueError(

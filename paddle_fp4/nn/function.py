@@ -1,4 +1,4 @@
-"""Differentiable linears under any recipe and layout: one, several on one input, or an MLP's."""
+"""Runs linears, plain or stacks of experts, under autograd: one, several on one input, or an MLP's."""
 
 from __future__ import annotations
 
@@ -7,195 +7,237 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor
 
 from paddle_fp4 import comm
 from paddle_fp4.core import passes
-from paddle_fp4.core.linear import NOTHING, PLAIN, Layout, Needs, Plan
-from paddle_fp4.core.recipe import Recipe, resolve
-from paddle_fp4.core.settings import Settings
-from paddle_fp4.core.tracing.pytree import Bundle
-from paddle_fp4.nn.reuse import prepared
-from paddle_fp4.nn.site import ScalingState, Site
+from paddle_fp4.core.communicator import Comm
+from paddle_fp4.core.layer import NO_GRADIENTS, PLAIN, BackwardArgs, ForwardArgs, LayerConfig, Needs
+from paddle_fp4.core.passes import PackedRows
+from paddle_fp4.core.protocols import Ops
+from paddle_fp4.core.quantize import Noise
+from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.tracing.pytree import FlatTree
+from paddle_fp4.nn.inputs import expert_counts, on_weights_device, packed_input
+from paddle_fp4.nn.reuse import reused_weight
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.autograd import Step, apply_step, passed_through, run_step
-from paddle_fp4.ops.checks import check_float, check_matrices, check_sizes
+from paddle_fp4.ops.autograd import Step, passed_through, run_step
+from paddle_fp4.ops.checks import check_float, check_sizes
 from paddle_fp4.ops.portable.numbers import narrow
 from paddle_fp4.paddle_api.amp import has_grad, linear_dtypes
+from paddle_fp4.paddle_api.fleet import fleet_group
 from paddle_fp4.paddle_api.gradients import accumulated_gradient, adds_in_place
 from paddle_fp4.paddle_api.kernels import reshape
-from paddle_fp4.paddle_api.tensors import copy_to_place, on_one_device
+from paddle_fp4.paddle_api.spread import spread_of
 
 
-class Part(NamedTuple):
-    """One linear, as one call finds it."""
+class LinearParams(NamedTuple):
+    """A linear's weight, bias and scaling state for one call."""
 
-    site: Site
-    weight: Tensor | Bundle  # a bundle if it is frozen
-    shape: list[int]  # of the weight
-    bias: Tensor | None
-    state: Any = None  # a ScalingState
-    training: bool = True
+    config: LayerConfig
+    weight: Tensor | FlatTree  # a FlatTree if it is frozen
+    shape: list[int]  # the weight's: [in, out], or [experts, in, out]
+    bias: Tensor | None = None
+    state: Any = None  # a ScalingState, if the recipe keeps one
+    training: bool = True  # the state advances only in training
     fused_add: bool = False  # fleet asks for the weight's gradient to be added inside its GEMM
 
 
-class BlockStep(Step):
-    saves_bundle = True
-    counts: passes.Counts = None  # of tokens, if the weights are stacks of experts
-
-    def __init__(self, block: passes.Block, parts: Sequence[Part], shape: list[int], residual: bool) -> None:
-        self.block, self.parts, self.shape, self.residual = block, parts, shape, residual
-
-    def forward(self, x: Tensor, *parameters: Any) -> tuple[Sequence[Tensor], Bundle]:
-        block, parts, shape = self.block, self.parts, self.shape
-        arguments, self.in_place = list(parameters), []
-        for i, part in enumerate(parts):
-            plan = block.plan if i + 1 < len(parts) else block.second or block.plan
-            arguments[2 * i] = prepared(plan, part.weight)
-            self.in_place.append(block.needs[i].weight and adds_in_place(part.weight, part.fused_add))
-        if block.communicates:
-            self._announce()
-        rows = x if len(shape) == 2 else _as_rows(x, shape)
-        if block.has_input_history:
-            saved, outputs = self._forward_with_histories(rows, arguments)
-        else:
-            saved, _, _, *outputs = block.forward(rows, None, None, *arguments, counts=self.counts)
-        if len(shape) != 2:
-            site = parts[0].site
-            leading = shape[:-1] if block.second else site.layout.output_rows(shape, site.ranks)
-            outputs = [reshape(y, [*leading, y.shape[1]]) for y in outputs]
-        return [*outputs, passed_through(x)] if self.residual else outputs, saved
-
-    def _forward_with_histories(self, x: Tensor, arguments: list[Any]) -> tuple[Bundle, list[Tensor]]:
-        # Linears that share an input have one history. Each keeps its copy, as it does when run alone.
-        readers = (self.parts[:-1], self.parts[-1:]) if self.block.second else (self.parts, ())
-        lent = [_input_history(group) for group in readers]
-        saved, *results = self.block.forward(x, lent[0][0], lent[1][0], *arguments, counts=self.counts)
-        for group, (_, advances), history in zip(readers, lent, results, strict=False):
-            for part in group if advances else ():
-                part.state.input.advance(history)
-        return saved, results[2:]
-
-    def backward(self, saved: Bundle, *grads: Tensor) -> list[Tensor | None]:
-        block, flat = self.block, len(self.shape) == 2
-        matrices = list(grads) if flat else [_as_rows(grad, grad.shape) for grad in grads]
-        addend = matrices.pop() if self.residual else None
-        states: list[Tensor | None] = []
-        for i, part in enumerate(self.parts):
-            states += (None, None) if part.state is None else part.state.for_gradient()
-            states.append(accumulated_gradient(part.weight) if self.in_place[i] else None)
-        if block.communicates:
-            self._announce()
-        results = block.backward(addend, *matrices, saved, *states, counts=self.counts)
-        gradients = [results[0] if flat or results[0] is None else reshape(results[0], self.shape)]
-        for i, part in enumerate(self.parts):
-            weight, bias, history = results[3 * i + 1 : 3 * i + 4]
-            if history is not None and part.training:
-                part.state.gradient.advance(history)
-            gradients += weight, None if bias is None else narrow(bias, part.bias.dtype)  # type: ignore[union-attr]
-        self.parts = ()  # a computed weight is an activation
-        return gradients
-
-    def _announce(self) -> None:
-        for plan in (self.block.plan, self.block.second):
-            if plan and plan.comm:
-                plan.comm.terms.tokens = self.shape[:-1]
+def as_mlp(
+    linears: Sequence[LinearParams], activation: str, checkpoint_lvl: int, save_fp8: bool
+) -> list[LinearParams]:
+    """Make the last linear read the activation of the others' outputs, instead of their input."""
+    *firsts, last = linears
+    config = last.config.replace(activation=activation, checkpoint_lvl=checkpoint_lvl, save_fp8=save_fp8)
+    return [*firsts, last._replace(config=config)]
 
 
-def _input_history(parts: Sequence[Part]) -> tuple[Tensor | None, bool]:
-    """Return the history for the linears' one input, and whether this call advances it."""
-    state = parts[0].state if parts else None
-    if state is None or state.input is None:
-        return None, False
-    history, replayed = state.input.for_forward()
-    return history, parts[0].training and not replayed
-
-
-def _as_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return reshape(x, [math.prod(shape[:-1]), shape[-1]])
-
-
-def apply_block(
-    parts: Sequence[Part],
-    x: Tensor,
+def apply_linears(
+    linears: Sequence[LinearParams],
+    x: Matrix,
+    tokens_per_expert: Any = None,
     *,
-    activation: str = "",
-    checkpoint_lvl: int = 0,
-    save_fp8: bool = False,
     return_residual: bool = False,
     name: str = "weight",
 ) -> Sequence[Tensor]:
-    """Return each part's output for `x`, or with an `activation` that of the MLP that they make.
+    """Return each linear's output for `x`, or the one output of linears from `as_mlp`.
 
-    With `return_residual` the last result is `x`, whose gradient is added inside a GEMM.
+    Stacks of experts need `tokens_per_expert`, and may take an `x` that is quantized already. With
+    `return_residual` the last result is `x`, whose gradient is added inside a GEMM. Errors call the first
+    weight `name`.
     """
-    first, last = parts[0], parts[-1]
-    dtype, shape, site = check_float("x", x), list(x.shape), first.site
-    check_sizes(shape, first.shape, ("x", name))
-    if site.group is not None:
-        site.layout.output_rows(shape, site.ranks)
-    given, weight = x, first.weight[1][0] if isinstance(first.weight, tuple) else first.weight
-    if not on_one_device(x, weight):
-        x = follow_weight(x, weight, name)
-    cast = linear_dtypes(last.bias, last.site.layout.forward.startswith("matmul_"))
-    parameters: list[Any] = [x]
-    for part in parts:
-        parameters += part.weight, part.bias
-    wanted = tuple([isinstance(t, Tensor) and not t.stop_gradient for t in parameters] if has_grad() else ())
-    ops, dtype = ops_for(x), cast[0] if cast else dtype
-    mlp = (last.site.plan(ops, dtype), activation, checkpoint_lvl, save_fp8) if activation else ()
-    block = block_for(site.plan(ops, dtype), len(parts), wanted, mlp)
-    residual = return_residual and block.needs[0].input
-    outputs = run_step(BlockStep(block, parts, shape, residual), parameters, True in wanted)
-    if cast and cast[1] != dtype:
-        count = len(outputs) - residual
-        outputs = [*(y.astype(cast[1]) for y in outputs[:count]), *outputs[count:]]
-    return (*outputs, given) if return_residual and not residual else outputs
+    first, last, caller_x = linears[0], linears[-1], x
+    has_experts = len(first.shape) == 3
+    dtype, shape = check_float("x", x, quantized=has_experts), list(x.shape)
+    counts, packed = None, None
+    if has_experts:
+        counts = expert_counts(x, tokens_per_expert, first.shape)
+    else:
+        check_sizes(shape, first.shape, ("x", name))
+    if first.config.group is not None:
+        first.config.layout.output_rows(shape, first.config.ranks)  # raises before any collective starts
+
+    # Any of a frozen weight's tensors tells its device.
+    weight = first.weight.tensors[0] if isinstance(first.weight, FlatTree) else first.weight
+    if isinstance(x, QuantizedTensor):
+        x, packed = packed_input(x, first.config.recipe)
+    if packed is None and not (has_experts and 0 in shape):
+        x = on_weights_device(x, weight, name)
+
+    sums_ranks = last.config.layout.forward.startswith("matmul_")
+    dtype, output_dtype = linear_dtypes(last.bias, sums_ranks) or (dtype, dtype)
+    needs = _needs(linears, x)
+    has_residual = return_residual and needs[0].input
+    step = _LinearsStep(ops_for(weight), linears, needs, dtype, shape, has_residual, counts, packed)
+    tensors = [x]
+    for linear in linears:
+        tensors += linear.weight, linear.bias
+    outputs = run_step(step, tensors, differentiable=any(map(any, needs)))
+
+    if not return_residual and output_dtype == dtype:
+        return outputs
+    outputs = list(outputs)
+    residual = outputs.pop() if has_residual else caller_x
+    if output_dtype != dtype:
+        outputs = [y.astype(output_dtype) for y in outputs]
+    return [*outputs, residual] if return_residual else outputs
 
 
-@lru_cache(maxsize=passes.MAX_PROGRAMS)
-def block_for(
-    plan: Plan,
-    count: int,
-    wanted: tuple[bool, ...],
-    mlp: tuple[Any, ...],
-    packed_input: passes.Records | None = None,
-) -> passes.Block:
-    """`wanted` has the input's gradient, then each weight's and bias's. Under `no_grad` it is empty."""
-    needs = [Needs(wanted[0], *wanted[2 * i + 1 : 2 * i + 3]) if wanted else NOTHING for i in range(count)]
-    if mlp:
-        needs[-1] = needs[-1]._replace(input=any(map(any, needs[:-1])))
-    return passes.block(plan, tuple(needs), *mlp, packed_input=packed_input)
+def _needs(linears: Sequence[LinearParams], x: Tensor | None) -> list[Needs]:
+    if not has_grad():
+        return [NO_GRADIENTS] * len(linears)
+    needs: list[Needs] = []
+    for linear in linears:
+        # An MLP's last linear passes the gradient on to the linears before it.
+        needs_input = any(map(any, needs)) if linear.config.activation else _is_trained(x)
+        needs.append(Needs(needs_input, _is_trained(linear.weight), _is_trained(linear.bias)))
+    return needs
 
 
-class _Move(Step):
-    """As in Paddle's own layers, the gradient stays on the device."""
-
-    def forward(self, x: Tensor, place: Any) -> tuple[list[Tensor], None]:
-        return [copy_to_place(x, place)], None
-
-    def backward(self, _: None, grad: Tensor) -> list[Tensor]:
-        return [grad]
+def _is_trained(x: object) -> bool:
+    return isinstance(x, Tensor) and not x.stop_gradient
 
 
-def follow_weight(x: Tensor, weight: Tensor, name: str) -> Tensor:
-    if not (x.place.is_cpu_place() or x.place.is_cuda_pinned_place()):
-        raise ValueError(f"x is on {x.place} and {name} on {weight.place}. Move one to the other's device.")
-    return apply_step(_Move(), x, weight.place)[0]
+class _LinearsStep(Step):
+    """Turns the layers' tensors and state into the arguments of `passes.forward` and `passes.backward`."""
+
+    saves_flat_tree = True
+
+    def __init__(
+        self,
+        ops: Ops,
+        linears: Sequence[LinearParams],
+        needs: Sequence[Needs],
+        dtype: str,
+        input_shape: list[int],
+        has_residual: bool,
+        counts: list[int] | None,
+        packed: PackedRows | None,
+    ) -> None:
+        self.ops = ops
+        self.linears = linears
+        self.needs = needs
+        self.dtype = dtype
+        self.input_shape = input_shape
+        self.has_residual = has_residual
+        self.counts = counts
+        self.packed = packed  # the input, if it is quantized already; `x` then only receives its gradient
+        self.adds_in_place: list[bool] = []
+
+    def forward(self, x: Tensor, *_parameters: Any) -> tuple[Sequence[Tensor], FlatTree]:
+        ops, linears, shape, first = self.ops, self.linears, self.input_shape, self.linears[0]
+        arguments, advances = [], []
+        for linear, needs in zip(linears, self.needs, strict=True):
+            config = linear.config
+            # Linears that share an input use the first one's history, and each keeps a copy of the result.
+            if linear is first or config.activation:
+                history, is_new_step = _input_history(linear)
+            advances.append(is_new_step)
+            weight = reused_weight(ops, config, linear.weight, self.dtype)
+            arguments.append(ForwardArgs(config, weight, linear.bias, needs, history, self._comm(config)))
+            self.adds_in_place.append(needs.weight and adds_in_place(linear.weight, linear.fused_add))
+
+        # The step outlives backward, so it must not hold the input.
+        rows, self.packed = self.packed or _as_rows(x, shape), None
+        result = passes.forward(ops, rows, arguments, self.dtype, self.counts)
+
+        if True in advances:
+            for linear, history, is_new_step in zip(linears, result.histories, advances, strict=True):
+                if is_new_step:
+                    linear.state.input.advance(history)
+        outputs = result.outputs
+        if len(shape) != 2:
+            is_mlp = linears[-1].config.activation
+            leading = shape[:-1] if is_mlp else first.config.layout.output_rows(shape, first.config.ranks)
+            outputs = tuple([reshape(y, [*leading, y.shape[1]]) for y in outputs])
+        return (*outputs, passed_through(x)) if self.has_residual else outputs, result.saved
+
+    def backward(self, saved: FlatTree, *grads: Tensor) -> list[Tensor | None]:
+        linears, is_matrix = self.linears, len(self.input_shape) == 2
+        grad_outputs: list[Any] = list(grads) if is_matrix else [_as_rows(grad, grad.shape) for grad in grads]
+        grad_residual = grad_outputs.pop() if self.has_residual else None
+        if linears[-1].config.activation:
+            grad_outputs = [None] * (len(linears) - 1) + grad_outputs
+
+        arguments = []
+        for linear, grad, needs, in_place in zip(
+            linears, grad_outputs, self.needs, self.adds_in_place, strict=True
+        ):
+            history, seed = (None, None) if linear.state is None else linear.state.for_gradient()
+            noise = None if seed is None else Noise(seed, _rounding_salt(linears[0].config))
+            main_grad = accumulated_gradient(linear.weight) if in_place else None
+            config = linear.config
+            arguments.append(BackwardArgs(config, grad, needs, history, noise, main_grad, self._comm(config)))
+
+        result = passes.backward(self.ops, saved, arguments, grad_residual, self.counts)
+
+        grad_input = result.grad_input
+        gradients = [grad_input if is_matrix or grad_input is None else reshape(grad_input, self.input_shape)]
+        per_linear = zip(linears, result.grad_weights, result.grad_biases, result.histories, strict=True)
+        for linear, grad_weight, grad_bias, history in per_linear:
+            if history is not None and linear.training:
+                linear.state.gradient.advance(history)
+            if self.counts and grad_weight is not None and (spread := spread_of(linear.weight)):
+                spread.average(grad_weight)
+            if grad_bias is not None and linear.bias is not None:
+                grad_bias = narrow(grad_bias, linear.bias.dtype)
+            gradients += grad_weight, grad_bias
+        self.linears = ()  # a weight that a hook computed is an activation, and has to be freed
+        return gradients
+
+    def _comm(self, config: LayerConfig) -> Comm | None:
+        if config.group is None:
+            return None
+        communicator = connect(config)
+        communicator.terms.tokens = self.input_shape[:-1]
+        return communicator
 
 
-def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    recipe: Recipe | str | None = None,
-    layout: Layout = PLAIN,
-    group: Any = None,
-    backend: str | None = None,
-) -> Tensor:
-    """For callers with no layer. With nowhere to keep a history, FP8 scales come from the current amax."""
-    check_float("weight", weight)
-    check_matrices(x, weight, bias, names=("x", "weight"))
-    recipe, group = resolve(recipe), None if layout == PLAIN else comm.backends.resolve_group(group)
-    site = Site.of(recipe, layout, group, comm.resolve_backend(backend), Settings.from_env())
-    return apply_block([Part(site, weight, list(weight.shape), bias, ScalingState(recipe))], x)[0]
+@lru_cache(maxsize=1024)
+def connect(config: LayerConfig) -> Comm:
+    """Return a parallel layer's communicator. The first call checks that the ranks' configs agree."""
+    signature = f"{config.recipe!r}, regather={config.regather}"
+    return comm.connect(config.group, config.backend, signature, config.prefer_mc2, config.timeout)
+
+
+def _input_history(linear: LinearParams) -> tuple[Tensor | None, bool]:
+    """Return the amax history of the linear's input, and whether this call should advance it."""
+    if linear.state is None or linear.state.input is None:
+        return None, False
+    history, is_recomputed = linear.state.input.for_forward()
+    return history, linear.training and not is_recomputed
+
+
+def _rounding_salt(config: LayerConfig) -> int:
+    """Give each rank other random bits. The lowest bit is left to tell a gradient's two casts apart."""
+    if not config.recipe.scheme.hadamard:
+        return 0
+    # Tensor-parallel ranks each update their own copy of a plain layer. They must round alike, or the copies
+    # drift apart.
+    replicas = fleet_group() if config.layout == PLAIN else None
+    return 2 * int(paddle.distributed.get_rank() if replicas is None else replicas.ranks[0])
+
+
+def _as_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if len(shape) == 2 else reshape(x, [math.prod(shape[:-1]), shape[-1]])

@@ -19,12 +19,11 @@ from paddle.nn import Layer, Silu
 
 from paddle_fp4.config import libraries
 from paddle_fp4.config.libraries.rows import GatedMlp
-from paddle_fp4.core.linear import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE
+from paddle_fp4.core.layer import COLUMN, COLUMN_SEQUENCE, PLAIN, ROW, ROW_SEQUENCE
 from paddle_fp4.core.mlp import check_level
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.fused_steps import run_mlp, run_on_one_input, why_not_plain
-from paddle_fp4.nn.grouped import GroupedMLP
-from paddle_fp4.nn.mlp import MLP
+from paddle_fp4.nn.mlp import FusedMlp
 from paddle_fp4.nn.names import usual_names
 from paddle_fp4.nn.stacked import StackedMlps
 from paddle_fp4.paddle_api.layers import post_hooks_of, sublayers_of
@@ -91,10 +90,10 @@ class _Forward:
 
     @staticmethod
     def _reason_not_to_share(layers: Sequence[QuantizedLinear]) -> str:
-        site = layers[0].site
-        if any(layer.site is not site for layer in layers) or site.layout not in _SECOND:
+        config = layers[0].fp4_config
+        if any(layer.fp4_config is not config for layer in layers) or config.layout not in _SECOND:
             return "they are not parallel in the same way"
-        if len(layers) > 1 and (site.backend == "mc2" or (site.backend == "auto" and site.prefer_mc2)):
+        if len(layers) > 1 and (config.backend == "mc2" or (config.backend == "auto" and config.prefer_mc2)):
             return "MC2 fuses a collective with one matmul only"
         return ""
 
@@ -122,11 +121,11 @@ class _SharedInput(_Forward):
 
         try:
             for layer in layers:
-                vars(layer)["_answer"] = answer
+                vars(layer)["_fused_call"] = answer
             return self.__wrapped__(*args, **named)
         finally:
             for layer in layers:
-                vars(layer).pop("_answer", None)
+                vars(layer).pop("_fused_call", None)
 
 
 class _SwiGlu(_Forward):
@@ -146,7 +145,7 @@ class _SwiGlu(_Forward):
         *first, second = linears.values()
         if reason := self._reason_not_to_share(first):
             return reason
-        alike = second.site.layout == _SECOND[first[0].site.layout]
+        alike = second.fp4_config.layout == _SECOND[first[0].fp4_config.layout]
         return "" if alike else "they are not parallel in the same way"
 
     def _unmet_need(self) -> str:
@@ -162,7 +161,10 @@ class _SwiGlu(_Forward):
         inputs = (*args, *named.values())
         if not (linears := self.fusable()) or len(inputs) != 1:
             return self.__wrapped__(*args, **named)
-        return run_mlp(linears, inputs[0], "swiglu", self.checkpoint_lvl, save_fp8=self.save_fp8)[0]
+        (y,) = run_mlp(
+            linears, *inputs, activation="swiglu", checkpoint_lvl=self.checkpoint_lvl, save_fp8=self.save_fp8
+        )
+        return y
 
 
 class _SwiGluWithBias(_SwiGlu):
@@ -172,7 +174,7 @@ class _SwiGluWithBias(_SwiGlu):
         if reason := super().reason(linears):
             return reason
         first = next(iter(linears))
-        if linears[first].bias is not None:  # which its `part()` leaves out
+        if linears[first].bias is not None:  # which its `linear_params()` leaves out
             return f"{first} has a bias"
         hooked = next((name for name, layer in linears.items() if post_hooks_of(layer)), None)
         return f"a hook on {hooked} needs its output" if hooked else ""
@@ -238,7 +240,7 @@ def _forward_class(row: Any) -> type[_SwiGlu | _SharedInput]:
 
 def _unknown(name: str, parent: Layer, reason: str) -> list[Fusion]:
     """One unfused entry if this looks like an attention or MLP layer with something to fuse."""
-    if isinstance(parent, MLP | GroupedMLP):  # which fuse themselves
+    if isinstance(parent, FusedMlp):  # which fuse themselves
         return []
     titles = f"{type(parent).__name__} {name.rpartition('.')[2]}"
     count = sum(

@@ -1,4 +1,4 @@
-"""Runs several layers as one step, with each one's hooks."""
+"""Runs several layers in one call of `apply_linears` where their hooks allow it, and else one by one."""
 
 from __future__ import annotations
 
@@ -9,27 +9,31 @@ from typing import Any
 
 from paddle import Tensor
 
+from paddle_fp4.comm.rows import read_counts
 from paddle_fp4.core import mlp
-from paddle_fp4.core.tensor import as_matrix
+from paddle_fp4.core.tensor import Matrix, as_matrix
 from paddle_fp4.nn.base import QuantizedLinear
-from paddle_fp4.nn.function import apply_block
+from paddle_fp4.nn.function import apply_linears, as_mlp
 from paddle_fp4.nn.layers import Linear
+from paddle_fp4.nn.stacked import StackedLinears
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
 from paddle_fp4.paddle_api.layers import post_hooks_of, reads_input, run_post_hooks, run_pre_hooks
 
+_HOOKS_NEED_HIDDEN = "hooks on its linears (sharding stage 3's, say) need the values between them"
 
-def why_not_plain(linears: Mapping[str, Any]) -> str:
-    """Say why one of these is more than a product that a fused step could compute, if it is."""
-    for name, layer in linears.items():
+
+def why_not_plain(layers: Mapping[str, Any]) -> str:
+    """Return why a layer is more than the product that a fused call would compute, or "" if none is."""
+    for name, layer in layers.items():
         if not isinstance(layer, QuantizedLinear):
             return f"{name} is not converted"
         own = vars(layer)
-        is_product = layer.returns_bias or type(layer).forward in (QuantizedLinear.forward, Linear.forward)
-        if not is_product or "forward" in own:
+        plain_forwards = QuantizedLinear.forward, Linear.forward, StackedLinears.forward
+        if "forward" in own or not (layer.returns_bias or type(layer).forward in plain_forwards):
             return f"{name} has a forward of its own, as under LoRA or refined_recompute"
-        moves = own.get("is_mp") and (own.get("gather_output") or not own.get("input_is_parallel", True))
-        if moves or own.get("return_residual"):
+        gathers_or_splits = own.get("gather_output") or not own.get("input_is_parallel", True)
+        if (own.get("is_mp") and gathers_or_splits) or own.get("return_residual"):
             return f"{name} gathers, splits or returns more than its product"
     return ""
 
@@ -37,62 +41,74 @@ def why_not_plain(linears: Mapping[str, Any]) -> str:
 def run_on_one_input(
     layers: Sequence[QuantizedLinear], x: Tensor, inputs: Sequence[Tensor] = ()
 ) -> list[Tensor]:
-    """Return `layer(x)` for layers of one site. `inputs` are what their pre-hooks gave, if those have run."""
+    """Return `layer(x)` for layers of one config. `inputs` come from their pre-hooks, if those ran."""
     inputs = inputs or [run_pre_hooks(layer, x) for layer in layers]
-    if all(given is x for given in inputs):
-        outputs = apply_block([layer.part() for layer in layers], x)
+    if all(hooked is x for hooked in inputs):
+        outputs = apply_linears([linear for layer in layers for linear in layer.linear_params()], x)
     else:
-        outputs = [layer.project(given) for layer, given in zip(layers, inputs, strict=True)]
+        outputs = [layer.project(hooked) for layer, hooked in zip(layers, inputs, strict=True)]
     return list(map(run_post_hooks, layers, inputs, outputs))
 
 
 def run_mlp(
-    linears: Mapping[str, Any],
-    x: Tensor,
+    layers: Mapping[str, Any],
+    x: Matrix,
+    *tokens_per_expert: Any,
     activation: str,
     checkpoint_lvl: int,
+    save_fp8: bool,
     return_residual: bool = False,
-    save_fp8: bool = False,
 ) -> Sequence[Tensor]:
-    """Return `second(activation(first(x)))`, and `x` if asked. `first` is one layer, or a gate and an up."""
-    *first, second = linears.values()
-    if reason := why_not_plain(linears):
-        report_unfused(reason)
-        y = second(activate(activation, [layer(x) for layer in first]))
-        return (y, x) if return_residual else (y,)
-    inputs = [run_pre_hooks(layer, x) for layer in first]
-    if any(map(post_hooks_of, first)) or reads_input(second) or any(given is not x for given in inputs):
-        report_unfused("hooks on its linears (sharding stage 3's, say) need the values between them")
-        y = second(activate(activation, run_on_one_input(first, x, inputs)))
-        return (y, x) if return_residual else (y,)
-    run_pre_hooks(second, x)
-    return apply_block(
-        [layer.part() for layer in (*first, second)],
-        x,
-        activation=activation,
-        checkpoint_lvl=checkpoint_lvl if second.training else mlp.KEEP_NOTHING,
-        return_residual=return_residual,
-        save_fp8=save_fp8,
-        name=f"{next(iter(linears))}.weight",
-    )
+    """Return `last(activation(first(x)))`, and `x` if asked. `first` is one layer, or a gate and an up.
+
+    Layers of experts take one more argument, `tokens_per_expert`.
+    """
+    *firsts, last = layers.values()
+    reason = why_not_plain(layers)
+    if not reason and tokens_per_expert and any(map(reads_input, layers.values())):
+        reason = _HOOKS_NEED_HIDDEN
+    if reason:
+        # Counts on a device are fetched once, for all the layers.
+        counts = [read_counts("tokens_per_expert", given).tolist() for given in tokens_per_expert]
+        hidden = [layer(x, *counts) for layer in firsts]
+    else:
+        inputs = [run_pre_hooks(layer, x) for layer in firsts]
+        hooks_changed_x = any(hooked is not x for hooked in inputs)
+        if not (hooks_changed_x or any(map(post_hooks_of, firsts)) or reads_input(last)):
+            run_pre_hooks(last, x)
+            linears = [linear for layer in layers.values() for linear in layer.linear_params()]
+            level = checkpoint_lvl if last.training else mlp.RECOMPUTE_ALL
+            return apply_linears(
+                as_mlp(linears, activation, level, save_fp8),
+                x,
+                *tokens_per_expert,
+                return_residual=return_residual,
+                name=f"{next(iter(layers))}.weight",
+            )
+        reason, counts = _HOOKS_NEED_HIDDEN, []
+        hidden = run_on_one_input(firsts, x, inputs)
+    _report_unfused(reason)
+    y = last(activate(activation, hidden), *counts)
+    return (y, x) if return_residual else (y,)
 
 
 @cache
-def report_unfused(reason: str) -> None:
+def _report_unfused(reason: str) -> None:
     logging.getLogger("paddle_fp4").warning(
         "paddle_fp4: an MLP runs unfused, with no checkpointing: %s.", reason
     )
 
 
 def activate(name: str, hidden: Sequence[Tensor]) -> Tensor:
-    return apply_step(_Activation(name, list(map(needs_gradient, hidden))), *hidden)[0]
+    (y,) = apply_step(_Activation(name, list(map(needs_gradient, hidden))), *hidden)
+    return y
 
 
 class _Activation(Step):
     """The kernels' own activation, which unlike Paddle's takes 16-bit values on a CPU."""
 
-    def __init__(self, name: str, wanted: list[bool]) -> None:
-        self.name, self.wanted = name, wanted
+    def __init__(self, name: str, needs_grads: list[bool]) -> None:
+        self.name, self.needs_grads = name, needs_grads
 
     def forward(self, *hidden: Tensor) -> tuple[list[Tensor], Any]:
         y, _ = mlp.activated(self.name, list(map(as_matrix, hidden))).evaluate(ops_for(hidden[0]))
@@ -100,7 +116,8 @@ class _Activation(Step):
 
     def backward(self, hidden: Sequence[Tensor], grad: Tensor) -> list[Tensor | None]:
         sources = mlp.through_activation(self.name, list(map(as_matrix, hidden)), as_matrix(grad))
-        return [
-            source.evaluate(ops_for(grad))[0].reshape(x.shape) if wanted else None
-            for source, x, wanted in zip(sources, hidden, self.wanted, strict=True)
-        ]
+        grads = []
+        for source, x, needs_grad in zip(sources, hidden, self.needs_grads, strict=True):
+            values, _ = source.evaluate(ops_for(grad)) if needs_grad else (None, None)
+            grads.append(None if values is None else values.reshape(x.shape))
+        return grads

@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core import linear, mlp
+from paddle_fp4.core.layer import NO_GRADIENTS, ForwardArgs, LayerConfig
 from paddle_fp4.core.recipe import Recipe
-from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops import ops_for
@@ -46,8 +46,9 @@ def mlp_hidden(x: Tensor, first: Sequence[QuantizedLinear], activation: str) -> 
 
 
 def _product(x: Tensor, weight: Matrix, bias: Tensor | None, recipe: Recipe) -> Tensor:
-    plan, no_gradients = linear.Plan(ops_for(x), recipe.scheme, "float32"), linear.Needs(False, False)
-    return linear.forward(plan, Source(x), weight, bias, no_gradients)[0]
+    args = ForwardArgs(LayerConfig(recipe), weight, bias, NO_GRADIENTS)
+    (y,) = linear.forward(ops_for(x), x, [args], "float32").outputs
+    return y
 
 
 def outliers(x: Tensor, recipe: Recipe) -> tuple[float, float]:

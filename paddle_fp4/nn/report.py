@@ -86,9 +86,9 @@ def count_parameters(
     # Quantized layers go first, so that a tied weight counts as quantized if any of its owners quantizes it.
     converted = [layer for layer in linears if isinstance(layer, QuantizedLinear)]
     for layer in sorted(converted, key=lambda layer: layer.recipe.name == "off"):
-        for weight, part in zip(layer.masters, layer.parts(), strict=True):
+        for weight, params in zip(layer.masters, layer.linear_params(), strict=True):
             if weight is None or id(weight) not in counted:
-                sizes[id(layer)] += math.prod(part.shape)
+                sizes[id(layer)] += math.prod(params.shape)
                 counted.add(id(weight))
     for name, layer in model.named_sublayers(include_self=True):
         own = layer.named_parameters(include_sublayers=False)

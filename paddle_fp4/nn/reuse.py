@@ -1,4 +1,4 @@
-"""Prepares each weight once for all the micro-batches of a step."""
+"""Caches quantized weights, so that the micro-batches of a step quantize each weight once."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core import passes
-from paddle_fp4.core.linear import Plan
+from paddle_fp4.core.layer import LayerConfig
+from paddle_fp4.core.protocols import Ops
 from paddle_fp4.paddle_api import writes
 from paddle_fp4.paddle_api.recompute import same_under_recompute
 from paddle_fp4.paddle_api.tensors import Parameter, allocation, inplace_version, row_view
 
 
-class _Copy(NamedTuple):
-    purpose: tuple[Any, ...]  # what it was prepared for, and the weight's version and address then
+class _Cached(NamedTuple):
+    key: tuple[Any, ...]  # the ops, scheme, dtype and form, and the weight's version and address
     prepared: Any
     pinned: Any  # the weight and its memory, so that nothing new can get their id or address
 
@@ -26,22 +27,24 @@ class _Scope:
 
     def __init__(self) -> None:
         self.keeps: list[str] = []  # of each block
-        self.copies: dict[int, _Copy] = {}  # by a weight's id
+        self.cached: dict[int, _Cached] = {}  # by a weight's id
         self._weights_in: dict[int, list[int]] = {}  # the ids of the weights in each allocation
 
-    def hold(self, weight: Any, purpose: tuple[Any, ...], prepared: Any) -> None:
-        self.copies[id(weight)] = _Copy(purpose, prepared, (weight, row_view(weight, 0, 1)))
+    def add(self, weight: Any, key: tuple[Any, ...], prepared: Any) -> None:
+        self.cached[id(weight)] = _Cached(key, prepared, (weight, row_view(weight, 0, 1)))
         self._weights_in.setdefault(allocation(weight), []).append(id(weight))
 
     def clear(self) -> None:
-        self.copies.clear()
+        self.cached.clear()
         self._weights_in.clear()
 
     def written(self, start: int) -> None:
+        """Called when the allocation at this address is written to."""
         for weight in self._weights_in.pop(start, ()):
-            self.copies.pop(weight, None)
+            self.cached.pop(weight, None)
 
     def stepped(self) -> None:
+        """Called after an optimizer's step."""
         if self is _scope.get():
             self.clear()
 
@@ -52,15 +55,28 @@ _ever_entered = False  # until then, no layer needs to look for a recomputation
 
 @contextmanager
 def reuse_weights(keep: str = "operands") -> Iterator[None]:
-    """Within it a weight is quantized at its first use, and again only once it has changed.
+    """Quantize each weight at its first use inside the `with` block, and again only after it changes.
 
-    `keep` is "operands", which is the fastest, or "packed", which takes a quarter of the memory under fp4.
-    Leaving frees the copies.
+    This saves time under gradient accumulation and `recompute`. The results are the same, bit for bit.
+    Leaving the block frees the cache.
+
+    Args:
+        keep: What to cache. "operands" is the fastest. "packed" takes a quarter of the memory under `fp4`.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> layer = fp4.Linear(64, 64)
+        >>> with fp4.reuse_weights():
+        ...     for micro_batch in paddle.randn([4, 8, 64]):
+        ...         layer(micro_batch).mean().backward()
     """
     global _ever_entered
     check_choice("keep", keep, ("operands", "packed"))
     writes.report_writes()
-    _ever_entered, scope = True, _open_scope() or _Scope()
+    _ever_entered = True
+    scope = _open_scope() or _Scope()
     _scope.set(scope)
     scope.keeps.append(keep)
     writes.listeners.add(scope)
@@ -84,23 +100,26 @@ def kept_form() -> str | None:
     return scope.keeps[-1] if scope else None
 
 
-def prepared(plan: Plan, weight: Any) -> Any:
-    """Return what a pass should take for the weight: itself, or its quantized form from an earlier use."""
+def reused_weight(ops: Ops, config: LayerConfig, weight: Any, dtype: str) -> Any:
+    """Return the weight's cached quantized form inside `reuse_weights`, and else the weight itself."""
     # A computed weight is a new tensor at each call, and sharding stage 3 must be able to free its own.
     if not _ever_entered or not isinstance(weight, Parameter) or hasattr(weight, "fw_storage"):
         return weight
-    if not plan.scheme.weight and plan.dtype == plan.ops.dtype(weight):
+    scheme = config.recipe.scheme
+    if not scheme.weight and dtype == ops.dtype(weight):
         return weight
-    # A recomputation has to save the same tensors as its first run, on whichever side of a scope that was.
-    now = [kept_form()]
-    first, replayed = same_under_recompute(weight, lambda: now)
-    if not first[0] or (replayed and first is now):
+    # A recomputation has to save the same tensors as its first run, whether or not that was in a scope. The
+    # list's identity tells whether the first run was seen.
+    current = [kept_form()]
+    in_first_run, is_recomputed = same_under_recompute(weight, lambda: current)
+    (keep,) = in_first_run
+    if not keep or (is_recomputed and in_first_run is current):
         return weight
     scope = _open_scope()
-    purpose = plan.ops, plan.scheme, plan.dtype, first[0], inplace_version(weight), weight.data_ptr()
-    if scope and (held := scope.copies.get(id(weight))) and held.purpose == purpose:
-        return held.prepared
-    fresh = passes.prepare(plan, weight, first[0])
+    key = ops, scheme, dtype, keep, inplace_version(weight), weight.data_ptr()
+    if scope and (cached := scope.cached.get(id(weight))) and cached.key == key:
+        return cached.prepared
+    prepared = passes.prepare(ops, config, weight, dtype, keep)
     if scope:
-        scope.hold(weight, purpose, fresh)
-    return fresh
+        scope.add(weight, key, prepared)
+    return prepared

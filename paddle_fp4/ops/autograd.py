@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.core.tensor import QuantizedTensor
-from paddle_fp4.core.tracing.pytree import Bundle, bundle
+from paddle_fp4.core.tracing.pytree import FlatTree, flatten
 from paddle_fp4.paddle_api.amp import exact_ops, has_grad
 from paddle_fp4.paddle_api.gradients import register_grad_hook
 from paddle_fp4.paddle_api.recompute import in_reentrant_recompute
@@ -17,16 +17,16 @@ from paddle_fp4.paddle_api.tensors import has_data, inplace_version
 
 
 class Step:
-    """One call's forward and backward. It must hold no activation itself: it outlives backward."""
+    """One differentiable call's forward and backward. It outlives backward, so it may hold no activation."""
 
     # Subclasses name their own arguments.
     forward: Callable[..., tuple[Sequence[Tensor], Any]]
-    """Return the outputs and what to save, which is any nest of tuples, dicts and dataclasses."""
+    """Return the outputs and what to save for backward, which is any pytree."""
 
     backward: Callable[..., Sequence[Tensor | None]]
     """Take what was saved and the outputs' gradients. Return a gradient or None for each argument."""
 
-    saves_bundle = False  # what it saves is taken apart already
+    saves_flat_tree = False  # `forward` saves a FlatTree, and `backward` takes one
     _backward_began = False
 
     def refuse_second_backward(self, _: Tensor) -> None:
@@ -44,7 +44,7 @@ def needs_gradient(x: object) -> bool:
 
 
 def link_of(packed: QuantizedTensor) -> Tensor | None:
-    """Return the tensor through which the gradient of packed rows reaches what they came from."""
+    """Return the tensor through which a QuantizedTensor's gradient reaches the tensor that was quantized."""
     if packed.link is not None and not has_grad() and in_reentrant_recompute():
         raise ValueError(
             "recompute can't see these packed rows, so they would get no gradient. Pass them as an argument "
@@ -55,7 +55,7 @@ def link_of(packed: QuantizedTensor) -> Tensor | None:
 
 
 def passed_through(x: Tensor) -> Tensor:
-    """Return an input as an output. Paddle takes the tensor itself, even detached, for an in-place op."""
+    """Return an input as an output. Paddle would take the same tensor, even detached, for an in-place op."""
     return x.unsqueeze(0).squeeze(0)
 
 
@@ -64,7 +64,7 @@ class _Function(paddle.autograd.PyLayer):
     def forward(ctx: Any, step: Step, *arguments: Any) -> tuple[Tensor, ...]:
         with exact_ops():
             outputs, saved = step.forward(*arguments)
-        form, tensors = saved if step.saves_bundle else bundle(saved)
+        treedef, tensors = saved if step.saves_flat_tree else flatten(saved)
         # `recompute` would hand a strided tensor back without its strides.
         if not all(map(Tensor.is_contiguous, tensors)):
             tensors = tuple(tensor.contiguous() for tensor in tensors)
@@ -75,24 +75,24 @@ class _Function(paddle.autograd.PyLayer):
         if not all(map(has_data, tensors)):
             empty = {i: tensor for i, tensor in enumerate(tensors) if not has_data(tensor)}
             tensors = tuple(filter(has_data, tensors))
-        ctx.notes = step, form, positions, list(map(inplace_version, tensors)), empty
-        # Only what Paddle keeps is freed after backward, and seen by recompute.
+        ctx.call = step, treedef, positions, list(map(inplace_version, tensors)), empty
+        # Only tensors that are saved this way are freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        step, form, positions, versions, empty = ctx.notes
+        step, treedef, positions, versions, empty = ctx.call
         tensors = list(ctx.saved_tensor())
         if list(map(inplace_version, tensors)) != versions:
             _refuse_changed(tensors, versions)
         for index, tensor in empty.items():
             tensors.insert(index, tensor)
-        saved: Bundle = form, tuple(tensors)
+        saved = FlatTree(treedef, tuple(tensors))
         with exact_ops():
-            results = step.backward(saved if step.saves_bundle else form.fill(saved[1]), *grads)
+            results = step.backward(saved if step.saves_flat_tree else saved.unflatten(), *grads)
         if has_grad():  # create_graph=True
-            results = [None if result is None else _Final.of(result) for result in results]
+            results = [None if result is None else _NoSecondDerivative.of(result) for result in results]
         return tuple([results[position] for position in positions])
 
 
@@ -107,8 +107,8 @@ def _refuse_changed(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
             )
 
 
-class _Final(paddle.autograd.PyLayer):
-    """A gradient that refuses to be differentiated, where it would otherwise pass for a constant."""
+class _NoSecondDerivative(paddle.autograd.PyLayer):
+    """Makes a second derivative raise. Otherwise the gradient would silently count as a constant."""
 
     @classmethod
     def of(cls, gradient: Tensor) -> Tensor:
@@ -129,6 +129,7 @@ class _Final(paddle.autograd.PyLayer):
 
 
 def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
+    """Run the step's forward, and add its backward to the graph if any argument needs a gradient."""
     return run_step(step, arguments, any(map(needs_gradient, arguments)))
 
 

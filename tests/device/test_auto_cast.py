@@ -7,7 +7,7 @@ import pytest
 from paddle.distributed import fleet
 
 from harness import device
-from paddle_fp4.ops import ops_for
+from paddle_fp4.nn.function import connect
 from tests.distributed.ranks import layer_parts as parts
 from tests.distributed.ranks.common import split_small_problems, using
 from tests.distributed.ranks.under_fleet import stock_layer
@@ -43,7 +43,7 @@ def parallel_layers(name):
                 # The gathered gradient is unpacked to its own dtype and rounded at random again.
                 del expected["dw"]
             parts.assert_close(got, expected, parts.rounding_limit(dtype), f"{kind}, {label}, {dtype}")
-    return type(layer.site.plan(ops_for(x), dtype).ranks).__name__.lower()
+    return type(connect(layer.fp4_config)).__name__.lower()
 
 
 @pytest.mark.parametrize(

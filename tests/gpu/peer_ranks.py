@@ -161,7 +161,7 @@ def stay_packed(rank):
             joined=True,
         )
         w = rank.matrix(random.normal(size=[24, 64]), "float32", spec)
-        a, b, whole = as_operand(x, made=made), as_operand(w), rank.values(x) @ rank.values(w).T
+        a, b, whole = as_operand(x, expansions=made), as_operand(w), rank.values(x) @ rank.values(w).T
         assert a.encoding == b.encoding == spec.format
         own = with_message(x, rank.own(message_of(x)))
         rank.assert_close(rank.comm.all_gather_matmul(own, b, "float32")[0], whole, "float32", spec)

@@ -14,10 +14,10 @@ import pytest
 from harness.mirror import Mirror, assert_close
 from harness.numpy_ops import NumpyOps
 from paddle_fp4.core import passes
-from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
 from paddle_fp4.core.operand import as_operand, multiplies
 from paddle_fp4.core.payoff import cost_notes
-from paddle_fp4.core.quantize import quantize
+from paddle_fp4.core.quantize import Noise, quantize
 from paddle_fp4.core.recipe import PRESETS, resolve
 from paddle_fp4.core.source import Source
 from tests.gpu import test_arithmetic
@@ -245,7 +245,7 @@ def test_the_swizzle_is_torchaos(monkeypatch, tmp_path):
         for transpose in (False, True)[: 1 + (spec == TILES)]:
             lines = np.repeat(scales.T if transpose else scales, 16 if spec == TILES else 1, axis=0)
             plain.append(lines[: shape[transpose]])
-            swizzled.append(as_operand(packed, transpose=transpose, made=made).swizzled)
+            swizzled.append(as_operand(packed, transpose=transpose, expansions=made).swizzled)
     ops.check_margins()
     np.savez(tmp_path / "plain.npz", *plain)
     python(
@@ -264,13 +264,13 @@ def test_an_mlp_that_multiplies_its_saved_input_again(monkeypatch, sm, recipe):
     """In fp32, so that no value between the two linears is rounded to another code."""
 
     def results(ops):
-        plan = Plan(ops, PRESETS[recipe].scheme, "float32")
-        block, seed = passes.block(plan, (Needs(),) * 2, plan, "swiglu", 2), np.array([5])
-        saved, _, _, y = block.forward(
-            normal([20, 32]), None, None, normal([32, 96]), None, normal([48, 24]), None
-        )
-        dx, *rest = block.backward(None, normal([20, 24]), saved, *[None, seed, None] * 2)
-        return y, dx, *rest[::3]
+        first, noise = LayerConfig(PRESETS[recipe]), Noise(np.array([5]))
+        last = first.replace(activation="swiglu", checkpoint_lvl=2)
+        linears = [ForwardArgs(first, normal([32, 96])), ForwardArgs(last, normal([48, 24]))]
+        (y,), saved, _ = passes.forward(ops, normal([20, 32]), linears, "float32")
+        linears = [BackwardArgs(first, None, noise=noise), BackwardArgs(last, normal([20, 24]), noise=noise)]
+        result = passes.backward(ops, saved, linears)
+        return y, result.grad_input, *result.grad_weights
 
     for got, wanted in zip(results(pose(monkeypatch, sm)), results(ExactOps()), strict=True):
         assert_close(got, wanted, 1e-5, recipe)

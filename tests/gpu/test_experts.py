@@ -7,7 +7,8 @@ import pytest
 
 from harness.numpy_ops import numpy_dtype
 from paddle_fp4.core import passes
-from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
+from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import PRESETS
 from tests.gpu.devices import EmulatorOps, count_launches, fresh_gpu_ops, journal, last_gemm, pose
 from tests.gpu.samples import normal
@@ -30,18 +31,23 @@ def problem(counts, dtype, is_mlp=False, width=WIDTH, hidden=HIDDEN):
 def step(ops, recipe, x, grad, *weights, counts=None, main_grad=False):
     """The output, and the gradients of the input and the weights."""
     up, down = (getattr(ops, name, np.copy) for name in ("upload", "download"))
-    plan, experts = Plan(ops, PRESETS[recipe].scheme, x.dtype.name), weights[0].shape[:-2]
-    block = passes.block(plan, (Needs(),) * len(weights), *((plan, "swiglu") if len(weights) == 2 else ()))
-    history = up(np.full([*experts, 1], -1 if plan.scheme.gradient else 0, np.int32))
-    seed, totals = (
-        up(np.full([*experts, 1], 5, np.int64)),
-        [up(np.zeros(w.shape, "float32")) for w in weights],
-    )
-    parameters = (given for weight in weights for given in (up(weight), None))
-    saved, _, _, y = block.forward(up(x), history, history, *parameters, counts=counts)
-    states = (state for total in totals for state in (history, seed, total if main_grad else None))
-    dx, *results = block.backward(None, up(grad), saved, *states, counts=counts)
-    return [down(part).astype("float32") for part in (y, dx, *(totals if main_grad else results[::3]))]
+    config, experts = LayerConfig(PRESETS[recipe]).shared(), weights[0].shape[:-2]
+    configs = [config, config.replace(activation="swiglu")][: len(weights)]
+    history = up(np.full([*experts, 1], -1 if config.recipe.scheme.gradient else 0, np.int32))
+    noise = Noise(up(np.full([*experts, 1], 5, np.int64)))
+    totals = [up(np.zeros(weight.shape, "float32")) if main_grad else None for weight in weights]
+    linears = [
+        ForwardArgs(own, up(weight), history=history) for own, weight in zip(configs, weights, strict=True)
+    ]
+    (y,), saved, _ = passes.forward(ops, up(x), linears, x.dtype.name, counts)
+    grads = [None] * (len(weights) - 1) + [up(grad)]
+    linears = [
+        BackwardArgs(own, grad_output, history=history, noise=noise, main_grad=total)
+        for own, grad_output, total in zip(configs, grads, totals, strict=True)
+    ]
+    result = passes.backward(ops, saved, linears, counts=counts)
+    grad_weights = totals if main_grad else result.grad_weights
+    return [down(part).astype("float32") for part in (y, result.grad_input, *grad_weights)]
 
 
 def assert_equals_a_loop(

@@ -10,9 +10,9 @@ from harness.mirror import FAST_DGE_ERROR, assert_close
 from harness.numpy_ops import NumpyOps
 from paddle_fp4.core import passes
 from paddle_fp4.core.formats import Spec
-from paddle_fp4.core.linear import Needs, Plan
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig, Needs
 from paddle_fp4.core.operand import Dge, as_operand, gemm
-from paddle_fp4.core.quantize import quantize
+from paddle_fp4.core.quantize import Noise, quantize
 from paddle_fp4.core.recipe import PRESETS, resolve
 from paddle_fp4.core.source import Source
 from tests.gpu.devices import fresh_gpu_ops, journal, pose, skip_without_gpu
@@ -71,15 +71,17 @@ def tolerance(ops, depth):
 def step(ops, recipe, shape, dtype, main_grad=False, keep=None):
     """Return y, dx, dw and db of the passes that a layer runs."""
     tokens, width, out = shape
-    plan = Plan(ops, resolve(recipe).scheme, dtype)
-    block = passes.block(plan, (Needs(bias=True),))
+    config, needs = LayerConfig(resolve(recipe)).shared(), Needs(bias=True)
     sizes = [tokens, width], [width, out], [out], [tokens, out]
     x, weight, bias, grad = (ops.upload(normal(size, dtype, seed)) for seed, size in enumerate(sizes))
     history, seed = ops.upload(np.full(1, -1, np.int32)), ops.upload(np.array([5]))
     total = ops.upload(normal([width, out])) if main_grad else None
-    weight = passes.prepare(plan, weight, keep) if keep else weight
-    saved, _, _, y = block.forward(x, history, None, weight, bias if tokens % 2 else None)
-    dx, dw, db, _ = block.backward(None, grad, saved, history, seed, total)
+    weight = passes.prepare(ops, config, weight, dtype, keep) if keep else weight
+    args = ForwardArgs(config, weight, bias if tokens % 2 else None, needs, history)
+    (y,), saved, _ = passes.forward(ops, x, [args], dtype)
+    dx, (dw,), (db,), _ = passes.backward(
+        ops, saved, [BackwardArgs(config, grad, needs, history, Noise(seed), total)]
+    )
     return [ops.download(result) for result in (y, dx, total if main_grad else dw, db)]
 
 
@@ -112,7 +114,7 @@ def test_a_step_with_no_tokens(card, recipe):
 
 def operand_of(ops, values, spec, joined=False):
     packed, made = quantize(ops, Source(ops.upload(values)), spec, operands=[False], joined=joined)
-    return as_operand(packed, made=made)
+    return as_operand(packed, expansions=made)
 
 
 def compare_products(card, a, b, specs, dtype="float32", joined=False, **terms):

@@ -5,10 +5,9 @@ import pytest
 from harness.guarded import guarded_torch_ops
 from harness.mirror import Mirror
 from paddle_fp4.core import linear, passes
-from paddle_fp4.core.linear import Needs, Plan
-from paddle_fp4.core.quantize import History, Noise
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig, Needs
+from paddle_fp4.core.quantize import Noise
 from paddle_fp4.core.recipe import PRESETS
-from paddle_fp4.core.source import Source
 from tests.gpu.devices import skip_without_gpu
 from tests.gpu.samples import factors, normal
 from tests.gpu.test_arithmetic import multiply
@@ -115,24 +114,26 @@ def test_tma_epilogues_over_several_tiles_a_multiprocessor(torch, kinds, dtype, 
 @pytest.mark.parametrize("recipe", ["fp4", "mxfp4"])
 def test_a_step_with_more_tiles_than_multiprocessors(torch, monkeypatch, recipe, no_fp8):
     monkeypatch.setenv("PADDLE_FP4_NO_FP8", no_fp8)
-    plan = Plan(Mirror(guarded_torch_ops("cuda")), PRESETS[recipe].scheme, "bfloat16")
+    ops, config = Mirror(guarded_torch_ops("cuda")), LayerConfig(PRESETS[recipe])
     x, weight = normal([4096, 2100], "bfloat16"), normal([2100, 2048], "bfloat16")
-    y, saved = linear.forward(plan, Source(x), weight, factors(2048), ALL)
-    assert linear.backward(plan, saved, Source(y), ALL, addend=x).weight.shape == weight.shape
+    (y,), saved, _ = linear.forward(ops, x, [ForwardArgs(config, weight, factors(2048), ALL)], "bfloat16")
+    (grad_weight,) = linear.backward(ops, saved, [BackwardArgs(config, y, ALL)], grad_residual=x).grad_weights
+    assert grad_weight.shape == weight.shape
 
 
 @pytest.mark.parametrize("recipe", PRESETS)
 def test_a_captured_step_repeats_the_eager_one_on_new_data(torch, ops, recipe):
     """Capture fails if a kernel waits for the GPU or strays from its stream."""
-    plan = Plan(ops, PRESETS[recipe].scheme, "bfloat16")
+    config = LayerConfig(PRESETS[recipe])
     shapes = (300, 512), (512, 200), (300, 200)
     x, weight, grad = (torch.randn(shape, device=ops.device).bfloat16() for shape in shapes)
     history = torch.full([2], -1, dtype=torch.int32, device=ops.device)
     noise = Noise(torch.tensor([3], device=ops.device))
 
     def step():
-        y, saved = linear.forward(plan, Source(x), weight, None, ALL, History(history))
-        return [y, *linear.backward(plan, saved, Source(grad), ALL, History(history), noise)]
+        (y,), saved, _ = linear.forward(ops, x, [ForwardArgs(config, weight, None, ALL, history)], "bfloat16")
+        result = linear.backward(ops, saved, [BackwardArgs(config, grad, ALL, history, noise)])
+        return [y, result.grad_input, *result.grad_weights, *result.grad_biases]
 
     step()
     graph = torch.cuda.CUDAGraph()
@@ -147,7 +148,6 @@ def test_a_captured_step_repeats_the_eager_one_on_new_data(torch, ops, recipe):
 
 
 def test_capturing_experts_is_refused(torch, ops):
-    plan = Plan(ops, PRESETS["fp4"].scheme, "bfloat16")
     weights = torch.randn(2, 128, 128, device=ops.device).bfloat16()
     with pytest.raises(RuntimeError, match="can't capture stacked"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        passes.prepare(plan, weights)
+        passes.prepare(ops, LayerConfig(PRESETS["fp4"]), weights, "bfloat16")

@@ -189,7 +189,7 @@ def right_models(folder):
         layer = model.block.first
         assert not {"part", "parts"} & vars(layer).keys()
         assert b"paddle_fp4.integrations" not in pickle.dumps(layer)
-        assert watcher.copy.part().weight is watcher.copy.weight
+        assert watcher.copy.linear_params()[0].weight is watcher.copy.weight
     for keys in ({"fp4_skip": "other"}, {"fp4_recipe": "off"}, {"fp4_overrides": "other=off"}):
         assert refusal(trainer_of(folder, Model(by_weight), keys)) is None
 

@@ -48,7 +48,9 @@ def mlp_pair(recipe, activation="swiglu", experts=6, **options):
 def step(layer, counts=COUNTS, dtype="float32", seed=0):
     """The output, and the gradients of the input and the weights, of a grouped layer or of a loop."""
     values = rows(
-        linears_of(layer[0] if isinstance(layer, list) else layer)[0].parts()[0].shape[-2], counts, seed
+        linears_of(layer[0] if isinstance(layer, list) else layer)[0].linear_params()[0].shape[-2],
+        counts,
+        seed,
     )
     if isinstance(layer, list):
         inputs = [tensor(part, dtype, True) for part in np.split(values, np.cumsum(counts)[:-1])]

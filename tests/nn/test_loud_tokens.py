@@ -6,9 +6,8 @@ import pytest
 
 import paddle_fp4 as fp4
 from paddle_fp4.core import linear
-from paddle_fp4.core.linear import Gradient, Needs, Plan, Projection
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, LayerConfig
 from paddle_fp4.core.quantize import Noise
-from paddle_fp4.core.source import Source
 from paddle_fp4.ops import ops_for
 from tests import reference
 from tests.reference import relative_error
@@ -89,15 +88,13 @@ def test_linears_that_share_an_input_each_balance_it_by_their_own_gradient(kerne
     """As with q and v: a first token has no gradient through the one, and a full one through the other."""
     x, quiet = problem("a very loud token")
     grads = [quiet, normal(TOKENS, WIDTH, seed=2), problem("padding")[1]]
-    plan = Plan(ops_for(tensor(x)), fp4.Recipe.preset("nvfp4").scheme, "float32")
-    projections = [Projection(tensor(normal(WIDTH, WIDTH)), None, Needs())] * len(grads)
-    _, saved = linear.forward_shared(plan, Source(tensor(x)), projections)
+    ops, config = ops_for(tensor(x)), LayerConfig(fp4.Recipe.preset("nvfp4"))
+    linears = [ForwardArgs(config, tensor(normal(WIDTH, WIDTH)))] * len(grads)
+    saved = linear.forward(ops, tensor(x), linears, "float32").saved
     noise = Noise(paddle.to_tensor([5], "int64"))
-    results = linear.backward_shared(
-        plan, saved, [Gradient(Source(tensor(g)), Needs(), noise=noise) for g in grads]
-    )
-    for result, grad in zip(results, grads, strict=True):
-        assert relative_error(array(result.weight), x.T @ grad) < NVFP4_ERROR
+    result = linear.backward(ops, saved, [BackwardArgs(config, tensor(grad), noise=noise) for grad in grads])
+    for grad_weight, grad in zip(result.grad_weights, grads, strict=True):
+        assert relative_error(array(grad_weight), x.T @ grad) < NVFP4_ERROR
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])

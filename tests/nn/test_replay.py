@@ -1,4 +1,4 @@
-"""A layer's passes are recorded once and replayed."""
+"""A layer's passes are traced once and replayed."""
 
 import copy
 import gc
@@ -9,9 +9,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import paddle_fp4 as fp4
-from paddle_fp4.core import linear, passes
+from paddle_fp4.core import linear
+from paddle_fp4.core.layer import BackwardArgs, ForwardArgs, Needs
 from paddle_fp4.core.quantize import Noise
-from paddle_fp4.core.source import Source
+from paddle_fp4.core.tracing import programs
 from paddle_fp4.core.tracing.tracer import TOKENS, Tracer
 from paddle_fp4.ops import ops_for
 from tests.tensors import RECIPES, array, normal, run_backward, tensor
@@ -27,13 +28,15 @@ def ops():
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_two_programs_serve_every_number_of_tokens(ops, recipe):
     layer = fp4.Linear(200, 24, recipe=recipe)
-    plan, needs = linear.Plan(ops, layer.recipe.scheme, "float32"), linear.Needs(bias=True)
-    # The trial sizes and their paddings are among these.
+    config, needs = layer.fp4_config, Needs(bias=True)
+    # The sample sizes and their paddings are among these.
     for rows in (3, 0, 1, 16, 33, 1009, 1024):
         x, grad = tensor(normal(rows, 200), grad=True), normal(rows, 24)
         noise = Noise(layer.fp4_state.seed.counter.clone()) if recipe == "nvfp4" else None
-        y, saved = linear.forward(plan, Source(x), layer.weight, layer.bias, needs)
-        expected = y, *linear.backward(plan, saved, Source(tensor(grad)), needs, noise=noise)
+        args = ForwardArgs(config, layer.weight, layer.bias, needs)
+        (y,), saved, _ = linear.forward(ops, x, [args], "float32")
+        result = linear.backward(ops, saved, [BackwardArgs(config, tensor(grad), needs, noise=noise)])
+        expected = y, result.grad_input, *result.grad_weights, *result.grad_biases
         layer.clear_gradients(set_to_zero=False)
         run_backward(y := layer(x), grad)
         for found, wanted in zip((y, x.grad, layer.weight.grad, layer.bias.grad), expected, strict=True):
@@ -53,7 +56,7 @@ def test_layers_of_one_shape_share_their_programs_and_run_no_op_by_itself(ops, m
 
 
 def test_the_cache_is_bounded(ops, monkeypatch):
-    monkeypatch.setattr(passes, "MAX_PROGRAMS", 3)
+    monkeypatch.setattr(programs, "MAX_PROGRAMS", 3)
     first, x = fp4.Linear(8, 1), tensor(normal(4, 8), grad=True)
     y = first(x)
     for width in range(2, 9):

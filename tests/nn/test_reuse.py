@@ -22,7 +22,7 @@ from tests.tensors import RECIPES, array, normal, rounded, run_backward, tensor
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """The bundle of each weight that is prepared for reuse."""
+    """The FlatTree of each weight that is prepared for reuse."""
     made, prepare = [], passes.prepare
     monkeypatch.setattr(passes, "prepare", lambda *args: made.append(prepare(*args)) or made[-1])
     return made

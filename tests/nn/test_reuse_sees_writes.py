@@ -102,7 +102,12 @@ def test_a_step_of_a_class_that_is_defined_inside_the_scope():
 
 def test_another_threads_step_and_other_writes_cost_only_their_own_copies(monkeypatch):
     made, prepare = [], passes.prepare
-    monkeypatch.setattr(passes, "prepare", lambda *args: made.append(args[1].name) or prepare(*args))
+
+    def record(ops, config, weight, *args):
+        made.append(weight.name)
+        return prepare(ops, config, weight, *args)
+
+    monkeypatch.setattr(passes, "prepare", record)
     stepped, untouched = linear(), linear()
     optimizer = paddle.optimizer.SGD(1.0, stepped.parameters())
 

@@ -233,12 +233,12 @@ def _measure_sensitivity(
         exact = layer.project(x) if hasattr(layer, "lora_A") else output.detach()
         bias = 0.0 if layer.bias is None else layer.bias
         for label, recipes in variants.items():
-            layer.configure(recipes[name])
+            layer.switch(recipes[name])
             rounded = layer.project(x)
             if not snrs[name]:  # the first variant
                 output.register_hook(functools.partial(on_gradient, name, rounded - exact))
             snrs[name][label] = snr_db(exact - bias, rounded - bias)
-        layer.configure("off")
+        layer.switch(_OFF)
         progress("SNR of layer", len(snrs), len(layers))
         return output
 

@@ -1,169 +1,213 @@
-"""Runs a pass's steps once on stand-ins for arrays, and writes down a program that native code replays."""
+"""Runs a function's Python once on stand-ins for its tensors, and writes its op calls into a program."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
 from paddle_fp4.core.library import native
 from paddle_fp4.core.protocols import Array, Ops
-from paddle_fp4.core.tracing.pytree import Bundle, Form, Placeholder, bundle, is_array, leaves, swap
+from paddle_fp4.core.tracing.pytree import (
+    FlatTree,
+    Placeholder,
+    TreeDef,
+    flatten,
+    is_tensor,
+    map_tensors,
+    tree_leaves,
+    tree_map,
+)
 
 
-class Size:
-    """A length that depends on the number of tokens: what it is for each of two trial numbers.
+class SymbolicSize:
+    """A length that depends on the number of tokens, held as its values for two sample numbers of tokens.
 
-    Steps can pass it on but can't branch on it, so a program is right for any number of tokens.
+    Traced code can pass it on but can't branch on it, so a program is right for any number of tokens.
     """
 
-    def __init__(self, *trials: int) -> None:
-        self.trials = trials
+    def __init__(self, *samples: int) -> None:
+        self.samples = samples
 
-    def __mul__(self, factor: int) -> Size:
-        return Size(*(trial * factor for trial in self.trials))
+    def __mul__(self, factor: int) -> SymbolicSize:
+        return SymbolicSize(*(sample * factor for sample in self.samples))
 
-    def __floordiv__(self, divisor: int) -> Size:
-        return Size(*(trial // divisor for trial in self.trials))
+    def __floordiv__(self, divisor: int) -> SymbolicSize:
+        return SymbolicSize(*(sample // divisor for sample in self.samples))
 
-    def __neg__(self) -> Size:
+    def __neg__(self) -> SymbolicSize:
         return self * -1
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Size):
-            raise TypeError("A recorded step may not depend on the number of tokens.")
-        return self.trials == other.trials
+        if not isinstance(other, SymbolicSize):
+            raise TypeError("Traced code may not depend on the number of tokens. Wrap it in at_replay.")
+        return self.samples == other.samples
 
     def __bool__(self) -> bool:
         return self != 0
 
 
-# Lengths that agree in both trials are taken to be the same. These two stay apart from their paddings.
-TOKENS = Size(1009, 2019)
+# Lengths that agree in both samples count as equal. These two numbers differ from all their padded forms.
+TOKENS = SymbolicSize(1009, 2019)
+
+
+class ExpertLayout(IntEnum):
+    """How one tensor holds all the experts' parts; see the enum of this name in python/experts.h."""
+
+    ROWS = 0
+    STACKED = 1
+    FLAT = 2
 
 
 class TracedTensor(Placeholder):
-    """An array of the program, or another value that one call hands to a later one."""
+    """Stands for a slot of the program: a tensor, or another value that one callback hands to a later one."""
 
     def __init__(self, slot: int, shape: Sequence[Any], dtype: str) -> None:
         super().__init__(shape, dtype)
         self.slot = slot
 
     @property
-    def parts(self) -> int:
-        """How one array holds several experts' copies of it; see `Parts` in python/experts.h."""
-        varying = [axis for axis, length in enumerate(self.shape) if isinstance(length, Size)]
-        return 1 if not varying else 0 if varying == [0] and self.shape[0] == TOKENS else 2
-
-
-def _in_trial(value: Any, trial: int) -> Any:
-    return value.trials[trial] if isinstance(value, Size) else value
+    def expert_layout(self) -> ExpertLayout:
+        symbolic_axes = [axis for axis, length in enumerate(self.shape) if isinstance(length, SymbolicSize)]
+        if not symbolic_axes:
+            return ExpertLayout.STACKED
+        return ExpertLayout.ROWS if symbolic_axes == [0] and self.shape[0] == TOKENS else ExpertLayout.FLAT
 
 
 class Tracer:
-    """`Ops` that add to a program. It will run with `target`, and if `for_experts` once for each of those."""
+    """`Ops` that add each call to a program, which will run on the ops `target`.
+
+    With `for_experts`, the trace is of one expert, and the program will run for each.
+    """
 
     native = True
 
     def __init__(self, target: Any, for_experts: bool = False) -> None:
-        self.target, self._for_experts, self._program = target, for_experts, native().Program()
-        self._buffers: list[TracedTensor] = []
+        self.target = target
+        self._for_experts = for_experts
+        self._program = native().Program()
+        self._tensors: list[TracedTensor] = []
+
+    @property
+    def multiplies(self) -> tuple[bool, ...]:
+        return self.target.multiplies
 
     def dtype(self, array: TracedTensor) -> str:
         return array.dtype
 
-    def argument(self, value: Array | Bundle | None, rows: Size | None = None) -> Any:
-        """Return what stands for the program's next argument."""
-        if value is None:
-            return None
-        if isinstance(value, tuple):
-            return self._fill(value[0])
-        first = [rows] if rows is not None else [] if self._for_experts else [value.shape[0]]
-        return self._new([*first, *value.shape[1:]], self.target.dtype(value))
+    def argument(self, value: Array | FlatTree, rows_per_token: int | None = None) -> Any:
+        """Return the stand-in for the program's next argument. That of a FlatTree is the whole pytree."""
+        if isinstance(value, FlatTree):
+            return self._new_tree(value.treedef)
+        shape = list(value.shape)
+        if rows_per_token is not None:
+            shape[0] = TOKENS * rows_per_token
+        elif self._for_experts:
+            del shape[0]
+        return self._new_tensor(shape, self.target.dtype(value))
 
     def run(self, op: str, inputs: Mapping[str, TracedTensor | None], **options: object) -> dict[str, Any]:
-        given = {name: buffer for name, buffer in inputs.items() if buffer is not None}
-        first, second = (
-            native().infer(
-                op,
-                {name: ([_in_trial(n, trial) for n in x.shape], x.dtype) for name, x in given.items()},
-                {name: _in_trial(value, trial) for name, value in options.items()},
-            )
-            for trial in (0, 1)
-        )
-        holes = {
-            name: Placeholder(
-                [a if a == b else Size(a, b) for a, b in zip(shape, second[name][0], strict=True)], dtype
-            )
-            for name, (shape, dtype) in first.items()
+        tensors = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        placeholders = _infer_outputs(op, tensors, options)
+        if not self._for_experts and self.target.delegates(op, tensors, options):
+            return self.callback(partial(_run_directly, self.target, op), tensors, options, like=placeholders)
+        sizes = {
+            name: self._find_axis(value, tensors)
+            for name, value in options.items()
+            if isinstance(value, SymbolicSize)
         }
-        if not self._for_experts and self.target.delegates(op, given, options):
-            return self.call(partial(_run_directly, self.target, op), given, options, like=holes)
-        sizes = {name: self._locate(size, given) for name, size in options.items() if isinstance(size, Size)}
-        outputs = self._fill(Form(holes))
         constants = {name: value for name, value in options.items() if name not in sizes}
-        self._program.add_op(op, _slots(given), constants, sizes, _slots(outputs))
+        outputs = self._new_tree(TreeDef(placeholders))
+        self._program.add_op(op, _slots(tensors), constants, sizes, _slots(outputs))
         return outputs
 
-    def call(self, function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:
-        """See `at_replay`."""
+    def callback(self, function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:
+        """Add a call of Python to the program. See `at_replay`."""
         slots: list[int] = []
-        axes: list[int | None] = []
+        axes: list[int | None] = []  # None passes the slot's value, and a number the length of that axis
 
-        def take(leaf: Any) -> Any:
-            if not isinstance(leaf, TracedTensor | Size):
+        def take_out(leaf: Any) -> Any:
+            if isinstance(leaf, TracedTensor):
+                slot, axis = leaf.slot, None
+            elif isinstance(leaf, SymbolicSize):
+                slot, axis = self._find_axis(leaf, arguments)
+            else:
                 return leaf
-            slot, axis = (
-                (leaf.slot, None) if isinstance(leaf, TracedTensor) else self._locate(leaf, arguments)
-            )
             slots.append(slot)
             axes.append(axis)
             return Placeholder()
 
-        form, target, opaque = Form(swap(arguments, take)), self.target, like is None
+        treedef, target = TreeDef(tree_map(take_out, arguments)), self.target
+        is_opaque = like is None
 
         def replay(*values: Any) -> Sequence[Any]:
-            given = (x if axis is None else x.shape[axis] for x, axis in zip(values, axes, strict=True))
-            result = function(*form.fill(given, target))
-            return [result] if opaque else [leaf for leaf in leaves(result) if is_array(leaf)]
+            leaves = (x if axis is None else x.shape[axis] for x, axis in zip(values, axes, strict=True))
+            result = function(*treedef.unflatten(leaves, target))
+            return [result] if is_opaque else [leaf for leaf in tree_leaves(result) if is_tensor(leaf)]
 
-        count = len(self._buffers)
-        result = self._fill(bundle(Placeholder() if opaque else like, self)[0])
-        self._program.add_call(replay, slots, list(range(count, len(self._buffers))))
+        first_output = len(self._tensors)
+        result = self._new_tree(flatten(Placeholder() if is_opaque else like, self).treedef)
+        self._program.add_callback(replay, slots, list(range(first_output, len(self._tensors))))
         return result
 
-    def finish(self, results: Sequence[Any]) -> Any:
-        """Return the program. Of its results, those that are nests come as bundles."""
+    def finish(self, result: Any) -> Any:
+        """Return the program. Each run gives a copy of `result`, with real tensors for the traced ones."""
 
-        def numbered(result: Any) -> Any:
-            if result is None or isinstance(result, TracedTensor):
-                return result and result.slot
-            form, buffers = bundle(result, self)
-            return form, tuple(buffer.slot for buffer in buffers)
+        def slots_of(leaf: TracedTensor | FlatTree, _: int | None) -> Any:
+            if isinstance(leaf, FlatTree):
+                return FlatTree(leaf.treedef, tuple(tensor.slot for tensor in leaf.tensors))
+            return leaf.slot
 
-        # The program's forms lead back here, and the collector can't see a cycle through native code.
+        # The result's treedefs refer to this tracer, and Python can't collect a cycle through native code.
         program, self._program = self._program, None
-        program.finish([buffer.parts for buffer in self._buffers], tuple(map(numbered, results)))
+        program.finish([tensor.expert_layout for tensor in self._tensors], map_tensors(slots_of, result, {}))
         return program
 
-    def _new(self, shape: Sequence[Any], dtype: str) -> TracedTensor:
-        self._buffers.append(TracedTensor(len(self._buffers), shape, dtype))
-        return self._buffers[-1]
+    def _new_tensor(self, shape: Sequence[Any], dtype: str) -> TracedTensor:
+        tensor = TracedTensor(len(self._tensors), shape, dtype)
+        self._tensors.append(tensor)
+        return tensor
 
-    def _fill(self, form: Form) -> Any:
-        return form.fill([self._new(hole.shape, hole.dtype) for hole in form.holes()], self)
+    def _new_tree(self, treedef: TreeDef) -> Any:
+        return treedef.unflatten([self._new_tensor(x.shape, x.dtype) for x in treedef.placeholders()], self)
 
-    def _locate(self, size: Size, used: Any) -> tuple[int, int]:
-        """Return a slot and an axis of this length. The arguments and the `used` arrays are alive anyway."""
-        for buffer in (*(leaf for leaf in leaves(used) if isinstance(leaf, TracedTensor)), *self._buffers):
-            for axis, length in enumerate(buffer.shape):
-                if isinstance(length, Size) and length == size:
-                    return buffer.slot, axis
-        raise ValueError(f"No array of the pass has an axis of {size.trials} in the two trials.")
+    def _find_axis(self, size: SymbolicSize, inputs: Any) -> tuple[int, int]:
+        """Return the slot and the axis from which a replay can read this length.
+
+        The call's `inputs` are tried first, and then the program's arguments, since those are alive anyway.
+        """
+        own_tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, TracedTensor)]
+        for tensor in own_tensors + self._tensors:
+            for axis, length in enumerate(tensor.shape):
+                if isinstance(length, SymbolicSize) and length == size:
+                    return tensor.slot, axis
+        raise ValueError(f"No traced tensor has an axis whose two sample lengths are {size.samples}.")
 
 
-def _slots(buffers: Mapping[str, TracedTensor]) -> dict[str, int]:
-    return {name: buffer.slot for name, buffer in buffers.items()}
+def _infer_outputs(
+    op: str, inputs: Mapping[str, TracedTensor], options: Mapping[str, object]
+) -> dict[str, Placeholder]:
+    """Infer the op's outputs for both sample numbers of tokens. A length that differs is symbolic."""
+
+    def infer(sample: int) -> dict[str, tuple[list[int], str]]:
+        def concrete(value: Any) -> Any:
+            return value.samples[sample] if isinstance(value, SymbolicSize) else value
+
+        shapes = {name: (list(map(concrete, x.shape)), x.dtype) for name, x in inputs.items()}
+        return native().infer(op, shapes, {name: concrete(value) for name, value in options.items()})
+
+    first, second = infer(0), infer(1)
+    outputs = {}
+    for name, (shape, dtype) in first.items():
+        other_shape, _ = second[name]
+        lengths = [a if a == b else SymbolicSize(a, b) for a, b in zip(shape, other_shape, strict=True)]
+        outputs[name] = Placeholder(lengths, dtype)
+    return outputs
+
+
+def _slots(tensors: Mapping[str, TracedTensor]) -> dict[str, int]:
+    return {name: tensor.slot for name, tensor in tensors.items()}
 
 
 def _run_directly(ops: Ops, op: str, inputs: Mapping[str, Array], options: Mapping[str, object]) -> Any:
@@ -171,8 +215,11 @@ def _run_directly(ops: Ops, op: str, inputs: Mapping[str, Array], options: Mappi
 
 
 def at_replay(ops: Ops, function: Callable[..., Any], *arguments: Any, like: Any = None) -> Any:
-    """Call a function that needs real arrays, such as a collective: now, or at each replay of a recording.
+    """Call a function that needs real tensors, such as a collective: now, or under a Tracer at each replay.
 
-    `like` is its result with holes for the arrays. Without it, the result can only be passed to another call.
+    `like` is its result, with a Placeholder for each tensor. Without it, the result can only be passed to
+    another such call.
     """
-    return ops.call(function, *arguments, like=like) if isinstance(ops, Tracer) else function(*arguments)
+    if isinstance(ops, Tracer):
+        return ops.callback(function, *arguments, like=like)
+    return function(*arguments)

@@ -1,5 +1,5 @@
-// Registers the op library's ops with Paddle, and lends Paddle's tensors to recorded programs. It converts
-// tensors and allocates, and holds no other logic: the CPU and the GPU go through the same lines.
+// Registers the op library's ops with Paddle, and gives traced programs access to Paddle's tensors. It
+// converts tensors and allocates, and holds no other logic: the CPU and the GPU go through the same lines.
 #include <sstream>
 
 #include "api.h"
@@ -14,7 +14,7 @@
 extern "C" void* tensor_stream(const paddle::Tensor*) __asm__("_ZNK6paddle6Tensor6streamEv")
     __attribute__((weak));
 
-// Their header needs Python's and, in a GPU build, CUDA's.
+// Declared here, because Paddle's header for them needs Python's headers and, in a GPU build, CUDA's.
 namespace paddle::pybind {
 bool PyCheckTensor(_object* object);
 paddle::Tensor& CastPyArg2Tensor(_object* object, ssize_t position);
@@ -44,7 +44,7 @@ std::vector<std::string> optional_inputs(const char* op) {
 }
 
 // Paddle turns its own exceptions into Python's, and aborts on any other.
-[[noreturn]] void refuse(const std::string& message) {
+[[noreturn]] void throw_invalid(const std::string& message) {
   PADDLE_THROW(phi::errors::InvalidArgument("%s", message));
 }
 void check(const char* error) {
@@ -54,14 +54,14 @@ void check(const char* error) {
 Fp4Tensor describe(void* data, DataType dtype, const std::vector<int64_t>& shape) {
   const auto known = std::find(std::begin(kDataTypes), std::end(kDataTypes), dtype);
   if (known == std::end(kDataTypes) || shape.size() > Fp4Tensor::kMaxRank) {
-    refuse("An fp4 op got a tensor whose dtype or rank it does not take.");
+    throw_invalid("An fp4 op got a tensor whose dtype or rank it does not take.");
   }
   Fp4Tensor tensor{data, fp4::DType(known - std::begin(kDataTypes)), int32_t(shape.size()), {}};
   std::copy(shape.begin(), shape.end(), tensor.shape);
   return tensor;
 }
 
-// Paddle wants every output, so one that is not produced becomes an empty bool tensor.
+// Paddle requires every output, so one that is not produced becomes an empty bool tensor.
 std::vector<int64_t> shape_of(const Fp4Tensor& t) {
   return t.rank < 0 ? std::vector<int64_t>{0} : std::vector<int64_t>(t.shape, t.shape + t.rank);
 }
@@ -72,43 +72,44 @@ std::vector<Fp4Tensor> infer(const char* op, const std::vector<Fp4Tensor>& input
   const std::string_view names = fp4_op_outputs(op);
   std::vector<Fp4Tensor> outputs(std::count(names.begin(), names.end(), ' ') + 1);
   if (const char* error = fp4_infer(op, inputs.data(), options.c_str(), unchecked, outputs.data())) {
-    refuse(error);
+    throw_invalid(error);
   }
   return outputs;
 }
 
-// Paddle 3.0 refuses an output that has no memory, so an empty one gets an element's worth.
+// Paddle 3.0 refuses an output that has no memory, so an empty one gets room for one element.
 paddle::Tensor allocate_output(const Fp4Tensor& tensor, const paddle::Place& place) {
   const std::vector<int64_t> shape = shape_of(tensor);
   if (std::find(shape.begin(), shape.end(), 0) == shape.end())
     return paddle::empty(shape, dtype_of(tensor), place);
-  paddle::Tensor made = paddle::empty({1}, dtype_of(tensor), place);
-  static_cast<phi::DenseTensor*>(made.impl().get())->Resize(phi::make_ddim(shape));
-  return made;
+  paddle::Tensor output = paddle::empty({1}, dtype_of(tensor), place);
+  static_cast<phi::DenseTensor*>(output.impl().get())->Resize(phi::make_ddim(shape));
+  return output;
 }
 
 // Paddle's `stream()` takes the current card whatever the tensor's is, and so do the kernels.
 void make_current(const paddle::Tensor& tensor) {
   if (tensor.is_cpu()) return;
   const auto current = [&] { return phi::TransToPhiPlace(phi::TransToPhiBackend(tensor.place())); };
-  // Paddle 3.3 changes the card as it allocates. Where a build does not, the call is refused.
+  // Paddle 3.3 switches to a tensor's card when it allocates there. Where a build does not, the call is
+  // refused.
   if (current() != tensor.place()) paddle::empty({1}, DataType::UINT8, tensor.place());
   if (current() == tensor.place()) return;
-  refuse("An fp4 op got a tensor on " + tensor.place().DebugString() + ", but the current device is " +
-         current().DebugString() + ". Call paddle.set_device with the tensor's device first.");
+  throw_invalid("An fp4 op got a tensor on " + tensor.place().DebugString() + ", but the current device is " +
+                current().DebugString() + ". Call paddle.set_device with the tensor's device first.");
 }
 
 void* stream_of(const paddle::Tensor& tensor) {
   make_current(tensor);
   if (!tensor.is_gpu()) return nullptr;
-  if (!tensor_stream) refuse("This build of Paddle does not give a tensor's stream.");
+  if (!tensor_stream) throw_invalid("This build of Paddle does not give a tensor's stream.");
   return tensor_stream(&tensor);
 }
 
 class PaddleArrays final : public Fp4Arrays {
   static const paddle::Tensor& tensor_of(_object* array) {
     if (!paddle::pybind::PyCheckTensor(array))
-      throw std::invalid_argument("An fp4 op got what is not a paddle.Tensor.");
+      throw std::invalid_argument("An fp4 op got an argument that is not a paddle.Tensor.");
     return paddle::pybind::CastPyArg2Tensor(array, 0);
   }
 
@@ -125,9 +126,9 @@ class PaddleArrays final : public Fp4Arrays {
     return tensor_of(array).place() == tensor_of(other).place();
   }
   _object* allocate(_object* like, Fp4Tensor& tensor) const override {
-    paddle::Tensor made = allocate_output(tensor, tensor_of(like).place());
-    tensor.data = made.numel() ? made.data() : nullptr;
-    return paddle::pybind::ToPyObject(made, false);
+    paddle::Tensor output = allocate_output(tensor, tensor_of(like).place());
+    tensor.data = output.numel() ? output.data() : nullptr;
+    return paddle::pybind::ToPyObject(output, false);
   }
   void* stream(_object* like) const override { return stream_of(tensor_of(like)); }
 };
@@ -155,7 +156,7 @@ void run(paddle::CustomOpKernelContext* call) {
     first = first ? first : &tensor;
     const bool empty = tensor.numel() == 0;
     if (!empty && tensor.place() != first->place()) {
-      refuse(std::string("fp4_") + kOp + ": the inputs are on different devices.");
+      throw_invalid(std::string("fp4_") + kOp + ": the inputs are on different devices.");
     }
     inputs.push_back(
         describe(empty ? nullptr : const_cast<void*>(tensor.data()), tensor.dtype(), tensor.shape()));
@@ -167,9 +168,9 @@ void run(paddle::CustomOpKernelContext* call) {
   // Never destroyed: Paddle's allocator may be gone first.
   static const auto& not_produced = *new paddle::Tensor(allocate_output(kAbsent, paddle::CPUPlace()));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    paddle::Tensor made = outputs[i].rank < 0 ? not_produced : allocate_output(outputs[i], scratch.place);
-    outputs[i].data = made.numel() ? made.data() : nullptr;
-    paddle::AssignTensorImpl(made, call->MutableOutputAt(i));
+    paddle::Tensor output = outputs[i].rank < 0 ? not_produced : allocate_output(outputs[i], scratch.place);
+    outputs[i].data = output.numel() ? output.data() : nullptr;
+    paddle::AssignTensorImpl(output, call->MutableOutputAt(i));
   }
   const fp4::Context context{stream_of(*first), Scratch::allocate, &scratch};
   const char* device = first->is_gpu() ? "cuda" : first->is_cpu() ? "cpu" : "custom";

@@ -11,22 +11,23 @@ namespace fp4::python {
 
 namespace py = pybind11;
 
-// A Python object and, once an op has looked at it, its memory.
+// One value of a program: a Python object and, once an op has used it, its dtype, shape and memory.
 struct Slot {
   py::object object;
   Fp4Tensor tensor{nullptr, DType::u8, -1, {}};
-  std::vector<Fp4Tensor> of_experts;  // each one's part of it, in a pass over experts
+  std::vector<Fp4Tensor> per_expert;  // each expert's part, when the program runs for experts
 };
 
-// None is an option that is not given.
+// Converts Python options to the op's. An option that is None counts as not given.
 Options read_options(const Op& op, const py::dict& given);
 
-// Arrays through an object with the methods dtype, is_dense, address, empty and stream.
+// Reaches NumPy's or torch's tensors through an object with the methods dtype, is_dense, address, empty and
+// stream. Paddle's binding implements `Fp4Arrays` in C++ instead.
 std::shared_ptr<const Fp4Arrays> arrays_through(py::object methods);
 DType dtype_named(const std::string& name);
 py::list shape_of(const Fp4Tensor& tensor);
 
-// Holds what kernels ask for as they run, on the device of `like`.
+// Temporary memory that kernels ask for as they run, on the device of the tensor `like`.
 class Scratch {
  public:
   Scratch(const Fp4Arrays& arrays, PyObject* like) : arrays_(arrays), like_(like) {}
@@ -42,14 +43,14 @@ class Scratch {
 
 class Device {
  public:
-  // `name` is that of loaded kernels.
+  // `name` is the name under which `load_device` registered the kernels.
   Device(std::string name, std::shared_ptr<const Fp4Arrays> arrays)
       : name_(std::move(name)), arrays_(std::move(arrays)) {}
 
   const Fp4Arrays& arrays() const { return *arrays_; }
   bool is_cpu() const { return name_ == "cpu"; }
   const Kernels& kernels() const { return find_device(name_); }
-  // Replaces an array that is not dense with a copy.
+  // Returns the slot's dtype, shape and memory. A tensor that is not contiguous is first replaced by a copy.
   const Fp4Tensor& describe(Slot& slot) const;
   // Inputs and outputs are in the op's order. A null input is not given, and a null output is not kept.
   void run(const Op& op, Slot* const* inputs, const Options& options, Slot* const* outputs) const;
@@ -60,7 +61,7 @@ class Device {
   const std::shared_ptr<const Fp4Arrays> arrays_;
 };
 
-// No op has more inputs, or more outputs.
-constexpr size_t kMostArrays = 24;
+// The most inputs, and the most outputs, that an op may have.
+constexpr size_t kMaxOpTensors = 24;
 
 }  // namespace fp4::python

@@ -3,34 +3,36 @@
 
 #include "../peer/group.h"
 #include "program.h"
+#include "pytree.h"
 
 namespace fp4::python {
 namespace {
 
-using Described = std::pair<std::vector<int64_t>, std::string>;  // shape and dtype
+using ShapeAndDtype = std::pair<std::vector<int64_t>, std::string>;
 
-py::dict infer_by_name(const std::string& name, const std::map<std::string, Described>& inputs,
+// Returns the shape and dtype of each output that the op would produce, without running it.
+py::dict infer_by_name(const std::string& name, const std::map<std::string, ShapeAndDtype>& inputs,
                        const py::dict& options) {
   const Op& op = Op::named(name);
-  std::vector<Fp4Tensor> given(op.inputs.size(), Slot{}.tensor), made(op.outputs.size());
+  std::vector<Fp4Tensor> input_tensors(op.inputs.size(), Slot{}.tensor), output_tensors(op.outputs.size());
   for (const auto& [input, described] : inputs) {
     const auto& [shape, dtype] = described;
     if (shape.size() > Fp4Tensor::kMaxRank) op.fail(input + " has too many axes");
-    Fp4Tensor& tensor = given[op.position(op.inputs, input)];
+    Fp4Tensor& tensor = input_tensors[op.position(op.inputs, input)];
     tensor = {nullptr, dtype_named(dtype), int32_t(shape.size()), {}};
     std::copy(shape.begin(), shape.end(), tensor.shape);
   }
-  infer(op, given.data(), read_options(op, options), made.data());
+  infer(op, input_tensors.data(), read_options(op, options), output_tensors.data());
   py::dict outputs;
-  for (size_t i = 0; i < made.size(); ++i) {
-    if (made[i].rank < 0) continue;
+  for (size_t i = 0; i < output_tensors.size(); ++i) {
+    if (output_tensors[i].rank < 0) continue;
     outputs[py::str(op.outputs.words[i])] =
-        py::make_tuple(shape_of(made[i]), kDTypeNames[int(made[i].dtype)]);
+        py::make_tuple(shape_of(output_tensors[i]), kDTypeNames[int(output_tensors[i].dtype)]);
   }
   return outputs;
 }
 
-// 0 baseline, 1 AVX2, 2 AVX-512.
+// Returns the widest instruction set of this CPU: 0 baseline, 1 AVX2, 2 AVX-512.
 int cpu_level() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
@@ -71,12 +73,12 @@ void bind_ops(py::module_& module) {
         return Device(std::move(name), arrays_through(std::move(methods)));
       }))
       .def("run", &Device::run_by_name)
-      .def("key", recording_key);
+      .def("flatten_arguments", flatten_arguments);
 
   py::class_<Program>(module, "Program")
       .def(py::init())
       .def("add_op", &Program::add_op)
-      .def("add_call", &Program::add_call)
+      .def("add_callback", &Program::add_callback)
       .def("finish", &Program::finish)
       .def("run", &Program::run);
 }

@@ -2,39 +2,19 @@
 
 #include <algorithm>
 
+#include "pytree.h"
+
 namespace fp4::python {
 namespace {
 
-bool is_bundle(py::handle argument) { return PyTuple_Check(argument.ptr()); }
-py::handle form_of(py::handle bundle) { return PyTuple_GET_ITEM(bundle.ptr(), 0); }
-
-template <typename Visit>
-void for_each_array(const py::tuple& arguments, Visit visit) {
-  for (const py::handle argument : arguments) {
-    if (is_bundle(argument)) {
-      for (const py::handle array : py::handle(PyTuple_GET_ITEM(argument.ptr(), 1))) visit(array);
-    } else if (!argument.is_none()) {
-      visit(argument);
-    }
-  }
-}
-
-py::object fill_in(py::handle result, const std::vector<Slot>& slots) {
-  if (result.is_none()) return py::none();
-  if (!is_bundle(result)) return slots[PyLong_AsLong(result.ptr())].object;
-  const auto numbers = py::reinterpret_borrow<py::tuple>(PyTuple_GET_ITEM(result.ptr(), 1));
-  py::tuple arrays(numbers.size());
-  for (size_t i = 0; i < numbers.size(); ++i) arrays[i] = fill_in(numbers[i], slots);
-  return py::make_tuple(form_of(result), arrays);
-}
-
+// Puts slots in the order of the op's inputs or outputs, with -1 for a name that has none.
 std::vector<int> in_order(const Op& op, const Names& names, const std::map<std::string, int>& slots) {
   std::vector<int> ordered(names.size(), -1);
   for (const auto& [name, slot] : slots) ordered[op.position(names, name)] = slot;
   return ordered;
 }
 
-void locate(const std::vector<int>& numbers, std::vector<Slot>& slots, Slot** found) {
+void find_slots(const std::vector<int>& numbers, std::vector<Slot>& slots, Slot** found) {
   for (const int number : numbers) *found++ = number < 0 ? nullptr : &slots[number];
 }
 
@@ -52,15 +32,15 @@ void Program::add_op(const std::string& name, const std::map<std::string, int>& 
   instructions_.push_back(std::move(instruction));
 }
 
-void Program::add_call(py::function function, std::vector<int> inputs, std::vector<int> outputs) {
+void Program::add_callback(py::function function, std::vector<int> inputs, std::vector<int> outputs) {
   instructions_.push_back({nullptr, std::move(function), std::move(inputs), std::move(outputs)});
 }
 
-void Program::finish(const std::vector<int>& parts, const py::tuple& results) {
-  for (const int kind : parts) parts_.push_back(Parts(kind));
-  results_ = results;
-  std::vector<bool> needed_later(parts.size());
-  for_each_array(results, [&](py::handle slot) { needed_later.at(slot.cast<int>()) = true; });
+void Program::finish(const std::vector<int>& layouts, py::object result) {
+  for (const int layout : layouts) layouts_.push_back(ExpertLayout(layout));
+  result_ = std::move(result);
+  std::vector<bool> needed_later(layouts.size());
+  for (const int slot : result_slots(result_)) needed_later.at(slot) = true;
   for (auto instruction = instructions_.rbegin(); instruction != instructions_.rend(); ++instruction) {
     const auto use = [&](int slot) {
       if (slot < 0 || needed_later.at(slot)) return;
@@ -73,31 +53,29 @@ void Program::finish(const std::vector<int>& parts, const py::tuple& results) {
   }
 }
 
-py::tuple Program::run(const Device& device, const py::tuple& arguments,
-                       const std::optional<std::vector<int64_t>>& counts) const {
-  std::vector<Slot> slots(parts_.size());
+py::object Program::run(const Device& device, const py::list& arguments,
+                        const std::optional<std::vector<int64_t>>& counts) const {
+  std::vector<Slot> slots(layouts_.size());
   std::optional<Experts> experts;
   if (counts) experts.emplace(device, *counts);
-  size_t next = 0;
-  for_each_array(arguments, [&](py::handle array) {
-    slots.at(next).object = py::reinterpret_borrow<py::object>(array);
-    if (experts) experts->split(slots[next], parts_[next]);
-    ++next;
-  });
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    slots.at(i).object = arguments[i];
+    if (experts) experts->split(slots[i], layouts_[i]);
+  }
   for (const Instruction& instruction : instructions_) {
     if (experts) {
       run_op(*experts, instruction, slots);
+    } else if (instruction.op) {
+      run_op(device, instruction, slots);
     } else {
-      instruction.op ? run_op(device, instruction, slots) : call(instruction, slots);
+      run_callback(instruction, slots);
     }
     for (const int slot : instruction.last_uses) slots[slot].object = {};
   }
-  py::tuple results(results_.size());
-  for (size_t i = 0; i < results_.size(); ++i) results[i] = fill_in(results_[i], slots);
-  return results;
+  return fill_result(result_, slots);
 }
 
-void Program::call(const Instruction& instruction, std::vector<Slot>& slots) {
+void Program::run_callback(const Instruction& instruction, std::vector<Slot>& slots) {
   py::tuple inputs(instruction.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = slots[instruction.inputs[i]].object;
   const py::sequence outputs = instruction.function(*inputs);
@@ -105,9 +83,9 @@ void Program::call(const Instruction& instruction, std::vector<Slot>& slots) {
 }
 
 void Program::run_op(const Device& device, const Instruction& instruction, std::vector<Slot>& slots) {
-  Slot *inputs[kMostArrays], *outputs[kMostArrays];
-  locate(instruction.inputs, slots, inputs);
-  locate(instruction.outputs, slots, outputs);
+  Slot *inputs[kMaxOpTensors], *outputs[kMaxOpTensors];
+  find_slots(instruction.inputs, slots, inputs);
+  find_slots(instruction.outputs, slots, outputs);
   if (instruction.sizes.empty()) return device.run(*instruction.op, inputs, instruction.options, outputs);
   Options options = instruction.options;
   for (const Size& size : instruction.sizes)
@@ -116,33 +94,17 @@ void Program::run_op(const Device& device, const Instruction& instruction, std::
 }
 
 void Program::run_op(const Experts& experts, const Instruction& instruction, std::vector<Slot>& slots) const {
-  if (!instruction.op) throw std::logic_error("A pass over experts can't call Python.");
-  Slot *inputs[kMostArrays], *outputs[kMostArrays];
-  locate(instruction.inputs, slots, inputs);
-  locate(instruction.outputs, slots, outputs);
-  std::vector<Parts> parts;
-  for (const int slot : instruction.outputs) parts.push_back(slot < 0 ? Parts::flat : parts_[slot]);
-  std::vector<OwnLength> lengths;
-  for (const Size& size : instruction.sizes) lengths.push_back({size.option, &slots[size.slot], size.axis});
-  experts.run(*instruction.op, inputs, instruction.options, lengths, outputs, parts.data());
-}
-
-py::tuple recording_key(const Device& device, const py::tuple& arguments, size_t by_token) {
-  py::tuple key(arguments.size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const py::handle argument = arguments[i];
-    if (argument.is_none() || is_bundle(argument)) {
-      key[i] = argument.is_none() ? argument : form_of(argument);
-      continue;
-    }
-    Fp4Tensor tensor;
-    device.arrays().describe(argument.ptr(), tensor);
-    int64_t facts[1 + Fp4Tensor::kMaxRank] = {int64_t(tensor.dtype)};
-    std::copy_n(tensor.shape, tensor.rank, facts + 1);
-    if (i < by_token) facts[1] = -1;
-    key[i] = py::bytes(reinterpret_cast<const char*>(facts), (1 + tensor.rank) * sizeof facts[0]);
-  }
-  return key;
+  if (!instruction.op)
+    throw std::logic_error("A program that runs for each expert can't call back into Python.");
+  Slot *inputs[kMaxOpTensors], *outputs[kMaxOpTensors];
+  find_slots(instruction.inputs, slots, inputs);
+  find_slots(instruction.outputs, slots, outputs);
+  std::vector<ExpertLayout> layouts;
+  for (const int slot : instruction.outputs)
+    layouts.push_back(slot < 0 ? ExpertLayout::flat : layouts_[slot]);
+  std::vector<SizeOption> sizes;
+  for (const Size& size : instruction.sizes) sizes.push_back({size.option, &slots[size.slot], size.axis});
+  experts.run(*instruction.op, inputs, instruction.options, sizes, outputs, layouts.data());
 }
 
 }  // namespace fp4::python

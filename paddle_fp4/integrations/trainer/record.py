@@ -56,7 +56,7 @@ def record_of(model: Any, degree: int = 1) -> Record:
             record.recipes[name] = layer.recipe
             if layer.is_overridden:
                 record.overridden.add(name)
-            if "experts" in name and layer.site.ranks == 1 < degree:
+            if "experts" in name and layer.fp4_config.ranks == 1 < degree:
                 record.unsplit.add(name)
         elif "experts" in name and isinstance(conversion_target(layer), type):
             record.spared.add(name)

@@ -135,7 +135,9 @@ def _twin(model: Any, is_shared: Callable[[Tensor], bool]) -> Any:
         if isinstance(layer, QuantizedLinear) and layer.packed_weight is not None:
             raise ConfigError("fp4_distill needs the unquantized weights, which a frozen model has dropped")
         memo |= {id(table): type(table)() for table in hook_tables_of(layer)}
-        shared = (v for key, v in vars(layer).items() if isinstance(v, Group) or key in ("config", "site"))
+        shared = (
+            v for key, v in vars(layer).items() if isinstance(v, Group) or key in ("config", "fp4_config")
+        )
         memo |= {id(value): value for value in shared}
         # A long rope's tables can be larger than the weights.
         tables = (getattr(layer, name, None) for name in ("cos_cached", "sin_cached"))

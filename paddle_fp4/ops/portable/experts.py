@@ -1,23 +1,32 @@
-"""A pass over experts as a loop. core/passes.py says how its arrays hold them."""
+"""Runs a traced function for each expert in a Python loop, where a native program can't run them together."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
+from paddle_fp4.core.tracing.pytree import FlatTree, TreeDef, map_tensors
 from paddle_fp4.paddle_api.tensors import row_view
 
 
-class _Apart:
-    """The form of a bundle that holds each expert's own arrays, one expert after another."""
+class _TreePerExpert(TreeDef):
+    """The treedef of a FlatTree that holds each expert's own tensors, one expert after another."""
 
-    def __init__(self, bundles: Sequence[Any]) -> None:
-        self.forms = [form for form, _ in bundles]
-        self.ends = [0, *accumulate(len(arrays) for _, arrays in bundles)]
+    def __init__(self, trees: Sequence[FlatTree]) -> None:
+        self.treedefs = [tree.treedef for tree in trees]
+        self.spans = _spans([len(tree.tensors) for tree in trees])
+
+    def of_expert(self, tensors: tuple[Tensor, ...], expert: int) -> FlatTree:
+        start, stop = self.spans[expert]
+        return FlatTree(self.treedefs[expert], tensors[start:stop])
+
+
+def _spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    return list(pairwise([0, *accumulate(lengths)]))
 
 
 def rows_between(x: Tensor, start: int, stop: int) -> Tensor:
@@ -25,7 +34,7 @@ def rows_between(x: Tensor, start: int, stop: int) -> Tensor:
 
 
 def of_expert(stacked: Tensor, expert: int) -> Tensor:
-    """A view, into which a weight's gradient can be added."""
+    """Return one expert's part as a view, so that a weight's gradient can be added into it."""
     return row_view(stacked.contiguous(), expert, expert + 1).reshape(stacked.shape[1:])
 
 
@@ -44,40 +53,38 @@ def stack(parts: Sequence[Tensor]) -> Tensor:
 
 
 def for_each_expert(
-    run: Callable[[tuple[Any, ...]], Sequence[Any]],
-    arguments: Sequence[Any],
-    counts: Sequence[int],
-    arguments_by_row: int,
-    results_by_row: slice,
-) -> list[Any]:
-    """The first `arguments_by_row` arguments, and `results_by_row`, have a row for each token."""
-    starts = [0, *accumulate(counts)]
-    by_row = [x if x is None else x.contiguous() for x in arguments[:arguments_by_row]]
-    passes = [
-        run(
-            (
-                *(x if x is None else rows_between(x, *starts[expert : expert + 2]) for x in by_row),
-                *(_own(x, expert) for x in arguments[arguments_by_row:]),
-            )
-        )
-        for expert in range(len(counts))
+    function: Callable[[Any], Any], arguments: Any, rows_per_token: Mapping[str, int], counts: Sequence[int]
+) -> Any:
+    """Call `function` on each expert's part of the arguments, and join the results. See `run_traced`."""
+    arguments = map_tensors(lambda x, rows: x if rows is None else x.contiguous(), arguments, rows_per_token)
+    results = [
+        function(_arguments_of_expert(arguments, rows_per_token, expert, span))
+        for expert, span in enumerate(_spans(counts))
     ]
-    joined = range(len(passes[0]))[results_by_row]
-    return [_whole(parts, i in joined) for i, parts in enumerate(zip(*passes, strict=True))]
+    parts_of_each_leaf = zip(*map(_leaves, results), strict=True)
+    return map_tensors(lambda _, rows: _join(next(parts_of_each_leaf), rows), results[0], rows_per_token)
 
 
-def _own(argument: Any, expert: int) -> Any:
-    if not isinstance(argument, tuple):
-        return argument if argument is None else of_expert(argument, expert)
-    form, arrays = argument
-    if isinstance(form, _Apart):
-        return form.forms[expert], tuple(arrays[form.ends[expert] : form.ends[expert + 1]])
-    return form, tuple(of_expert(array, expert) for array in arrays)
+def _arguments_of_expert(
+    arguments: Any, rows_per_token: Mapping[str, int], expert: int, span: tuple[int, int]
+) -> Any:
+    def select(leaf: Tensor | FlatTree, rows: int | None) -> Tensor | FlatTree:
+        if not isinstance(leaf, FlatTree):
+            return of_expert(leaf, expert) if rows is None else rows_between(leaf, *span)
+        if isinstance(leaf.treedef, _TreePerExpert):
+            return leaf.treedef.of_expert(leaf.tensors, expert)
+        return FlatTree(leaf.treedef, tuple(of_expert(tensor, expert) for tensor in leaf.tensors))
+
+    return map_tensors(select, arguments, rows_per_token)
 
 
-def _whole(parts: Sequence[Any], by_row: bool) -> Any:
-    if parts[0] is None:
-        return None
-    if isinstance(parts[0], tuple):
-        return _Apart(parts), tuple(array for _, arrays in parts for array in arrays)
-    return end_to_end(parts) if by_row else stack(parts)
+def _leaves(result: Any) -> list[Tensor | FlatTree]:
+    leaves = []
+    map_tensors(lambda leaf, _: leaves.append(leaf), result, {})
+    return leaves
+
+
+def _join(parts: Sequence[Any], rows: int | None) -> Tensor | FlatTree:
+    if isinstance(parts[0], FlatTree):
+        return FlatTree(_TreePerExpert(parts), tuple(tensor for part in parts for tensor in part.tensors))
+    return stack(parts) if rows is None else end_to_end(parts)

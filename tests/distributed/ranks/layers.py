@@ -18,6 +18,7 @@ from paddle_fp4 import comm
 from paddle_fp4.compat import mc2
 from paddle_fp4.core import linear
 from paddle_fp4.core.meter import meter
+from paddle_fp4.nn.function import connect
 from paddle_fp4.ops import ops_for
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests import reference
@@ -263,13 +264,13 @@ def check_backward_computes_while_collectives_are_in_flight(world):
     with regathering():
         layer = problem.layer("fp4")
     x = tensor(problem.own_x, world.dtype, grad=True)
-    y, gemm, using = layer(x), linear.gemm, linear.Plan.on
+    y, gemm, bind_comm = layer(x), linear.gemm, linear.bind_comm
 
-    def logging_plan(plan, ops):
-        plan = using(plan, ops)
-        plan.ranks.all_gather = logged("gather", plan.ranks.all_gather)
-        plan.ranks.matmul_reduce_scatter = logged("dx", plan.ranks.matmul_reduce_scatter)
-        return plan
+    def logging_comm(ops, args):
+        comm = bind_comm(ops, args)
+        comm.all_gather = logged("gather", comm.all_gather)
+        comm.matmul_reduce_scatter = logged("dx", comm.matmul_reduce_scatter)
+        return comm
 
     def logged_gemm(*args, **named):
         events.append(f"dw with {named['spare_processors']} spare")
@@ -277,7 +278,7 @@ def check_backward_computes_while_collectives_are_in_flight(world):
 
     # A replay keeps the order of its recording.
     ops_for(x).programs.clear()
-    with mock.patch.object(linear.Plan, "on", logging_plan), mock.patch.object(linear, "gemm", logged_gemm):
+    with mock.patch.object(linear, "bind_comm", logging_comm), mock.patch.object(linear, "gemm", logged_gemm):
         y.backward(tensor(problem.grad, world.dtype))
     spare = 0 if world.name == "peer" else 32
     assert events == ["start gather", "start dx", "wait gather", f"dw with {spare} spare", "wait dx"]
@@ -287,7 +288,7 @@ def check_a_gathered_value_takes_at_most_0_6_bytes(world):
     x = tensor(normal(0, 8, 4096), "bfloat16", grad=True)
     for name, limit in (("fp4", 0.6), ("mxfp4", 0.6), ("nvfp4", 0.6), ("fp8", 1.0)):
         layer = parallel_layer(world, "column_sequence", np.ones([4096, 8]), np.zeros(8), name)
-        ranks = layer.site.plan(ops_for(x), "bfloat16").ranks
+        ranks = connect(layer.fp4_config)
         ops_for(x).programs.clear()
         # Under MC2 this is the copy kept for backward. Its own op moves dequantized values as well.
         if world.name == "peer":

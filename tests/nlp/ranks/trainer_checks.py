@@ -64,7 +64,7 @@ def check_the_dataclass_and_one_call():
     assert layer.recipe == fp4.Recipe.preset("fp4", clip=0.95, compensate=False)
     parallel = Trainer(sharded_llama(sequence_parallel=True), args=training_args)
     prepare(parallel, fp4_args)
-    assert parallel.model.llama.layers[0].self_attn.v_proj.site.regather
+    assert parallel.model.llama.layers[0].self_attn.v_proj.fp4_config.regather
     assert len(report.converted) == 5
     assert not any(isinstance(callback, FP4Monitor) for callback in trainer.callback_handler.callbacks)
     with pytest.raises(ValueError, match=r"0\.3"):
@@ -81,7 +81,7 @@ def check_a_model_keeps_its_own_communication_keys_through_a_switch():
     first.recipe = fp4.Recipe.preset("fp8")
     for layer, expected in ((first, (77, True)), (second, (300, False)), (first, (77, True))):
         layer(paddle.ones([2, 32]))
-        assert (async_group_of(layer.site.group).timeout, layer.site.regather) == expected
+        assert (async_group_of(layer.fp4_config.group).timeout, layer.fp4_config.regather) == expected
 
 
 def check_what_is_converted_without_a_recipe():
