@@ -87,6 +87,31 @@ def test_rebuilt_arguments_keep_their_keys_and_a_baselines_get_none(tmp_path):
     forked(rebuilt_arguments, tmp_path)
 
 
+def other_keys(folder):
+    from paddlenlp.trainer import PdArgumentParser, TrainingArguments
+
+    from paddle_fp4.integrations.script import hook
+
+    config = {"output_dir": str(folder), "logging_dir": "a b", "device": "cpu", "report_to": ["none"]}
+    config |= {"learning_rate": 3e-05, "max_steps": -1, "do_eval": True, "recompute": "false", "seed": "7"}
+    config |= {"label_names": ["a", "b"], "save_strategy": "no", "run_name": "0100", "warmup_rat": 0.1}
+
+    def parsed(keys):
+        (folder / "config.json").write_text(json.dumps(config | keys))
+        (args,) = PdArgumentParser(TrainingArguments).parse_json_file(folder / "config.json")
+        return args
+
+    stock = parsed({})
+    hook().activate()
+    ours = parsed({"fp4_recipe": "fp4:dge=0", "fp4_overrides": {"a": "fp8"}, "fp4_skip": ["b", "c"]})
+    assert ours.fp4_keys == {"fp4_recipe": "fp4:dge=0", "fp4_overrides": {"a": "fp8"}, "fp4_skip": ("b", "c")}
+    assert dataclasses.asdict(ours) == dataclasses.asdict(stock) and ours.warmup_ratio == 0.1
+
+
+def test_fp4_keys_do_not_change_what_the_library_makes_of_the_other_keys(tmp_path):
+    forked(other_keys, tmp_path)
+
+
 def unprepared_trainers(folder):
     from paddlenlp.trainer import Trainer
 
