@@ -1,4 +1,4 @@
-"""The libraries' stacked experts. `convert` joins one of these with the library's class."""
+"""The libraries' stacked experts. `convert` mixes one of these into the library's class."""
 
 from __future__ import annotations
 
@@ -19,24 +19,30 @@ from paddle_fp4.nn.stacked import StackedMlps
 _NOT_SWIGLU = "its activation is not SwiGLU"
 
 
+def _are_mlp_shapes(first: list[int], second: list[int]) -> bool:
+    if len(first) != 3 or len(second) != 3:
+        return False
+    (experts, hidden, _), (experts_of_second, _, output) = first, second
+    return experts == experts_of_second and hidden == output
+
+
 class _Experts(StackedMlps):
-    relied_on: tuple[str, ...]
+    required_attributes: tuple[str, ...]
 
     @classmethod
     def why_not(cls, layer: Any) -> str:
-        if missing := [name for name in cls.relied_on if not hasattr(layer, name)]:
+        if missing := [name for name in cls.required_attributes if not hasattr(layer, name)]:
             return f"lacks {', '.join(missing)}, which paddle_fp4 relies on"
         first, second = (getattr(layer, name).shape for name in cls.weight_names)
-        if not (len(first) == len(second) == 3 and first[:2] == second[::2]):
+        if not _are_mlp_shapes(first, second):
             return (
                 f"has weights of {first} and {second}, not [experts, hidden, any] and [experts, any, hidden]"
             )
-        theirs, ours = (list(inspect.signature(owner.forward).parameters) for owner in (type(layer), cls))
-        return (
-            ""
-            if theirs == ours
-            else f"has a forward that takes {', '.join(theirs[1:])}, not {', '.join(ours[1:])}"
-        )
+        _, *theirs = inspect.signature(type(layer).forward).parameters
+        _, *ours = inspect.signature(cls.forward).parameters
+        if theirs != ours:
+            return f"has a forward that takes {', '.join(theirs)}, not {', '.join(ours)}"
+        return ""
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> Any:
         if self.packed_weight is None:
@@ -53,7 +59,7 @@ class Routed(_Experts):
     """PaddleFormers' `MoeExperts`, which sorts the tokens itself."""
 
     weight_names = ("gate_up_proj", "down_proj")
-    relied_on = ("act_fn", "num_experts")
+    required_attributes = ("act_fn", "num_experts")
 
     def why_unfused(self) -> str:
         return "" if is_silu(self.act_fn) else _NOT_SWIGLU
@@ -63,6 +69,7 @@ class Routed(_Experts):
         return self.act_fn(gate) * up
 
     def _sort(self, hidden_states: Tensor, top_k_index: Tensor) -> tuple[Tensor, list[int], Tensor]:
+        """Return a row for each choice of an expert, sorted by expert; the experts' counts; and the order."""
         choices = top_k_index.flatten()
         order = paddle.argsort(choices, stable=True)
         counts = paddle.bincount(choices, minlength=self.num_experts).tolist()
@@ -75,20 +82,21 @@ class Routed(_Experts):
         return weighted.sum(-2).astype(hidden_states.dtype)
 
     def busiest(self, hidden_states: Tensor, top_k_index: Tensor, *_: Any) -> tuple[Tensor, Matrix]:
-        return super().busiest(*self._sort(hidden_states.detach(), top_k_index)[:2])
+        rows, counts, _ = self._sort(hidden_states.detach(), top_k_index)
+        return super().busiest(rows, counts)
 
 
 class Sorted(_Experts):
     """PaddleFleet's `GroupedMLPExpert`, which gets its tokens sorted."""
 
     weight_names = ("weight1", "weight2")
-    relied_on = ("config", "activation_func", "expert_parallel")
+    required_attributes = ("config", "activation_func", "expert_parallel")
 
     @classmethod
     def why_not(cls, layer: Any) -> str:
         if reason := super().why_not(layer):
             return reason
-        # That option makes the stack. Under expert parallelism, no path of PaddleFleet's calls one.
+        # That option is what stacks the experts. Under expert parallelism, PaddleFleet never calls a stack.
         bypassed_by = "moe_expert_fusion" if layer.expert_parallel else ""
         return paddlefleet_linears.unsupported_option(layer.config, bypassed_by)
 
@@ -102,12 +110,9 @@ class Sorted(_Experts):
     def forward(self, permuted_local_hidden_states: Matrix, tokens_per_expert: Any) -> Any:  # type: ignore[override]
         x = permuted_local_hidden_states
         # Its router adds up a mask, which may be of floats.
-        is_float = isinstance(tokens_per_expert, Tensor) and tokens_per_expert.is_floating_point()
-        counts = read_counts(
-            "tokens_per_expert",
-            tokens_per_expert.astype("int64") if is_float else tokens_per_expert,
-            x.shape[0],
-        )
+        if isinstance(tokens_per_expert, Tensor) and tokens_per_expert.is_floating_point():
+            tokens_per_expert = tokens_per_expert.astype("int64")
+        counts = read_counts("tokens_per_expert", tokens_per_expert, x.shape[0])
         return self.run_experts(x, counts, self.activation_func), None
 
 
@@ -118,15 +123,17 @@ class _WithLoRA(_Experts):
         return "LoRA adds to the values between its linears"
 
     def run_experts(self, x: Tensor, counts: Any, activate: Any) -> Tensor:
-        first, second = zip(self.weight_names, self.linear_params(), strict=True)
-        return self._adapted(*second, activate(self._adapted(*first, x, counts)), counts)
+        first_name, second_name = self.weight_names
+        first, second = self.linear_params()
+        hidden = activate(self._with_adapter(first_name, first, x, counts))
+        return self._with_adapter(second_name, second, hidden, counts)
 
-    def _adapted(self, name: str, params: LinearParams, x: Tensor, counts: Any) -> Tensor:
+    def _with_adapter(self, name: str, params: LinearParams, x: Tensor, counts: Any) -> Tensor:
         (y,) = apply_linears([params], x, counts)
         if self.merged or self.disable_lora:
             return y
         plain = params.config.replace(recipe=PRESETS["off"])
-        for factor in (getattr(self, f"{name}_lora_{role}") for role in "AB"):
+        for factor in (getattr(self, f"{name}_lora_A"), getattr(self, f"{name}_lora_B")):
             (x,) = apply_linears([LinearParams(plain, factor, factor.shape)], x, counts)
         return y + x * self.scaling
 

@@ -20,7 +20,7 @@ from paddle_fp4.nn.function import LinearParams, apply_linears
 
 _BYPASSES = "reads weights without calling their layers"
 # Options of the config that a converted layer could not honour, and what PaddleFleet does under each.
-_OPTIONS = {
+_UNSUPPORTED_OPTIONS = {
     "cpu_offloading": "offloads the layer's input",
     "defer_embedding_wgrad_compute": "computes the weight's gradient later, by itself",
     "gpt_model_use_experimental_version": _BYPASSES,
@@ -28,36 +28,48 @@ _OPTIONS = {
     "use_accuracy_compatible": _BYPASSES,
 }
 _ACCURACY_FLAG = "FLAGS_use_accuracy_compatible_kernel"
-# The keys of its own low-precision training.
+# The keys of PaddleFleet's own low-precision training.
 _OWN_FORMATS = {"fp8": "FP8", "use_w4a8": "4-bit training of experts"}
+# PaddleFleet may set these attributes after a layer is converted. The layer is then configured again.
 _READ_BY_CONFIGURE = {
-    *("tp_group", "world_size", "sequence_parallel", "explicit_expert_comm"),
-    *("disable_grad_reduce", "gradient_accumulation_fusion"),
+    "tp_group",
+    "world_size",
+    "sequence_parallel",
+    "explicit_expert_comm",
+    "disable_grad_reduce",
+    "gradient_accumulation_fusion",
 }
-TO_CALL_EXPERTS = "Set moe_use_fusion_node: false and moe_expert_fusion: false to quantize the experts"
+HOW_TO_QUANTIZE_EXPERTS = (
+    "Set moe_use_fusion_node: false and moe_expert_fusion: false to quantize the experts"
+)
 
 
 class _FleetLinear(QuantizedLinear):
-    """`convert` joins one of these with PaddleFleet's class, which supplies the parameters."""
+    """`convert` mixes one of these into PaddleFleet's class, which has the parameters."""
 
     returns_bias = True
-    _relied_on: tuple[str, ...] = ("config", "bias", "skip_bias_add")
-    _sizes = ("input_size", "output_size_per_partition")  # the attributes that give the weight's shape
+    _required_attributes: tuple[str, ...] = ("config", "bias", "skip_bias_add")
+    _shape_attributes = (
+        "input_size",
+        "output_size_per_partition",
+    )  # the attributes that give the weight's shape
     __repr__ = Layer.__repr__  # PaddleFleet's would hide the recipe
 
     @classmethod
     def why_not(cls, layer: Any) -> str:
-        if departure := cls._departure(layer):
-            return departure
+        if mismatch := cls._version_mismatch(layer):
+            return mismatch
         return unsupported_option(layer.config, "moe_use_fusion_node" if _is_in_fusion_node(layer) else "")
 
     @classmethod
-    def _departure(cls, layer: Any) -> str:
+    def _version_mismatch(cls, layer: Any) -> str:
         """Say how the layer differs from the PaddleFleet that this was written for."""
-        if missing := [name for name in (*cls._relied_on, *cls._sizes) if not hasattr(layer, name)]:
+        if missing := [
+            name for name in (*cls._required_attributes, *cls._shape_attributes) if not hasattr(layer, name)
+        ]:
             return f"lacks {', '.join(missing)}, which paddle_fp4 relies on"
-        if list(layer.weight.shape) != [getattr(layer, size) for size in cls._sizes]:
-            return f"has a weight that is not [{', '.join(cls._sizes)}]"
+        if list(layer.weight.shape) != [getattr(layer, size) for size in cls._shape_attributes]:
+            return f"has a weight that is not [{', '.join(cls._shape_attributes)}]"
         theirs, ours = (inspect.signature(owner.forward).parameters for owner in (type(layer), cls))
         if new := [name for name in theirs if name not in ours]:
             return f"has a forward that takes {', '.join(new)}, which paddle_fp4 does not know"
@@ -76,7 +88,7 @@ class _FleetLinear(QuantizedLinear):
         return [params._replace(bias=None) if self.skip_bias_add else params]
 
     def bias_to_add(self) -> Tensor | None:
-        """The second of the results: the bias, where adding it is left to the caller."""
+        """Return `forward`'s second result: the bias, if the caller is to add it."""
         return self.bias.clone() if self.skip_bias_add and self.bias is not None else None
 
     def _product(self, x: Tensor, weight: Tensor | None) -> Tensor:
@@ -101,16 +113,22 @@ def refuse_own_formats(name: str, layer: Any) -> None:
 
 
 def unsupported_option(config: Any, bypassed_by: str = "") -> str:
-    """`bypassed_by` is the option, if any, under which PaddleFleet does not call this expert."""
-    found = [(option, effect) for option, effect in _OPTIONS.items() if getattr(config, option, None)]
+    """Say which options keep a layer from being converted, if any do.
+
+    `bypassed_by` is an option under which PaddleFleet does not call this expert.
+    """
+    found = [
+        (option, effect) for option, effect in _UNSUPPORTED_OPTIONS.items() if getattr(config, option, None)
+    ]
     if os.environ.get(_ACCURACY_FLAG) == "1":
         found.append((_ACCURACY_FLAG, _BYPASSES))
     if bypassed_by:
-        found.append((bypassed_by, f"{_BYPASSES}. {TO_CALL_EXPERTS}"))
+        found.append((bypassed_by, f"{_BYPASSES}. {HOW_TO_QUANTIZE_EXPERTS}"))
     return "; ".join(f"has {option} on, under which PaddleFleet {effect}" for option, effect in found)
 
 
 def _is_in_fusion_node(layer: Any) -> bool:
+    """Whether the layer is in an expert that PaddleFleet's fused MoE node computes without calling it."""
     config = layer.config
     is_spread = getattr(layer, "is_expert", False) and getattr(config, "expert_model_parallel_size", 1) > 1
     # The all-to-all dispatcher switches that option off.
@@ -126,9 +144,12 @@ class Linear(_FleetLinear):
 
 
 class _ParallelLinear(_FleetLinear):
-    _relied_on: tuple[str, ...] = (
-        *_FleetLinear._relied_on,
-        *("tp_group", "world_size", "sequence_parallel", "explicit_expert_comm"),
+    _required_attributes: tuple[str, ...] = (
+        *_FleetLinear._required_attributes,
+        "tp_group",
+        "world_size",
+        "sequence_parallel",
+        "explicit_expert_comm",
         "gradient_accumulation_fusion",
     )
     _settings: Settings
@@ -142,16 +163,16 @@ class _ParallelLinear(_FleetLinear):
         self._settings = settings
         self.is_mp = self.world_size > 1
         self.model_parallel_group = self.tp_group if self.is_mp else None
-        # An expert's collectives are its token dispatcher's.
+        # In an expert, the token dispatcher does the collectives.
         self.layout = PLAIN if self.explicit_expert_comm else self._own_layout()
         if self.layout == COLUMN_SEQUENCE:
-            # PaddleFleet's layer keeps only its own tokens. All ranks' would outweigh them, even packed.
+            # PaddleFleet's layer saves only its own tokens. All ranks' would take more memory, even packed.
             settings = replace(settings, regather=True)
         super().configure(recipe, settings)
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    _relied_on = (*_ParallelLinear._relied_on, "gather_output", "disable_grad_reduce")
+    _required_attributes = (*_ParallelLinear._required_attributes, "gather_output", "disable_grad_reduce")
 
     def _own_layout(self) -> Layout:
         if self.sequence_parallel:
@@ -163,12 +184,14 @@ class ColumnParallelLinear(_ParallelLinear):
     ) -> tuple[Tensor, Tensor | None]:
         y = self._product(input_, weight)
         gathers = self.gather_output if runtime_gather_output is None else runtime_gather_output
-        return gather_features(y, self.tp_group) if gathers and self.is_mp else y, self.bias_to_add()
+        if gathers and self.is_mp:
+            y = gather_features(y, self.tp_group)
+        return y, self.bias_to_add()
 
 
 class RowParallelLinear(_ParallelLinear):
-    _relied_on = (*_ParallelLinear._relied_on, "input_is_parallel")
-    _sizes = ("input_size_per_partition", "output_size")
+    _required_attributes = (*_ParallelLinear._required_attributes, "input_is_parallel")
+    _shape_attributes = ("input_size_per_partition", "output_size")
 
     def _own_layout(self) -> Layout:
         return ROW_SEQUENCE if self.sequence_parallel else ROW
@@ -177,9 +200,11 @@ class RowParallelLinear(_ParallelLinear):
     def why_not(cls, layer: Any) -> str:
         if reason := super().why_not(layer):
             return reason
-        unsummed = layer.explicit_expert_comm and not layer.skip_bias_add
-        return "has explicit_expert_comm without skip_bias_add, which PaddleFleet refuses" if unsummed else ""
+        if layer.explicit_expert_comm and not layer.skip_bias_add:
+            return "has explicit_expert_comm without skip_bias_add, which PaddleFleet refuses"
+        return ""
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
-        whole = self.is_mp and not self.input_is_parallel
-        return self.project(split_features(input_, self.tp_group) if whole else input_), self.bias_to_add()
+        if self.is_mp and not self.input_is_parallel:
+            input_ = split_features(input_, self.tp_group)
+        return self.project(input_), self.bias_to_add()

@@ -1,4 +1,4 @@
-"""Gathers and splits along the last axis, each the other's gradient. Fleet's own don't run on gloo."""
+"""Gathers and splits the last axis across ranks, with gradients. Fleet's own ops don't run on gloo."""
 
 from __future__ import annotations
 
@@ -11,28 +11,34 @@ from paddle_fp4 import comm
 from paddle_fp4.ops.autograd import Step, apply_step
 from paddle_fp4.ops.checks import check_float
 
-Move = Callable[[Tensor, Any], Tensor]
+_Function = Callable[[Tensor, Any], Tensor]
 
 
-def _own_part(x: Tensor, group: Any) -> Tensor:
+def _own_columns(x: Tensor, group: Any) -> Tensor:
     width = x.shape[-1] // group.nranks
     return x[..., group.rank * width : (group.rank + 1) * width].contiguous().clone()
 
 
-class _MoveStep(Step):
-    def __init__(self, there: Move, back: Move, group: Any) -> None:
-        self.forward = lambda x: ((there(x, group),), None)
-        self.backward = lambda _, grad: [back(grad, group)]
+class _InversePair(Step):
+    """Runs one function, and its inverse on the gradient."""
+
+    def __init__(self, forward: _Function, backward: _Function, group: Any) -> None:
+        self.forward = lambda x: ((forward(x, group),), None)
+        self.backward = lambda _, grad: [backward(grad, group)]
 
 
 def gather_features(x: Tensor, group: Any) -> Tensor:
-    return apply_step(_MoveStep(comm.gather_last_axis, _own_part, group), x)[0]
+    """Concatenate the ranks' tensors along the last axis."""
+    (gathered,) = apply_step(_InversePair(comm.gather_last_axis, _own_columns, group), x)
+    return gathered
 
 
 def split_features(x: Tensor, group: Any) -> Tensor:
+    """Return this rank's equal part of the last axis."""
     check_float("x", x)
     if x.shape[-1] % group.nranks:
         raise ValueError(
             f"x has shape {list(x.shape)}. Its last size must divide among {group.nranks} ranks."
         )
-    return apply_step(_MoveStep(_own_part, comm.gather_last_axis, group), x)[0]
+    (own,) = apply_step(_InversePair(_own_columns, comm.gather_last_axis, group), x)
+    return own

@@ -12,7 +12,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.integrations.paddlefleet_linears import TO_CALL_EXPERTS
+from paddle_fp4.integrations.paddlefleet_linears import HOW_TO_QUANTIZE_EXPERTS
 from paddle_fp4.integrations.trainer.call_watch import GRADIENT, CallWatch
 from paddle_fp4.integrations.trainer.library import Callback
 from paddle_fp4.nn.base import QuantizedLinear
@@ -117,7 +117,7 @@ def _explain(bypassed: dict[str, str], model: Layer) -> str:
     elif any(getattr(config, "use_fp8_mlp", False) for config in configs):
         advice = "Set use_fp8_mlp: false to quantize them"
     elif "expert" in listed and any(getattr(config, "moe_use_fusion_node", False) for config in configs):
-        advice = TO_CALL_EXPERTS
+        advice = HOW_TO_QUANTIZE_EXPERTS
     else:
         advice = "Turn off the option or patch under which the model uses their weights directly"
     return (
