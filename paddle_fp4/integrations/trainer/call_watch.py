@@ -39,11 +39,10 @@ class CallWatch:
         self._stack = ExitStack()
         for name, layer in layers.items():
             self._stack.enter_context(watching_reads(layer, partial(self._note_read, name)))
-            # Every product takes its weight from one of these, also in a fused step, which calls no layer.
-            for method in ("part", "parts"):
-                stock = getattr(type(layer), method)
-                layer.__dict__[method] = partial(_note_call, self._called, name, stock, layer)
-                self._stack.callback(layer.__dict__.pop, method)
+            # Every product takes its weight from this method, also in a fused step, which calls no layer.
+            stock = type(layer).linear_params
+            vars(layer)["linear_params"] = partial(_note_call, self._called, name, stock, layer)
+            self._stack.callback(vars(layer).pop, "linear_params")
         self._watch_holders()
 
     def _watch_holders(self) -> None:
