@@ -184,7 +184,9 @@ def resumed_keys(checkpoint: Path, given: dict[str, Any]) -> dict[str, Any]:
         display.note(f"this run changes {change}.")
     for key, option in OPTIONS.items():
         if key not in given and _variable_differs(option, recorded[key]):
-            display.note(f"the run's own setting overrides {option.variable}. To change it, pass --{key}.")
+            display.note(
+                f"the run's own setting overrides the variable {option.variable}. To change it, pass --{key}."
+            )
     # Each of the two batch sizes follows from the other.
     if "global_batch_size" in changes:
         recorded.pop("per_device_train_batch_size", None)

@@ -30,7 +30,7 @@ class ExtraFiles:
     def __init__(self, model: TrainedModel, tokenizer: str | os.PathLike[str] | None) -> None:
         config = model.architecture.config
         given = None if tokenizer is None else _tokenizer_folder(tokenizer)
-        places = _search_folders(model, given)
+        places = _source_folders(model, given)
         self.folders = [*places, *filter(None, [given])]  # all that the export reads
         in_memory = None
         if model.generation is not None:
@@ -74,7 +74,7 @@ def _drop_paddle_classes(found: model_files.ModelFiles) -> None:
                 found.notes.append(f"The config's auto_map loses {kind}: {name} is written for Paddle.")
 
 
-def _search_folders(model: TrainedModel, tokenizer: Path | None) -> list[Path]:
+def _source_folders(model: TrainedModel, tokenizer: Path | None) -> list[Path]:
     """The model's own folders, then those of the run that saved it and of the model that it started from."""
     config, folders = model.architecture.config, list(model.folders)
     if folders and (folders[0].name == "model" or folders[0].name.startswith("checkpoint-")):
@@ -88,13 +88,13 @@ def _search_folders(model: TrainedModel, tokenizer: Path | None) -> list[Path]:
     from_paddle = model.generation is not None or saver_of(config) is not None
     if tokenizer and from_paddle and model_files.is_same_model(tokenizer, config):
         folders.append(tokenizer)
-    return list(dict.fromkeys(place for folder in folders for place in model_files.places_of(folder)))
+    return list(dict.fromkeys(place for folder in folders for place in model_files.search_folders(folder)))
 
 
 def _tokenizer_folder(given: str | os.PathLike[str]) -> Path:
     folder = Path(given).expanduser()
     folder = folder if folder.is_dir() else Path(hub.find_model(os.fspath(given)))
-    found = next(filter(model_files.has_tokenizer, model_files.places_of(folder)), None)
+    found = next(filter(model_files.has_tokenizer, model_files.search_folders(folder)), None)
     if found is None:
         raise ConfigError(f"{given} has no tokenizer: expected tokenizer.json, tokenizer.model or vocab.json")
     return found

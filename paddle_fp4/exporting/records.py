@@ -10,7 +10,7 @@ from typing import Any
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.recipe import Recipe, parse
-from paddle_fp4.integrations.model_files import KEPT_FOLDER
+from paddle_fp4.integrations.model_files import STARTING_FILES_FOLDER
 from paddle_fp4.integrations.reader import stacked_experts
 from paddle_fp4.integrations.reader.architecture import Architecture, StoredLinear
 from paddle_fp4.integrations.reader.weights import SavedWeights
@@ -92,7 +92,7 @@ def _check_weights(
         return ConfigError(
             f"{path} is not the record of the weights beside it: {reason}. Another save or an edit has "
             f"replaced them. Delete the folder's {RECORD_FILES}, and give --recipe. If the weights come from "
-            f"another starting model, delete {KEPT_FOLDER} too."
+            f"another starting model, delete {STARTING_FILES_FOLDER} too."
         )
 
     digests = {name: digest for name, digest in digests.items() if not architecture.is_left_out(name)}

@@ -32,7 +32,7 @@ class InferenceModel:
         library = next(each for each in LIBRARIES if each.package == request["library"])
         self._builder = building.read(request["model"], request["base"], library)
         folders = [Path(folder) for folder in (request["model"], request["base"]) if folder]
-        self._folders = [place for folder in folders for place in model_files.places_of(folder)]
+        self._folders = [each for folder in folders for each in model_files.search_folders(folder)]
         self.config, self.served = self._builder.config, self._builder.served
         for note in self._builder.notes:
             logging.getLogger("paddle_fp4").warning(note)

@@ -55,8 +55,8 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     )
     model = trained = _load_model(str(source), length, model_args, args)
     # Read now: a file that can't be copied is refused before training, not at the first checkpoint.
-    extra_files = model_files.gather(model_files.places_of(source)).contents
-    text_tokenizer = tokenizer.require(model_files.places_of(source), PADDLENLP, model.config.vocab_size)
+    extra_files = model_files.gather(model_files.search_folders(source)).contents
+    text_tokenizer = tokenizer.require(model_files.search_folders(source), PADDLENLP, model.config.vocab_size)
     prompt_start = text_tokenizer.prompt_start
     if args.resume_from_checkpoint:
         checkpoint = Path(args.resume_from_checkpoint)

@@ -15,9 +15,9 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import json_bytes
 from paddle_fp4.integrations.model_files import code, generation, kinds, publishing
-from paddle_fp4.integrations.model_files.kinds import KEPT_FOLDER, has_tokenizer, is_document
+from paddle_fp4.integrations.model_files.kinds import STARTING_FILES_FOLDER, has_tokenizer, is_document
 
-__all__ = ["KEPT_FOLDER", "gather", "has_tokenizer", "is_document", "places_of"]
+__all__ = ["STARTING_FILES_FOLDER", "gather", "has_tokenizer", "is_document", "search_folders"]
 
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers")
 
@@ -45,9 +45,9 @@ class ConfigsInMemory:
     model: Mapping[str, Any]
 
 
-def places_of(folder: Path) -> list[Path]:
+def search_folders(folder: Path) -> list[Path]:
     """Where to look for a model's files: its folder, then the starting model's that a Trainer saved in it."""
-    kept = folder / KEPT_FOLDER
+    kept = folder / STARTING_FILES_FOLDER
     return [folder, kept] if kept.is_dir() and not kept.is_symlink() else [folder]
 
 
@@ -191,7 +191,7 @@ def _add_generation_config(
     for folder in reversed(folders):
         if (folder / generation.FILE).is_file():
             newer = publishing.read_settings(folder, generation.FILE)
-            model_folder = folder.parent if folder.name == KEPT_FOLDER else folder
+            model_folder = folder.parent if folder.name == STARTING_FILES_FOLDER else folder
             settings = generation.merged(settings, newer, read_json(model_folder / "config.json"))
     if in_memory:
         newer = publishing.scrubbed(in_memory.generation)

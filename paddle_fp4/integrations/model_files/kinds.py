@@ -10,7 +10,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.integrations.model_files import publishing
 
-KEPT_FOLDER = "fp4_companions"  # where a Trainer's save keeps the starting model's files
+STARTING_FILES_FOLDER = "fp4_companions"  # where a Trainer's save keeps the starting model's files
 TOKENIZER_CONFIG = "tokenizer_config.json"
 JINJA_TEMPLATE = "chat_template.jinja"
 JSON_TEMPLATE = "chat_template.json"

@@ -46,22 +46,22 @@ def _load(folder: Path, trainer: Any) -> Any:
     if (folder / hub.ADAPTER_CONFIG).is_file():
         raise ConfigError(f"{folder} is an adapter. Merge it first, with `export --recipe off`.")
     library = _library_of(student)
-    blueprint = building.read(str(folder), None, library, type(student))
-    if blueprint.served:
+    builder = building.read(str(folder), None, library, type(student))
+    if builder.served:
         raise ConfigError(f"{folder} is quantized or exported. Give the model that it was made from.")
-    config = blueprint.config
+    config = builder.config
     if config.vocab_size != student.config.vocab_size:
         raise ConfigError(
             f"{folder} has vocab_size={config.vocab_size}, and the model {student.config.vocab_size}. "
             "A teacher needs the same tokenizer and size."
         )
     _check_tokenizer(folder, trainer, library, config.vocab_size)
-    for note in blueprint.notes:
+    for note in builder.notes:
         logger().warning(f"fp4_distill: {note}")
     for key in _RUNNING_KEYS:
         if getattr(student.config, key, None) is not None:
             setattr(config, key, getattr(student.config, key))
-    return blueprint.build()
+    return builder.build()
 
 
 def _library_of(model: Any) -> Library:
@@ -75,7 +75,7 @@ def _library_of(model: Any) -> Library:
 def _check_tokenizer(folder: Path, trainer: Any, library: Library, vocab_size: int) -> None:
     # `train` sets this. Only there does a vocabulary's size imply that the tokens are bytes.
     given = getattr(trainer, "fp4_tokenizer", None)
-    of_teacher = tokenizer.find(model_files.places_of(folder), library, vocab_size if given else None)
+    of_teacher = tokenizer.find(model_files.search_folders(folder), library, vocab_size if given else None)
     of_student = given or _tokenizer_of(trainer, library)
     if of_student and of_teacher:
         tokenizer.check_same(of_student, of_teacher, str(folder))
@@ -96,4 +96,6 @@ def _tokenizer_of(trainer: Any, library: Library) -> tokenizer.Tokenizer | None:
         getattr(trainer.args, "model_name_or_path", None), trainer.model.config.to_dict()
     )
     folders = [named] if named else starting_model.folders_of(trainer.model)
-    return tokenizer.find([place for each in folders for place in model_files.places_of(each)], library, None)
+    return tokenizer.find(
+        [place for each in folders for place in model_files.search_folders(each)], library, None
+    )

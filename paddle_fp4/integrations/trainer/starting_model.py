@@ -57,12 +57,12 @@ class StartingFiles:
         setattr(without_lora(self._model), _ATTRIBUTE, str(folder))
         if trainer.args.should_save:
             try:
-                self._contents = model_files.gather(model_files.places_of(folder)).contents
+                self._contents = model_files.gather(model_files.search_folders(folder)).contents
             except (ConfigError, OSError) as error:
                 logger().warning(f"This run's saves will lack the starting model's other files: {error}")
 
     def write(self, folder: Path) -> None:
-        contents, kept = dict(self._contents), folder / model_files.KEPT_FOLDER
+        contents, kept = dict(self._contents), folder / model_files.STARTING_FILES_FOLDER
         # An adapter's save has no generation config, nor has a flex one.
         if contents or not (folder / generation.FILE).exists():
             contents |= self._generation_config()
