@@ -49,6 +49,19 @@ def isolated_flags():
     os.environ.update(before)
 
 
+@pytest.fixture(scope="module")
+def fast_matmul():
+    """Gives new processes the AVX2 kernels of Paddle's MKL on AMD's CPUs too, for tests of large models.
+
+    They are three times as fast as those that it would choose there.
+    """
+    cpu = Path("/proc/cpuinfo").read_text()
+    with pytest.MonkeyPatch.context() as patch:
+        if "AuthenticAMD" in cpu and "avx2" in cpu:
+            patch.setenv("MKL_DEBUG_CPU_TYPE", "5")
+        yield
+
+
 @pytest.fixture(params=["native", "portable"])
 def kernels(request, isolated_flags):
     """Runs a test on the custom ops, and again on plain Paddle ops."""

@@ -18,15 +18,7 @@ _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USA
 _OFFLINE |= {"DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _CALL = """
 if __name__ == "__main__":
-    import json, pathlib, torch
-
-    def linear(x, weight, bias=None, stock=torch.nn.functional.linear):
-        # A bf16 GEMM sums in fp32 too, but torch's is eight times slower on a CPU without bf16 instructions.
-        if x.dtype == weight.dtype == torch.bfloat16:
-            return stock(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
-        return stock(x, weight, bias)
-
-    torch.nn.functional.linear = linear
+    import json, pathlib
     result = {name}(*json.loads(pathlib.Path("arguments.json").read_text()))
     pathlib.Path("result.json").write_text(json.dumps(result))
 """

@@ -14,6 +14,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.keys import split_config
 from paddle_fp4.config.options import OPTIONS, key_of
 from paddle_fp4.core.settings import Settings
+from tests.cli.commands import forking_command
 
 PAGES = {name: (ROOT / "docs" / name).read_text() for name in ("cli.md", "libraries.md")}
 
@@ -40,12 +41,13 @@ def test_example_configs_ask_for_four_bits(name):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("line", "".join(blocks("bash")).replace("\\\n", "").splitlines())
+@pytest.mark.usefixtures("fast_matmul")
 def test_commands_run(tmp_path, line):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    program = tmp_path / "paddle-fp4"
-    program.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m paddle_fp4 "$@"\n')
-    program.chmod(0o755)
     words = shlex.split(line.replace("23400", str(free_ports(2))))
+    program = tmp_path / "paddle-fp4"
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(forking_command(words[1]))} "$@"\n')
+    program.chmod(0o755)
     words[0] = {"python": sys.executable}.get(words[0], words[0])
     words += {"train": ["--steps", "2"], "compare": ["--steps", "2"], "inspect": ["--tokens", "16"]}.get(
         words[1], []

@@ -152,6 +152,7 @@ def test_what_is_already_spared_stays_and_counts_against_the_budget():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.skipif(not GPL.exists(), reason=f"the text is Debian's {GPL}")
+@pytest.mark.usefixtures("fast_matmul")
 def test_on_a_pretrained_model_the_suggestion_helps_on_another_text():
     def inspect(*options):
         return json.loads(paddle_fp4("inspect", MODEL, *options, "--json", timeout=3000).stdout)

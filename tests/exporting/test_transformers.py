@@ -16,7 +16,7 @@ from tests.exporting import readers
 from tests.exporting.folders import as_trained, is_linear, make_model, save_model
 from tests.exporting.in_transformers import add_their_losses, assert_same_losses
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.usefixtures("fast_matmul")]
 
 HERE = Path(__file__).parent
 RECIPES = ["fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat", "off"]

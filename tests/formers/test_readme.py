@@ -18,7 +18,7 @@ from tests.exporting.readers import in_vllm
 from tests.formers import runs
 from tests.readme import commands_with
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("fast_matmul")]
 
 
 def installed_environment(folder):
