@@ -237,7 +237,7 @@ def test_resume_says_what_an_option_changes(clean, planned, monkeypatch, tmp_pat
         "fp4_recipe from fp4 to fp8",
         "max_steps from 4 to 9",
         "not the text",
-        "overrides FLAGS_FP4_KEEP_LAST",
+        "overrides the variable FLAGS_FP4_KEEP_LAST",
     ):
         assert words in said
     assert (job["nproc"], job["flags"]["fp4_recipe"], job["flags"]["fp4_keep_last"]) == (
