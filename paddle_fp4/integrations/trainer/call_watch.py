@@ -41,8 +41,8 @@ class CallWatch:
             self._stack.enter_context(watching_reads(layer, partial(self._note_read, name)))
             # Every product takes its weight from this method, also in a fused step, which calls no layer.
             stock = type(layer).linear_params
-            vars(layer)["linear_params"] = partial(_note_call, self._called, name, stock, layer)
-            self._stack.callback(vars(layer).pop, "linear_params")
+            layer.__dict__["linear_params"] = partial(_note_call, self._called, name, stock, layer)
+            self._stack.callback(layer.__dict__.pop, "linear_params")
         self._watch_holders()
 
     def _watch_holders(self) -> None:
