@@ -25,8 +25,8 @@ COMMON = ["-std=c++17", "-O3", "-DNDEBUG", f"-I{SOURCES / 'include'}", f"-I{SOUR
 # No fused multiply-add, so that every device rounds alike. No trapping, so that selects vectorise.
 HOST = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math", "-Wall"]
 X86_SETS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mprefer-vector-width=512"],
+    "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mf16c", "-mprefer-vector-width=512"],
 }
 # Ada has an instruction for that, which sm_80's code does without. The other sources would gain nothing.
 CONVERTING_TO_FP8 = ("cast", "expand_operand", "quantize", "quantize_blocks", "quantize_rows")

@@ -187,7 +187,7 @@ def test_ops_refuse_what_would_overrun_a_buffer(op, inputs, options, message):
         NumpyOps().run(op, inputs, **options)
 
 
-def test_tiny_calls_take_no_scratch_memory():
+def test_scratch_is_reused_and_not_allocated():
     class Counting(NumpyOps):
         made = 0
 
@@ -195,11 +195,12 @@ def test_tiny_calls_take_no_scratch_memory():
             self.made += 1
             return super().empty(shape, dtype)
 
-    ops, x, codes = Counting(), normal(16, 16), np.ones((16, 16), np.uint8)
+    ops, x, codes = Counting(), normal(512, 512), np.ones((512, 512), np.uint8)
     outputs = [
         *ops.run("quantize", {"x": x}, granularity="channel", operand=True, with_codes=False),
         *ops.run("cast_transpose", {"x": x}, format="e5m2", transform="gelu", straight=True, sums=True),
-        *ops.run("gemm", {"a": codes, "b": x}, a_encoding="e4m3", depth=16, dtype="bfloat16"),
+        *ops.run("gemm", {"a": codes, "b": x}, a_encoding="e4m3", depth=512, dtype="bfloat16"),
+        *ops.run("gemm", {"a": codes, "b": codes}, a_encoding="e4m3", b_encoding="e4m3", depth=512),
     ]
     assert ops.made == len(outputs)
 
@@ -207,9 +208,11 @@ def test_tiny_calls_take_no_scratch_memory():
 def test_running_out_of_scratch_memory_is_an_exception():
     class Short(NumpyOps):
         def empty(self, shape, dtype):
-            if dtype == "uint8":
+            if dtype == "uint8" and len(shape) == 1:
                 raise MemoryError("no scratch")
             return super().empty(shape, dtype)
 
+    # A tensor-wide quantile needs the matrix in float32, which is more than a thread keeps for scratch.
+    x = np.zeros((4100, 4096), np.float16)
     with pytest.raises(MemoryError, match="no scratch"):
-        Short().run("evaluate", {"x": normal(4, 4000)}, sums=True)
+        Short().run("quantize", {"x": x}, granularity="tensor", below=1, above=1)

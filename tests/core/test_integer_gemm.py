@@ -1,4 +1,7 @@
-"""GEMMs large enough for the int8 path. On a CPU that has none, they check the float32 one."""
+"""GEMMs large enough for the int8 path. On a CPU that has none, they check the floating-point one.
+
+Each test runs on this CPU, and again on a stand-in for one with AVX-512 VNNI and BF16.
+"""
 
 import numpy as np
 import pytest
@@ -7,11 +10,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from harness.numpy_ops import NumpyOps, numpy_dtype
 from paddle_fp4.core.devices import load_cpu
 from tests import reference
+from tests.core.onednn_stand_in import load_stand_in
 
 # Ragged against every tile, with more than one block of each side.
 ROWS, COLS, DEPTH = 71, 149, 1001
 OPS = NumpyOps()
-needs_int8 = pytest.mark.skipif("int8" not in load_cpu(), reason="this CPU has no int8 GEMM")
+
+
+@pytest.fixture(autouse=True, params=["this CPU", "stand-in"])
+def has_int8(request, monkeypatch):
+    """Choose the device that `OPS` runs on, and return whether it multiplies in int8."""
+    if request.param == "this CPU":
+        return "int8" in load_cpu()
+    monkeypatch.setitem(globals(), "OPS", load_stand_in().ops)
+    return True
 
 
 class Side:
@@ -36,7 +48,7 @@ def draw(kind, rows):
     if kind == "outliers":  # 2% of the values, and all of one row
         chosen = (random.random(values.shape) < 0.02) | (np.arange(rows) == 4)[:, None]
         values[chosen] = random.standard_t(2, chosen.sum()) / 8
-    if kind == "wide":  # a row that fits no two rows of digits, and that sampling passes over
+    if kind == "wide":  # a row that fits no two int8 rows, and that sampling passes over
         values[1] = random.standard_normal(DEPTH) * 2.0 ** random.integers(-9, 8, DEPTH)
     if kind == "zeros":
         values[::2] = 0
@@ -61,7 +73,7 @@ def test_products_are_exact_to_float32(encoding, left, right):
 def test_products_of_one_sign_do_not_overflow(left, right, rough):
     def side(rows, size):
         values = np.where(np.arange(rows) % 2, size, -size)[:, None] * np.ones(DEPTH)
-        values[:, 0] = 1  # so that `size` is the digit itself
+        values[:, 0] = 1  # so that `size` is the int8 value itself
         return values
 
     assert_exact(Side(side(ROWS, left)), Side(side(COLS, right), rough=rough))
@@ -69,6 +81,25 @@ def test_products_of_one_sign_do_not_overflow(left, right, rough):
 
 def test_more_rows_than_one_block():
     assert_exact(Side(draw("outliers", 530)), Side(draw("outliers", 40)))
+
+
+def test_remainders_and_sparse_values_in_every_tile():
+    a, b = draw("outliers", 530), draw("outliers", 600)
+    a[::9], b[::7] = draw("normal", 530)[::9], draw("normal", 600)[::7]
+    assert_exact(Side(a), Side(b))
+
+
+@pytest.mark.parametrize("encoding", ["e4m3", "e5m2"])
+def test_every_code_at_every_step(encoding):
+    """Each row has a run of consecutive codes of both signs, so the rows have all the steps."""
+    values = reference.code_values(encoding)[:128]
+    values = values[np.isfinite(values)]
+    a = np.zeros((len(values), 512))
+    for first in range(len(values)):
+        run = values[first : first + 40]
+        a[first, : 2 * len(run)] = [*run, *-run]
+    left = Side(a, encoding)
+    assert_array_equal(multiply(left, Side(np.eye(512))), left.values)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e30, 1e-30])
@@ -84,21 +115,21 @@ def gradient(freedom):
 
 
 @pytest.mark.parametrize("freedom", [100, 3, 1])
-def test_a_rough_row_on_either_side_moves_by_at_most_a_64th(freedom):
+def test_a_rough_row_on_either_side_moves_by_at_most_a_64th(freedom, has_int8):
     rough, identity = gradient(freedom), Side(np.eye(DEPTH))
     for found in (multiply(rough, identity), multiply(identity, rough).T):
         moved = np.linalg.norm(found - rough.values, axis=1)
         assert (moved <= np.linalg.norm(rough.values, axis=1) / 64).all()
-        assert moved.any() == ("int8" in load_cpu())
+        assert moved.any() == has_int8
 
 
 @pytest.mark.parametrize("size", [16, 1 / 16])
-def test_a_weight_gradient_rounds_all_tokens_but_the_loud_and_the_quiet(size):
+def test_a_weight_gradient_rounds_all_tokens_but_those_with_an_unusual_input(size, has_int8):
     unusual = np.arange(DEPTH) % 100 == 0
     rough, x = gradient(100), Side(np.diag(np.where(unusual, size, 1)))
     moved = multiply(x, rough, promote=True) != x.values @ rough.values.T
     assert not moved[unusual].any()
-    assert moved[~unusual].any() == ("int8" in load_cpu())
+    assert moved[~unusual].any() == has_int8
 
 
 def lopsided(kind, rows=256, depth=4096):
@@ -151,10 +182,11 @@ def test_outliers_multiply_a_rough_side_as_it_was_rounded():
     assert (error <= 2**-19 * np.abs(x.values) @ np.abs(rounded)).all()
 
 
-@needs_int8
 @pytest.mark.parametrize("right", ["codes", "outliers"])
 @pytest.mark.parametrize("left", [*KINDS, "gradient"])
-def test_a_rows_result_is_the_same_whole_and_in_chunks(left, right):
+def test_a_rows_result_is_the_same_whole_and_in_chunks(left, right, has_int8):
+    if not has_int8:
+        pytest.skip("this CPU has no int8 GEMM")
     a, b = gradient(2) if left == "gradient" else Side(draw(left, ROWS)), Side(draw(right, COLS))
     chunks = [multiply(a, b, rows) for rows in (np.s_[:1], np.s_[1:2], np.s_[2:40], np.s_[40:])]
     assert_array_equal(np.concatenate(chunks), multiply(a, b))

@@ -1,7 +1,5 @@
 #include "avx2_gemm.h"
 
-#include <vector>
-
 #include "rows.h"
 #include "vectors.h"
 
@@ -13,24 +11,9 @@ namespace fp4::cpu {
 namespace {
 
 // A tile's 12 sums, two vectors of b, one of a and a product fill the 16 registers.
-constexpr int64_t kTileRows = 6, kTileCols = 16;
-// One task's part of b stays in the L2 cache, and its rows of a are enough to pay for packing that part.
-constexpr int64_t kBlockBytes = 1 << 17, kBlockRows = 86 * kTileRows;
-
-struct RowSummary {
-  int32_t amax, sum;
-};
-
-RowSummary summarize(const int8_t* values, int64_t count) {
-  int8_t low = 0, high = 0;
-  int32_t sum = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    low = std::min(low, values[i]);
-    high = std::max(high, values[i]);
-    sum += values[i];
-  }
-  return {std::max<int32_t>(-low, high), sum};
-}
+constexpr int64_t kTileRows = kAvx2TileRows, kTileCols = kAvx2TileCols;
+// The packed part of b stays in the L2 cache.
+constexpr int64_t kBlockBytes = 1 << 17;
 
 // To [depth / 4][16 rows][4], with `offset` added: the instruction wants one side unsigned.
 void pack_panel(const int8_t* b, int64_t rows, int64_t depth, uint8_t offset, uint8_t* panel) {
@@ -97,54 +80,72 @@ void multiply_tile(const int8_t* const*, const uint8_t*, int64_t, int64_t, int32
 }
 #endif
 
-void multiply_block(const int8_t* a, const RowSummary* summaries, const int8_t* b, int64_t m, int64_t n,
-                    int64_t depth, uint8_t* panels, int32_t* out, int64_t out_stride) {
-  const int32_t offset = summarize(b, n * depth).amax;
-  for (int64_t col = 0; col < n; col += kTileCols) {
-    pack_panel(b + col * depth, n - col, depth, uint8_t(offset), panels + col * depth);
+void multiply_block(Int8Rows a, Int8Rows b, int64_t depth, uint8_t* panels, int32_t* out,
+                    int64_t out_stride) {
+  int32_t offset = 0;
+  for (int64_t col = 0; col < b.count; ++col) offset = std::max(offset, b.summaries[col].amax);
+  for (int64_t col = 0; col < b.count; col += kTileCols) {
+    pack_panel(b.values + col * depth, b.count - col, depth, uint8_t(offset), panels + col * depth);
   }
-  for (int64_t row = 0; row < m; row += kTileRows) {
-    const int64_t rows = std::min(kTileRows, m - row);
+  // The next block of b follows this one, and each tile fetches a share of it.
+  const int64_t block_bytes = b.count * depth;
+  const int64_t tiles = ceil_div(a.count, kTileRows) * ceil_div(b.count, kTileCols);
+  const int64_t share = round_up(ceil_div(block_bytes, tiles), 64);
+  int64_t fetched = 0;
+  for (int64_t row = 0; row < a.count; row += kTileRows) {
     const int8_t* tile[kTileRows];
     int32_t amax = 0, starts[kTileRows];
     for (int64_t i = 0; i < kTileRows; ++i) {
-      const int64_t source = row + std::min(i, rows - 1);
-      tile[i] = a + source * depth;
-      amax = std::max(amax, summaries[source].amax);
-      starts[i] = -offset * summaries[source].sum;
+      const int64_t source = std::min(row + i, a.count - 1);
+      tile[i] = a.values + source * depth;
+      amax = std::max(amax, a.summaries[source].amax);
+      starts[i] = -offset * a.summaries[source].sum;
     }
     // Each four elements along the depth add two products to each 16-bit sum.
     const int64_t span = INT16_MAX / std::max(1, 2 * amax * 2 * offset) * 4;
-    for (int64_t col = 0; col < n; col += kTileCols) {
+    for (int64_t col = 0; col < b.count; col += kTileCols) {
+      int32_t* corner = out + row * out_stride + col;
       alignas(32) int32_t totals[kTileRows][kTileCols];
-      for (int64_t i = 0; i < kTileRows; ++i) std::fill_n(totals[i], kTileCols, starts[i]);
-      multiply_tile(tile, panels + col * depth, depth, span, totals);
-      for (int64_t i = 0; i < rows; ++i) {
-        int32_t* to = out + (row + i) * out_stride + col;
-        col + kTileCols <= n ? std::copy_n(totals[i], kTileCols, to) : std::copy_n(totals[i], n - col, to);
+      for (int64_t i = 0; i < kTileRows; ++i) {
+        std::fill_n(totals[i], kTileCols, starts[i]);
+        __builtin_prefetch(corner + i * out_stride);
       }
+      if (fetched < block_bytes) prefetch_run({b.values, DType::u8}, block_bytes + fetched, share);
+      fetched += share;
+      multiply_tile(tile, panels + col * depth, depth, span, totals);
+      for (int64_t i = 0; i < kTileRows; ++i) memcpy(corner + i * out_stride, totals[i], sizeof totals[i]);
     }
   }
 }
 
 }  // namespace
 
-void multiply_avx2(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth, int32_t* out) {
-  if (m == 0 || n == 0) return;
-  std::vector<RowSummary> summaries(m);
-  parallel_ranges(m, m * depth, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) summaries[row] = summarize(a + row * depth, depth);
-  });
-  const int64_t block_cols = round_up(std::min(n, ceil_div(kBlockBytes, depth)), kTileCols);
-  const int64_t across = ceil_div(n, block_cols);
-  parallel_ranges(ceil_div(m, kBlockRows) * across, m * n * depth / 32, [&](int64_t begin, int64_t end) {
-    const Buffer<uint8_t> panels(block_cols * depth);
-    for (int64_t block = begin; block < end; ++block) {
-      const int64_t row = block / across * kBlockRows, col = block % across * block_cols;
-      multiply_block(a + row * depth, &summaries[row], b + col * depth, std::min(kBlockRows, m - row),
-                     std::min(block_cols, n - col), depth, panels, out + row * n + col, n);
+RowSummary summarize_row(const int8_t* values, int64_t count) {
+  constexpr int kLanes = 32;
+  constexpr int64_t kChunk = 256 * kLanes;  // as much as 16-bit sums can take
+  uint8_t amax = 0;
+  for (int64_t i = 0; i < count; ++i) amax = std::max(amax, uint8_t(values[i] < 0 ? -values[i] : values[i]));
+  int32_t sum = 0;
+  for (int64_t first = 0; first < count; first += kChunk) {
+    int16_t lanes[kLanes] = {};
+    for (int64_t i = first; i < std::min(count, first + kChunk); i += kLanes) {
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[i + lane];
     }
-  });
+    for (const int16_t lane : lanes) sum += lane;
+  }
+  return {amax, sum};
+}
+
+void multiply_avx2(Int8Rows a, Int8Rows b, int64_t depth, int32_t* out, int64_t out_stride) {
+  const int64_t blocks = ceil_div(b.count * depth, kBlockBytes);
+  const int64_t block_cols = round_up(ceil_div(b.count, blocks), kTileCols);
+  Workspace workspace;
+  uint8_t* panels = workspace.take<uint8_t>(block_cols * depth);
+  for (int64_t col = 0; col < b.count; col += block_cols) {
+    const Int8Rows block{b.values + col * depth, b.summaries + col, std::min(block_cols, b.count - col)};
+    multiply_block(a, block, depth, panels, out + col, out_stride);
+  }
 }
 
 }  // namespace fp4::cpu

@@ -11,7 +11,23 @@ namespace fp4::cpu {
 // One side's magnitudes must be within this.
 constexpr int32_t kAvx2NarrowSide = 64;
 
-// out[m, n] = a @ b.T. `depth` is a multiple of 16, and no value is -128.
-void multiply_avx2(const int8_t* a, const int8_t* b, int64_t m, int64_t n, int64_t depth, int32_t* out);
+// What the GEMM needs to know of each row: how soon a 16-bit sum can overflow, and how to undo an offset.
+struct RowSummary {
+  int32_t amax, sum;
+};
+// `count` is a multiple of 32.
+RowSummary summarize_row(const int8_t* values, int64_t count);
+
+struct Int8Rows {
+  const int8_t* values;  // dense; none is -128
+  const RowSummary* summaries;
+  int64_t count;
+};
+
+// The GEMM writes whole tiles of this size, so `out` needs room for them.
+constexpr int64_t kAvx2TileRows = 6, kAvx2TileCols = 16;
+
+// out = a @ b.T, on the calling thread. `depth` is a multiple of 16.
+void multiply_avx2(Int8Rows a, Int8Rows b, int64_t depth, int32_t* out, int64_t out_stride);
 
 }  // namespace fp4::cpu

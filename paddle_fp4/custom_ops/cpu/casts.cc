@@ -45,15 +45,22 @@ class Fp8Output {
     if (!cast_.scale) return;
     uint32_t bits = 0;
     for (int64_t i = 0; i < tile.rows; ++i) {
-      float scaled[Tile::kCols];
+      tile.prefetch_next(args_.source, i);
+      alignas(64) float scaled[Tile::kCols];
       apply_factors(tile.values[i], tile.row + i, tile.col, tile.cols, scaled);
       if (!has_final_scale_) bits = std::max(bits, amax_bits(scaled, tile.cols));
       if (!has_scale()) continue;
       multiply(scaled, tile.cols, multiplier_);
-      store(scaled, tile.cols, {tile.bytes[i], dtype()}, 0);
+      if (transposed_) {
+        store(scaled, tile.cols, {tile.bytes[i], dtype()}, 0);
+      } else {
+        const int64_t offset = (tile.row + i) * cast_.stride + tile.col;
+        prefetch_run({cast_.codes, dtype()}, offset + Tile::kCols, Tile::kCols);
+        store(scaled, tile.cols, {cast_.codes, dtype()}, offset);
+      }
     }
     largest_.add(bits);
-    if (has_scale()) tile.write_bytes(cast_.codes, cast_.stride, transposed_);
+    if (has_scale() && transposed_) tile.write_transposed(cast_.codes, cast_.stride);
   }
 
   // Stores the final scale, once the amax is known. Returns true if the codes must be written with it.
@@ -103,9 +110,8 @@ class Fp8Output {
 void CpuKernels::amax(const Context&, const Source& source, bool finite_only, float* out) const {
   SharedAmax largest;
   for_each_run(source.rows, source.cols, [&](int64_t row, int64_t col, int64_t count) {
-    float values[kRun];
-    read_source(source, row, col, count, values);
-    largest.add(amax_bits(values, count, finite_only));
+    alignas(64) float room[kRun];
+    largest.add(amax_bits(view_source(source, row, col, count, room), count, finite_only));
   });
   *out = largest.amax();
 }
@@ -113,8 +119,9 @@ void CpuKernels::amax(const Context&, const Source& source, bool finite_only, fl
 void CpuKernels::evaluate(const Context& context, const EvaluateArgs& args) const {
   const Source& source = args.source;
   if (args.out.data) prefer_huge_pages(args.out.data, source.rows * source.cols * size_of(args.out.dtype));
-  const ColumnSums sums(context, source, args.column_sums);
-  const RowAmaxes amaxes(context, source.rows, source.cols, args.row_amaxes);
+  Workspace workspace(context);
+  const ColumnSums sums(workspace, source, args.column_sums);
+  const RowAmaxes amaxes(workspace, source.rows, source.cols, args.row_amaxes);
   for_each_tile(source.rows, source.cols, [&](Tile& tile) {
     tile.read(source);
     sums.add(tile);
@@ -131,7 +138,8 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
   Fp8Output outputs[] = {{args, false}, {args, true}};
   // An activation costs more to compute twice than to keep between two passes.
   const bool caches = args.scaling != Scaling::sampled && source.transform != Transform::none;
-  const Buffer<float> cached(context, caches ? rows * cols : 0);
+  Workspace workspace(context);
+  float* cached = workspace.take<float>(caches ? rows * cols : 0);
   if (args.scaling == Scaling::sampled) {
     for_each_run(ceil_div(rows, kSampleEvery), cols, [&](int64_t sample, int64_t col, int64_t count) {
       const int64_t row = sampled_row(sample);
@@ -143,7 +151,7 @@ void CpuKernels::cast_transpose(const Context& context, const CastTransposeArgs&
     for (Fp8Output& output : outputs) output.guess_scale();
   }
 
-  const ColumnSums sums(context, source, args.column_sums);
+  const ColumnSums sums(workspace, source, args.column_sums);
   for_each_tile(rows, cols, [&](Tile& tile) {
     tile.read(source);
     sums.add(tile);

@@ -2,12 +2,11 @@
 
 namespace fp4::cpu {
 
-CpuKernels::CpuKernels(const char* onednn_path) : onednn_(onednn_path) {
-  description_ = FP4_INSTRUCTION_SET " kernels, ";
-  description_ += onednn_.has_integer() ? "oneDNN GEMM in int8 and float32"
-                  : onednn_.is_avx2()   ? "AVX2 GEMM in int8, oneDNN GEMM in float32"
-                  : onednn_.has_float() ? "oneDNN GEMM in float32"
-                                        : "plain-loop GEMM (no oneDNN)";
+CpuKernels::CpuKernels(const char* onednn_path)
+    : paths_(onednn_path), description_(FP4_INSTRUCTION_SET " kernels, " + paths_.describe()) {}
+
+void CpuKernels::warn_through(void (*warn)(const char*)) const {
+  for (const std::string& warning : paths_.warnings) warn(warning.c_str());
 }
 
 }  // namespace fp4::cpu

@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "gemm_paths.h"
 #include "kernels.h"
-#include "onednn.h"
 #include "scales.h"
 
 namespace fp4::cpu {
@@ -29,9 +29,10 @@ class CpuKernels final : public Kernels {
   void wire_sum(const Context&, const WireSumArgs&) const override;
   const OptimizerKernels& optimizer() const override { return optimizer_kernels(); }
   void together(const Context&, const std::vector<int64_t>& sizes, const NumberedCall&) const override;
+  void warn_through(void (*warn)(const char*)) const override;
 
  private:
-  OneDnn onednn_;
+  GemmPaths paths_;
   std::string description_;
 };
 

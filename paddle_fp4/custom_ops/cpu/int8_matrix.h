@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "workspace.h"
 
 namespace fp4::cpu {
 
@@ -16,27 +17,35 @@ struct Int8Limits {
   int32_t preferred;
 };
 
-class Int8Matrix {
- public:
-  struct SparseValue {
-    int32_t column;
-    float value;
-  };
+struct SparseValue {
+  int32_t column;
+  float value;
+};
+using SparseRow = std::vector<SparseValue>;
 
-  // Converts every `every`th row. The `unrounded` columns of a rounded operand go into the sparse matrix.
-  void convert(const Context& context, const Operand& operand, int64_t depth, Int8Limits limits,
-               int64_t every, const std::vector<int32_t>& unrounded = {});
+struct Int8Matrix {
+  // A GEMM may read this many rows at a time, so there is memory past the last row.
+  static constexpr int64_t kRowGroup = 16;
+
+  // The `unrounded` columns of an operand that allows rounding go into the sparse matrix.
+  Int8Matrix(Workspace& workspace, const Operand& operand, int64_t depth, Int8Limits limits,
+             const std::vector<int32_t>& unrounded = {});
+
+  int64_t remainders() const { return int64_t(owners.size()); }
+  int64_t all_rows() const { return rows + remainders(); }
+  // How many of the rows before this one have a remainder.
+  int64_t remainders_before(int64_t row) const;
   // The cost of a product, relative to one with no remainders and no sparse values.
   float relative_cost() const;
-  int64_t sparse_count() const;
 
-  int64_t rows = 0, all_rows = 0;  // the remainders' rows follow the operand's own
-  int64_t stride = 0;              // the depth, padded with zeros
-  int8_t* integers = nullptr;
-  std::vector<float> steps;                      // for each of all_rows
-  std::vector<int64_t> remainder;                // for each of rows: the row that holds its remainder, or -1
-  std::vector<int64_t> owner;                    // for each remainder: the row that it belongs to
-  std::vector<std::vector<SparseValue>> sparse;  // for each of rows
+  int64_t rows;                   // the operand's own; the remainders' rows follow them
+  int64_t width;                  // the depth, rounded up to kOperandAlignment
+  int64_t stride;                 // rows are padded with zeros
+  int8_t* integers;               // [all_rows, stride]
+  std::vector<float> steps;       // for each of all_rows
+  std::vector<int64_t> owners;    // for each remainder, in order: the row that it belongs to
+  std::vector<SparseRow> sparse;  // for each of rows
+  int64_t sparse_count = 0;
 };
 
 }  // namespace fp4::cpu

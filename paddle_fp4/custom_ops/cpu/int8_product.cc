@@ -3,14 +3,15 @@
 #include <mutex>
 
 #include "avx2_gemm.h"
+#include "bytes.h"
+#include "epilogue.h"
+#include "int8_matrix.h"
+#include "int8_tiles.h"
 #include "tile.h"
-#include "vectors.h"
 
 namespace fp4::cpu {
 namespace {
 
-// Below this many weights the conversion costs what the GEMM gains.
-constexpr int64_t kSmallestOperand = 1 << 15;
 constexpr int64_t kLargestDepth = 1 << 16;  // 127 * 127 * depth stays within int32
 constexpr float kLargestRoundedCost = 3.f;  // with more sparse values, float32 is as fast
 
@@ -60,131 +61,203 @@ std::vector<int32_t> outlier_columns(const Operand& operand, int64_t depth) {
   return columns;
 }
 
-int8_t* transposed(const Context& context, const Int8Matrix& side) {
-  uint8_t* columns = large_scratch<uint8_t>(context, side.stride * side.all_rows);
-  for_each_tile(side.all_rows, side.stride, [&](Tile& tile) {
-    for (int64_t i = 0; i < tile.rows; ++i)
-      memcpy(tile.bytes[i], side.integers + (tile.row + i) * side.stride + tile.col, tile.cols);
-    tile.write_bytes(columns, side.all_rows, true);
-  });
-  return reinterpret_cast<int8_t*>(columns);
+// About 16 evenly spaced rows.
+Operand sample_of(Operand operand) {
+  const int64_t every = ceil_div(operand.rows, 16);
+  operand.rows = ceil_div(operand.rows, every);
+  operand.stride *= every;
+  return operand;
 }
+
+// Both sides of a GEMM, converted.
+struct Int8Operands {
+  Int8Operands(Workspace& workspace, Int8Gemm gemm, const Operand& left, const Operand& right, int64_t depth,
+               const std::vector<int32_t>& unrounded)
+      : a(workspace, left, depth, gemm == Int8Gemm::avx2 && right.allows_rounding ? kNarrowInput : kWhole),
+        b(workspace, right, depth, gemm == Int8Gemm::avx2 && !right.allows_rounding ? kNarrowWeight : kWhole,
+          unrounded) {
+    // A gradient on the right makes this a weight gradient. Then a's rows are not tokens, and may decide.
+    const Int8Matrix& exact = right.allows_rounding ? a : b;
+    const float largest_cost = gemm == Int8Gemm::onednn ? 2.f : 1.5f;
+    beats_floats = exact.relative_cost() <= largest_cost &&
+                   (unrounded.empty() || b.relative_cost() <= kLargestRoundedCost);
+  }
+
+  static constexpr Int8Limits kWhole{127, 127};
+  static constexpr Int8Limits kNarrowInput{kAvx2NarrowSide, 16},
+      kNarrowWeight{kAvx2NarrowSide, kAvx2NarrowSide};
+
+  const Int8Matrix a, b;
+  bool beats_floats;
+};
+
+// Puts the product together from its parts, a tile at a time: the int8 rows, their remainders, and the sparse
+// values of each side.
+class Int8Product {
+ public:
+  Int8Product(Workspace& workspace, const GemmPaths& paths, const GemmArgs& args,
+              const Int8Operands& operands)
+      : a_(operands.a), b_(operands.b), epilogue_(args, workspace), tiles_(paths, a_, b_) {
+    by_b_remainders_ = tiles_.multiply(workspace, {0, a_.rows}, {b_.rows, b_.remainders()});
+    of_a_remainders_ = tiles_.multiply(workspace, {a_.rows, a_.remainders()}, {0, b_.all_rows()});
+    if (a_.sparse_count) transpose_b(workspace);
+    if (b_.sparse_count) transpose_a(workspace, args);
+  }
+
+  void run() const {
+    tiles_.for_each({0, a_.rows}, {0, b_.rows}, [this](const ProductTile& tile) { finish(tile); });
+  }
+
+ private:
+  static constexpr int64_t kBand = ProductTile::kBandRows;
+  // Not a power of two, so that a column of a band does not fall into one set of the cache.
+  static constexpr int64_t kBandStride = ProductTile::kMaxCols + 16;
+
+  void transpose_b(Workspace& workspace) {
+    uint8_t* columns = workspace.take<uint8_t>(b_.width * b_.all_rows());
+    for_each_tile(b_.all_rows(), b_.width, [&](Tile& tile) {
+      tile.read_bytes(b_.integers, b_.stride);
+      tile.write_transposed(columns, b_.all_rows());
+    });
+    b_columns_ = reinterpret_cast<int8_t*>(columns);
+  }
+
+  void transpose_a(Workspace& workspace, const GemmArgs& args) {
+    const int64_t bands = ceil_div(a_.rows, kBand), band_size = a_.width * kBand;
+    float* all_bands = workspace.take<float>(bands * band_size);
+    parallel_ranges(bands, bands * band_size, [&](int64_t begin, int64_t end) {
+      Tile tile;
+      alignas(64) uint8_t columns[Tile::kCols * kBand];
+      for (int64_t band = begin; band < end; ++band) {
+        for (int64_t col = 0; col < args.depth; col += Tile::kCols) {
+          tile.row = tile.col = 0;
+          tile.rows = std::min(kBand, a_.rows - band * kBand);
+          tile.cols = std::min(Tile::kCols, args.depth - col);
+          if (tile.rows < kBand) memset(columns, 0, sizeof columns);
+          tile.read_bytes(
+              static_cast<const uint8_t*>(args.a.values.data) + band * kBand * args.a.stride + col,
+              args.a.stride);
+          tile.write_transposed(columns, kBand);
+          load({columns, args.a.values.dtype}, 0, tile.cols * kBand,
+               all_bands + band * band_size + col * kBand);
+        }
+      }
+    });
+    a_bands_ = all_bands;
+  }
+
+  void finish(const ProductTile& tile) const {
+    const Range cols = tile.cols;
+    const int64_t first_remainder = b_.remainders_before(cols.first);
+    const Range remainders{first_remainder, b_.remainders_before(cols.end()) - first_remainder};
+    // Only b's sparse values need more than one row at a time.
+    const int64_t height = b_.sparse_count ? kBand : 1;
+    alignas(64) float band[kBand][kBandStride];
+    for (int64_t first = tile.rows.first; first < tile.rows.end(); first += height) {
+      const int64_t count = std::min(height, tile.rows.end() - first);
+      for (int64_t i = 0, row = first; i < count; ++i, ++row) {
+        scale_sums(row, tile.sums_of(row), cols, remainders, band[i]);
+        add_sparse_of_a(row, cols, remainders, band[i]);
+      }
+      if (b_.sparse_count) add_sparse_of_b(first / kBand, count, cols, band);
+      for (int64_t i = 0; i < count; ++i) epilogue_.finish(first + i, cols.first, cols.count, band[i]);
+    }
+  }
+
+  // `remainders` are those of b that belong to `cols`.
+  void scale_sums(int64_t row, const int32_t* sums, Range cols, Range remainders,
+                  float* __restrict values) const {
+    const float* steps = b_.steps.data() + cols.first;
+    const auto add_b_remainders = [&](const int32_t* remainder_sums, float step) {
+      for (int64_t j = remainders.first; j < remainders.end(); ++j)
+        values[b_.owners[j] - cols.first] += float(remainder_sums[j]) * (step * b_.steps[b_.rows + j]);
+    };
+    float step = a_.steps[row];
+    for (int64_t j = 0; j < cols.count; ++j) values[j] = float(sums[j]) * (step * steps[j]);
+    add_b_remainders(by_b_remainders_ + row * b_.remainders(), step);
+
+    const int64_t remainder = a_.remainders_before(row);
+    if (remainder == a_.remainders() || a_.owners[remainder] != row) return;
+    sums = of_a_remainders_ + remainder * b_.all_rows();
+    step = a_.steps[a_.rows + remainder];
+    for (int64_t j = 0; j < cols.count; ++j) values[j] += float(sums[cols.first + j]) * (step * steps[j]);
+    add_b_remainders(sums + b_.rows, step);
+  }
+
+  // sums[j] = the sparse row times b's int8 row `b_rows.first + j`
+  void multiply_sparse(const SparseRow& sparse, Range b_rows, float* __restrict sums) const {
+    constexpr int64_t kInRegisters = 64;
+    const int64_t stride = b_.all_rows();
+    const int8_t* columns = b_columns_ + b_rows.first;
+    int64_t first = 0;
+    for (; first + kInRegisters <= b_rows.count; first += kInRegisters) {
+      float partial[kInRegisters] = {};
+      for (const auto [column, value] : sparse)
+        add_scaled_int8(columns + column * stride + first, value, partial);
+      std::copy_n(partial, kInRegisters, sums + first);
+    }
+    if (first == b_rows.count) return;
+    std::fill(sums + first, sums + b_rows.count, 0.f);
+    for (const auto [column, value] : sparse) {
+      for (int64_t j = first; j < b_rows.count; ++j) sums[j] += value * columns[column * stride + j];
+    }
+  }
+
+  // a's sparse values times b's int8 rows.
+  void add_sparse_of_a(int64_t row, Range cols, Range remainders, float* __restrict values) const {
+    const SparseRow& sparse = a_.sparse[row];
+    if (sparse.empty()) return;
+    alignas(64) float sums[ProductTile::kMaxCols];
+    multiply_sparse(sparse, cols, sums);
+    const float* steps = b_.steps.data() + cols.first;
+    for (int64_t j = 0; j < cols.count; ++j) values[j] += sums[j] * steps[j];
+    multiply_sparse(sparse, {b_.rows + remainders.first, remainders.count}, sums);
+    for (int64_t j = remainders.first; j < remainders.end(); ++j)
+      values[b_.owners[j] - cols.first] += sums[j - remainders.first] * b_.steps[b_.rows + j];
+  }
+
+  // b's sparse values times the whole of a, for one band of rows.
+  void add_sparse_of_b(int64_t band, int64_t rows, Range cols, float (*values)[kBandStride]) const {
+    const float* a_columns = a_bands_ + band * a_.width * kBand;
+    for (int64_t j = 0; j < cols.count; ++j) {
+      const SparseRow& sparse = b_.sparse[cols.first + j];
+      if (sparse.empty()) continue;
+      float sums[kBand] = {};
+      for (const auto [column, value] : sparse) {
+        const float* a_column = a_columns + column * kBand;
+#pragma omp simd
+        for (int64_t i = 0; i < kBand; ++i) sums[i] += value * a_column[i];
+      }
+      for (int64_t i = 0; i < rows; ++i) values[i][j] += sums[i];
+    }
+  }
+
+  const Int8Matrix &a_, &b_;
+  const Epilogue epilogue_;
+  const Int8Tiles tiles_;
+  const int32_t* by_b_remainders_;     // a's own rows by b's remainders
+  const int32_t* of_a_remainders_;     // a's remainders by all of b's rows
+  const int8_t* b_columns_ = nullptr;  // b's int8 rows, transposed
+  const float* a_bands_ = nullptr;     // a's values as [band, depth, kBand]
+};
 
 }  // namespace
 
-bool Int8Product::compute(const Context& context, const OneDnn& onednn, const GemmArgs& args,
-                          float* product) {
-  const bool vnni = onednn.has_integer();
-  if (!(vnni || onednn.is_avx2()) || !is_fp8(args.a) || !is_fp8(args.b)) return false;
-  if (args.b.rows * args.depth < kSmallestOperand || args.depth > kLargestDepth) return false;
-  Int8Limits a_limits{127, 127}, b_limits{127, 127};
-  if (!vnni && args.b.allows_rounding) a_limits = {kAvx2NarrowSide, 16};
-  if (!vnni && !args.b.allows_rounding) b_limits = {kAvx2NarrowSide, kAvx2NarrowSide};
-  // A gradient on the right makes this a weight gradient, where a's rows are not tokens and may have a say.
-  const Int8Matrix& exact = args.b.allows_rounding ? a_ : b_;
-  const float largest_cost = vnni ? 2.f : 1.5f;
+bool try_gemm_in_int8(const Context& context, const GemmPaths& paths, const GemmArgs& args) {
+  if (paths.int8 == Int8Gemm::none || !is_fp8(args.a) || !is_fp8(args.b)) return false;
+  if (args.b.rows * args.depth < kSmallestNarrowOperand || args.depth > kLargestDepth) return false;
   std::vector<int32_t> unrounded;
   if (args.b.allows_rounding && args.promote) unrounded = outlier_columns(args.a, args.depth);
+
   // A few rows first, so that operands which don't fit cost little.
-  for (const int64_t samples : {int64_t(16), std::max(args.a.rows, args.b.rows)}) {
-    b_.convert(context, args.b, args.depth, b_limits, ceil_div(args.b.rows, samples), unrounded);
-    a_.convert(context, args.a, args.depth, a_limits, ceil_div(args.a.rows, samples));
-    if (exact.relative_cost() > largest_cost) return false;
-    if (!unrounded.empty() && b_.relative_cost() > kLargestRoundedCost) return false;
-  }
-
-  const int64_t depth = a_.stride, a_extra = a_.all_rows - a_.rows, b_extra = b_.all_rows - b_.rows;
-  const auto multiply = [&](const int8_t* a, const int8_t* b, int64_t m, int64_t n, int32_t* out) {
-    vnni ? onednn.multiply(a, b, m, n, depth, out) : multiply_avx2(a, b, m, n, depth, out);
-  };
-  right_ = large_scratch<int32_t>(context, a_.rows * b_extra);
-  below_ = large_scratch<int32_t>(context, a_extra * b_.all_rows);
-  multiply(a_.integers, b_.integers, a_.rows, b_.rows, reinterpret_cast<int32_t*>(product));
-  multiply(a_.integers, b_.integers + b_.rows * depth, a_.rows, b_extra, right_);
-  multiply(a_.integers + a_.rows * depth, b_.integers, a_extra, b_.all_rows, below_);
-  if (a_.sparse_count()) b_columns_ = transposed(context, b_);
-  b_has_sparse_ = b_.sparse_count();
+  Workspace workspace(context);
+  const Int8Operands sample(workspace, paths.int8, sample_of(args.a), sample_of(args.b), args.depth,
+                            unrounded);
+  if (!sample.beats_floats) return false;
+  const Int8Operands operands(workspace, paths.int8, args.a, args.b, args.depth, unrounded);
+  if (!operands.beats_floats) return false;
+  Int8Product(workspace, paths, args, operands).run();
   return true;
-}
-
-void Int8Product::add_sparse_of_a(int64_t row, float* __restrict values) const {
-  const std::vector<Int8Matrix::SparseValue>& sparse = a_.sparse[row];
-  const float* steps = b_.steps.data();
-  for (int64_t first = 0; first < b_.all_rows && !sparse.empty(); first += kRun) {
-    const int64_t count = std::min(kRun, b_.all_rows - first),
-                  own = std::clamp<int64_t>(b_.rows - first, 0, count);
-    float sums[kRun];
-    std::fill_n(sums, count, 0.f);
-    for (const auto [column, value] : sparse) {
-      const int8_t* integers = b_columns_ + column * b_.all_rows + first;
-      for (int64_t j = 0; j < count; ++j) sums[j] += value * integers[j];
-    }
-    for (int64_t j = 0; j < own; ++j) values[first + j] += sums[j] * steps[first + j];
-    for (int64_t j = own; j < count; ++j) values[b_.owner[first + j - b_.rows]] += sums[j] * steps[first + j];
-  }
-}
-
-void Int8Product::add_sparse_of_b(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
-  const Buffer<float> columns(a_.stride * kBand);
-  Tile tile;
-  tile.row = 0;
-  tile.rows = kBand;
-  for (tile.col = 0; tile.col < args.depth; tile.col += Tile::kCols) {
-    tile.cols = std::min(Tile::kCols, args.depth - tile.col);
-    for (int64_t i = 0; i < kBand; ++i) {
-      load(args.a.values, (first + std::min(i, count - 1)) * args.a.stride + tile.col, tile.cols,
-           tile.values[i]);
-    }
-    tile.write({columns, DType::f32}, kBand, true);
-  }
-  // Columns in strips, so that each line of the product is touched once.
-  constexpr int64_t kStrip = 16;
-  for (int64_t col = 0; col < b_.rows; col += kStrip) {
-    const int64_t width = std::min(kStrip, b_.rows - col);
-    float strip[kStrip][kBand], turned[kBand][kStrip];
-    for (int64_t j = 0; j < width; ++j) {
-      float sums[kBand] = {};
-      for (const auto [column, value] : b_.sparse[col + j]) {
-        const float* values = columns + column * kBand;
-#pragma omp simd
-        for (int64_t i = 0; i < kBand; ++i) sums[i] += value * values[i];
-      }
-      std::copy_n(sums, kBand, strip[j]);
-    }
-    for (int64_t j = 0; j < width; j += 4) {
-      for (int64_t i = 0; i < kBand; i += 4)
-        transpose_square<Float4>(&strip[j][i], kBand, &turned[i][j], kStrip);
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      float* __restrict values = product + (first + i) * b_.rows + col;
-      for (int64_t j = 0; j < width; ++j) values[j] += turned[i][j];
-    }
-  }
-}
-
-void Int8Product::to_float(const GemmArgs& args, int64_t first, int64_t count, float* product) const {
-  for (int64_t row = first; row < first + count; ++row) {
-    scale_sums(row, product + row * b_.rows);
-    add_sparse_of_a(row, product + row * b_.rows);
-  }
-  if (b_has_sparse_) add_sparse_of_b(args, first, count, product);
-}
-
-void Int8Product::scale_sums(int64_t row, float* __restrict values) const {
-  const int64_t cols = b_.rows, extra = b_.all_rows - cols;
-  const float* steps = b_.steps.data();
-  const auto add_remainder_columns = [&](const int32_t* sums, float step) {
-    for (int64_t j = 0; j < extra; ++j) values[b_.owner[j]] += float(sums[j]) * (step * steps[cols + j]);
-  };
-  float step = a_.steps[row];
-  for (int64_t j = 0; j < cols; ++j) values[j] = float(int32_t(to_bits(values[j]))) * (step * steps[j]);
-  add_remainder_columns(right_ + row * extra, step);
-  if (a_.remainder[row] < 0) return;
-
-  const int32_t* sums = below_ + (a_.remainder[row] - a_.rows) * b_.all_rows;
-  step = a_.steps[a_.remainder[row]];
-  for (int64_t j = 0; j < cols; ++j) values[j] += float(sums[j]) * (step * steps[j]);
-  add_remainder_columns(sums + cols, step);
 }
 
 }  // namespace fp4::cpu

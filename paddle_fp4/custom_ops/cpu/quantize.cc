@@ -2,6 +2,8 @@
 #include <mutex>
 #include <vector>
 
+#include "block_scales.h"
+#include "bytes.h"
 #include "device.h"
 #include "outliers.h"
 #include "rows.h"
@@ -16,7 +18,7 @@ void write_codes(const QuantizeArgs& args, int64_t row, int64_t col, int64_t cou
   const Minifloat format = minifloat(out.format);
   uint8_t codes[kRun];
   if (args.rounding == Rounding::nearest_even) {
-    for (int64_t i = 0; i < count; ++i) codes[i] = encode(format, scaled[i]);
+    for (int64_t i = 0; i < count; ++i) codes[i] = encode_nearest(format, scaled[i]);
   } else if (args.rounding == Rounding::nearest_up) {
     for (int64_t i = 0; i < count; ++i) codes[i] = encode<Rounding::nearest_up>(format, scaled[i]);
   } else {
@@ -75,10 +77,10 @@ std::vector<GroupRange> measure_channels(const Source& source) {
   std::mutex mutex;
   parallel_ranges(source.rows, source.rows * source.cols / 16, [&](int64_t begin, int64_t end) {
     const int64_t cols = source.cols;
-    std::vector<float> values(cols);
+    std::vector<float> room(cols);
     std::vector<uint32_t> thread_largest(cols, 0);
     for (int64_t row = begin; row < end; ++row) {
-      read_source(source, row, 0, cols, values.data());
+      const float* values = view_source(source, row, 0, cols, room.data());
       for (int64_t j = 0; j < cols; ++j)
         thread_largest[j] = std::max(thread_largest[j], magnitude_bits(values[j]));
     }
@@ -102,7 +104,8 @@ std::vector<GroupRange> measure_groups(const Kernels& kernels, const Context& co
     return {{-kFloatMax, kFloatMax, ranged_amax(args.range, source, amax), 0.f}};
   }
   const int64_t elements = source.rows * source.cols, size = by_channel ? source.rows : elements;
-  float* values = context.scratch<float>(elements);
+  Workspace workspace(context);
+  float* values = workspace.take<float>(elements);
   kernels.evaluate(context, {source, by_channel, {values, DType::f32}, nullptr});
   std::vector<GroupRange> ranges(by_channel ? source.cols : 1);
   parallel_ranges(ranges.size(), elements, [&](int64_t begin, int64_t end) {
@@ -125,41 +128,41 @@ void quantize_across_rows(const QuantizeArgs& args, const std::vector<GroupRange
     multiplier[j] = store_scale(args, group, ranges[group].amax);
   }
   for_each_run(args.out.rows, args.out.cols, [&](int64_t row, int64_t col, int64_t count) {
-    float values[kRun];
-    read_source(args.source, row, col, count, values);
+    alignas(64) float room[kRun], scaled[kRun];
+    const float* values = view_source(args.source, row, col, count, room);
+    prefetch_run({args.source.data, args.source.dtype}, row * args.source.stored_cols + col + count, count);
     const int64_t first = by_channel ? col : 0;
     const float *lows = &low[first], *highs = &high[first], *multipliers = &multiplier[first];
     for (int64_t i = 0; i < count; ++i)
-      values[i] = scaled_value(values[i], lows[i], highs[i], multipliers[i]);
-    write_codes(args, row, col, count, values);
+      scaled[i] = scaled_value(values[i], lows[i], highs[i], multipliers[i]);
+    write_codes(args, row, col, count, scaled);
   });
 }
 
-template <int64_t kWidth>
+// A band is the rows that share their scales: one row, or 16 for tiles.
+template <Format kFormat>
 void quantize_blocks(const QuantizeArgs& args) {
+  constexpr int64_t kWidth = block_width(kFormat);
   const Packed& out = args.out;
-  const int64_t height = out.granularity == Granularity::tile ? 16 : 1;
-  const int64_t blocks = ceil_div(out.cols, kWidth), stride = blocks * kWidth;
+  const int64_t height = out.granularity == Granularity::tile ? 16 : 1, stride = round_up(out.cols, kWidth);
   parallel_ranges(ceil_div(out.rows, height), out.rows * out.cols, [&](int64_t begin, int64_t end) {
-    std::vector<float> band(height * stride, 0.f);
+    Workspace workspace;
+    float* band = workspace.take<float>(height * stride);
+    std::fill_n(band, height * stride, 0.f);
     for (int64_t index = begin; index < end; ++index) {
       const int64_t first = index * height, rows = std::min(height, out.rows - first);
-      for (int64_t i = 0; i < rows; ++i)
-        read_source(args.source, first + i, 0, out.cols, band.data() + i * stride);
-      for (int64_t block = 0; block < blocks; ++block) {
-        float* corner = band.data() + block * kWidth;
-        uint32_t bits = 0;
-        for (int64_t i = 0; i < rows; ++i) bits = std::max(bits, amax_bits(corner + i * stride, kWidth));
-        BlockScale scale = out.tensor_scale ? nvfp4_scale(from_bits(bits), *out.tensor_scale, args.scaling)
-                                            : mxfp4_scale(from_bits(bits), args.scaling);
-        if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(corner, scale, *out.tensor_scale);
-        block_scales_of(out, index)[block] = scale.byte;
+      for (int64_t i = 0; i < rows; ++i) read_source(args.source, first + i, 0, out.cols, band + i * stride);
+      for (int64_t col = 0; col < stride; col += kRun) {
+        const int64_t count = std::min(kRun, out.cols - col);
+        const BlockRun run{band + col, rows, stride, ceil_div(count, kWidth)};
+        scale_blocks<kFormat>(run, args.scaling, out.tensor_scale,
+                              block_scales_of(out, index) + col / kWidth);
         for (int64_t i = 0; i < rows; ++i) {
-          float* values = corner + i * stride;
-          for (int64_t j = 0; j < kWidth; ++j) values[j] = scale.finite ? values[j] * scale.multiplier : 0.f;
+          prefetch_run({args.source.data, args.source.dtype},
+                       (first + height + i) * args.source.stored_cols + col, count);
+          write_codes(args, first + i, col, count, run.values + i * stride);
         }
       }
-      for (int64_t i = 0; i < rows; ++i) write_row(args, first + i, band.data() + i * stride);
     }
   });
 }
@@ -169,16 +172,16 @@ void quantize_blocks(const QuantizeArgs& args) {
 void CpuKernels::quantize(const Context& context, const QuantizeArgs& given) const {
   QuantizeArgs args = given;
   Packed& out = args.out;
-  const Buffer<uint8_t> codes(context, out.codes ? 0 : out.rows * code_bytes(out.format, out.cols));
-  if (!out.codes) out.codes = codes;
+  Workspace workspace(context);
+  if (!out.codes) out.codes = workspace.take<uint8_t>(out.rows * code_bytes(out.format, out.cols));
   if (out.format == Format::nvfp4) {
     float largest = args.range.amax ? *args.range.amax : 0.f;
     if (!args.range.amax) amax(context, args.source, true, &largest);
     *out.tensor_scale = nvfp4_tensor_scale(largest, args.scaling);
     if (args.range.history) *args.range.next_history = running_amax(*args.range.history, largest);
-    quantize_blocks<16>(args);
+    quantize_blocks<Format::nvfp4>(args);
   } else if (out.format == Format::mxfp4) {
-    quantize_blocks<32>(args);
+    quantize_blocks<Format::mxfp4>(args);
   } else if (out.granularity == Granularity::token) {
     quantize_tokens(args);
   } else {

@@ -1,6 +1,8 @@
 #include "rows.h"
 
+#include "bytes.h"
 #include "functions.h"
+#include "vectors.h"
 
 namespace fp4::cpu {
 namespace {
@@ -8,6 +10,17 @@ namespace {
 template <typename From, typename To, typename Convert>
 void convert(const From* __restrict from, To* __restrict to, int64_t count, Convert convert_one) {
   for (int64_t i = 0; i < count; ++i) to[i] = convert_one(from[i]);
+}
+
+// At these sizes libc's memcpy uses `rep movsb`, which is slow on memory that is not in the cache.
+void copy_floats(const float* from, int64_t count, float* to) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    store_vector(load_vector<Float4>(from + i), to + i);
+    store_vector(load_vector<Float4>(from + i + 4), to + i + 4);
+    asm("" ::: "memory");  // or the compiler makes a memcpy of the loop
+  }
+  for (; i < count; ++i) to[i] = from[i];
 }
 
 void round_to(DType dtype, float* values, int64_t count) {
@@ -29,6 +42,27 @@ void swiglu_backward(Input gate, Input up, int64_t offset, int64_t count, float*
   }
 }
 
+// hadamard16 on each 16 values, with the same arithmetic, four values at a time.
+void hadamard_run(float* values, int64_t count, uint32_t signs) {
+  using Int4 [[maybe_unused]] = int32_t __attribute__((vector_size(16)));
+  Float4 factors[4];
+  for (int i = 0; i < 16; ++i) factors[i / 4][i % 4] = (signs >> i) & 1 ? -0.25f : 0.25f;
+  for (int64_t first = 0; first < count; first += 16) {
+    Float4 v[4];
+    for (int i = 0; i < 4; ++i) {
+      v[i] = load_vector<Float4>(values + first + 4 * i) * factors[i];
+      v[i] = FP4_SHUFFLE(Int4, v[i], v[i], 1, 0, 3, 2) + v[i] * Float4{1.f, -1.f, 1.f, -1.f};
+      v[i] = FP4_SHUFFLE(Int4, v[i], v[i], 2, 3, 0, 1) + v[i] * Float4{1.f, 1.f, -1.f, -1.f};
+    }
+    const Float4 low_sum = v[0] + v[1], low_difference = v[0] - v[1];
+    const Float4 high_sum = v[2] + v[3], high_difference = v[2] - v[3];
+    store_vector(low_sum + high_sum, values + first);
+    store_vector(low_difference + high_difference, values + first + 4);
+    store_vector(low_sum - high_sum, values + first + 8);
+    store_vector(low_difference - high_difference, values + first + 12);
+  }
+}
+
 Input shifted(Input input, int64_t elements) {
   return {static_cast<const char*>(input.data) + elements * size_of(input.dtype), input.dtype};
 }
@@ -45,8 +79,7 @@ void read_run(const Source& s, int64_t row, int64_t col, int64_t count, float* _
       load(data, offset, stored, to);
       multiply(to, stored, s.factors, col);
       std::fill(to + stored, to + count, 0.f);
-      for (int64_t i = 0; i < count; i += 16) hadamard16(to + i, s.signs);
-      return;
+      return hadamard_run(to, count, s.signs);
     }
     case Transform::gelu:
       load(data, offset, count, to);
@@ -94,12 +127,18 @@ void load(Input from, int64_t offset, int64_t count, float* to) {
     case DType::f16:
       return convert(halves, to, count, [](uint16_t x) { return f16_to_float(x); });
     case DType::e4m3:
-      return convert(bytes, to, count, [](uint8_t x) { return decode(minifloat(Format::e4m3), x); });
+      return decode_fp8<Format::e4m3>(bytes, count, to);
     case DType::e5m2:
-      return convert(bytes, to, count, [](uint8_t x) { return decode(minifloat(Format::e5m2), x); });
+      return decode_fp8<Format::e5m2>(bytes, count, to);
     default:
-      std::copy_n(reinterpret_cast<const float*>(bytes), count, to);
+      copy_floats(reinterpret_cast<const float*>(bytes), count, to);
   }
+}
+
+const float* view(Input from, int64_t offset, int64_t count, float* room) {
+  if (from.dtype == DType::f32) return static_cast<const float*>(from.data) + offset;
+  load(from, offset, count, room);
+  return room;
 }
 
 void store(const float* from, int64_t count, Output to, int64_t offset) {
@@ -111,11 +150,11 @@ void store(const float* from, int64_t count, Output to, int64_t offset) {
     case DType::f16:
       return convert(from, halves, count, [](float x) { return float_to_f16(x); });
     case DType::e4m3:
-      return convert(from, bytes, count, [](float x) { return encode(minifloat(Format::e4m3), x); });
+      return convert(from, bytes, count, [](float x) { return encode_nearest(minifloat(Format::e4m3), x); });
     case DType::e5m2:
-      return convert(from, bytes, count, [](float x) { return encode(minifloat(Format::e5m2), x); });
+      return convert(from, bytes, count, [](float x) { return encode_nearest(minifloat(Format::e5m2), x); });
     default:
-      std::copy_n(from, count, reinterpret_cast<float*>(bytes));
+      copy_floats(from, count, reinterpret_cast<float*>(bytes));
   }
 }
 
@@ -123,6 +162,13 @@ void read_source(const Source& source, int64_t row, int64_t col, int64_t count, 
   for (int64_t done = 0; done < count; done += kRun) {
     read_run(source, row, col + done, std::min(kRun, count - done), to + done);
   }
+}
+
+const float* view_source(const Source& source, int64_t row, int64_t col, int64_t count, float* room) {
+  if (source.transform == Transform::none)
+    return view({source.data, source.dtype}, row * source.stored_cols + col, count, room);
+  read_source(source, row, col, count, room);
+  return room;
 }
 
 void multiply(float* values, int64_t count, float factor) {
@@ -137,8 +183,8 @@ void multiply(float* __restrict values, int64_t count, Factors factors, int64_t 
 
 void add(float* __restrict values, int64_t count, Input other, int64_t offset) {
   if (!other.data) return;
-  float terms[kRun];
-  load(other, offset, count, terms);
+  alignas(64) float room[kRun];
+  const float* terms = view(other, offset, count, room);
   for (int64_t i = 0; i < count; ++i) values[i] += terms[i];
 }
 

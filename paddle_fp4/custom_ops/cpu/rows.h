@@ -3,19 +3,24 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 
 #include "huge_pages.h"
 #include "kernels.h"
 #include "rounding.h"
 #include "threads.h"
+#include "workspace.h"
 
 namespace fp4::cpu {
 
 void load(Input from, int64_t offset, int64_t count, float* to);
+// Returns the run itself if it is float32. Otherwise loads it into `room`.
+const float* view(Input from, int64_t offset, int64_t count, float* room);
 void store(const float* from, int64_t count, Output to, int64_t offset);
 // Reads a run with the source's transform applied. `col` is a multiple of 16.
 void read_source(const Source& source, int64_t row, int64_t col, int64_t count, float* to);
+
+// As `view`, for a source.
+const float* view_source(const Source& source, int64_t row, int64_t col, int64_t count, float* room);
 
 // The bits of the amax. They order as magnitudes do, with Inf and NaN on top.
 inline uint32_t amax_bits(const float* values, int64_t count, bool finite_only = false) {
@@ -33,36 +38,18 @@ void multiply(float* values, int64_t count, float factor);
 void multiply(float* values, int64_t count, Factors factors, int64_t offset);
 void add(float* values, int64_t count, Input other, int64_t offset);
 
-template <typename T>
-T* large_scratch(const Context& context, int64_t count) {
-  T* data = context.scratch<T>(count);
-  prefer_huge_pages(data, count * int64_t(sizeof(T)));
-  return data;
+// Starts to fetch a run that will soon be read or written. The hardware misses runs that are far apart.
+// The run may lie outside the array: a prefetch never faults.
+inline void prefetch_run(Input array, int64_t offset, int64_t count) {
+  if (!array.data) return;
+  const int64_t size = size_of(array.dtype);
+  const char* start = static_cast<const char*>(array.data) + offset * size;
+  const char* end = start + count * size;
+  for (start -= reinterpret_cast<uintptr_t>(start) % 64; start < end; start += 64) {
+    __builtin_prefetch(start, 0, 2);
+    asm volatile("");  // GCC deletes a loop that only prefetches
+  }
 }
-
-// Uninitialised working memory. Small sizes are stored inline, so that tiny calls allocate nothing.
-template <typename T>
-class Buffer {
- public:
-  // For one thread's work, from the heap.
-  explicit Buffer(int64_t count) {
-    if (count <= kInline) return;
-    owned_.reset(new T[count + kAlignment / sizeof(T)]);
-    data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<int64_t>(owned_.get()), kAlignment));
-  }
-  // For a whole matrix, from the caller's allocator.
-  Buffer(const Context& context, int64_t count) {
-    if (count > kInline) data_ = large_scratch<T>(context, count);
-  }
-  Buffer(const Buffer&) = delete;
-  operator T*() const { return data_; }
-
- private:
-  static constexpr int64_t kInline = 8192 / sizeof(T), kAlignment = 64;
-  alignas(kAlignment) T inline_[kInline];
-  std::unique_ptr<T[]> owned_;
-  T* data_ = inline_;
-};
 
 // Calls body(row, col, count) on every run of a matrix.
 constexpr int64_t kRun = 1024;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <exception>
 
 namespace fp4::cpu {
 
@@ -10,6 +11,26 @@ namespace fp4::cpu {
 // It is 1 in a forked process, where OpenMP would wait for its parent's threads, and inside a parallel
 // region.
 int thread_count();
+
+// Carries an exception out of a parallel region, where it would end the process.
+class FirstFailure {
+ public:
+  template <typename Work>
+  void guard(Work work) {
+    try {
+      work();
+    } catch (...) {
+#pragma omp critical
+      if (!failure_) failure_ = std::current_exception();
+    }
+  }
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  std::exception_ptr failure_;
+};
 
 // Calls body(begin, end) on disjoint ranges, on several threads if there are enough `elements` in all.
 template <typename Body>
@@ -19,9 +40,13 @@ void parallel_ranges(int64_t count, int64_t elements, Body body) {
   const int64_t wanted = std::min(count, elements / kElementsPerTask + 1);
   const int64_t tasks = wanted > 1 ? std::min<int64_t>(wanted, thread_count()) : 1;
   if (tasks == 1) return void(body(int64_t(0), count));
+  FirstFailure failure;
   // The team's size is always the same, since OpenMP ends the threads that a smaller one leaves out.
 #pragma omp parallel for schedule(static) num_threads(thread_count())
-  for (int64_t task = 0; task < tasks; ++task) body(count * task / tasks, count * (task + 1) / tasks);
+  for (int64_t task = 0; task < tasks; ++task) {
+    failure.guard([&] { body(count * task / tasks, count * (task + 1) / tasks); });
+  }
+  failure.rethrow();
 }
 
 }  // namespace fp4::cpu

@@ -9,11 +9,19 @@ struct Tile {
   static constexpr int64_t kRows = 64, kCols = 256;
   int64_t row, col, rows, cols;
   alignas(64) float values[kRows][kCols];
-  alignas(64) uint8_t bytes[kRows][kCols];  // FP8 is transposed here, at a quarter of the cost
+  // Narrow outputs are transposed after their cast, which costs less.
+  alignas(64) uint16_t halves[kRows][kCols];
+  alignas(64) uint8_t bytes[kRows][kCols];
 
   void read(const Source& source);
-  void write(Output out, int64_t stride, bool transpose) const;
-  void write_bytes(uint8_t* out, int64_t stride, bool transpose) const;
+  // Starts to fetch row `i` of the tile that is read next. It pays between rows of arithmetic.
+  void prefetch_next(const Source& source, int64_t i) const;
+  void read_bytes(const void* matrix, int64_t stride);
+  // Writes `values` as f32, bf16 or f16.
+  void write(Output out, int64_t stride, bool transpose);
+  // These write `bytes`, and `halves`.
+  void write_transposed(uint8_t* out, int64_t stride) const;
+  void write_transposed(uint16_t* out, int64_t stride) const;
 };
 
 template <typename Body>
@@ -37,28 +45,28 @@ void zero_padding(Output out, int64_t rows, int64_t cols, int64_t stride);
 class RowAmaxes {
  public:
   // Does nothing if `out` is null.
-  RowAmaxes(const Context& context, int64_t rows, int64_t cols, float* out);
+  RowAmaxes(Workspace& workspace, int64_t rows, int64_t cols, float* out);
   void add(const Tile& tile) const;
   void finish() const;
 
  private:
   int64_t rows_, across_;
   float* out_;
-  Buffer<float> partial_;
+  float* partial_;
 };
 
 // Sums each row of tiles separately, then those sums in order, so the result is the same on any threads.
 class ColumnSums {
  public:
   // Does nothing if `out` is null.
-  ColumnSums(const Context& context, const Source& source, float* out);
+  ColumnSums(Workspace& workspace, const Source& source, float* out);
   void add(const Tile& tile) const;
   void finish() const;
 
  private:
   int64_t bands_, cols_;
   float* out_;
-  Buffer<float> partial_;
+  float* partial_;
 };
 
 }  // namespace fp4::cpu

@@ -1,5 +1,4 @@
 // Runs independent calls, such as one for each expert, in parallel: each thread takes whole calls.
-#include <exception>
 #include <numeric>
 
 #include "device.h"
@@ -18,7 +17,7 @@ class ReusedScratch {
 
  private:
   struct Block {
-    std::unique_ptr<Buffer<char>> memory;
+    HeapMemory memory;
     int64_t bytes = -1;
   };
 
@@ -26,8 +25,8 @@ class ReusedScratch {
     auto& self = *static_cast<ReusedScratch*>(owner);
     Block& block = self.used_ < self.blocks_.size() ? self.blocks_[self.used_] : self.blocks_.emplace_back();
     ++self.used_;
-    if (block.bytes < bytes) block = {std::make_unique<Buffer<char>>(bytes), bytes};
-    return static_cast<char*>(*block.memory);
+    if (block.bytes < bytes) block = {allocate_on_heap(bytes), bytes};
+    return block.memory.get();
   }
 
   std::vector<Block> blocks_;
@@ -52,21 +51,15 @@ void CpuKernels::together(const Context&, const std::vector<int64_t>& sizes, con
   }
   if (first == order.size()) return;
 
-  std::exception_ptr failure;
+  FirstFailure failure;
 #pragma omp parallel num_threads(threads)
   {
     ReusedScratch scratch;
 #pragma omp for schedule(dynamic)
-    for (size_t i = first; i < order.size(); ++i) {
-      try {
-        call(order[i], scratch.for_next_call());
-      } catch (...) {
-#pragma omp critical
-        failure = std::current_exception();
-      }
-    }
+    for (size_t i = first; i < order.size(); ++i)
+      failure.guard([&] { call(order[i], scratch.for_next_call()); });
   }
-  if (failure) std::rethrow_exception(failure);
+  failure.rethrow();
 }
 
 }  // namespace fp4::cpu

@@ -6,6 +6,7 @@
 namespace fp4::cpu {
 
 using Float4 = float __attribute__((vector_size(16)));
+using Half8 = uint16_t __attribute__((vector_size(16)));
 using Byte16 = uint8_t __attribute__((vector_size(16)));
 
 template <typename Vector>
@@ -33,6 +34,11 @@ FP4_INLINE Float4 interleave(Float4 a, Float4 b) {
   using Int4 [[maybe_unused]] = int32_t __attribute__((vector_size(16)));
   constexpr int i = 2 * kHalf;
   return FP4_SHUFFLE(Int4, a, b, i, i + 4, i + 1, i + 5);
+}
+template <int kHalf>
+FP4_INLINE Half8 interleave(Half8 a, Half8 b) {
+  constexpr int i = 4 * kHalf;
+  return FP4_SHUFFLE(Half8, a, b, i, i + 8, i + 1, i + 9, i + 2, i + 10, i + 3, i + 11);
 }
 template <int kHalf>
 FP4_INLINE Byte16 interleave(Byte16 a, Byte16 b) {
