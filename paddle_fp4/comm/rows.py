@@ -61,8 +61,9 @@ def read_counts(name: str, given: Any, rows: int | None = None) -> np.ndarray:
     counts = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
     if counts.dtype.kind not in "iu" or counts.dtype == np.uint16 or not counts.ndim:  # uint16 is bfloat16
         raise TypeError(f"{name}={counts.tolist()!r} is not a list or a tensor of whole numbers.")
-    if counts.min(initial=0) < 0:
+    values = counts.ravel().tolist()  # on so few, Python's min and sum are quicker than NumPy's
+    if min(values, default=0) < 0:
         raise ValueError(f"{name}={counts.tolist()} has a negative count.")
-    if rows is not None and counts.sum() != rows:
-        raise ValueError(f"{name}={counts.tolist()} adds up to {counts.sum()}, and x has {rows} rows.")
+    if rows is not None and sum(values) != rows:
+        raise ValueError(f"{name}={counts.tolist()} adds up to {sum(values)}, and x has {rows} rows.")
     return counts.astype("int64", copy=False)

@@ -25,6 +25,9 @@ from paddle_fp4.core.tracing.programs import run_traced
 from paddle_fp4.core.tracing.pytree import FlatTree, flatten
 from paddle_fp4.core.weight import WeightForm, prepare_weight
 
+# The arguments, fields and results that have a row for each token.
+_ONE_ROW_PER_TOKEN = {"x": 1, "grad_input": 1, "grad_residual": 1, "outputs": 1, "grad_output": 1}
+
 
 class PackedRows(NamedTuple):
     """An input that is quantized already: the one buffer of a joined QuantizedTensor, and how to read it."""
@@ -89,14 +92,10 @@ def _prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str
 
 
 def _rows_per_token(linears: Sequence[ForwardArgs] | Sequence[BackwardArgs]) -> dict[str, int]:
-    """Name the tensors that grow with this rank's tokens. Under sequence parallelism some hold all ranks'."""
-    first, last = linears[0], linears[-1]
-    inputs = first.comm.size if first.comm and first.config.layout == ROW_SEQUENCE else 1
-    outputs = last.comm.size if last.comm and last.config.layout == COLUMN_SEQUENCE else 1
-    return {
-        "x": inputs,
-        "grad_input": inputs,
-        "grad_residual": inputs,
-        "outputs": outputs,
-        "grad_output": outputs,
-    }
+    """Under sequence parallelism, the input or the output has all ranks' tokens for each of this rank's."""
+    rows, first, last = _ONE_ROW_PER_TOKEN, linears[0], linears[-1]
+    if first.comm and first.config.layout == ROW_SEQUENCE:
+        rows = rows | dict.fromkeys(("x", "grad_input", "grad_residual"), first.comm.size)
+    if last.comm and last.config.layout == COLUMN_SEQUENCE:
+        rows = rows | dict.fromkeys(("outputs", "grad_output"), last.comm.size)
+    return rows

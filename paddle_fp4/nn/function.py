@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import paddle
@@ -17,9 +17,9 @@ from paddle_fp4.core.layer import NO_GRADIENTS, PLAIN, BackwardArgs, ForwardArgs
 from paddle_fp4.core.passes import PackedRows
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.quantize import Noise
-from paddle_fp4.core.tensor import Matrix, QuantizedTensor
+from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.core.tracing.pytree import FlatTree
-from paddle_fp4.nn.inputs import expert_counts, on_weights_device, packed_input
+from paddle_fp4.nn.inputs import expert_counts, experts_input, to_weights_device
 from paddle_fp4.nn.reuse import reused_weight
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.autograd import Step, passed_through, run_step
@@ -30,6 +30,7 @@ from paddle_fp4.paddle_api.fleet import fleet_group
 from paddle_fp4.paddle_api.gradients import accumulated_gradient, adds_in_place
 from paddle_fp4.paddle_api.kernels import reshape
 from paddle_fp4.paddle_api.spread import spread_of
+from paddle_fp4.paddle_api.tensors import on_one_device
 
 
 class LinearParams(NamedTuple):
@@ -50,7 +51,9 @@ def as_mlp(
     """Make the last linear read the activation of the others' outputs, instead of their input."""
     *firsts, last = linears
     config = last.config.replace(activation=activation, checkpoint_lvl=checkpoint_lvl, save_fp8=save_fp8)
-    return [*firsts, last._replace(config=config)]
+    # Built directly, because `_replace` would take twice as long at every call.
+    last = LinearParams(config, last.weight, last.shape, last.bias, last.state, last.training, last.fused_add)
+    return [*firsts, last]
 
 
 def apply_linears(
@@ -68,32 +71,36 @@ def apply_linears(
     weight `name`.
     """
     first, last, caller_x = linears[0], linears[-1], x
+    config, weight = first.config, first.weight
+    if isinstance(weight, FlatTree):
+        weight = weight.tensors[0]  # any of a frozen weight's tensors tells its device
+
     has_experts = len(first.shape) == 3
     dtype, shape = check_float("x", x, quantized=has_experts), list(x.shape)
     counts, packed = None, None
     if has_experts:
         counts = expert_counts(x, tokens_per_expert, first.shape)
+        x, packed = experts_input(x, weight, config.recipe)
     else:
         check_sizes(shape, first.shape, ("x", name))
-    if first.config.group is not None:
-        first.config.layout.output_rows(shape, first.config.ranks)  # raises before any collective starts
-
-    # Any of a frozen weight's tensors tells its device.
-    weight = first.weight.tensors[0] if isinstance(first.weight, FlatTree) else first.weight
-    if isinstance(x, QuantizedTensor):
-        x, packed = packed_input(x, first.config.recipe)
-    if packed is None and not (has_experts and 0 in shape):
-        x = on_weights_device(x, weight, name)
+        if config.group is not None:
+            config.layout.output_rows(shape, config.ranks)  # raises before any collective starts
+        if not on_one_device(x, weight):
+            x = to_weights_device(x, weight, name)
 
     sums_ranks = last.config.layout.forward.startswith("matmul_")
     dtype, output_dtype = linear_dtypes(last.bias, sums_ranks) or (dtype, dtype)
-    needs = _needs(linears, x)
+    tensors = [x]
+    if has_grad():
+        needs = _needs(linears, x)
+        differentiable = any(map(any, needs))
+        for linear in linears:
+            tensors += linear.weight, linear.bias
+    else:
+        needs, differentiable = [NO_GRADIENTS] * len(linears), False
     has_residual = return_residual and needs[0].input
     step = _LinearsStep(ops_for(weight), linears, needs, dtype, shape, has_residual, counts, packed)
-    tensors = [x]
-    for linear in linears:
-        tensors += linear.weight, linear.bias
-    outputs = run_step(step, tensors, differentiable=any(map(any, needs)))
+    outputs = run_step(step, tensors, differentiable)
 
     if not return_residual and output_dtype == dtype:
         return outputs
@@ -105,18 +112,18 @@ def apply_linears(
 
 
 def _needs(linears: Sequence[LinearParams], x: Tensor | None) -> list[Needs]:
-    if not has_grad():
-        return [NO_GRADIENTS] * len(linears)
     needs: list[Needs] = []
+    needs_input = x is not None and not x.stop_gradient
     for linear in linears:
-        # An MLP's last linear passes the gradient on to the linears before it.
-        needs_input = any(map(any, needs)) if linear.config.activation else _is_trained(x)
-        needs.append(Needs(needs_input, _is_trained(linear.weight), _is_trained(linear.bias)))
+        if linear.config.activation:  # an MLP's last linear passes the gradient on to those before it
+            needs_input = any(map(any, needs))
+        needs_weight = isinstance(linear.weight, Tensor) and not linear.weight.stop_gradient
+        needs_bias = linear.bias is not None and not linear.bias.stop_gradient
+        needs.append(_shared_needs(needs_input, needs_weight, needs_bias))
     return needs
 
 
-def _is_trained(x: object) -> bool:
-    return isinstance(x, Tensor) and not x.stop_gradient
+_shared_needs = cache(Needs)  # a lookup takes less time than a named tuple's constructor
 
 
 class _LinearsStep(Step):
@@ -146,20 +153,22 @@ class _LinearsStep(Step):
         self.adds_in_place: list[bool] = []
 
     def forward(self, x: Tensor, *_parameters: Any) -> tuple[Sequence[Tensor], FlatTree]:
+        """The weights and biases are arguments only so that autograd gives them their gradients."""
         ops, linears, shape, first = self.ops, self.linears, self.input_shape, self.linears[0]
         arguments, advances = [], []
         for linear, needs in zip(linears, self.needs, strict=True):
-            config = linear.config
+            config, weight = linear.config, linear.weight
             # Linears that share an input use the first one's history, and each keeps a copy of the result.
             if linear is first or config.activation:
-                history, is_new_step = _input_history(linear)
+                history, is_new_step = _input_history(linear) if linear.state is not None else (None, False)
             advances.append(is_new_step)
-            weight = reused_weight(ops, config, linear.weight, self.dtype)
-            arguments.append(ForwardArgs(config, weight, linear.bias, needs, history, self._comm(config)))
-            self.adds_in_place.append(needs.weight and adds_in_place(linear.weight, linear.fused_add))
+            self.adds_in_place.append(needs.weight and adds_in_place(weight, linear.fused_add))
+            weight = reused_weight(ops, config, weight, self.dtype)
+            communicator = None if config.group is None else self._comm(config)
+            arguments.append(ForwardArgs(config, weight, linear.bias, needs, history, communicator))
 
-        # The step outlives backward, so it must not hold the input.
-        rows, self.packed = self.packed or _as_rows(x, shape), None
+        rows = self.packed or (x if len(shape) == 2 else _as_rows(x, shape))
+        self.packed = None  # the step outlives backward, so it must not hold the input
         result = passes.forward(ops, rows, arguments, self.dtype, self.counts)
 
         if True in advances:
@@ -181,14 +190,14 @@ class _LinearsStep(Step):
             grad_outputs = [None] * (len(linears) - 1) + grad_outputs
 
         arguments = []
-        for linear, grad, needs, in_place in zip(
-            linears, grad_outputs, self.needs, self.adds_in_place, strict=True
-        ):
+        inputs = zip(linears, grad_outputs, self.needs, self.adds_in_place, strict=True)
+        for linear, grad, needs, in_place in inputs:
             history, seed = (None, None) if linear.state is None else linear.state.for_gradient()
             noise = None if seed is None else Noise(seed, _rounding_salt(linears[0].config))
             main_grad = accumulated_gradient(linear.weight) if in_place else None
             config = linear.config
-            arguments.append(BackwardArgs(config, grad, needs, history, noise, main_grad, self._comm(config)))
+            communicator = None if config.group is None else self._comm(config)
+            arguments.append(BackwardArgs(config, grad, needs, history, noise, main_grad, communicator))
 
         result = passes.backward(self.ops, saved, arguments, grad_residual, self.counts)
 
@@ -200,15 +209,13 @@ class _LinearsStep(Step):
                 linear.state.gradient.advance(history)
             if self.counts and grad_weight is not None and (spread := spread_of(linear.weight)):
                 spread.average(grad_weight)
-            if grad_bias is not None and linear.bias is not None:
+            if grad_bias is not None and linear.bias is not None and linear.bias.dtype is not paddle.float32:
                 grad_bias = narrow(grad_bias, linear.bias.dtype)
             gradients += grad_weight, grad_bias
         self.linears = ()  # a weight that a hook computed is an activation, and has to be freed
         return gradients
 
-    def _comm(self, config: LayerConfig) -> Comm | None:
-        if config.group is None:
-            return None
+    def _comm(self, config: LayerConfig) -> Comm:
         communicator = connect(config)
         communicator.terms.tokens = self.input_shape[:-1]
         return communicator
@@ -223,7 +230,7 @@ def connect(config: LayerConfig) -> Comm:
 
 def _input_history(linear: LinearParams) -> tuple[Tensor | None, bool]:
     """Return the amax history of the linear's input, and whether this call should advance it."""
-    if linear.state is None or linear.state.input is None:
+    if linear.state.input is None:
         return None, False
     history, is_recomputed = linear.state.input.for_forward()
     return history, linear.training and not is_recomputed
@@ -240,4 +247,4 @@ def _rounding_salt(config: LayerConfig) -> int:
 
 
 def _as_rows(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if len(shape) == 2 else reshape(x, [math.prod(shape[:-1]), shape[-1]])
+    return reshape(x, [math.prod(shape[:-1]), shape[-1]])

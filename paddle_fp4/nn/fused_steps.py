@@ -18,18 +18,24 @@ from paddle_fp4.nn.layers import Linear
 from paddle_fp4.nn.stacked import StackedLinears
 from paddle_fp4.ops import ops_for
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
-from paddle_fp4.paddle_api.layers import post_hooks_of, reads_input, run_post_hooks, run_pre_hooks
+from paddle_fp4.paddle_api.layers import (
+    hook_tables_of,
+    post_hooks_of,
+    reads_input,
+    run_post_hooks,
+    run_pre_hooks,
+)
 
 _HOOKS_NEED_HIDDEN = "hooks on its linears (sharding stage 3's, say) need the values between them"
 
 
 def why_not_plain(layers: Mapping[str, Any]) -> str:
     """Return why a layer is more than the product that a fused call would compute, or "" if none is."""
+    plain_forwards = QuantizedLinear.forward, Linear.forward, StackedLinears.forward
     for name, layer in layers.items():
         if not isinstance(layer, QuantizedLinear):
             return f"{name} is not converted"
         own = vars(layer)
-        plain_forwards = QuantizedLinear.forward, Linear.forward, StackedLinears.forward
         if "forward" in own or not (layer.returns_bias or type(layer).forward in plain_forwards):
             return f"{name} has a forward of its own, as under LoRA or refined_recompute"
         gathers_or_splits = own.get("gather_output") or not own.get("input_is_parallel", True)
@@ -64,32 +70,41 @@ def run_mlp(
     Layers of experts take one more argument, `tokens_per_expert`.
     """
     *firsts, last = layers.values()
-    reason = why_not_plain(layers)
-    if not reason and tokens_per_expert and any(map(reads_input, layers.values())):
-        reason = _HOOKS_NEED_HIDDEN
-    if reason:
-        # Counts on a device are fetched once, for all the layers.
-        counts = [read_counts("tokens_per_expert", given).tolist() for given in tokens_per_expert]
-        hidden = [layer(x, *counts) for layer in firsts]
-    else:
-        inputs = [run_pre_hooks(layer, x) for layer in firsts]
-        hooks_changed_x = any(hooked is not x for hooked in inputs)
-        if not (hooks_changed_x or any(map(post_hooks_of, firsts)) or reads_input(last)):
-            run_pre_hooks(last, x)
-            linears = [linear for layer in layers.values() for linear in layer.linear_params()]
-            level = checkpoint_lvl if last.training else mlp.RECOMPUTE_ALL
-            return apply_linears(
-                as_mlp(linears, activation, level, save_fp8),
-                x,
-                *tokens_per_expert,
-                return_residual=return_residual,
-                name=f"{next(iter(layers))}.weight",
-            )
-        reason, counts = _HOOKS_NEED_HIDDEN, []
-        hidden = run_on_one_input(firsts, x, inputs)
+    reason, hooked_inputs = why_not_plain(layers), None
+    has_hooks = not reason and any(map(any, map(hook_tables_of, layers.values())))
+    if has_hooks and tokens_per_expert and any(map(reads_input, layers.values())):
+        reason = _HOOKS_NEED_HIDDEN  # a hook on experts expects both their arguments, which only a call gives
+    elif has_hooks:
+        hooked_inputs = _run_pre_hooks(firsts, last, x)
+        reason = _HOOKS_NEED_HIDDEN if hooked_inputs else ""
+
+    if not reason:
+        linears = []
+        for layer in layers.values():
+            linears += layer.linear_params()
+        level = checkpoint_lvl if last.training else mlp.RECOMPUTE_ALL
+        linears = as_mlp(linears, activation, level, save_fp8)
+        name = f"{next(iter(layers))}.weight"
+        return apply_linears(linears, x, *tokens_per_expert, return_residual=return_residual, name=name)
+
     _report_unfused(reason)
+    # Counts on a device are fetched once, for all the layers.
+    counts = [read_counts("tokens_per_expert", given).tolist() for given in tokens_per_expert]
+    if hooked_inputs:
+        hidden = run_on_one_input(firsts, x, hooked_inputs)
+    else:
+        hidden = [layer(x, *counts) for layer in firsts]
     y = last(activate(activation, hidden), *counts)
     return (y, x) if return_residual else (y,)
+
+
+def _run_pre_hooks(firsts: Sequence[Any], last: Any, x: Tensor) -> list[Tensor] | None:
+    """Run an MLP's pre-hooks. If its hooks keep it from being fused, return the first linears' inputs."""
+    inputs = [run_pre_hooks(layer, x) for layer in firsts]
+    if any(hooked is not x for hooked in inputs) or any(map(post_hooks_of, firsts)) or reads_input(last):
+        return inputs
+    run_pre_hooks(last, x)
+    return None
 
 
 @cache

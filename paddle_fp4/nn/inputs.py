@@ -15,10 +15,8 @@ from paddle_fp4.ops.autograd import Step, apply_step, link_of
 from paddle_fp4.paddle_api.tensors import copy_to_place, on_one_device
 
 
-def on_weights_device(x: Tensor, weight: Tensor, name: str) -> Tensor:
+def to_weights_device(x: Tensor, weight: Tensor, name: str) -> Tensor:
     """Move an input from host memory to the weight's device, as Paddle's own layers do."""
-    if on_one_device(x, weight):
-        return x
     if not (x.place.is_cpu_place() or x.place.is_cuda_pinned_place()):
         raise ValueError(f"x is on {x.place} and {name} on {weight.place}. Move one to the other's device.")
     (moved,) = apply_step(_Move(), x, weight.place)
@@ -41,14 +39,18 @@ def expert_counts(x: Matrix, tokens_per_expert: Any, weight_shape: Sequence[int]
     return counts.tolist()
 
 
-def packed_input(x: QuantizedTensor, recipe: Recipe) -> tuple[Tensor | None, PackedRows | None]:
-    """Return the tensor that receives a quantized input's gradient, and the rows that the kernels read.
+def experts_input(x: Matrix, weight: Tensor, recipe: Recipe) -> tuple[Tensor | None, PackedRows | None]:
+    """Return the tensor that receives the input's gradient and, for a packed input, its rows."""
+    if isinstance(x, QuantizedTensor):
+        if recipe.scheme.input:
+            return link_of(x), _packed_rows(x, recipe)
+        (x,) = apply_step(_Dequantize(), link_of(x), x)
+    if 0 not in x.shape and not on_one_device(x, weight):
+        x = to_weights_device(x, weight, "weight")
+    return x, None
 
-    If the recipe does not quantize inputs, return the dequantized input and None.
-    """
-    if not recipe.scheme.input:
-        (values,) = apply_step(_Dequantize(), link_of(x), x)
-        return values, None
+
+def _packed_rows(x: QuantizedTensor, recipe: Recipe) -> PackedRows:
     check_gatherable(x)
     spec = recipe.scheme.input[-1]
     if x.format != spec.format or (x.capacity and spec.clip is None):
@@ -59,8 +61,7 @@ def packed_input(x: QuantizedTensor, recipe: Recipe) -> tuple[Tensor | None, Pac
             f"Pack it with quantize(x, {spec.format!r}{options})."
         )
     rows = joined(x)
-    packed = PackedRows(rows.buffers["records"], x.format, rows.granularity, x.shape[1], x.dtype, x.capacity)
-    return link_of(x), packed
+    return PackedRows(rows.buffers["records"], x.format, rows.granularity, x.shape[1], x.dtype, x.capacity)
 
 
 class _Move(Step):

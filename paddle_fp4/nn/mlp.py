@@ -14,8 +14,8 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.fused_steps import run_mlp
-from paddle_fp4.ops.checks import check_float
 from paddle_fp4.paddle_api.checkpoints import mark_swiglu_entries, register_swiglu
+from paddle_fp4.paddle_api.layers import sublayers_of
 
 
 class FusedMlp(Layer):
@@ -36,8 +36,9 @@ class FusedMlp(Layer):
         return 2 * hidden_features if self.activation == "swiglu" else hidden_features
 
     def _run(self, x: Matrix, *tokens_per_expert: Any, return_residual: bool = False) -> Sequence[Tensor]:
+        sublayers = sublayers_of(self)
         return run_mlp(
-            {"fc1": self.fc1, "fc2": self.fc2},
+            {"fc1": sublayers["fc1"], "fc2": sublayers["fc2"]},
             x,
             *tokens_per_expert,
             activation=self.activation,
@@ -115,7 +116,6 @@ class MLP(FusedMlp):
             register_swiglu(self)
 
     def forward(self, x: Tensor) -> Any:
-        check_float("x", x)
         outputs = self._run(x, return_residual=self.return_residual)
         return tuple(outputs) if self.return_residual else outputs[0]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import paddle
@@ -68,21 +69,20 @@ class _Function(paddle.autograd.PyLayer):
         # `recompute` would hand a strided tensor back without its strides.
         if not all(map(Tensor.is_contiguous, tensors)):
             tensors = tuple(tensor.contiguous() for tensor in tensors)
-        # Paddle wants a gradient for each argument that is a tensor, and for no other.
-        positions = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
         # `recompute` fails on a tensor with no memory, such as one of an expert with no tokens.
         empty: dict[int, Tensor] = {}
         if not all(map(has_data, tensors)):
             empty = {i: tensor for i, tensor in enumerate(tensors) if not has_data(tensor)}
             tensors = tuple(filter(has_data, tensors))
-        ctx.call = step, treedef, positions, list(map(inplace_version, tensors)), empty
+        is_tensor = [isinstance(x, Tensor) for x in arguments]
+        ctx.call = step, treedef, is_tensor, list(map(inplace_version, tensors)), empty
         # Only tensors that are saved this way are freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        step, treedef, positions, versions, empty = ctx.call
+        step, treedef, is_tensor, versions, empty = ctx.call
         tensors = list(ctx.saved_tensor())
         if list(map(inplace_version, tensors)) != versions:
             _refuse_changed(tensors, versions)
@@ -93,7 +93,8 @@ class _Function(paddle.autograd.PyLayer):
             results = step.backward(saved if step.saves_flat_tree else saved.unflatten(), *grads)
         if has_grad():  # create_graph=True
             results = [None if result is None else _NoSecondDerivative.of(result) for result in results]
-        return tuple([results[position] for position in positions])
+        # Paddle wants a gradient for each argument that is a tensor, and for no other.
+        return tuple(compress(results, is_tensor))
 
 
 def _refuse_changed(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:

@@ -19,6 +19,7 @@ _PATHS = ("auto", "native", "portable")
 
 
 def ops_for(tensor: paddle.Tensor) -> PortableOps:
+    """Return the ops for the tensor's device: the native ones if they can run there, else the portable."""
     place = tensor.place
     device = "cpu" if place.is_cpu_place() else "gpu" if place.is_gpu_place() else "other"
     return _choose(device, _requested_path())

@@ -1,64 +1,89 @@
 #include "pytree.h"
 
-#include <algorithm>
-
 namespace fp4::python {
 namespace {
+
+// Returns a class attribute, or null. Unlike `hasattr`, it never runs a property.
+PyObject* class_attribute(py::handle object, py::handle name) {
+  return _PyType_Lookup(Py_TYPE(object.ptr()), name.ptr());
+}
 
 class Flattener {
  public:
   Flattener(const Device& device, const py::dict& per_token, py::handle flat_tree_type)
-      : device_(device), per_token_(per_token), flat_tree_type_(flat_tree_type) {}
+      : device_(device), per_token_(per_token), flat_tree_type_(flat_tree_type) {
+    structure_.reserve(128);
+    statics_.reserve(32);
+  }
 
   bool is_per_token(py::handle name) const { return PyDict_Contains(per_token_.ptr(), name.ptr()) == 1; }
 
-  // Returns the key of `node`, and appends its tensors to `tensors`.
-  py::object visit(py::handle node, bool per_token) {
+  void visit(py::handle node, bool per_token) {
     static const py::handle shape = PyUnicode_InternFromString("shape");
-    if (py::type::handle_of(node).is(flat_tree_type_)) return visit_flat_tree(node);
-    if (PyTuple_Check(node.ptr()) || PyList_Check(node.ptr())) return visit_sequence(node, per_token);
-    if (py::hasattr(node, shape)) return visit_tensor(node, per_token);
-    return py::reinterpret_borrow<py::object>(node);
+    if (py::type::handle_of(node).is(flat_tree_type_)) {
+      visit_flat_tree(node);
+    } else if (PyTuple_Check(node.ptr()) || PyList_Check(node.ptr())) {
+      visit_sequence(node, per_token);
+    } else if (class_attribute(node, shape)) {
+      visit_tensor(node, per_token);
+    } else {
+      visit_static(node);
+    }
   }
 
-  py::list tensors;
+  // The structure and the shapes as one string of bytes, followed by the static leaves.
+  py::tuple key() const {
+    py::tuple key(1 + statics_.size());
+    py::bytes structure(reinterpret_cast<const char*>(structure_.data()),
+                        structure_.size() * sizeof(int64_t));
+    PyTuple_SET_ITEM(key.ptr(), 0, structure.release().ptr());
+    size_t next = 1;
+    for (const py::handle leaf : statics_) PyTuple_SET_ITEM(key.ptr(), next++, leaf.inc_ref().ptr());
+    return key;
+  }
+  const py::list& tensors() const { return tensors_; }
 
  private:
-  py::object visit_flat_tree(py::handle node) {
-    static const py::handle tensors_field = PyUnicode_InternFromString("tensors");
-    static const py::handle treedef_field = PyUnicode_InternFromString("treedef");
-    for (const py::handle tensor : node.attr(tensors_field)) tensors.append(tensor);
-    return node.attr(treedef_field);
+  enum Node : int64_t { kSequence, kTensor, kStatic };
+
+  void visit_flat_tree(py::handle node) {
+    static const py::handle tensors = PyUnicode_InternFromString("tensors");
+    static const py::handle treedef = PyUnicode_InternFromString("treedef");
+    for (const py::handle tensor : node.attr(tensors)) tensors_.append(tensor);
+    visit_static(node.attr(treedef));
   }
 
-  py::object visit_sequence(py::handle node, bool per_token) {
+  void visit_sequence(py::handle node, bool per_token) {
     static const py::handle fields = PyUnicode_InternFromString("_fields");
-    const bool is_named = !PyTuple_CheckExact(node.ptr()) && !PyList_Check(node.ptr());
-    const py::tuple names = is_named ? py::tuple(node.attr(fields)) : py::tuple();
+    PyObject* names = class_attribute(node, fields);
     const Py_ssize_t count = PySequence_Fast_GET_SIZE(node.ptr());
-    py::tuple key(count);
+    structure_.insert(structure_.end(), {kSequence, count});
     for (Py_ssize_t i = 0; i < count; ++i) {
-      const bool item_per_token = per_token || (is_named && is_per_token(PyTuple_GET_ITEM(names.ptr(), i)));
-      py::object item_key = visit(PySequence_Fast_GET_ITEM(node.ptr(), i), item_per_token);
-      PyTuple_SET_ITEM(key.ptr(), i, item_key.release().ptr());
+      const bool item_per_token = per_token || (names && is_per_token(PyTuple_GET_ITEM(names, i)));
+      visit(PySequence_Fast_GET_ITEM(node.ptr(), i), item_per_token);
     }
-    return std::move(key);
   }
 
-  py::object visit_tensor(py::handle node, bool per_token) {
-    tensors.append(node);
+  void visit_tensor(py::handle node, bool per_token) {
+    tensors_.append(node);
     Fp4Tensor tensor;
     device_.arrays().describe(node.ptr(), tensor);
-    int64_t dtype_and_shape[1 + Fp4Tensor::kMaxRank] = {int64_t(tensor.dtype)};
-    int64_t* shape = dtype_and_shape + 1;
-    std::copy_n(tensor.shape, tensor.rank, shape);
-    if (per_token) shape[0] = -1;
-    return py::bytes(reinterpret_cast<const char*>(dtype_and_shape), (1 + tensor.rank) * sizeof(int64_t));
+    if (per_token) tensor.shape[0] = -1;
+    structure_.insert(structure_.end(), {kTensor, int64_t(tensor.dtype), tensor.rank});
+    structure_.insert(structure_.end(), tensor.shape, tensor.shape + tensor.rank);
+  }
+
+  void visit_static(py::handle node) {
+    structure_.push_back(kStatic);
+    statics_.push_back(node);
   }
 
   const Device& device_;
   const py::dict& per_token_;
   const py::handle flat_tree_type_;
+  std::vector<int64_t> structure_;
+  std::vector<py::handle> statics_;  // the arguments keep them alive
+  py::list tensors_;
 };
 
 }  // namespace
@@ -66,11 +91,8 @@ class Flattener {
 py::tuple flatten_arguments(const Device& device, const py::dict& arguments, const py::dict& per_token,
                             py::handle flat_tree_type) {
   Flattener flattener(device, per_token, flat_tree_type);
-  py::tuple key(arguments.size());
-  size_t next = 0;
-  for (const auto& [name, value] : arguments)
-    key[next++] = flattener.visit(value, flattener.is_per_token(name));
-  return py::make_tuple(key, flattener.tensors);
+  for (const auto& [name, value] : arguments) flattener.visit(value, flattener.is_per_token(name));
+  return py::make_tuple(flattener.key(), flattener.tensors());
 }
 
 std::vector<int> result_slots(py::handle result) {
