@@ -1,4 +1,5 @@
-// Passes that only measure or copy a source: amax, evaluate and the column sums.
+// The ops that read a source without quantizing it: its amax, its column sums, and `evaluate`, which writes
+// out its values with the transform applied.
 #include "amax.cuh"
 
 namespace fp4::gpu {
@@ -20,13 +21,17 @@ struct MeasureTiles {
 
   FP4_DEVICE void operator()(Block block) const {
     MeasuredTile<T>& staged = shared<MeasuredTile<T>>();
-    // Backwards: L2 holds the end of what the last kernel wrote, and the next pass starts at the front.
+    // Last tile first: L2 still holds the end of what the previous kernel wrote, and will then hold the
+    // front, where the next pass starts.
     const Origin origin = tiling.origin(block.count - 1 - block.index);
     staged.tile.load(source, origin);
     measure_tile(outputs, source, staged, origin);
     if (!copy.out.data) return;
-    if (copy.transpose) return staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
-    staged.tile.store(origin, copy.out, source.rows, copy.stride);
+    if (copy.transpose) {
+      staged.tile.store_transposed(origin, copy.out, source.cols, copy.stride);
+    } else {
+      staged.tile.store(origin, copy.out, source.rows, copy.stride);
+    }
   }
 };
 
@@ -42,7 +47,7 @@ void measure_and_copy(const Context& context, const Source& source, const AmaxOu
 constexpr int kSumWarps = 8;
 using WarpSums = float[kSumWarps][kWarp];
 
-// No atomics, so that the order of the additions is fixed.
+// Adds up the tiles' partial column sums. No atomics, so that the order of the additions is fixed.
 __global__ void add_columns(const float* tile_sums, int64_t rows, int64_t cols, float* out) {
   WarpSums& warp_sums = shared<WarpSums>();
   const int64_t col = int64_t(blockIdx.x) * kWarp + lane_index();

@@ -1,4 +1,4 @@
-// Maxima and column sums of a tile, for any kernel that has one staged.
+// Amaxes (per tensor, row or column) and column sums, for any kernel that has a tile in shared memory.
 #pragma once
 
 #include "pairs.cuh"
@@ -12,7 +12,7 @@ struct AmaxOutputs {
   uint32_t* amax_bits;  // of the source times `column_factors`
   Factors column_factors;
   bool finite_only;                  // for `amax_bits` with no factors
-  uint32_t* row_factored_amax_bits;  // of the source times `row_factors`; only beside `amax_bits`
+  uint32_t* row_factored_amax_bits;  // of the source times `row_factors`; needs `amax_bits` too
   Factors row_factors;
   uint32_t* column_amax_bits;
   uint32_t* row_amax_bits;
@@ -25,16 +25,16 @@ void measure_source(const Context&, const Source&, const AmaxOutputs&, const Til
 void measure_rotated(const Context&, const Source&, const AmaxOutputs&);
 Tiling tiling_for(const Source&, int64_t rows, int64_t cols);
 
-// Clears an output of amaxes, for `raise_amax` to fill. Null where it is.
+// Zeroes an array of amaxes, for `raise_amax` to fill. Returns null if `amaxes` is null.
 inline uint32_t* zeroed_amaxes(const Context& context, float* amaxes, int64_t count) {
   return amaxes ? fill_bytes(context, reinterpret_cast<uint32_t*>(amaxes), count, 0) : nullptr;
 }
 
-// Null where `column_sums` is.
+// Scratch for the tiles' partial column sums, or null if `column_sums` is null.
 float* tile_sums_for(const Context&, const Tiling&, int64_t cols, const float* column_sums);
 void add_tile_sums(const Context&, const Tiling&, int64_t cols, const float* tile_sums, float* column_sums);
 
-// For a block of up to 8 warps.
+// Each warp's two tensor-wide amaxes, for a block of up to 8 warps.
 using TensorAmaxes = uint32_t[2][8];
 
 template <typename T>
@@ -47,16 +47,23 @@ FP4_DEVICE void raise_amax(uint32_t* out, uint32_t bits) {
   atomicMax(out, bits < kInfinityBits ? bits : kNanBits);
 }
 
-// For the whole block: raises `amax_bits` and `row_factored_amax_bits` with one atomic each, as all blocks
-// meet there.
+// Called by the whole block. Raises `amax_bits` and `row_factored_amax_bits` with only one atomic each,
+// because all blocks contend for them.
 FP4_DEVICE void raise_tensor_amaxes(const AmaxOutputs& outputs, uint32_t by_column, uint32_t by_row,
                                     TensorAmaxes& warp_amaxes) {
-  by_column = __reduce_max_sync(kAllLanes, by_column), by_row = __reduce_max_sync(kAllLanes, by_row);
-  if (lane_index() == 0) warp_amaxes[0][warp_index()] = by_column, warp_amaxes[1][warp_index()] = by_row;
+  by_column = __reduce_max_sync(kAllLanes, by_column);
+  by_row = __reduce_max_sync(kAllLanes, by_row);
+  if (lane_index() == 0) {
+    warp_amaxes[0][warp_index()] = by_column;
+    warp_amaxes[1][warp_index()] = by_row;
+  }
   __syncthreads();
-  uint32_t* const out = threadIdx.x == 0   ? outputs.amax_bits
-                        : threadIdx.x == 1 ? outputs.row_factored_amax_bits
-                                           : nullptr;
+  uint32_t* out = nullptr;
+  if (threadIdx.x == 0) {
+    out = outputs.amax_bits;
+  } else if (threadIdx.x == 1) {
+    out = outputs.row_factored_amax_bits;
+  }
   if (!out) return;
   uint32_t amax_bits = 0;
 #pragma unroll 1
@@ -65,12 +72,13 @@ FP4_DEVICE void raise_tensor_amaxes(const AmaxOutputs& outputs, uint32_t by_colu
   raise_amax(out, amax_bits);
 }
 
-// Rounding is monotonic, so a line's largest product is its amax times its factor.
-FP4_DEVICE uint32_t factored_amax_bits(const uint32_t (&line_amax_bits)[kChunk], const Values& factors) {
+// The amax of 8 rows or columns, each times its own factor. Rounding is monotonic, so the largest product in
+// each is its amax times its factor.
+FP4_DEVICE uint32_t factored_amax_bits(const uint32_t (&amax_bits_each)[kChunk], const Values& factors) {
   uint32_t amax_bits = 0;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i)
-    amax_bits = larger(amax_bits, magnitude_bits(from_bits(line_amax_bits[i]) * factors[i]));
+    amax_bits = larger(amax_bits, magnitude_bits(from_bits(amax_bits_each[i]) * factors[i]));
   return amax_bits;
 }
 
@@ -87,7 +95,7 @@ FP4_DEVICE uint32_t finite_amax_bits(Tile<T>& tile, PatchIndex index) {
   return amax_bits;
 }
 
-// For the whole block.
+// Called by the whole block. Adds one tile to every output that is not null.
 template <typename T>
 FP4_DEVICE void measure_tile(const AmaxOutputs& outputs, const Source& source, MeasuredTile<T>& staged,
                              Origin origin) {
@@ -98,17 +106,18 @@ FP4_DEVICE void measure_tile(const AmaxOutputs& outputs, const Source& source, M
   // After a reduction down the tile, its first 8 lanes each write one of the patch's columns.
   const bool writes_column = index.down < kChunk && at.col + index.down < source.cols;
 
-  Pair<T> column_sizes[kChunk / 2] = {};
+  Pair<T> column_amaxes[kChunk / 2] = {};
   uint32_t column_amax_bits[kChunk], row_amax_bits[kChunk];
 #pragma unroll
   for (int row = 0; row < kChunk; ++row) {
     const Chunk<T> chunk = staged.tile.at(index.down * kChunk + row, index.across);
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) column_sizes[i] = column_sizes[i].max_size(Pair<T>::of(chunk, i));
-    row_amax_bits[row] = amax_bits_of(max_sizes(Pair<T>::twice(0), chunk));
+    for (int i = 0; i < kChunk / 2; ++i) column_amaxes[i] = column_amaxes[i].max_abs(Pair<T>::of(chunk, i));
+    row_amax_bits[row] = amax_bits_of(chunk_max_abs(Pair<T>::twice(0), chunk));
   }
 #pragma unroll
-  for (int col = 0; col < kChunk; ++col) column_amax_bits[col] = size_bits(column_sizes[col / 2], col % 2);
+  for (int col = 0; col < kChunk; ++col)
+    column_amax_bits[col] = magnitude_bits_of(column_amaxes[col / 2], col % 2);
 
   if (outputs.tile_sums) {
     Values sums{};
@@ -118,25 +127,25 @@ FP4_DEVICE void measure_tile(const AmaxOutputs& outputs, const Source& source, M
 #pragma unroll
       for (int col = 0; col < kChunk; ++col) sums[col] += values[col];
     }
-    float own = 0.f;
+    float to_write = 0.f;
 #pragma unroll
     for (int col = 0; col < kChunk; ++col) {
 #pragma unroll
       for (int step = 1; step < kLanesDown; step *= 2)
         sums[col] += __shfl_xor_sync(kAllLanes, sums[col], step);
-      own = col == index.down ? sums[col] : own;
+      to_write = col == index.down ? sums[col] : to_write;
     }
     if (writes_column)
-      outputs.tile_sums[origin.row / Tile<T>::kRows * source.cols + at.col + index.down] = own;
+      outputs.tile_sums[origin.row / Tile<T>::kRows * source.cols + at.col + index.down] = to_write;
   }
   if (outputs.column_amax_bits) {
-    uint32_t own = 0;
+    uint32_t to_write = 0;
 #pragma unroll
     for (int col = 0; col < kChunk; ++col) {
       const uint32_t amax_bits = max_across<1, kLanesDown>(column_amax_bits[col]);
-      own = col == index.down ? amax_bits : own;
+      to_write = col == index.down ? amax_bits : to_write;
     }
-    if (writes_column) raise_amax(outputs.column_amax_bits + at.col + index.down, own);
+    if (writes_column) raise_amax(outputs.column_amax_bits + at.col + index.down, to_write);
   }
   if (outputs.row_amax_bits) {
 #pragma unroll

@@ -1,8 +1,9 @@
-// The FP8 cast, straight and transposed.
+// Casts a tensor to FP8 with one scale, and writes a row-major ("straight") copy, a transposed one, or both.
 //
-// A scale needs the amax, so a plain cast reads its source twice. A history, or a sample of the rows, gives
-// a scale to try: the first pass casts with it as it measures, and the second casts again only if it did
-// not fit. Only the GPU knows that, so both are always launched.
+// The scale depends on the amax, so a plain cast reads its source twice. An amax history, or a sample of the
+// rows, gives a guess at the scale: a speculative pass casts with the guess while it measures the amax, and a
+// corrective pass casts again only if the guess was wrong. Only the GPU knows that, so both are always
+// launched.
 #include "amax.cuh"
 #include "encoder.cuh"
 
@@ -15,7 +16,7 @@ constexpr int kCopies = 2;  // straight, transposed
 struct CastPass {
   Pass kind;
   Factors amaxes;        // of each copy; not read by a speculative pass
-  const float* sampled;  // the same of the sampled rows; null where the scaling is not sampled
+  const float* sampled;  // each copy's amax over the sampled rows; null unless the scaling is sampled
   AmaxOutputs outputs;
 };
 
@@ -23,58 +24,65 @@ template <typename T>
 struct CastStorage {
   MeasuredTile<T> staged;
   Scale scales[kCopies];
-  bool casts[kCopies];
+  bool writes[kCopies];
 };
 
-// For a thread for each copy: its scale, and whether this pass writes it.
+// Called by one thread for each copy. Decides the copy's scale, and whether this pass writes the copy.
 template <typename T>
-FP4_DEVICE void settle_scale(const CastTransposeArgs& args, const CastPass& pass, Block block,
+FP4_DEVICE void choose_scale(const CastTransposeArgs& args, const CastPass& pass, Block block,
                              CastStorage<T>& storage) {
   const int copy = threadIdx.x;
   const Cast& cast = copy == 0 ? args.straight : args.transposed;
   const float max = minifloat(args.format).max;
-  const Scale tried = pass.sampled ? sampled_guess(pass.sampled[copy], max)
+  const Scale guess = pass.sampled ? sampled_guess(pass.sampled[copy], max)
                                    : group_scale(ranged_amax(args.range, 0.f), max, args.scaling);
-  Scale scale = tried;
-  bool casts = tried.multiplier > 0.f;
+  Scale scale = guess;
+  bool writes = guess.multiplier > 0.f;
   if (pass.kind != Pass::speculative) {
     const float amax = pass.amaxes[copy];
     scale = pass.sampled ? sampled_scale(pass.sampled[copy], amax, max)
                          : group_scale(ranged_amax(args.range, amax), max, args.scaling);
-    casts = pass.kind == Pass::final || !casts || scale.multiplier != tried.multiplier;
+    writes = pass.kind == Pass::final || !writes || scale.multiplier != guess.multiplier;
     if (block.index == 0 && cast.scale) *cast.scale = scale.stored;
     if (block.index == 0 && copy == 0) record_amax(args.range, args.source, amax);
   }
   storage.scales[copy] = scale;
-  storage.casts[copy] = casts && cast.codes;
+  storage.writes[copy] = writes && cast.codes;
 }
 
-// One of the two copies. It has `lines` rows, which hold `length` values.
+// Casts the thread's patch into one of the two copies, whose shape is [out_rows, out_cols].
 template <bool kTransposed, typename T>
 FP4_DEVICE void cast_patch(Tile<T>& tile, Origin origin, Format format, const Cast& cast, Scale scale,
-                           int64_t lines, int64_t length) {
+                           int64_t out_rows, int64_t out_cols) {
   const PatchIndex index = kTransposed ? Tile<T>::along_columns() : PatchIndex::along_rows();
   const Position at = index.from(origin);
-  const int64_t line = kTransposed ? at.col : at.row, offset = kTransposed ? at.row : at.col;
+  const int64_t out_row = kTransposed ? at.col : at.row;
+  const int64_t out_col = kTransposed ? at.row : at.col;
   Codes codes[kChunk] = {};
   if (is_finite(scale.stored)) {
-    const Values factors = load_factors(cast.factors, offset, length);
+    const Values factors = load_factors(cast.factors, out_col, out_cols);
     const Patch<T> patch = tile.patch(index);
-    const auto convert = [&](Format known) {
+    const auto convert = [&](Format constant_format) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         Values scaled;
 #pragma unroll
         for (int j = 0; j < kChunk; ++j) {
-          scaled[j] = (kTransposed ? patch.at(j, i) : patch.at(i, j)) * factors[j] * scale.multiplier;
+          const float value = kTransposed ? patch.at(j, i) : patch.at(i, j);
+          scaled[j] = value * factors[j] * scale.multiplier;
         }
-        codes[i] = nearest_fp8(known, scaled);
+        codes[i] = nearest_fp8(constant_format, scaled);
       }
     };
-    format == Format::e4m3 ? convert(Format::e4m3) : convert(Format::e5m2);
+    // A constant format keeps the branch out of the unrolled loops.
+    if (format == Format::e4m3) {
+      convert(Format::e4m3);
+    } else {
+      convert(Format::e5m2);
+    }
   }
-  store_lines(cast.codes + line * cast.stride + offset, cast.stride, codes, count_before(lines, line),
-              count_before(cast.stride, offset));
+  store_rows(cast.codes + out_row * cast.stride + out_col, cast.stride, codes,
+             count_before(out_rows, out_row), count_before(cast.stride, out_col));
 }
 
 template <typename T>
@@ -89,23 +97,26 @@ struct CastTiles {
     const Source& source = args.source;
     const bool corrects = pass.kind == Pass::corrective;
     if (corrects) {
-      if (threadIdx.x < kCopies) settle_scale(args, pass, block, storage);
+      if (threadIdx.x < kCopies) choose_scale(args, pass, block, storage);
       __syncthreads();
-      if (!storage.casts[0] && !storage.casts[1]) return;
+      if (!storage.writes[0] && !storage.writes[1]) return;
     }
     // Only the corrective pass has fewer blocks than tiles.
     for (uint32_t tile = block.index; tile < tiling.count(); tile += block.count) {
       const Origin origin = tiling.origin(tile);
-      origin.gap ? storage.staged.tile.load_paired_halves(source, origin)
-                 : storage.staged.tile.start_loading(source, origin);
-      if (!corrects && threadIdx.x < kCopies) settle_scale(args, pass, block, storage);
+      if (origin.gap) {
+        storage.staged.tile.load_paired_halves(source, origin);
+      } else {
+        storage.staged.tile.start_loading(source, origin);
+      }
+      if (!corrects && threadIdx.x < kCopies) choose_scale(args, pass, block, storage);
       finish_staging();
       measure_tile(pass.outputs, source, storage.staged, origin);
-      if (storage.casts[0]) {
+      if (storage.writes[0]) {
         cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
                           source.rows, source.cols);
       }
-      if (storage.casts[1]) {
+      if (storage.writes[1]) {
         cast_patch<true>(storage.staged.tile, origin, args.format, args.transposed, storage.scales[1],
                          source.cols, source.rows);
       }
@@ -135,20 +146,20 @@ struct Sample {
   TensorAmaxes warp_amaxes;
 };
 
-// A block takes a stretch of one sampled row.
+// Finds the amaxes of the sampled rows. Each block takes one segment of one row.
 template <typename T>
 struct MeasureSample {
   static constexpr int kThreads = kSampleThreads, kResident = 0;
   Source source;
   AmaxOutputs outputs;
-  uint32_t stretches;
+  uint32_t segments;
 
   FP4_DEVICE void operator()(Block block) const {
     Sample<T>& sample = shared<Sample<T>>();
-    const int64_t row = sampled_row(block.index / stretches);
+    const int64_t row = sampled_row(block.index / segments);
     if (row >= source.rows) return;
     const auto col_of = [&](int chunk) {
-      return (int64_t(block.index % stretches) * kSampleThreads + chunk) * kChunk;
+      return (int64_t(block.index % segments) * kSampleThreads + chunk) * kChunk;
     };
     const Values factors = load_factors(outputs.column_factors, col_of(threadIdx.x), source.cols);
     const float row_factor = outputs.row_factors[row];
@@ -167,11 +178,11 @@ struct MeasureSample {
 };
 
 void measure_sampled_rows(const Context& context, const Source& source, const AmaxOutputs& outputs) {
-  const int64_t stretches = ceil_div(source.cols, kSampleThreads * kChunk);
+  const int64_t segments = ceil_div(source.cols, kSampleThreads * kChunk);
   with_float_type(staged_dtype(source), [&](auto element) {
     using T = decltype(element);
-    launch(context, {ceil_div(source.rows, kSampleEvery) * stretches, kSampleThreads, sizeof(Sample<T>)},
-           MeasureSample<T>{source, outputs, uint32_t(stretches)});
+    launch(context, {ceil_div(source.rows, kSampleEvery) * segments, kSampleThreads, sizeof(Sample<T>)},
+           MeasureSample<T>{source, outputs, uint32_t(segments)});
   });
 }
 
@@ -190,21 +201,24 @@ void cast_transpose(const Context& context, const CastTransposeArgs& args) {
   } else {
     // The source's amaxes, then the sample's.
     uint32_t* const amax_bits = zeroed_scratch<uint32_t>(context, 2 * kCopies);
-    const auto measuring = [&](uint32_t* out) {
-      outputs.amax_bits = out, outputs.column_factors = args.straight.factors;
-      outputs.row_factored_amax_bits = out + 1, outputs.row_factors = args.transposed.factors;
+    const auto outputs_into = [&](uint32_t* out) {
+      outputs.amax_bits = out;
+      outputs.column_factors = args.straight.factors;
+      outputs.row_factored_amax_bits = out + 1;
+      outputs.row_factors = args.transposed.factors;
       return outputs;
     };
     const float* amaxes = reinterpret_cast<const float*>(amax_bits);
     const float* sampled = args.scaling == Scaling::sampled ? amaxes + kCopies : nullptr;
-    if (sampled) measure_sampled_rows(context, source, measuring(amax_bits + kCopies));
+    if (sampled) measure_sampled_rows(context, source, outputs_into(amax_bits + kCopies));
     const bool speculates = sampled || args.range.history;
     if (speculates) {
-      run_pass(context, args, {Pass::speculative, {}, sampled, measuring(amax_bits)}, tiling);
+      run_pass(context, args, {Pass::speculative, {}, sampled, outputs_into(amax_bits)}, tiling);
     } else {
-      measure_source(context, source, measuring(amax_bits), tiling);
+      measure_source(context, source, outputs_into(amax_bits), tiling);
     }
-    run_pass(context, args, {speculates ? Pass::corrective : Pass::final, {amaxes, 1}, sampled, {}}, tiling);
+    const Pass last_pass = speculates ? Pass::corrective : Pass::final;
+    run_pass(context, args, {last_pass, {amaxes, 1}, sampled, {}}, tiling);
   }
   add_tile_sums(context, tiling, source.cols, tile_sums, args.column_sums);
 }

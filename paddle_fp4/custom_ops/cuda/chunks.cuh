@@ -87,18 +87,18 @@ FP4_DEVICE void store_words(T* data, const Words<kWords>& in, int count) {
 }
 
 // The first `count` bytes of each of the first `height` lines. One check serves all of a whole patch.
-FP4_DEVICE void store_lines(uint8_t* data, int64_t stride, const Words<2> (&lines)[kChunk], int height,
-                            int count) {
+FP4_DEVICE void store_rows(uint8_t* data, int64_t stride, const Words<2> (&rows)[kChunk], int height,
+                           int count) {
   if (height == kChunk && count == kChunk && is_aligned(data, kChunk) && stride % kChunk == 0) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i, data += stride) {
-      __stwb(reinterpret_cast<uint2*>(data), make_uint2(lines[i].words[0], lines[i].words[1]));
+      __stwb(reinterpret_cast<uint2*>(data), make_uint2(rows[i].words[0], rows[i].words[1]));
     }
     return;
   }
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    if (i < height) store_words(data + i * stride, lines[i], count);
+    if (i < height) store_words(data + i * stride, rows[i], count);
   }
 }
 

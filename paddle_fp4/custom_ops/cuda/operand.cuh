@@ -1,4 +1,5 @@
-// Eight 4-bit codes as a GEMM operand, by tables in registers, and the store of a transposed FP8 operand.
+// Helpers that write GEMM operands: register lookup tables from 4-bit codes to FP8 or bf16, and a transposed
+// store.
 #pragma once
 
 #include "encoder.cuh"
@@ -14,34 +15,34 @@ class OperandTable {
  public:
   FP4_INLINE constexpr OperandTable(uint32_t low, uint32_t high) : low_(low), high_(high) {}
 
-  // The e4m3 table of every row whose scale was not widened.
-  static OperandTable usual(const Packed& packed) {
+  // The e4m3 table for every row whose scale was not widened to fit an outlier.
+  static OperandTable base(const Packed& packed) {
     const float factor = packed.outliers.folded_scales ? fold_multiplier(1.f, 1.f) : 1.f;
     uint64_t bytes = 0;
     for (int code = 0; code < 8; ++code) {
-      bytes |= uint64_t(encode(minifloat(Format::e4m3), decode(minifloat(packed.format), code) * factor))
-               << 8 * code;
+      const float value = decode(minifloat(packed.format), code) * factor;
+      bytes |= uint64_t(encode(minifloat(Format::e4m3), value)) << 8 * code;
     }
     return {uint32_t(bytes), uint32_t(bytes >> 32)};
   }
 
   FP4_DEVICE OperandTable for_row(Format format, float scale, float folded) const {
     if (!(folded > scale)) return *this;
-    const Values sizes = format == Format::e1m2 ? Values{{0, 1, 2, 3, 4, 5, 6, 7}} : e2m1_sizes();
-    return of(nearest_fp8(Format::e4m3, times(sizes, fold_multiplier(scale, folded))));
+    const Values magnitudes = format == Format::e1m2 ? Values{{0, 1, 2, 3, 4, 5, 6, 7}} : e2m1_magnitudes();
+    return of(nearest_fp8(Format::e4m3, times(magnitudes, fold_multiplier(scale, folded))));
   }
 
   // The table of a block, given its scale and the largest in its row of the operand.
   static FP4_DEVICE OperandTable for_mxfp4(uint32_t byte, uint32_t largest, DType operand) {
     const float multiplier = mxfp4_operand_multiplier(byte, largest) * (1.f / mxfp4_narrowing(operand));
-    return of(
-        nearest_fp8(operand == DType::e4m3 ? Format::e4m3 : Format::e5m2, times(e2m1_sizes(), multiplier)));
+    const Format format = operand == DType::e4m3 ? Format::e4m3 : Format::e5m2;
+    return of(nearest_fp8(format, times(e2m1_magnitudes(), multiplier)));
   }
 
-  // `sizes` are nibbles without their signs, which are the top bits of the bytes of `signs`.
-  FP4_DEVICE Codes operator()(uint32_t sizes, Codes signs) const {
-    return {{__byte_perm(low_, high_, sizes) | (signs.words[0] & 0x80808080u),
-             __byte_perm(low_, high_, sizes >> 16) | (signs.words[1] & 0x80808080u)}};
+  // `magnitudes` are nibbles without their signs, which are the top bits of the bytes of `signs`.
+  FP4_DEVICE Codes operator()(uint32_t magnitudes, Codes signs) const {
+    return {{__byte_perm(low_, high_, magnitudes) | (signs.words[0] & 0x80808080u),
+             __byte_perm(low_, high_, magnitudes >> 16) | (signs.words[1] & 0x80808080u)}};
   }
 
   FP4_DEVICE Codes operator()(uint32_t nibbles) const {
@@ -50,44 +51,45 @@ class OperandTable {
   }
 
  private:
-  static FP4_DEVICE Values e2m1_sizes() { return {{0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}}; }
+  static FP4_DEVICE Values e2m1_magnitudes() { return {{0.f, 0.5f, 1.f, 1.5f, 2.f, 3.f, 4.f, 6.f}}; }
   static FP4_DEVICE OperandTable of(Codes bytes) { return {bytes.words[0], bytes.words[1]}; }
 
   uint32_t low_, high_;
 };
 
-// The default recipe's codes and operand in the fewest instructions: e2m1, rounded to nearest even, from
-// finite values whose scale is their own, so that none saturates.
+// The fast path for the default recipe's codes and operand: e2m1, rounded to nearest even. The values must be
+// finite and scaled by their own amax, so that none saturates.
 template <typename T>
-class UsualCodes {
+class DefaultCodes {
  public:
-  FP4_DEVICE UsualCodes(Chunk<T> chunk, float multiplier)
-      : UsualCodes(chunk, times({{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}}, multiplier)) {}
+  FP4_DEVICE DefaultCodes(Chunk<T> chunk, float multiplier)
+      : DefaultCodes(chunk, times({{1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f, 1.f}}, multiplier)) {}
 
-  FP4_DEVICE UsualCodes(Chunk<T> chunk, const Values& multipliers) {
-    // The spacing of floats near 2^22 x is that of e2m1 near x. So taking x from there rounds it.
+  FP4_DEVICE DefaultCodes(Chunk<T> chunk, const Values& multipliers) {
+    // The spacing of floats near 2^22 x is that of e2m1 near x. So subtracting x from that rounds it.
     Values rounded;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      const float x = fabsf(element_of<T>(chunk, i) * multipliers[i]), near = fmaxf(x, 1.5f);
+      const float x = fabsf(element_of<T>(chunk, i) * multipliers[i]);
+      const float near = fmaxf(x, 1.5f);
       rounded[i % 2 * 4 + i / 2] = fmaf(near, 0x1p22f, -fmaf(near, 0x1p22f, -x));
     }
-    // At the bottom of f16's range, a value's exponent and first fraction bit spell its code.
+    // At the bottom of f16's range, a value's exponent and first mantissa bit are its e2m1 code.
     Chunk<f16> halves = pack<f16>(rounded);
 #pragma unroll
     for (uint32_t& pair : halves.words) {
       pair = bit_cast<uint32_t>(__hmul2(bit_cast<__half2>(pair), __float2half2_rn(0x1p-14f)));
     }
     const Codes evens_and_odds = top_bytes(halves);
-    sizes_ = (evens_and_odds.words[0] >> 1) + (evens_and_odds.words[1] << 3);
+    magnitudes_ = (evens_and_odds.words[0] >> 1) + (evens_and_odds.words[1] << 3);
     signs_ = top_bytes(chunk);
   }
 
   FP4_DEVICE uint32_t nibbles() const {
-    return sizes_ | (__byte_perm(signs_.words[0], signs_.words[1], 0x6420) >> 4 & 0x08080808u) |
+    return magnitudes_ | (__byte_perm(signs_.words[0], signs_.words[1], 0x6420) >> 4 & 0x08080808u) |
            (__byte_perm(signs_.words[0], signs_.words[1], 0x7531) & 0x80808080u);
   }
-  FP4_DEVICE Codes operand(OperandTable table) const { return table(sizes_, signs_); }
+  FP4_DEVICE Codes operand(OperandTable table) const { return table(magnitudes_, signs_); }
 
  private:
   static FP4_DEVICE Codes top_bytes(const Words<4>& in) {
@@ -98,7 +100,7 @@ class UsualCodes {
     return top_bytes(Words<4>{{tops(0), tops(2), tops(4), tops(6)}});
   }
 
-  uint32_t sizes_;
+  uint32_t magnitudes_;
   Codes signs_;
 };
 
@@ -113,7 +115,8 @@ FP4_DEVICE Chunk<bf16> widen_e2m1(uint32_t nibbles) {
   return out;
 }
 
-// Writes 8 by 8 bytes, which lie at `at`, to their place in the transposed operand, whose rows number `cols`.
+// Transposes the 8 by 8 bytes from position `at` of the source, and stores them in `out`, which has `cols`
+// rows.
 FP4_DEVICE void store_transposed_bytes(const Codes (&rows)[kChunk], Position at, void* out, int64_t cols,
                                        int64_t stride) {
   Codes columns[kChunk];
@@ -131,8 +134,8 @@ FP4_DEVICE void store_transposed_bytes(const Codes (&rows)[kChunk], Position at,
       columns[4 * across + 2 * pair + 1].words[down] = __byte_perm(upper, lower, 0x7632);
     }
   }
-  store_lines(static_cast<uint8_t*>(out) + at.col * stride + at.row, stride, columns,
-              count_before(cols, at.col), count_before(stride, at.row));
+  store_rows(static_cast<uint8_t*>(out) + at.col * stride + at.row, stride, columns,
+             count_before(cols, at.col), count_before(stride, at.row));
 }
 
 }  // namespace fp4::gpu

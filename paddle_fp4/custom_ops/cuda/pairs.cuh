@@ -1,4 +1,4 @@
-// Comparisons of two values at a time: one instruction each for the 16-bit types.
+// Min, max and range checks on two values at a time, which take one instruction for the 16-bit types.
 #pragma once
 
 #include "chunks.cuh"
@@ -14,12 +14,12 @@ struct Pair {
   static FP4_DEVICE Pair twice(uint32_t bits) { return {bit_cast<Native>(bits * 0x10001u)}; }
   FP4_DEVICE uint32_t bits(int half) const { return bit_cast<uint32_t>(both) >> 16 * half & 0xFFFFu; }
 
-  // These keep a NaN.
+  // These propagate NaN.
   FP4_DEVICE Pair max(Pair other) const { return {__hmax2_nan(both, other.both)}; }
   FP4_DEVICE Pair min(Pair other) const { return {__hmin2_nan(both, other.both)}; }
-  FP4_DEVICE Pair max_size(Pair other) const { return {__hmax2_nan(both, __habs2(other.both))}; }
+  FP4_DEVICE Pair max_abs(Pair other) const { return {__hmax2_nan(both, __habs2(other.both))}; }
 
-  // 16 set bits for each value that is strictly outside.
+  // A mask with 16 bits set for each value that is strictly outside [low, high].
   FP4_DEVICE uint32_t outside(Pair low, Pair high) const {
 #if CUDART_VERSION >= 12000
     return __hlt2_mask(both, low.both) | __hgt2_mask(both, high.both);
@@ -48,7 +48,7 @@ struct Pair<float> {
   FP4_DEVICE Pair min(Pair other) const {
     return {x < other.x || x != x ? x : other.x, y < other.y || y != y ? y : other.y};
   }
-  FP4_DEVICE Pair max_size(Pair other) const {
+  FP4_DEVICE Pair max_abs(Pair other) const {
     return {from_bits(larger(to_bits(x), magnitude_bits(other.x))),
             from_bits(larger(to_bits(y), magnitude_bits(other.y)))};
   }
@@ -59,20 +59,20 @@ struct Pair<float> {
 
 // The bits of one value's magnitude as a float, and of the larger of the two.
 template <typename T>
-FP4_DEVICE uint32_t size_bits(Pair<T> pair, int half) {
+FP4_DEVICE uint32_t magnitude_bits_of(Pair<T> pair, int half) {
   return magnitude_bits(value_of<T>(pair.bits(half)));
 }
 template <typename T>
 FP4_DEVICE uint32_t amax_bits_of(Pair<T> pair) {
-  return larger(size_bits(pair, 0), size_bits(pair, 1));
+  return larger(magnitude_bits_of(pair, 0), magnitude_bits_of(pair, 1));
 }
 
-// `sizes`, raised to the magnitudes in a chunk.
+// The running maximum `magnitudes`, updated with the magnitudes in a chunk.
 template <typename T>
-FP4_DEVICE Pair<T> max_sizes(Pair<T> sizes, Chunk<T> chunk) {
+FP4_DEVICE Pair<T> chunk_max_abs(Pair<T> magnitudes, Chunk<T> chunk) {
 #pragma unroll
-  for (int i = 0; i < kChunk / 2; ++i) sizes = sizes.max_size(Pair<T>::of(chunk, i));
-  return sizes;
+  for (int i = 0; i < kChunk / 2; ++i) magnitudes = magnitudes.max_abs(Pair<T>::of(chunk, i));
+  return magnitudes;
 }
 
 }  // namespace fp4::gpu

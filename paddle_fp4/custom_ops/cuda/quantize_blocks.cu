@@ -196,7 +196,7 @@ struct EncodeMxfp4Row {
     finish_staging();
 
     Pair<T> sizes = Pair<T>::twice(0);
-    for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = max_sizes(sizes, chunks[i]);
+    for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = chunk_max_abs(sizes, chunks[i]);
     const uint32_t largest =
         mxfp4_scale(from_bits(block_max(amax_bits_of(sizes), warp_amaxes)), args.scaling).byte;
     const DType dtype = args.straight.out.dtype;

@@ -1,5 +1,6 @@
-// From a Source to shared memory. Kernels stage what they work on, so the transforms, the odd sizes and
-// the unaligned addresses are all dealt with here, and plain data needs no registers while in flight.
+// Loads ("stages") a Source into shared memory, applying its activation or Hadamard transform on the way.
+// Transforms, odd sizes and unaligned addresses are all handled here, so the kernels need not. Data with no
+// transform is copied asynchronously, and takes no registers while in flight.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -31,21 +32,24 @@ FP4_DEVICE auto with_activation(Transform transform, Body body) {
   }
 }
 
-// Where an activation's terms lie. Each half of swiglu_backward is a transform of its own.
+// Pointers to an activation's inputs. Each half of swiglu_backward is a transform of its own.
 template <typename T>
-struct Terms {
+struct ActivationInputs {
   Transform transform;
   const T *data, *saved, *up;
 
-  FP4_DEVICE Terms(const Source& source, int64_t row, int64_t col) : transform(source.transform) {
-    const bool is_halved = transform == Transform::swiglu_backward;
-    if (is_halved) transform = col < source.stored_cols ? Transform::gate_backward : Transform::up_backward;
-    if (is_halved && col >= source.stored_cols) col -= source.stored_cols;
+  FP4_DEVICE ActivationInputs(const Source& source, int64_t row, int64_t col) : transform(source.transform) {
+    const bool has_two_halves = transform == Transform::swiglu_backward;
+    if (has_two_halves)
+      transform = col < source.stored_cols ? Transform::gate_backward : Transform::up_backward;
+    if (has_two_halves && col >= source.stored_cols) col -= source.stored_cols;
     data = static_cast<const T*>(source.data) + row * source.stored_cols + col;
     saved = static_cast<const T*>(source.saved) + row * source.cols + col;
-    up = source.up   ? static_cast<const T*>(source.up) + row * source.cols + col
-         : is_halved ? saved + source.stored_cols
-                     : data + source.cols;
+    if (source.up) {
+      up = static_cast<const T*>(source.up) + row * source.cols + col;
+    } else {
+      up = has_two_halves ? saved + source.stored_cols : data + source.cols;
+    }
   }
 
   FP4_DEVICE bool has_saved() const { return transform != Transform::gelu && transform != Transform::swiglu; }
@@ -53,14 +57,14 @@ struct Terms {
     return transform == Transform::swiglu || transform == Transform::gate_backward;
   }
 
-  // Within one half.
+  // Advances the pointers. They must stay within the same half of swiglu_backward.
   FP4_DEVICE void move(const Source& source, int64_t rows, int64_t cols) {
     data += rows * source.stored_cols + cols;
     saved += rows * source.cols + cols;
     up += rows * (source.transform == Transform::swiglu ? source.stored_cols : source.cols) + cols;
   }
 
-  // One value, or one whole aligned chunk, of each term. An absent term's place is left as it is.
+  // Loads one value, or one full aligned chunk, of each input. An absent input's entry is left unchanged.
   template <typename Unit>
   FP4_DEVICE void load(Unit (&out)[3]) const {
     out[0] = *reinterpret_cast<const Unit*>(data);
@@ -69,15 +73,15 @@ struct Terms {
   }
 };
 
-// For any width and address: a value at a time.
+// The slow path, for any width and alignment: one value at a time.
 template <typename T>
-FP4_DEVICE void activate_slowly(const Source& source, int64_t row, int64_t col, Chunk<T>& out) {
+FP4_DEVICE void activate_elementwise(const Source& source, int64_t row, int64_t col, Chunk<T>& out) {
 #pragma unroll 1
   for (int i = 0; i < count_before(source.cols, col); ++i) {
-    const Terms<T> terms(source, row, col + i);
+    const ActivationInputs<T> inputs(source, row, col + i);
     Bits<sizeof(T)> in[3] = {};
-    terms.load(in);
-    const float value = with_activation(terms.transform, [&](auto function) {
+    inputs.load(in);
+    const float value = with_activation(inputs.transform, [&](auto function) {
       return function(value_of<T>(in[0]), value_of<T>(in[1]), value_of<T>(in[2]));
     });
     reinterpret_cast<Bits<sizeof(T)>*>(&out)[i] = Bits<sizeof(T)>(pack<T>(Values{{value}}).words[0]);
@@ -118,12 +122,15 @@ FP4_DEVICE void read_rotated(const Source& source, int64_t row, int64_t col, Chu
                              Chunk<float>& right) {
   const Input in{source.data, source.dtype};
   const int64_t index = row * source.stored_cols + col;
-  const Chunk<float> first = fetch(in, index, count_before(source.stored_cols, col)),
-                     second = fetch(in, index + kChunk, count_before(source.stored_cols, col + kChunk));
+  const Chunk<float> first = fetch(in, index, count_before(source.stored_cols, col));
+  const Chunk<float> second = fetch(in, index + kChunk, count_before(source.stored_cols, col + kChunk));
   const Values low = unpack(first, in.dtype), high = unpack(second, in.dtype);
   float values[2 * kChunk];
 #pragma unroll
-  for (int i = 0; i < kChunk; ++i) values[i] = low[i], values[kChunk + i] = high[i];
+  for (int i = 0; i < kChunk; ++i) {
+    values[i] = low[i];
+    values[kChunk + i] = high[i];
+  }
   rotate(source, col, values);
   Chunk<float> halves[2];
 #pragma unroll
@@ -163,19 +170,19 @@ FP4_DEVICE void stage_through_registers(const Source& source, int threads, int c
       source.transform == Transform::swiglu_backward && second.col != first.col && chunks > threads;
   if (source.transform != Transform::none && has_whole_chunks(source) && !may_change_half) {
     // The next chunk's loads are in flight while this one is computed. fp32 has no registers for that.
-    constexpr bool kLoadsAhead = sizeof(T) == 2;
-    Terms<T> terms(source, first.row, first.col);
+    constexpr bool kPrefetches = sizeof(T) == 2;
+    ActivationInputs<T> inputs(source, first.row, first.col);
     Chunk<T> next[3] = {};
-    bool goes_on = i < chunks && inside(first);
-    if (kLoadsAhead && goes_on) terms.load(next);
+    bool has_next = i < chunks && inside(first);
+    if (kPrefetches && has_next) inputs.load(next);
 #pragma unroll 1
-    for (; goes_on; i += threads) {
-      if (!kLoadsAhead) terms.load(next);
-      const Chunk<T> own[3] = {next[0], next[1], next[2]};
-      terms.move(source, second.row - first.row, second.col - first.col);
-      goes_on = i + threads < chunks && inside(locate(i + threads));
-      if (kLoadsAhead && goes_on) terms.load(next);
-      *locate(i).slot = activate<T>(terms.transform, own);
+    for (; has_next; i += threads) {
+      if (!kPrefetches) inputs.load(next);
+      const Chunk<T> current[3] = {next[0], next[1], next[2]};
+      inputs.move(source, second.row - first.row, second.col - first.col);
+      has_next = i + threads < chunks && inside(locate(i + threads));
+      if (kPrefetches && has_next) inputs.load(next);
+      *locate(i).slot = activate<T>(inputs.transform, current);
     }
   }
 #pragma unroll 1
@@ -184,11 +191,11 @@ FP4_DEVICE void stage_through_registers(const Source& source, int threads, int c
     const bool is_plain = inside(to) && source.transform == Transform::none;
     const T* from = static_cast<const T*>(source.data) + to.row * source.cols + to.col;
     *to.slot = is_plain ? load_chunk(from, count_before(source.cols, to.col)) : Chunk<T>{};
-    if (inside(to) && !is_plain) activate_slowly<T>(source, to.row, to.col, *to.slot);
+    if (inside(to) && !is_plain) activate_elementwise<T>(source, to.row, to.col, *to.slot);
   }
 }
 
-// Whether whole chunks can go from memory to shared memory as they are.
+// Whether whole chunks can go from global to shared memory as they are.
 FP4_INLINE bool is_copyable(const Source& source) {
   return source.transform == Transform::none && has_whole_chunks(source);
 }
@@ -208,7 +215,7 @@ FP4_DEVICE void start_copying_row(const Source& source, int64_t row, Chunk<T>* c
   for (int i = threadIdx.x; i < count; i += blockDim.x) start_copy(chunks[i], from + i * kChunk);
 }
 
-// A row, and zeros after it up to `count` chunks.
+// Stages a row, padded with zeros to `count` chunks.
 template <typename T>
 FP4_DEVICE void start_loading_row(const Source& source, int64_t row, Chunk<T>* chunks, int count) {
   if (is_copyable(source) && source.cols == count * kChunk)

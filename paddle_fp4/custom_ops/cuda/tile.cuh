@@ -1,5 +1,5 @@
-// A 32 KB tile of a matrix in shared memory, in which each thread takes a patch of 8 by 8 values.
-// A thread transposes its patch in registers.
+// A 32 KB tile of a matrix in shared memory, for kernels that reduce along columns or write a transpose.
+// Each thread takes a patch of 8 by 8 values, which it can transpose in registers.
 #pragma once
 
 #include "staging.cuh"
@@ -13,12 +13,12 @@ struct Position {
   int64_t row, col;
 };
 
-// A tile's first value, and the columns that it skips in its middle.
+// A tile's top left corner. `gap` columns are skipped between its halves; see `with_halves_paired`.
 struct Origin {
   int64_t row, col, gap;
 };
 
-// Tiles are numbered along the rows.
+// How a matrix is divided into tiles, which are numbered in row-major order.
 struct Tiling {
   Tiling(int64_t rows, int64_t cols, int height, int width = kTileCols)
       : down(ceil_div(rows, height)), across(ceil_div(cols, width)), height(height), width(width) {}
@@ -28,14 +28,15 @@ struct Tiling {
     return {int64_t(tile / uint32_t(across)) * height, int64_t(tile % uint32_t(across)) * width, gap};
   }
 
-  // For swiglu_backward. A tile of 64 gates and their 64 ups reads each term once, and needs half the
+  // For swiglu_backward. A tile of 64 gates and their 64 ups reads each input once, and needs half the
   // sigmoids, which otherwise take longer than the memory does.
   Tiling with_halves_paired(const Source& source) const {
     constexpr int kHalf = kTileCols / 2;
     Tiling paired = *this;
     if (source.transform == Transform::swiglu_backward && has_whole_chunks(source) &&
         source.stored_cols > kHalf && source.stored_cols % kHalf == 0) {
-      paired.width = kHalf, paired.gap = source.stored_cols - kHalf;
+      paired.width = kHalf;
+      paired.gap = source.stored_cols - kHalf;
     }
     return paired;
   }
@@ -83,7 +84,7 @@ class Tile {
 
   static FP4_DEVICE PatchIndex along_columns() { return PatchIndex::along_columns<kRows>(); }
 
-  // Swizzled, so that lanes along a column of patches meet different banks too.
+  // Swizzled, to avoid bank conflicts down a column of patches too.
   FP4_DEVICE Chunk<T>& at(int row, int chunk) { return chunks_[row][chunk ^ (row / kChunk % 8)]; }
 
   FP4_DEVICE Patch<T> patch(PatchIndex index) {
@@ -115,17 +116,17 @@ class Tile {
     constexpr int kHalf = kTileChunks / 2, kStep = kThreads / kHalf;
     const int first = threadIdx.x / kHalf, chunk = threadIdx.x % kHalf;
     const int rows = count_before(source.rows, origin.row, kRows);
-    Terms<T> terms(source, origin.row + first, origin.col + chunk * kChunk);
-    terms.transform = Transform::gate_backward;  // as it is already, but now the compiler knows
+    ActivationInputs<T> inputs(source, origin.row + first, origin.col + chunk * kChunk);
+    inputs.transform = Transform::gate_backward;  // as it is already, but now the compiler knows
     Chunk<T> next[3] = {};
-    if (first < rows) terms.load(next);
+    if (first < rows) inputs.load(next);
 #pragma unroll 1
     for (int row = first; row < kRows; row += kStep) {
-      const Chunk<T> own[3] = {next[0], next[1], next[2]};
-      terms.move(source, kStep, 0);
-      if (row + kStep < rows) terms.load(next);
-      const Chunk<T> gates = activate<T>(Transform::gate_backward, own),
-                     ups = activate<T>(Transform::up_backward, own);
+      const Chunk<T> current[3] = {next[0], next[1], next[2]};
+      inputs.move(source, kStep, 0);
+      if (row + kStep < rows) inputs.load(next);
+      const Chunk<T> gates = activate<T>(Transform::gate_backward, current);
+      const Chunk<T> ups = activate<T>(Transform::up_backward, current);
       at(row, chunk) = row < rows ? gates : Chunk<T>{};
       at(row, kHalf + chunk) = row < rows ? ups : Chunk<T>{};
     }
@@ -136,7 +137,7 @@ class Tile {
     finish_staging();
   }
 
-  // Writes the tile's place in a matrix of `rows` rows, which are `stride` long.
+  // Stores the tile in `out`, whose shape is [rows, stride].
   FP4_DEVICE void store(Origin origin, Output out, int64_t rows, int64_t stride) {
     const PatchIndex index = PatchIndex::along_rows();
     const Position to = index.from(origin);
@@ -148,7 +149,7 @@ class Tile {
     }
   }
 
-  // Writes the tile's place in the transposed matrix, whose rows are `stride` long and number `cols`.
+  // Stores the tile's transpose in `out`, whose shape is [cols, stride].
   FP4_DEVICE void store_transposed(Origin origin, Output out, int64_t cols, int64_t stride) {
     const Patch<T> values = patch(along_columns());
     const Position at = along_columns().from(origin);
