@@ -9,6 +9,8 @@ from paddle_fp4.core.protocols import Array
 
 
 class BufferOps(NativeRunner):
+    """A subclass supplies the methods through which native code allocates and reads its tensors."""
+
     def __init__(self, device: str) -> None:
         super().__init__(device, self)
 

@@ -1,4 +1,4 @@
-"""Buffers that start as garbage, between margins that kernels must not touch."""
+"""Catches kernels that leave their buffers: each buffer starts as garbage, between two checked margins."""
 
 from __future__ import annotations
 
@@ -44,11 +44,11 @@ class GuardedOps(BufferOps):
         is_scratch = dtype == "uint8" and len(shape) == 1
         start = MARGIN + item * (self.misaligned and not is_scratch)
         end = start + item * math.prod(shape)
-        whole = self.new_bytes(end + MARGIN)
+        allocation = self.new_bytes(end + MARGIN)
         if not SANITIZED:
-            whole[:] = GARBAGE
-            self.margins += [whole[:start], whole[end:]]
-        return self.view(whole[start:end], dtype).reshape(shape)
+            allocation[:] = GARBAGE
+            self.margins += [allocation[:start], allocation[end:]]
+        return self.view(allocation[start:end], dtype).reshape(shape)
 
     def upload(self, array: np.ndarray) -> Array:
         placed = self.empty(list(array.shape), array.dtype.name)

@@ -1,4 +1,4 @@
-"""Ops that run each call on the CPU and on a device, and insist that the two agree."""
+"""Ops that run each call on the CPU and on a device, and assert that the results agree."""
 
 from __future__ import annotations
 
@@ -30,25 +30,25 @@ class Mirror(NumpyOps):
     def run(self, op: str, inputs: Mapping[str, Any], **options: Any) -> Arrays:
         self.calls += 1
         # The device goes first, because a call in place changes the CPU's input.
-        got = self.run_on_device(op, inputs, **options)
-        wanted = super().run(op, inputs, **options)
+        actual = self.run_on_device(op, inputs, **options)
+        on_cpu = super().run(op, inputs, **options)
         given = {name: (array.dtype.name, array.shape) for name, array in inputs.items() if array is not None}
-        compared = wanted | ({"out": inputs["addend"]} if options.get("in_place") else {})
-        if "records" in wanted:
+        compared = on_cpu | ({"out": inputs["addend"]} if options.get("in_place") else {})
+        if "records" in on_cpu:
             dense = super().run(op, inputs, **options | {"joined": False})
-            got, compared = (
+            actual, compared = (
                 outputs | {"records": without_padding(outputs["records"], dense)}
-                for outputs in (got, compared)
+                for outputs in (actual, compared)
             )
         for name, expected in sort_outliers(compared, options).items():
             label = f"{name} of {op} with {given}, {options}"
             if op == "gemm":
-                assert_close(got[name], expected, self.gemm_tolerance(inputs, options), label)
+                assert_close(actual[name], expected, self.gemm_tolerance(inputs, options), label)
             elif name == "column_sums":
-                assert_close(got[name], expected, 1e-5, label)
+                assert_close(actual[name], expected, 1e-5, label)
             else:
-                assert_same_bits(got[name], expected, label)
-        return wanted
+                assert_same_bits(actual[name], expected, label)
+        return on_cpu
 
     def run_on_device(self, op: str, inputs: Mapping[str, Any], **options: Any) -> Arrays:
         placed = {name: self.other.upload(array) for name, array in inputs.items() if array is not None}
@@ -67,7 +67,7 @@ class Mirror(NumpyOps):
 
 
 def without_padding(records: np.ndarray, dense: Arrays) -> np.ndarray:
-    """Return the bytes that mean something. Each of a row's arrays starts on a multiple of 4."""
+    """Return the records' bytes without their padding. Each field of a row starts on a multiple of 4."""
     kept: list[int] = []
     start = 0
     for name in ("codes", "scales", "bounds", "folded_scales", "outlier_value", "outlier_index"):
@@ -87,23 +87,23 @@ def sort_outliers(outputs: Arrays, options: Mapping[str, Any]) -> Arrays:
     return outputs | {name: np.take_along_axis(outputs[name], order, axis=1) for name in names}
 
 
-def assert_same_bits(got: np.ndarray, wanted: np.ndarray, label: str) -> None:
+def assert_same_bits(actual: np.ndarray, expected: np.ndarray, label: str) -> None:
     """Only the payload of a NaN may differ."""
-    bits = f"u{wanted.itemsize}"
-    differs = got.view(bits) != wanted.view(bits)
-    if "float" in wanted.dtype.name:
+    bits = f"u{expected.itemsize}"
+    differs = actual.view(bits) != expected.view(bits)
+    if "float" in expected.dtype.name:
         with np.errstate(invalid="ignore"):
-            differs &= ~(np.isnan(got) & np.isnan(wanted))
+            differs &= ~(np.isnan(actual) & np.isnan(expected))
     assert not differs.any(), (
         f"{label}: {differs.sum()} of {differs.size} differ, from {np.argwhere(differs)[0]}: "
-        f"{got[differs][:8]} for {wanted[differs][:8]}"
+        f"{actual[differs][:8]} for {expected[differs][:8]}"
     )
 
 
-def assert_close(got: np.ndarray, wanted: np.ndarray, tolerance: float, label: str) -> None:
+def assert_close(actual: np.ndarray, expected: np.ndarray, tolerance: float, label: str) -> None:
     """Within `tolerance` of the largest value, and one step of the output's dtype."""
-    limits = ml_dtypes.finfo(wanted.dtype)
-    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    limits = ml_dtypes.finfo(expected.dtype)
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     slack = tolerance * largest + float(limits.smallest_subnormal)
-    np.testing.assert_allclose(got, wanted, rtol=float(limits.eps), atol=slack, err_msg=label)
+    np.testing.assert_allclose(actual, expected, rtol=float(limits.eps), atol=slack, err_msg=label)

@@ -1,1 +1,1 @@
-"""Formats, recipes, flags and the steps of a linear layer. Nothing here imports Paddle."""
+"""Formats, recipes, settings, and the steps of a linear and an MLP. Nothing here imports Paddle."""

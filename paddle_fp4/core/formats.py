@@ -18,15 +18,17 @@ _GRANULARITIES = {"mxfp4": ("block",), "nvfp4": ("block", "tile")}
 
 @dataclass(frozen=True)
 class Spec:
+    """How one tensor is quantized. `paddle_fp4.quantize` describes the first six fields."""
+
     format: str
     granularity: str
     scaling: str = "exact"
     rounding: str = "nearest_even"
     clip: float | None = None
     compensate: bool = True
-    delayed: bool = False
-    saturates: bool = False  # a delayed scale stands even where it no longer fits, as in MS-AMP
-    records_amax: bool = False  # for a server, whose scale is fixed
+    delayed: bool = False  # the scale comes from an amax history
+    saturates: bool = False  # a delayed scale is kept even if values overflow it, as in MS-AMP
+    records_amax: bool = False  # keep the largest amax, from which an export takes a server's fixed scale
 
     @classmethod
     def checked(
@@ -72,7 +74,9 @@ class Spec:
         """Return how many of a group's sorted values lie below its low bound, and above its high one."""
         if self.clip is None:
             return 0, 0
-        size = cols if self.granularity == "token" else rows if self.granularity == "channel" else rows * cols
+        size = {"token": cols, "channel": rows}.get(self.granularity, rows * cols)
         if size == 0:
             return 0, 0
-        return int((1 - self.clip) * size), size - 1 - min(int(self.clip * size), size - 1)
+        low_index = int((1 - self.clip) * size)
+        high_index = min(int(self.clip * size), size - 1)
+        return low_index, size - 1 - high_index

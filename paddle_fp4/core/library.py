@@ -41,10 +41,14 @@ def load_device(name: str, path: Path, setting: str = "") -> str:
 
 
 class NativeRunner:
-    """Runs native kernels and replays passes. `arrays` is as `_native.Device` takes it."""
+    """Runs native kernels and replays programs, on any framework's tensors.
+
+    `arrays` gives native code access to those: it is the address of a binding's `Fp4Arrays`, or an object
+    with the methods that `arrays_through` in custom_ops/python/device.h lists.
+    """
 
     native = True
-    groups_experts = True  # a program can run for many of them in one call
+    groups_experts = True  # one native call runs a program for all experts
 
     def __init__(self, device: str, arrays: object) -> None:
         self.device = device
@@ -53,11 +57,11 @@ class NativeRunner:
 
     @cached_property
     def multiplies(self) -> tuple[bool, ...]:
-        """The fields of `operand.Multiplies`. They are asked once, since recorded programs depend on them."""
+        """The fields of `operand.TensorCoreFormats`. They are read once, since programs depend on them."""
         return native().multiplies(self.device)
 
     def delegates(self, op: str, inputs: Mapping[str, Array | None], options: Mapping[str, object]) -> bool:
-        """Whether the framework computes this call itself."""
+        """Whether the framework computes this op, in place of the native kernel."""
         return False
 
     def run(self, op: str, inputs: Mapping[str, Array | None], **options: object) -> dict[str, Array]:

@@ -1,6 +1,6 @@
-"""GEMM operands: a matrix in a form that multiplies exactly, with its scales left outside the sum.
+"""GEMM operands: a quantized matrix in the form that the device multiplies, with its scales beside it.
 
-This module alone knows what a device multiplies, and so which form a packed matrix takes there.
+Only this module knows which formats a device's tensor cores take, and so which form a packed matrix gets.
 """
 
 from __future__ import annotations
@@ -15,15 +15,16 @@ from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor
 
 ALIGNMENT = 16
+# An operand that holds outliers is divided by this, so that they fit in e4m3. Its `alpha` undoes that.
 FOLD_FACTOR = 256.0
 DGE_K, DGE_LIMIT = 5.0, 3.0
-# What a format's operand holds, if not e4m3. nvfp4's is bf16.
+# The encoding of a format's operand, where it is not e4m3. None means bf16.
 _ENCODINGS = {"e5m2": "e5m2", "mxfp4": "e5m2", "nvfp4": None}
-# How a gathered gradient is cast, once the weight's scales are in it.
+# How a gathered gradient is cast, once the weight's scales are multiplied in.
 _GRADIENT_CAST = {"format": "e5m2", "scaling": "sampled"}
 
 
-class Multiplies(NamedTuple):
+class TensorCoreFormats(NamedTuple):
     """What a device's tensor cores take; see the struct of this name in include/kernels.h."""
 
     fp4: bool = False
@@ -31,13 +32,13 @@ class Multiplies(NamedTuple):
     e5m2_pairs: bool = True
 
 
-def multiplies(ops: Ops) -> Multiplies:
+def multiplies(ops: Ops) -> TensorCoreFormats:
     """Return what the device of `ops` multiplies. The portable ops have no 4- or 8-bit GEMM."""
-    return Multiplies(*ops.multiplies) if ops.native else Multiplies()  # type: ignore[attr-defined]
+    return TensorCoreFormats(*ops.multiplies) if ops.native else TensorCoreFormats()  # type: ignore[attr-defined]
 
 
-def product_bits(device: Multiplies, a: str, b: str) -> int:
-    """Return the width at which an accelerator multiplies two formats whose blocks lie along the sum."""
+def product_bits(device: TensorCoreFormats, a: str, b: str) -> int:
+    """Return how many bits wide a device's GEMM is for two formats, if blocks lie along the summed axis."""
     if device.fp4 and a in BLOCK_WIDTHS and b in BLOCK_WIDTHS:
         return 4
     return 8 if device.fp8 and "nvfp4" not in (a, b) else 16
@@ -53,13 +54,13 @@ class Operand:
     scales: Array | None = None  # [rows] or [1]
     alpha: float = 1.0
     transposed: bool = False
-    # These do not factor out of the sum. `gemm` ignores them: the other side must have taken them in.
+    # These lie along the summed axis, so `gemm` can't apply them. The other operand must include them.
     summed_scales: Array | None = None
-    rough: bool = False  # a gradient just rounded to e5m2, which a CPU may round a little further
+    allows_rounding: bool = False  # a gradient just cast to e5m2, which a CPU may round a little further
     # A packed operand's values are records, or codes with these scales beside them.
     block_scales: Array | None = None
-    tiled: bool = False  # 16 rows share each of those
-    swizzled: Array | None = None  # the scales as tensor cores read them; else the GEMM makes this
+    tiled: bool = False  # 16 rows share each block scale
+    swizzled: Array | None = None  # the block scales in the tensor cores' order. If None, the GEMM makes it
 
     @property
     def rows(self) -> int:
@@ -70,7 +71,7 @@ class Operand:
         return not (self.transposed or self.tiled)
 
     def select_rows(self, select: Callable[[Array], Array]) -> Operand:
-        """Return some of the separate rows. `select` takes them from any array with an entry for each."""
+        """Return some rows, if `has_separate_rows`. `select` picks them from a tensor with all the rows."""
         by_row = self.scales is not None and self.scales.shape[0] > 1
         return replace(
             self,
@@ -83,14 +84,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class Dge:
-    """What DGE needs to find a weight's place on the e2m1 grid again."""
+    """What the differentiable gradient estimator (DGE) needs to place a weight on the e2m1 grid."""
 
     weight: Array
     scales: Array | None
     by_row: bool = False
 
 
-class _Rule(NamedTuple):
+class _Conversion(NamedTuple):
     """How a packed matrix becomes an operand."""
 
     expansion: str  # "values", "operand", "packed", or "none" where the codes are the operand
@@ -101,17 +102,17 @@ class _Rule(NamedTuple):
 
 
 def codes_are_operand(format: str, cols: int) -> bool:
-    """Whether the dense codes of a matrix multiply as they are."""
+    """Whether a GEMM can read a matrix's codes directly."""
     return format in FP8_FORMATS and cols % ALIGNMENT == 0
 
 
 def _stays_packed(ops: Ops, format: str, granularity: str, flipped: bool) -> bool:
-    """FP4 tensor cores need the blocks to lie along the sum, which square tiles do both ways."""
+    """FP4 tensor cores need blocks along the summed axis, which square tiles have in both directions."""
     return format in BLOCK_WIDTHS and (not flipped or granularity == "tile") and multiplies(ops).fp4
 
 
-def _narrowing(ops: Ops, format: str) -> dict[str, bool]:
-    """Return the option that makes mxfp4's FP8 operand e4m3, where e5m2 can't meet an e5m2 gradient."""
+def _mxfp4_options(ops: Ops, format: str) -> dict[str, bool]:
+    """Return the option that makes mxfp4's operand e4m3, if the device can't multiply e5m2 by e5m2."""
     return {"mxfp4_as_e4m3": True} if format == "mxfp4" and not multiplies(ops).e5m2_pairs else {}
 
 
@@ -119,17 +120,18 @@ def quantizer_options(ops: Ops, spec: Spec, operands: Collection[bool], codes: b
     """Return the options that make the op `quantize` write these operands. True is the transposed one."""
     packed = {flip for flip in operands if _stays_packed(ops, spec.format, spec.granularity, flip)}
     widened = set(operands) - packed
-    return {
+    options = {
         "with_codes": codes or bool(packed),
         "operand": False in widened,
         "transposed_operand": True in widened,
-        **({"swizzle": True} if False in packed and spec.format == "nvfp4" else {}),
-        **_narrowing(ops, spec.format),
     }
+    if False in packed and spec.format == "nvfp4":
+        options["swizzle"] = True
+    return options | _mxfp4_options(ops, spec.format)
 
 
 def quantizer_operands(out: dict[str, Array]) -> Expansions:
-    """Read what `quantizer_options` asked for from the op's outputs."""
+    """Pick the operands that `quantizer_options` asked for out of the op's outputs."""
     expansions = {False: {"out_swizzled": out["swizzled"]}} if "swizzled" in out else {}
     for flip, name in ((False, "operand"), (True, "transposed_operand")):
         if name in out:
@@ -137,29 +139,32 @@ def quantizer_operands(out: dict[str, Array]) -> Expansions:
     return expansions
 
 
-def _rule(x: QuantizedTensor, flipped: bool, keep_summed: bool, is_expanded: bool = False) -> _Rule:
-    """`flipped` says that the operand is the transpose of the buffers."""
+def _conversion(
+    x: QuantizedTensor, flipped: bool, keep_summed: bool, is_expanded: bool = False
+) -> _Conversion:
+    """`flipped` says that the operand is the buffers' transpose, and `is_expanded` that it exists already."""
     if x.format == "nvfp4":
-        shared = x.tensor_scale is not None and len(x.tensor_scale.shape) == 1
-        scales = x.tensor_scale if shared or x.tensor_scale is None else x.tensor_scale.reshape([-1])
-        summed = flipped and not shared
+        # Gathered rows each bring their own rank's tensor scale.
+        has_one_scale = x.tensor_scale is not None and len(x.tensor_scale.shape) == 1
+        scales = x.tensor_scale if has_one_scale or x.tensor_scale is None else x.tensor_scale.reshape([-1])
+        summed = flipped and not has_one_scale
     else:
-        shared = True
+        has_one_scale = True
         scales = None if x.format == "mxfp4" else x.buffers.get("folded_scales", x.buffers.get("scales"))
         summed = x.granularity == ("token" if flipped else "channel")
-    if shared and _stays_packed(x.ops, x.format, x.granularity, flipped):
-        return _Rule("packed", x.format, scales=scales)
-    folds = x.format not in FP8_FORMATS and x.granularity == "token"
-    if (summed and not keep_summed) or (x.capacity and not folds):
-        return _Rule("values")
-    ready = (
+    if has_one_scale and _stays_packed(x.ops, x.format, x.granularity, flipped):
+        return _Conversion("packed", x.format, scales=scales)
+    folds_outliers = x.format not in FP8_FORMATS and x.granularity == "token"
+    if (summed and not keep_summed) or (x.capacity and not folds_outliers):
+        return _Conversion("values")
+    codes_suffice = (
         not (is_expanded or flipped)
         and "codes" in x.buffers
         and codes_are_operand(x.format, x.layout["cols"])
     )
-    encoding = "e4m3" if _narrowing(x.ops, x.format) else _ENCODINGS.get(x.format, "e4m3")
+    encoding = "e4m3" if _mxfp4_options(x.ops, x.format) else _ENCODINGS.get(x.format, "e4m3")
     alpha = FOLD_FACTOR if x.capacity else 1.0
-    return _Rule("none" if ready else "operand", encoding, alpha, scales, summed)
+    return _Conversion("none" if codes_suffice else "operand", encoding, alpha, scales, summed)
 
 
 def as_operand(
@@ -167,31 +172,32 @@ def as_operand(
 ) -> Operand:
     """Return `x`, or its transpose, as an operand. `expansions` are those that its quantizer wrote.
 
-    Scales along the summed axis are multiplied out, unless the caller will deal with them.
+    Scales along the summed axis are multiplied into the values, unless the caller asks to `keep_summed`.
     """
     depth = x.shape[0 if transpose else 1]
     if not isinstance(x, QuantizedTensor):
         return Operand(x, depth, transposed=transpose)
     flipped, expansions = transpose != x.transposed, expansions or {}
-    rule = _rule(x, flipped, keep_summed, flipped in expansions)
-    if rule.expansion == "values":
+    conversion = _conversion(x, flipped, keep_summed, flipped in expansions)
+    if conversion.expansion == "values":
         return Operand(x.expand("values", transpose, x.dtype), depth)
-    if rule.expansion == "packed":
-        return _packed_operand(x, rule, depth, flipped, expansions)
-    if rule.expansion == "none":
+    if conversion.expansion == "packed":
+        return _packed_operand(x, conversion, depth, flipped, expansions)
+    if conversion.expansion == "none":
         out: Mapping[str, Array] = {"out": x.buffers["codes"]}
     else:
         out = expansions.get(flipped) or x.run_expand(
-            expansion="operand", transpose=flipped, **_narrowing(x.ops, x.format)
+            expansion="operand", transpose=flipped, **_mxfp4_options(x.ops, x.format)
         )
-    values, scales = out["out"], rule.scales if out.get("out_scales") is None else out["out_scales"]
-    if rule.summed:
-        return Operand(values, depth, rule.encoding, alpha=rule.alpha, summed_scales=scales)
-    return Operand(values, depth, rule.encoding, scales, rule.alpha)
+    values = out["out"]
+    scales = conversion.scales if out.get("out_scales") is None else out["out_scales"]
+    if conversion.summed:
+        return Operand(values, depth, conversion.encoding, alpha=conversion.alpha, summed_scales=scales)
+    return Operand(values, depth, conversion.encoding, scales, conversion.alpha)
 
 
 def _packed_operand(
-    x: QuantizedTensor, rule: _Rule, depth: int, flipped: bool, expansions: Expansions
+    x: QuantizedTensor, conversion: _Conversion, depth: int, flipped: bool, expansions: Expansions
 ) -> Operand:
     if flipped:
         out = x.run_expand(expansion="packed", transpose=True)
@@ -200,22 +206,27 @@ def _packed_operand(
         values, blocks = x.buffers.get("records", x.buffers.get("codes")), x.buffers.get("scales")
         swizzled = expansions.get(False, {}).get("out_swizzled")
     tiled = x.granularity == "tile"
-    return Operand(values, depth, x.format, rule.scales, block_scales=blocks, tiled=tiled, swizzled=swizzled)
+    return Operand(
+        values, depth, x.format, conversion.scales, block_scales=blocks, tiled=tiled, swizzled=swizzled
+    )
 
 
 def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:
-    """Return the scales that the transpose of `x` leaves to the other side. `straight` is its operand."""
-    if not isinstance(x, QuantizedTensor) or not (rule := _rule(x, flipped=True, keep_summed=True)).summed:
+    """Return the `summed_scales` of the transpose of `x`. `straight` is the operand of `x`, if it exists."""
+    if not isinstance(x, QuantizedTensor):
         return None
-    if rule.scales is not None:
-        return rule.scales
+    conversion = _conversion(x, flipped=True, keep_summed=True)
+    if not conversion.summed:
+        return None
+    if conversion.scales is not None:
+        return conversion.scales
     return straight.scales if straight else x.run_expand(expansion="operand", values=False)["out_scales"]
 
 
 def cast_operands(out: dict[str, Array], format: str, shape: list[int]) -> list[Operand | None]:
     """Read the straight and the transposed operand from the outputs of `cast_transpose`."""
     return [
-        Operand(out[name], depth, format, out[f"{name}_scale"], rough=True) if name in out else None
+        Operand(out[name], depth, format, out[f"{name}_scale"], allows_rounding=True) if name in out else None
         for name, depth in (("straight", shape[1]), ("transposed", shape[0]))
     ]
 
@@ -227,12 +238,16 @@ def left_operand(ops: Ops, x: Matrix, w: Operand) -> Operand:
     out = Source(x).run(
         ops, "cast_transpose", {"column_factors": w.summed_scales}, straight=True, **_GRADIENT_CAST
     )
-    return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], rough=True)
+    return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], allows_rounding=True)
 
 
 def _side_arguments(side: str, x: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
     inputs = {side: x.values, f"{side}_scales": x.scales}
-    options = {f"{side}_encoding": x.encoding, f"{side}_transposed": x.transposed, f"{side}_rough": x.rough}
+    options = {
+        f"{side}_encoding": x.encoding,
+        f"{side}_transposed": x.transposed,
+        f"{side}_rough": x.allows_rounding,
+    }
     if x.encoding not in BLOCK_WIDTHS:
         return inputs, options
     inputs |= {f"{side}_blocks": x.block_scales, f"{side}_swizzled": x.swizzled}
@@ -242,21 +257,23 @@ def _side_arguments(side: str, x: Operand) -> tuple[dict[str, Any], dict[str, An
 def left_operand_arguments(x: Matrix, w: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the inputs and options that make the gathering op multiply `left_operand(x, w)` by `w`."""
     inputs, options = _side_arguments("b", w)
-    inputs, options = (
-        inputs | {"column_factors": w.summed_scales},
-        options | {"depth": w.depth, "alpha": w.alpha},
-    )
+    inputs["column_factors"] = w.summed_scales
+    options |= {"depth": w.depth, "alpha": w.alpha}
     if not isinstance(x, QuantizedTensor):
-        return inputs, options if w.summed_scales is None else options | {"prepare": "cast"} | _GRADIENT_CAST
-    rule = _rule(x, flipped=False, keep_summed=False)
-    options |= x.layout | {"prepare": rule.expansion, "alpha": rule.alpha * w.alpha}
-    return inputs | {"a_scales": rule.scales}, options
+        if w.summed_scales is not None:
+            options |= {"prepare": "cast"} | _GRADIENT_CAST
+        return inputs, options
+    conversion = _conversion(x, flipped=False, keep_summed=False)
+    options |= x.layout | {"prepare": conversion.expansion, "alpha": conversion.alpha * w.alpha}
+    return inputs | {"a_scales": conversion.scales}, options
 
 
 def gemm_arguments(a: Operand, b: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the inputs and options by which an op takes two operands."""
-    (a_inputs, a_options), (b_inputs, b_options) = _side_arguments("a", a), _side_arguments("b", b)
-    # A program finds a depth of tokens in some array's shape. With codes on both sides, only the op can.
+    a_inputs, a_options = _side_arguments("a", a)
+    b_inputs, b_options = _side_arguments("b", b)
+    # A program reads a depth of tokens from some tensor's shape. If both operands are packed, no tensor has
+    # that length, so the op works it out.
     depth = a.depth if a.block_scales is None or b.block_scales is None else None
     return a_inputs | b_inputs, a_options | b_options | {"depth": depth, "alpha": a.alpha * b.alpha}
 
@@ -269,15 +286,15 @@ def gemm(
     bias: Array | None = None,
     addend: Array | None = None,
     dge: Dge | None = None,
-    **how: int,
+    **kernel_options: int,
 ) -> Array:
     """Return `a @ b.T * dge + bias + addend`, or with `in_place` write that into the addend.
 
-    `how` may also hold `promote` and `spare_processors`; see GemmArgs in include/kernels.h.
+    `kernel_options` may also hold `promote` and `spare_processors`; see GemmArgs in include/kernels.h.
     """
     inputs, options = gemm_arguments(a, b)
     inputs |= {"bias": bias, "addend": addend}
     if dge is not None:
         inputs |= {"dge_weight": dge.weight, "dge_scales": dge.scales}
         options |= {"dge_by_row": dge.by_row, "dge_k": DGE_K, "dge_limit": DGE_LIMIT}
-    return ops.run("gemm", inputs, dtype=dtype, **options, **how).get("out")
+    return ops.run("gemm", inputs, dtype=dtype, **options, **kernel_options).get("out")

@@ -15,10 +15,10 @@ FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 class Ops(Hashable, Protocol):
     """Runs the ops that custom_ops/ops defines. An input or option that is None is not given."""
 
-    native: bool  # passes are recorded and replayed; see `library.NativeRunner`
+    native: bool  # has native kernels, so that steps are traced and replayed; see `library.NativeRunner`
 
     def run(self, op: str, inputs: Mapping[str, Array | None], **options: object) -> dict[str, Array]:
         """Return the outputs that the op produced, by name."""
 
     def dtype(self, array: Array) -> str:
-        """Return a key of ITEM_BYTES, for the dtypes that ops take."""
+        """Return the name of a tensor's dtype, as in ITEM_BYTES."""

@@ -1,6 +1,7 @@
 """Makes the libraries' attention and MLP layers run their converted linears together.
 
-A parent keeps its class, parameters and hooks, and gets a `forward` of its own that decides at each call.
+A parent keeps its class, parameters and hooks, and gets its own `forward`, which checks at each call that
+fusing is still safe.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ from paddle_fp4.paddle_api.layers import post_hooks_of, sublayers_of
 
 # The layout of an MLP's second linear, for that of its first.
 _SECOND = {PLAIN: PLAIN, COLUMN: ROW, COLUMN_SEQUENCE: ROW_SEQUENCE}
-# What marks a layer that no adapter lists: its class's name or its own, and its least number of linears.
-# Attention with only two has one qkv_proj, and nothing to share.
+# How the report recognizes a layer that no library's table lists: by its class's name or its own, and by a
+# least number of linears. Attention with only two has one qkv_proj, and so no input to share.
 _UNKNOWN = {
     "shared input": (re.compile("attention|attn", re.IGNORECASE), 3),
     "MLP": (re.compile("mlp|ffn|feed_?forward", re.IGNORECASE), 2),
@@ -40,13 +41,15 @@ _UNKNOWN = {
 
 @dataclass(frozen=True)
 class Fusion:
+    """How one attention or MLP layer runs, for the report."""
+
     name: str  # of the parent
     kind: str
     reason: str  # why its linears run one by one; empty if they are fused
 
 
 class _Forward:
-    """Stands in front of the `forward` of a parent's class."""
+    """A parent's own `forward`. It calls the `forward` of the parent's class wherever it can't fuse."""
 
     kind: str
     save_fp8 = False  # earlier releases' pickles lack it
@@ -56,35 +59,38 @@ class _Forward:
 
     @property
     def __wrapped__(self) -> Any:
-        """Also tells `recompute` the signature."""
+        """The `forward` of the parent's class. `recompute` reads the signature from this attribute."""
         return type(self.parent).forward.__get__(self.parent)
 
     def linears(self) -> dict[str, Any]:
-        """Those of the first of the row's arrangements that the parent has; empty if it has none."""
+        """Return the parent's linears, in the first arrangement that its library's table lists, or {}."""
         layers = sublayers_of(self.parent)
-        arrangements = _known(type(self.parent))[1].linears
-        return next(
-            ({n: layers[n] for n in names} for names in arrangements if layers.keys() >= {*names}), {}
-        )
+        _, row = _known(type(self.parent))
+        for names in row.linears:
+            if layers.keys() >= set(names):
+                return {name: layers[name] for name in names}
+        return {}
 
-    def departure(self) -> str:
-        """Say how the parent differs from what its library wrote. A patch may come at any time."""
+    def modification(self) -> str:
+        """Return how the parent has been changed from its library's code, or "". That can happen any time."""
         cls = type(self.parent)
-        return "" if libraries.keeps_forward(cls, _known(cls)[0]) else "its forward has been replaced"
+        library_class, _ = _known(cls)
+        return "" if libraries.keeps_forward(cls, library_class) else "its forward has been replaced"
 
     def fusable(self) -> dict[str, Any]:
-        """The linears if they can run together now, and else nothing."""
+        """Return the linears if they can run together now, and else {}."""
         linears = self.linears()
         if not self.reason(linears):
             return linears
-        if departure := self.departure():
-            _report_departure(type(self.parent).__name__, departure)
+        if modification := self.modification():
+            _report_modification(type(self.parent).__name__, modification)
         return {}
 
     def reason(self, linears: dict[str, Any]) -> str:
+        """Return why these linears can't run together, or ""."""
         if not linears:
             return "its linears have been replaced"
-        if reason := self.departure() or why_not_plain(linears):
+        if reason := self.modification() or why_not_plain(linears):
             return reason
         return "their recipes differ" if len({layer.recipe for layer in linears.values()}) > 1 else ""
 
@@ -99,6 +105,8 @@ class _Forward:
 
 
 class _SharedInput(_Forward):
+    """Runs all the linears at the first one's call, and hands each later call its result."""
+
     kind = "shared input"
 
     def reason(self, linears: dict[str, Any]) -> str:
@@ -108,20 +116,22 @@ class _SharedInput(_Forward):
         if not (linears := self.fusable()):
             return self.__wrapped__(*args, **named)
         layers = list(linears.values())
-        shared: list[tuple[Tensor, int]] = []  # the input that the first of them was given, and its version
-        outputs: dict[int, Tensor] = {}
+        first_input: Tensor | None = None
+        first_version = 0
+        outputs: dict[int, Tensor] = {}  # by the layer's id
 
-        def answer(layer: QuantizedLinear, x: Tensor) -> Tensor:
-            if not shared:
-                shared.append((x, x.inplace_version))
+        def fused_call(layer: QuantizedLinear, x: Tensor) -> Tensor:
+            nonlocal first_input, first_version
+            if first_input is None:
+                first_input, first_version = x, x.inplace_version
                 outputs.update(zip(map(id, layers), run_on_one_input(layers, x), strict=True))
-            if shared[0][0] is x and shared[0][1] == x.inplace_version and id(layer) in outputs:
+            if x is first_input and x.inplace_version == first_version and id(layer) in outputs:
                 return outputs.pop(id(layer))
             return Layer.__call__(layer, x)
 
         try:
             for layer in layers:
-                vars(layer)["_fused_call"] = answer
+                vars(layer)["_fused_call"] = fused_call
             return self.__wrapped__(*args, **named)
         finally:
             for layer in layers:
@@ -129,18 +139,23 @@ class _SharedInput(_Forward):
 
 
 class _SwiGlu(_Forward):
+    """Replaces a SwiGLU MLP's whole forward with one fused call."""
+
     kind = "MLP"
 
-    def departure(self) -> str:
+    def modification(self) -> str:
         cls, row = _known(type(self.parent))
         module = sys.modules[cls.__module__]
         functions = (
-            getattr(self.parent if hasattr(self.parent, n) else module, n, None) for n in row.activations
+            getattr(self.parent if hasattr(self.parent, name) else module, name, None)
+            for name in row.activations
         )
-        return super().departure() or ("" if all(map(is_silu, functions)) else "its activation is not SwiGLU")
+        return super().modification() or (
+            "" if all(map(is_silu, functions)) else "its activation is not SwiGLU"
+        )
 
     def reason(self, linears: dict[str, Any]) -> str:
-        if reason := super().reason(linears) or self._unmet_need():
+        if reason := super().reason(linears) or self._unmet_requirement():
             return reason
         *first, second = linears.values()
         if reason := self._reason_not_to_share(first):
@@ -148,8 +163,9 @@ class _SwiGlu(_Forward):
         alike = second.fp4_config.layout == _SECOND[first[0].fp4_config.layout]
         return "" if alike else "they are not parallel in the same way"
 
-    def _unmet_need(self) -> str:
-        for name, needed in _known(type(self.parent))[1].needs.items():
+    def _unmet_requirement(self) -> str:
+        _, row = _known(type(self.parent))
+        for name, needed in row.needs.items():
             try:
                 if (found := attrgetter(name)(self.parent)) != needed:
                     return f"its {name} is {found!r}"
@@ -168,7 +184,7 @@ class _SwiGlu(_Forward):
 
 
 class _SwiGluWithBias(_SwiGlu):
-    """It and its linears return `(output, bias)`."""
+    """For PaddleFleet, whose MLP and linears return `(output, bias)`."""
 
     def reason(self, linears: dict[str, Any]) -> str:
         if reason := super().reason(linears):
@@ -181,8 +197,10 @@ class _SwiGluWithBias(_SwiGlu):
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         y = super().__call__(*args, **named)
-        # Where it could not run as one step, its last linear has given both.
-        return y if isinstance(y, tuple) else (y, [*self.linears().values()][-1].bias_to_add())
+        if isinstance(y, tuple):  # it ran unfused, so its last linear has returned the bias too
+            return y
+        *_, last = self.linears().values()
+        return y, last.bias_to_add()
 
 
 def is_silu(activation: Any) -> bool:
@@ -196,7 +214,7 @@ def is_silu(activation: Any) -> bool:
 
 
 def _known(cls: type) -> Any:
-    """The library's class that `cls` is or derives from, and its row; or None."""
+    """Return the library's class that `cls` is or derives from, and its row in the table; or None."""
     for base in cls.__mro__:
         if row := libraries.PARENTS.get(libraries.dotted_name(base)):
             return base, row
@@ -204,12 +222,12 @@ def _known(cls: type) -> Any:
 
 
 @cache
-def _report_departure(parent: str, departure: str) -> None:
-    logging.getLogger("paddle_fp4").warning("paddle_fp4: a %s runs unfused: %s.", parent, departure)
+def _report_modification(parent: str, modification: str) -> None:
+    logging.getLogger("paddle_fp4").warning("paddle_fp4: a %s runs unfused: %s.", parent, modification)
 
 
 def fuse(model: Layer, mlp_checkpoint: int = 0, mlp_fp8: bool = False) -> list[Fusion]:
-    """Fuse each layer that a library's adapter lists, and say how each attention and MLP layer will run."""
+    """Fuse each layer that a library's table lists, and return how each attention and MLP layer will run."""
     check_level(mlp_checkpoint, "mlp_checkpoint")
     unfuse(model)
     fusions, names = [], usual_names(model)
@@ -221,7 +239,8 @@ def fuse(model: Layer, mlp_checkpoint: int = 0, mlp_fp8: bool = False) -> list[F
         if (known := _known(type(parent))) is None:
             fusions += _unknown(names[name], parent, f"paddle_fp4 has no adapter for {type(parent).__name__}")
             continue
-        forward = _forward_class(known[1])(parent, mlp_checkpoint, mlp_fp8)
+        _, row = known
+        forward = _forward_class(row)(parent, mlp_checkpoint, mlp_fp8)
         if not (linears := forward.linears()):
             fusions += _unknown(names[name], parent, "its linears are not those that paddle_fp4 expects")
             continue
@@ -239,7 +258,7 @@ def _forward_class(row: Any) -> type[_SwiGlu | _SharedInput]:
 
 
 def _unknown(name: str, parent: Layer, reason: str) -> list[Fusion]:
-    """One unfused entry if this looks like an attention or MLP layer with something to fuse."""
+    """Return one unfused entry if this looks like an attention or MLP layer with something to fuse."""
     if isinstance(parent, FusedMlp):  # which fuse themselves
         return []
     titles = f"{type(parent).__name__} {name.rpartition('.')[2]}"
@@ -247,14 +266,16 @@ def _unknown(name: str, parent: Layer, reason: str) -> list[Fusion]:
         isinstance(child, QuantizedLinear) or getattr(getattr(child, "weight", None), "ndim", 0) == 2
         for child in parent.children()
     )
-    kinds = (kind for kind, (mark, least) in _UNKNOWN.items() if count >= least and mark.search(titles))
-    return [Fusion(name, kind, reason) for kind in kinds][:1]
+    for kind, (pattern, least) in _UNKNOWN.items():
+        if count >= least and pattern.search(titles):
+            return [Fusion(name, kind, reason)]
+    return []
 
 
 def fuse_like(model: Layer, example: Layer, default: bool) -> None:
-    """Fuse the layers whose namesakes in `example` run fused: a fused step rounds less often.
+    """Fuse each layer if the one of the same name in `example` runs fused, since fusing changes the rounding.
 
-    `default` is for those that have no namesake.
+    `default` decides for a layer that `example` lacks.
     """
     names = usual_names(example)
     is_fused = {names[name]: _runs_fused(x) for name, x in example.named_sublayers(include_self=True)}

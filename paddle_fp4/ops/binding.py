@@ -66,8 +66,8 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def _is_whole(target: Path) -> bool:
-    """Loading a file that a full disk or a crash has cut short would end the process."""
+def _is_intact(target: Path) -> bool:
+    """Check the file's digest. Loading one that a full disk or a crash cut short would end the process."""
     try:
         return target.with_suffix(".sha256").read_bytes() == _digest(target).encode()
     except FileNotFoundError:
@@ -80,11 +80,11 @@ def load_binding() -> int:
     native()
     target = binding_path()
     try:
-        if not _is_whole(target):
+        if not _is_intact(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             # Ranks start together: one builds while the others wait.
             with FileLock(target.with_suffix(".lock")):
-                if not _is_whole(target):
+                if not _is_intact(target):
                     with atomic_path(target) as unfinished:
                         _compile(target, unfinished)
     except OSError as error:

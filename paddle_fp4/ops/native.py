@@ -1,4 +1,4 @@
-"""`Ops` on Paddle tensors: a single op through its custom op, and a pass through its recorded program."""
+"""`Ops` on Paddle tensors: a single op through its custom op, and a layer's steps through their program."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from paddle_fp4.paddle_api import kernels
 
 
 class NativeOps(NativeRunner, PortableOps):
-    """Paddle multiplies on a CPU with no oneDNN, and on a GPU for unquantized operands, as it is faster."""
+    """The native kernels. Paddle's matmul is used on a CPU with no oneDNN, and on a GPU if it is faster."""
 
     def __init__(self, device: str) -> None:
         self.description = devices.load_cpu() if device == "cpu" else devices.load_cuda()
@@ -23,15 +23,15 @@ class NativeOps(NativeRunner, PortableOps):
         self.groups_experts = self.own_gemm = device == "cuda" or bool(devices.find_onednn())
 
     def delegates(self, op: str, inputs: Mapping[str, object], options: Mapping[str, object]) -> bool:
-        if op != "gemm" or not self.own_gemm:
-            return op == "gemm"
-        marks = (
-            inputs.get("a_scales"),
-            inputs.get("b_scales"),
-            options.get("a_encoding"),
-            options.get("b_encoding"),
-        )
-        return self.device == "cuda" and all(mark is None for mark in marks) and not options.get("in_place")
+        if op != "gemm":
+            return False
+        if not self.own_gemm:
+            return True
+        # Paddle's matmul is faster on unquantized operands, but can't add into a tensor in place.
+        scales = inputs.get("a_scales"), inputs.get("b_scales")
+        encodings = options.get("a_encoding"), options.get("b_encoding")
+        is_unquantized = all(value is None for value in scales + encodings)
+        return self.device == "cuda" and is_unquantized and not options.get("in_place")
 
     def run(
         self, op: str, inputs: Mapping[str, paddle.Tensor | None], **options: object
@@ -49,18 +49,18 @@ class NativeOps(NativeRunner, PortableOps):
 
 @cache
 def native_ops(device: str) -> NativeOps:
-    """For "cpu" or "cuda"."""
+    """Return the one NativeOps for "cpu" or "cuda"."""
     return NativeOps(device)
 
 
 def run_custom_op(
     op: str, inputs: Mapping[str, paddle.Tensor | None], options: Mapping[str, object]
 ) -> dict[str, paddle.Tensor]:
-    """Run `fp4_<op>`, or add it to the static graph. It gives an empty bool for an output not produced."""
+    """Run `fp4_<op>`, or add it to the static graph. It marks an unused output with the dtype bool."""
     input_names, output_names = native().signature(op)
     if unknown := [name for name, tensor in inputs.items() if tensor is not None and name not in input_names]:
         raise ValueError(f"fp4_{op}: there is no input named {unknown[0]}. It has: {' '.join(input_names)}.")
-    given = ((name, int(value) if isinstance(value, bool) else value) for name, value in options.items())
-    text = " ".join(f"{name}={value}" for name, value in given if value is not None)
+    values = ((name, int(value) if isinstance(value, bool) else value) for name, value in options.items())
+    text = " ".join(f"{name}={value}" for name, value in values if value is not None)
     outputs = kernels.run_custom_op(f"fp4_{op}", *map(inputs.get, input_names), text)
     return {name: t for name, t in zip(output_names, outputs, strict=True) if t.dtype != paddle.bool}

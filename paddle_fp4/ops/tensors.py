@@ -25,7 +25,7 @@ from paddle_fp4.paddle_api.kernels import empty
 
 
 class _Default(str):
-    """A default argument, which a scaler may overrule."""
+    """Marks an argument that the caller left out, so that a scaler may choose it."""
 
 
 _E2M1, _E4M3, _TOKEN = _Default("e2m1"), _Default("e4m3"), _Default("token")
@@ -74,9 +74,28 @@ def quantize(
     seed: int | None = None,
     scaler: DelayedScaler | None = None,
 ) -> QuantizedTensor:
-    """Pack `x` along its last axis. docs/numerics.md gives the arithmetic of each option.
+    """Quantize a tensor to 4 or 8 bits, packed along its last axis. docs/numerics.md gives the arithmetic.
 
-    A grouped layer that takes the result passes a gradient back to `x`.
+    Args:
+        x: A tensor in float32, bfloat16 or float16, or a `QuantizedTensor`.
+        format: "e2m1", "e1m2", "e4m3", "e5m2", "mxfp4" or "nvfp4". With a scaler, the default is its format.
+        granularity: What shares a scale: "token" (a row), "channel" (a column) or "tensor". mxfp4 and nvfp4
+            use "block", and nvfp4 may use "tile" (16 x 16). With a scaler, the default is "tensor".
+        scaling: How a scale is rounded: "exact" or "pow2"; for mxfp4 "floor" or "rceil"; for nvfp4 also
+            "mse". None means the first of those.
+        rounding: "nearest_even", "nearest_up" or "stochastic".
+        clip: A quantile in (0.5, 1]. 0.99 clamps the 1% of outliers at each end before scaling.
+        compensate: Whether to keep the clamped outliers beside the codes.
+        seed: The seed of stochastic rounding. None draws one from Paddle's generator.
+        scaler: A `DelayedScaler`, which takes an FP8 scale from earlier amaxes.
+
+    Returns:
+        A `QuantizedTensor`. A grouped layer that takes it passes a gradient back to `x`.
+
+    Example:
+        >>> packed = fp4.quantize(paddle.randn([8, 256]), "e2m1", clip=0.99)
+        >>> list(packed.dequantize().shape)
+        [8, 256]
     """
     format = _scaler_format(scaler, format)
     if isinstance(granularity, _Default):
@@ -97,7 +116,7 @@ def quantize(
 
 
 class _Link(Step):
-    """Its one-element output takes the whole gradient: Paddle compares no shapes between PyLayers."""
+    """Makes `QuantizedTensor.link`. One element is enough: Paddle doesn't check its gradient's shape."""
 
     def __init__(self, shape: list[int]) -> None:
         self.shape = shape
@@ -112,7 +131,21 @@ class _Link(Step):
 def cast_transpose(
     x: Matrix, format: str = _E4M3, scaler: DelayedScaler | None = None
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
-    """Return `x` and its transpose in FP8, with one scale. Leading axes count as rows."""
+    """Cast a matrix and its transpose to FP8, with one scale, from one read.
+
+    Args:
+        x: A tensor or a `QuantizedTensor`. Its leading axes count as rows.
+        format: "e4m3" or "e5m2". With a scaler, the default is its format.
+        scaler: A `DelayedScaler`, which takes the scale from earlier amaxes.
+
+    Returns:
+        `x` and its transpose, each as a `QuantizedTensor`.
+
+    Example:
+        >>> straight, transposed = fp4.cast_transpose(paddle.randn([8, 32]))
+        >>> straight.shape, transposed.shape
+        ([8, 32], [32, 8])
+    """
     format = _scaler_format(scaler, format)
     check_choice("format", format, FP8_FORMATS, " for cast_transpose")
     with exact_ops():
@@ -137,17 +170,27 @@ def cast_transpose(
 
 
 def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:
-    """Return the slope that stands in for e2m1's rounding, at values already scaled to [-6, 6]."""
+    """Compute the differentiable gradient estimator (DGE): a smooth slope in place of e2m1's rounding steps.
+
+    Args:
+        scaled: Values that are already scaled to e2m1's range, [-6, 6].
+        k: How closely the smooth function follows the steps.
+        limit: The largest slope.
+
+    Returns:
+        The factor for each value's gradient, in the shape of `scaled`.
+
+    Example:
+        >>> fp4.dge(paddle.to_tensor([0.25])).tolist()  # halfway between two codes
+        [3.0]
+    """
     check_float("scaled", scaled)
     for name, value in (("k", k), ("limit", limit)):
         if not isinstance(value, Real) or not 0 < value < math.inf:
             raise ValueError(f"{name}={value!r} is not a positive number.")
     inputs = {"dge_weight": as_matrix(scaled.detach())}
-    return (
-        ops_for(scaled)
-        .run("dge", inputs, dge_k=float(k), dge_limit=float(limit))["out"]
-        .reshape(scaled.shape)
-    )
+    out = ops_for(scaled).run("dge", inputs, dge_k=float(k), dge_limit=float(limit))
+    return out["out"].reshape(scaled.shape)
 
 
 class _FakeQuantize(Step):
@@ -178,7 +221,29 @@ def fake_quantize(
     scaler: DelayedScaler | None = None,
     dge: bool = False,
 ) -> Tensor:
-    """Quantize and dequantize. The gradient passes straight through, or is multiplied by DGE."""
+    """Quantize and dequantize a tensor, to simulate a format under autograd.
+
+    Args:
+        x: A tensor in float32, bfloat16 or float16.
+        format: "e2m1", "e1m2", "e4m3", "e5m2", "mxfp4" or "nvfp4". With a scaler, the default is its format.
+        granularity: What shares a scale: "token" (a row), "channel" (a column) or "tensor". mxfp4 and nvfp4
+            use "block", and nvfp4 may use "tile" (16 x 16). With a scaler, the default is "tensor".
+        scaling: How a scale is rounded: "exact" or "pow2"; for mxfp4 "floor" or "rceil"; for nvfp4 also
+            "mse". None means the first of those.
+        rounding: "nearest_even", "nearest_up" or "stochastic".
+        clip: A quantile in (0.5, 1]. 0.99 clamps the 1% of outliers at each end before scaling.
+        compensate: Whether to keep the clamped outliers beside the codes.
+        seed: The seed of stochastic rounding. None draws one from Paddle's generator.
+        scaler: A `DelayedScaler`, which takes an FP8 scale from earlier amaxes.
+        dge: Multiply the gradient by `dge`'s slope, which needs e2m1. Otherwise it passes straight through.
+
+    Returns:
+        The rounded values, in the shape and dtype of `x`.
+
+    Example:
+        >>> fp4.fake_quantize(paddle.to_tensor([[6.0, 2.9, -1.0, 0.1]])).tolist()
+        [[6.0, 3.0, -1.0, 0.0]]
+    """
     check_float("x", x)
     check_switch("dge", dge)
     if dge and _scaler_format(scaler, format) != "e2m1":
