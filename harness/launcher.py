@@ -62,15 +62,15 @@ def launch(
     """Run `script args...` on `nproc` ranks, in a temporary folder, and return their logs.
 
     The ranks are forked from a parent that has imported the modules in `preload`: by default Paddle, and
-    PaddleNLP if the script imports it at its top. With `fork=False`, or a program in place of a .py script,
-    `paddle.distributed.launch` starts them.
+    PaddleNLP if the script imports it at its top. `-m MODULE` may stand for the script, with `preload`.
+    With `fork=False`, or a program in place of a .py script, `paddle.distributed.launch` starts them.
 
     A time-out, and with `check` a failed rank, raises AssertionError with the end of every log.
     """
     command, variables = [str(script), *map(str, args)], rank_environment(env)
     with tempfile.TemporaryDirectory(prefix="launch-") as folder, _reserved_ports(nproc) as port:
         logs = [Path(folder, f"workerlog.{rank}") for rank in range(nproc)]
-        if fork and command[0].endswith(".py"):
+        if fork and (command[0] == "-m" or command[0].endswith(".py")):
             ranks = [
                 Rank(command, variables | _rank_variables(rank, nproc, port, variables), folder, str(log))
                 for rank, log in enumerate(logs)

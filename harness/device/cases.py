@@ -78,11 +78,26 @@ PARTS: dict[str, dict[str, Any]] = {
     # Pipelines
     "pp": {"ranks": 2, "pipeline_parallel_degree": 2},
     "ppshard": {"pipeline_parallel_config": "enable_sharding_comm_overlap"},
+    "ppwhole": {"pipeline_parallel_config": "disable_partial_send_recv"},
     "pprelease": {"pipeline_parallel_config": "enable_release_grads"},
     # This package's keys, which a stock run leaves out
     "opt": {"fp4_optimizer": True},
     "g8": {"fp4_optimizer": True, "fp4_weight_gradient": "fp8"},
 }
+
+
+# The parts that change the starting weights, what a rank quantizes, or the update. The others change only the
+# precision, or when and where the same sums are taken.
+_CHANGING_THE_RESULT = ("fused", "tied", "lora", "eval", "wide", "tp", "sp", "dp", "s1", "pp", "opt", "g8")
+
+
+def cpu_case(case: str) -> str:
+    """Return the case that trains as `case` does, but in fp32 and with nothing that a CPU lacks."""
+    parts = ["s1" if part in ("s2", "s3") else part for part in case.split("+")]
+    parts = [part for part in parts if part in _CHANGING_THE_RESULT]
+    if "pp" in parts and "tp" in parts:
+        parts.append("ppwhole")  # gloo can't send a part of a tensor
+    return "+".join(["fp32", *parts])
 
 
 def keys_of(case: str) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-import paddle_custom_device
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
@@ -103,6 +102,15 @@ def _widened(values: np.ndarray) -> np.ndarray:
     return (values.astype("uint32") << 16).view("float32") if is_bfloat16 else values.astype("float32")
 
 
+def device_counters() -> tuple[int, dict[str, int]]:
+    """Return the device's peak bytes, and the number of calls of each MC2 op."""
+    from paddle_custom_device import npu
+
+    paddle.device.synchronize()
+    peak = paddle.device.max_memory_allocated(paddle.get_device())  # The default is device 0.
+    return peak, dict(npu.calls)
+
+
 def main() -> None:
     own, args = PdArgumentParser((ScriptArguments, TrainingArguments)).parse_args_into_dataclasses()
     set_seed(args.seed)
@@ -115,8 +123,7 @@ def main() -> None:
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     if args.do_eval:
         trainer.evaluate()
-    paddle.device.synchronize()
-    peak = paddle.device.max_memory_allocated(paddle.get_device())  # The default is device 0.
+    peak, mc2_calls = (0, {}) if args.device == "cpu" else device_counters()
     if hasattr(trainer.model_wrapped, "get_all_parameters"):  # sharding stage 3
         trainer.model_wrapped.get_all_parameters()
     result = {
@@ -124,7 +131,7 @@ def main() -> None:
         "moved": {name: values - first[name] for name, values in weights(model).items()},
         "peak": peak,
         "loss_scale": float(trainer.scaler.state_dict()["scale"]) if trainer.do_grad_scaling else None,
-        "mc2_calls": dict(paddle_custom_device.npu.calls),
+        "mc2_calls": mc2_calls,
     }
     Path(own.results, f"rank{paddle.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(result))
 

@@ -6,12 +6,13 @@ import pickle
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from harness import device
+from harness import device, launcher
 from harness.device.cases import keys_of
 from harness.launcher import PADDLENLP
 
@@ -51,6 +52,7 @@ def train(
     """Run a case of cases.py. `keys` add to it: `train("o2+mg+long", "fp4", "native", fp4_fuse=0)`.
 
     A "stock" run never imports this package. Any other goes through `paddle-fp4 run`.
+    With `device="cpu"` the ranks are CPUs on gloo, which can run `cases.cpu_case(case)`.
     """
     with tempfile.TemporaryDirectory(prefix="train-") as folder:
         keys = keys_of(case) | {"output_dir": folder, "results": folder} | keys
@@ -62,9 +64,8 @@ def train(
         else:
             command = ["-m", "paddle_fp4", "run", str(script), "--fp4_recipe", recipe]
         command += [word for key, value in keys.items() for word in (f"--{key}", str(value))]
-        launched = device.launch(
-            *command, nproc=nproc, kernels=kernels, env=env, preload=preload, fork=fork, timeout=timeout
-        )
+        launch = launcher.launch if keys["device"] == "cpu" else partial(device.launch, kernels=kernels)
+        launched = launch(*command, nproc=nproc, env=env, preload=preload, fork=fork, timeout=timeout)
         results = [pickle.loads(Path(folder, f"rank{rank}.pickle").read_bytes()) for rank in range(nproc)]
     return Run(
         losses=results[0]["losses"],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.device import KERNELS
+from harness.device.cases import cpu_case
 from harness.device.training import train
 
 # The default tests run these on the native kernels, and the first few on the portable path too.
@@ -35,6 +36,7 @@ OTHERS = (
     ),
     *("o2+mg+g8+tp+sp", "o2+mg+g8+dp", "o2+mg+opt+pp", "o2+mg+opt+s1"),
 )
+OTHER_RECIPES = ("fp8", "msamp", "mxfp4", "nvfp4")
 
 
 def on_both_paths(cases, native, portable):
@@ -53,6 +55,11 @@ def stock(case):
     return run
 
 
+@cache
+def on_cpu(case, recipe):
+    return train(case, recipe, device="cpu")
+
+
 def gaps(run, other):
     """The largest difference in loss, and in a matrix's movement. One that never moved is at 1."""
     assert len(run.losses) == len(other.losses)
@@ -68,22 +75,58 @@ def assert_off_follows_stock(case, path, **options):
     return run
 
 
+def assert_follows_the_cpu(run, case, recipe, exact=False):
+    """Compare the weights' movement with that of the same recipe on CPUs, which compute in fp32.
+
+    In fp32 with the same kernels, only the order of a few sums differs. In any other run a rounding error
+    flips some codes, and those flip more in the next layer: the median is then up to 0.23, and stock's 0.44.
+    """
+    distances = list(run.distances(on_cpu(cpu_case(case), recipe)).values())
+    worst, median = np.max(distances), np.median(distances)
+    # An adapter's first matrix moves by only a few bf16 steps.
+    limit = 1e-3 if exact else 0.55 if "lora" in case else 0.4
+    is_close = worst < limit and median < 0.27
+    assert is_close, f"differs from the CPU by up to {worst}, and by {median} in the median"
+
+
 @pytest.mark.parametrize(("case", "path"), on_both_paths(COMMON + OTHERS, len(COMMON), 3))
-def test_off_follows_stock_and_fp4_stays_near(case, path):
+def test_off_follows_stock_and_fp4_follows_the_cpu(case, path):
     off, fp4 = assert_off_follows_stock(case, path), train(case, "fp4", path)
     loss, movement = gaps(fp4, stock(case))
     assert 1e-3 < loss < 0.05 and 0.2 < movement < 0.8
+    assert_follows_the_cpu(fp4, case, "fp4")
     for run in (off, fp4):
         assert ("uses its portable path" in run.log) == (path == "portable")
         assert bool(run.mc2_calls) == ("mc2" in case)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", sorted({*map(cpu_case, COMMON + OTHERS), "fp32+s2", "fp32+s3"}))
+def test_in_fp32_every_layout_equals_the_cpu(case):
+    assert_follows_the_cpu(train(case, "fp4", "native"), case, "fp4", exact=True)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("path", KERNELS)
-@pytest.mark.parametrize("recipe", ["fp8", "msamp", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("recipe", OTHER_RECIPES)
 def test_the_other_recipes_stay_near_stock(recipe, path):
     loss, movement = gaps(train(COMMON[0], recipe, path), stock(COMMON[0]))
     assert 1e-4 < loss < 0.05 and 0.03 < movement < 0.8
+
+
+@pytest.mark.parametrize("recipe", ["fp4", *(pytest.param(r, marks=pytest.mark.slow) for r in OTHER_RECIPES)])
+def test_in_fp32_every_recipe_equals_the_cpu(recipe):
+    assert_follows_the_cpu(train("fp32+tp+sp", recipe, "native"), "fp32+tp+sp", recipe, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [("fp32", {"fp4_clip": 0.98}), ("o2+mg", {"fp4_dge": 0}), ("o2+mg", {"fp4_overrides": "down_proj=off"})],
+)
+def test_a_run_that_departs_from_the_recipe_is_noticed(case, fault):
+    run = train(case, "fp4", "native", **fault)
+    with pytest.raises(AssertionError, match="differs from the CPU"):
+        assert_follows_the_cpu(run, case, "fp4", exact=case == "fp32")
 
 
 def test_a_missing_wait_is_noticed():
