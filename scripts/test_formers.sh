@@ -1,22 +1,7 @@
 #!/usr/bin/env bash
-# Runs tests/formers in .venv-formers, which has the extras cpu and formers: PaddleFormers and PaddleNLP can't
-# share an environment. Arguments go to pytest.
+# Runs tests/formers in .venv-formers, as scripts/test.sh runs the other tests. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-# The first environment builds the native libraries into the checkout, where the second finds them.
-source scripts/setup.sh cpu,nlp,test
-requirements=$(
-  python - <<'PYTHON'
-from importlib.metadata import requires
-
-from packaging.requirements import Requirement
-
-for requirement in map(Requirement, requires("paddle-fp4")):
-    marker, requirement.marker = requirement.marker, None
-    if marker is None or any(marker.evaluate({"extra": extra}) for extra in ("cpu", "formers")):
-        print(requirement)
-PYTHON
-)
-[[ -x .venv-formers/bin/pip ]] || python -m venv .venv-formers
-.venv-formers/bin/pip install --quiet --requirement <(echo "$requirements") pytest pytest-timeout
-exec .venv-formers/bin/python -m pytest tests/formers "$@"
+scripts/setup_formers.sh
+unset PYTHONDONTWRITEBYTECODE
+exec .venv-formers/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder tests/formers "$@"
