@@ -15,8 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from paddle_fp4.core.agreement import CallContext
 from paddle_fp4.core.peer import PeerComm, PeerGroup, find_transport
 from paddle_fp4.core.protocols import Array
+from paddle_fp4.core.settings import Settings
+from paddle_fp4.core.writing import write_file
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -49,15 +52,15 @@ def join(device: Any, rank: int, size: int, split_rows: int) -> PeerComm:
     """Connect a process that `run_ranks` has started to the others."""
     group = PeerGroup(device.ops, device.transport, rank, size, split_rows)
     paths = [Path(os.environ["PEER_FOLDER"], f"address{other}") for other in range(size)]
-    unfinished = paths[rank].with_suffix(".part")
-    unfinished.write_text(group.address)
-    unfinished.rename(paths[rank])
+    write_file(paths[rank], group.address.encode())
     deadline = time.monotonic() + 120
     while not all(path.exists() for path in paths):
         assert time.monotonic() < deadline, "another rank never started"
         time.sleep(0.01)
     group.connect([path.read_text() for path in paths])
-    return PeerComm(group, "a test")
+    context = CallContext(size, "a test")
+    context.timeout = Settings.from_env().timeout
+    return PeerComm(group, context)
 
 
 @dataclass

@@ -59,12 +59,12 @@ def execute(args: argparse.Namespace) -> None:
 
 def _describe(args: argparse.Namespace, result: dict[str, Any]) -> str:
     header = ["layers", "backend", "ms per step", "speed", "output SNR (dB)"]
-    header += ["peak memory", "saved for backward", "gathered"]
+    header += ["peak memory", "saved for backward", "sent"]
     rows = [
         [
             *(row["layers"], row["backend"] or "-", f"{row['milliseconds']:.1f}", f"{row['speed']:.2f}x"),
             "-" if row["snr_db"] is None else f"{row['snr_db']:.1f}",
-            *(display.size(row[key]) for key in ("peak_bytes", "saved_bytes", "gathered_bytes")),
+            *(display.size(row[key]) for key in ("peak_bytes", "saved_bytes", "sent_bytes")),
         ]
         for row in result["rows"]
     ]

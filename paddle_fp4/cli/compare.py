@@ -62,7 +62,7 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
         change,
         "saved for backward",
         "of unconverted",
-        "gathered per step",
+        "sent per step",
         "bytes per parameter",
     ]
     rows = []
@@ -76,9 +76,13 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
         saved, peak = summary["saved_bytes"], summary["peak_bytes"]
         row += [f"{summary['tokens_per_second']:,.0f}", display.size(peak)]
         row += [f"{peak / baseline['peak_bytes'] - 1:+.1%}", display.size(saved)]
-        row += [f"{saved / summary['saved_unconverted_bytes']:.0%}", display.size(summary["gathered_bytes"])]
+        row += [f"{saved / summary['saved_unconverted_bytes']:.0%}", _sent(summary)]
         rows.append([*row, f"{summary['bytes_per_parameter']:.1f}"])
     return display.table(header, rows)
+
+
+def _sent(summary: dict[str, Any]) -> str:
+    return display.size(summary["sent_bytes"]) if "sent_bytes" in summary else "not recorded"
 
 
 def _plot(path: Path, summaries: dict[str, dict[str, Any]]) -> None:

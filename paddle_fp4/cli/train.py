@@ -76,13 +76,18 @@ def describe(summary: dict[str, Any]) -> str:
         "saved for backward": _compared_with(
             summary["saved_bytes"], "unconverted", summary["saved_unconverted_bytes"]
         ),
-        "gathered per step": _compared_with(
-            summary["gathered_bytes"], "bf16", summary["gathered_bf16_bytes"]
-        ),
+        "sent per step": _sent(summary),
         "bytes per parameter": f"{summary['bytes_per_parameter']:.1f} (weight, gradient and optimizer state)",
         "results": summary["output_dir"],
     }
     return "\n".join(f"{name:<21}{value}" for name, value in rows.items())
+
+
+def _sent(summary: dict[str, Any]) -> str:
+    if "sent_bytes" not in summary:
+        return "not recorded"
+    sent = _compared_with(summary["sent_bytes"], "bf16", summary["sent_bf16_bytes"])
+    return f"{sent}, by {' and '.join(summary['backends'])}" if summary["backends"] else sent
 
 
 def _with_before(summary: dict[str, Any], key: str) -> str:

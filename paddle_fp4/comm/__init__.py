@@ -1,6 +1,6 @@
 """Matmuls fused with the collectives of tensor and sequence parallelism."""
 
-from paddle_fp4.comm.backends import connect, describe, gather_last_axis, resolve_backend
+from paddle_fp4.comm.backends import connect, describe, gather_last_axis, resolve_backend, resolve_wire
 from paddle_fp4.comm.dispatch import all_to_all
 from paddle_fp4.comm.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
 from paddle_fp4.core.agreement import CommError
@@ -15,4 +15,5 @@ __all__ = [
     "matmul_all_reduce",
     "matmul_reduce_scatter",
     "resolve_backend",
+    "resolve_wire",
 ]

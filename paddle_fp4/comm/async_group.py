@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import time
 from collections.abc import Callable
 from concurrent import futures
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 
-from paddle_fp4.core.agreement import CommError, Description, check_same, timeout
+from paddle_fp4.config.options import DEFAULT_TIMEOUT
+from paddle_fp4.core.agreement import CommError, Description, check_same
+from paddle_fp4.core.meter import meter
+from paddle_fp4.ops.portable import reinterpret
 from paddle_fp4.paddle_api.fleet import ReduceOp
 from paddle_fp4.paddle_api.kernels import empty
 from paddle_fp4.paddle_api.tensors import row_view
@@ -22,6 +26,9 @@ Wait = Callable[[], T]
 
 TEXT_BYTES = 1024  # of a text that ranks exchange
 GLOO_TIMEOUT = 30  # seconds; Paddle has no setting for it
+MIN_SWAP_BYTES = 1 << 16  # below this, two gloo ranks gain nothing from sending both ways at once
+# Bytes a second that a GPU is taken to send: over NVLink, and over PCIe or a network.
+FAST_LINK_RATE, SLOW_LINK_RATE = 250e9, 25e9
 
 
 @lru_cache(maxsize=256)
@@ -38,6 +45,15 @@ def _read_texts(texts: paddle.Tensor) -> list[str]:
     return [row.tobytes().rstrip(b"\0").decode(errors="replace") for row in rows]
 
 
+def _nbytes(tensor: paddle.Tensor) -> int:
+    return int(math.prod(tensor.shape) * tensor.element_size())
+
+
+def _count(tensor: paddle.Tensor, copies: float, call: Description | None) -> None:
+    """Count a collective in which this rank sends the tensor's bytes so many times."""
+    meter.count_sent(round(_nbytes(tensor) * copies), call.bf16_bytes if call else 0)
+
+
 class AsyncGroup:
     """A group whose collectives run on a stream of their own: NCCL and HCCL.
 
@@ -50,16 +66,27 @@ class AsyncGroup:
         self.size: int = group.nranks
         self.rank: int = group.rank
         self.in_flight = 0  # started and not yet waited for
-        self.timeout: float | None = None  # of the operation under way
+        self.timeout = DEFAULT_TIMEOUT  # of the operation under way
         self._process_group = group.process_group
 
     @property
     def device(self) -> str:
         return str(paddle.get_device())
 
+    @cached_property
+    def link_rate(self) -> float:
+        """Guess how fast this rank sends. It decides only whether a GEMM makes room for a collective."""
+        endpoints = paddle.distributed.ParallelEnv().trainer_endpoints
+        if not self.device.startswith("gpu") or len(endpoints) <= max(self.paddle_group.ranks):
+            return SLOW_LINK_RATE
+        hosts = {endpoints[rank].rpartition(":")[0] for rank in self.paddle_group.ranks}
+        has_nvlink = len(hosts) == 1 and "PCIe" not in paddle.device.cuda.get_device_name()
+        return FAST_LINK_RATE if has_nvlink else SLOW_LINK_RATE
+
     def exchange(self, text: str) -> list[str]:
         """Return every rank's short text."""
-        return _read_texts(self.all_gather(_text_tensor(text, self.device), None)())
+        with meter.paused():
+            return _read_texts(self.all_gather(_text_tensor(text, self.device), None)())
 
     def first_reason(self, reason: str | None) -> str | None:
         """Return the first reason that any rank gives for a fall-back, so that all ranks decide alike."""
@@ -68,6 +95,7 @@ class AsyncGroup:
     def all_gather(self, shard: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         shard = shard.contiguous()
         whole = empty([self.size * shard.shape[0], *shard.shape[1:]], shard)
+        _count(shard, self.size - 1, call)
         return self._start(
             lambda: self._process_group.all_gather_into_tensor(whole, shard, False), whole, call
         )
@@ -76,15 +104,26 @@ class AsyncGroup:
         """The result is [parts, rows / size, cols]. The caller adds the parts, of which NCCL leaves one."""
         rows, cols = partial.shape
         own = empty([rows // self.size, cols], partial)
+        _count(own, self.size - 1, call)
         wait = self._start(
             lambda: self._process_group.reduce_scatter_tensor(own, partial, ReduceOp.SUM, False), own, call
         )
         return lambda: wait().unsqueeze(0)
 
+    def exchange_parts(self, part: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
+        """Send each rank its equal share of the rows. The result is [size, rows / size, cols], by sender."""
+        rows, cols = part.shape
+        counts = [rows // self.size] * self.size
+        received = empty([rows, cols], part)
+        _count(part, (self.size - 1) / self.size, call)
+        wait = self._start(lambda: self._all_to_all(received, part, counts, counts), received, call)
+        return lambda: wait().reshape([self.size, -1, cols]) if rows * cols else self._empty_parts(part)
+
     def all_reduce(
         self, tensor: paddle.Tensor, call: Description | None, op: Any = ReduceOp.SUM
     ) -> Wait[paddle.Tensor]:
         """Start a reduction in place."""
+        _count(tensor, 2 * (self.size - 1) / self.size, call)
         return self._start(lambda: self._process_group.all_reduce(tensor, op, False), tensor, call)
 
     def all_to_all(
@@ -92,18 +131,22 @@ class AsyncGroup:
     ) -> Wait[paddle.Tensor]:
         """`sent` and `received` count the rows for each rank. A rank with no rows must call too."""
         rows, out = rows.contiguous(), empty([sum(received), rows.shape[1]], rows)
-        finish = self._launch(
-            lambda: paddle.distributed.alltoall_single(
-                out, rows, sent, received, self.paddle_group, sync_op=False
-            ),
-            call,
-        )
+        finish = self._launch(lambda: self._all_to_all(out, rows, sent, received), call)
 
         def wait() -> paddle.Tensor:
             finish()
             return out
 
         return wait
+
+    def _all_to_all(
+        self, out: paddle.Tensor, rows: paddle.Tensor, sent: list[int], received: list[int]
+    ) -> Any:
+        return paddle.distributed.alltoall_single(out, rows, sent, received, self.paddle_group, sync_op=False)
+
+    def _empty_parts(self, part: paddle.Tensor) -> paddle.Tensor:
+        rows, cols = part.shape
+        return empty([self.size, rows // self.size, cols], part)
 
     def _start(
         self, collective: Callable[[], Any], result: paddle.Tensor, call: Description | None
@@ -146,23 +189,59 @@ class GlooGroup(AsyncGroup):
         return "cpu"
 
     def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
-        # gloo has no reduce_scatter. A scatter from each rank moves as few bytes as one would.
-        rows, cols = partial.shape
-        parts = empty([self.size, rows // self.size, cols], partial)
+        # gloo has none. Exchanging the parts moves as few bytes as one would.
+        return self.exchange_parts(partial, call)
+
+    def all_gather(self, shard: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
+        if not self._can_swap(_nbytes(shard)):
+            return super().all_gather(shard, call)
+        wait = self._swap(shard, shard, call)
+        return lambda: wait().reshape([-1, *shard.shape[1:]])
+
+    def exchange_parts(self, part: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
+        if self._can_swap(_nbytes(part) // 2):
+            half = part.shape[0] // 2
+            halves = [row_view(part, 0, half), row_view(part, half, 2 * half)]
+            return self._swap(halves[1 - self.rank], halves[self.rank], call)
+        parts = self._empty_parts(part)
         # Indexing would give copies where stride kernels are off.
         slots = [row_view(parts, root, root + 1) for root in range(self.size)] if parts.size else []
 
-        def scatter() -> None:
+        def scatter_from_each() -> None:
             for root, slot in enumerate(slots):
-                self._process_group.scatter_tensor(slot, partial, root, True)
+                self._process_group.scatter_tensor(slot, part, root, True)
 
-        return self._start(scatter, parts, call)
+        _count(part, (self.size - 1) / self.size, call)
+        return self._start(scatter_from_each, parts, call)
+
+    def _can_swap(self, nbytes: int) -> bool:
+        return self.size == 2 and nbytes >= MIN_SWAP_BYTES and nbytes % 4 == 0
+
+    def _swap(
+        self, sent: paddle.Tensor, kept: paddle.Tensor, call: Description | None
+    ) -> Wait[paddle.Tensor]:
+        """Send a tensor to the one other rank. The result stacks `kept` and what comes back, by rank.
+
+        Of gloo's collectives only all-reduce keeps both directions of a link busy: scatters take turns, and an
+        all-gather's "ready to receive" queues behind its data. So the ranks add their messages as wrapping
+        integers, which sends no more bytes, and each subtracts its own.
+        """
+        own, kept_words = (reinterpret(x.contiguous().reshape([-1]), "int32") for x in (sent, kept))
+        wait = self.all_reduce(own.clone(), call)
+
+        def finish() -> paddle.Tensor:
+            received = wait().subtract_(own)
+            by_rank = [kept_words, received] if self.rank == 0 else [received, kept_words]
+            return reinterpret(paddle.concat(by_rank), sent.dtype).reshape([2, *sent.shape])
+
+        return finish
 
     def all_to_all(
         self, rows: paddle.Tensor, sent: list[int], received: list[int], call: Description
     ) -> Wait[paddle.Tensor]:
         # gloo has no all-to-all, and its scatter takes equal parts. So each rank pads its own to the largest.
-        counts = self.all_gather(paddle.to_tensor([[sent, received]], "int64", "cpu"), call)().numpy()
+        with meter.paused():
+            counts = self.all_gather(paddle.to_tensor([[sent, received]], "int64", "cpu"), call)().numpy()
         all_sent, all_received = counts.transpose(1, 0, 2)
         mismatches = np.argwhere(all_sent != all_received.T)
         if len(mismatches):
@@ -195,8 +274,8 @@ class GlooGroup(AsyncGroup):
         if self._failure:
             raise CommError(f"This group can't be used after an earlier error. {self._failure}")
         if call:
-            self.timeout = call.terms.timeout
-        seconds = timeout(self.timeout)
+            self.timeout = call.context.timeout
+        seconds = self.timeout
         own_text = _text_tensor(str(call), "cpu") if call else None
         texts = None if own_text is None else empty([self.size * TEXT_BYTES], own_text)
 

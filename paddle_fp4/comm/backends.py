@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any
 
@@ -12,22 +13,27 @@ from paddle_fp4.comm import mc2, peer
 from paddle_fp4.comm.async_group import AsyncGroup, async_group_of
 from paddle_fp4.comm.collective import Collective, report_fallback
 from paddle_fp4.comm.pipelined import Pipelined
+from paddle_fp4.config import parsers
 from paddle_fp4.config.errors import check_choice
-from paddle_fp4.config.options import BACKENDS
-from paddle_fp4.core.agreement import Description, Terms, check_same
+from paddle_fp4.config.options import BACKENDS, DEFAULT_TIMEOUT
+from paddle_fp4.core.agreement import CallContext, Description, check_same
 from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.settings import Settings
+from paddle_fp4.ops import ops_on
 from paddle_fp4.paddle_api.amp import exact_ops
 
 
-def resolve_backend(backend: str | None, settings: Settings | None = None) -> str:
+def resolve_backend(backend: str | None, settings: Settings) -> str:
     """Check a backend's name. None stands for FLAGS_FP4_COMM, or else "auto"."""
-    # Read in any case, so that a bad value is refused before any collective starts.
-    chosen = (settings or Settings.from_env()).backend
     if backend is None:
-        return chosen or "auto"
+        return settings.backend or "auto"
     check_choice("backend", backend, BACKENDS)
     return backend
+
+
+def resolve_wire(wire: int | str | None, settings: Settings) -> int | str:
+    """Return 8, 16 or "auto". None stands for FLAGS_FP4_WIRE."""
+    return settings.wire if wire is None else parsers.wire("wire", wire)
 
 
 def resolve_group(group: Any) -> Any:
@@ -54,48 +60,72 @@ def resolve_group(group: Any) -> Any:
 
 
 def connect(
-    group: Any, backend: str, signature: str, prefer_mc2: bool | None = None, timeout: float | None = None
+    group: Any,
+    backend: str,
+    signature: str,
+    *,
+    wire: int | str = "auto",
+    is_quantized: bool = False,
+    prefer_mc2: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> Comm:
     """Return the communicator of a group of two or more ranks.
 
-    The first call with each backend and signature (a recipe's repr) is a collective, in which the ranks
-    check that they agree on both.
+    The first call with each backend, wire and signature (a recipe's repr) is a collective, in which the ranks
+    check that they agree on all three. `is_quantized` says whether that recipe quantizes anything.
     """
-    prefer_mc2 = Settings.from_env().prefer_mc2 if prefer_mc2 is None else prefer_mc2
-    return _connect(group, backend, backend == "auto" and prefer_mc2, signature, timeout)
-
-
-@cache
-def _connect(group: Any, backend: str, prefer_mc2: bool, signature: str, timeout: float | None) -> Comm:
-    paddle_group = resolve_group(group)
-    if paddle_group is None:
-        raise ValueError("A group of one rank has no communicator.")
-    group = async_group_of(paddle_group)
-    group.timeout = timeout
-    comm = _open(group, backend, prefer_mc2, signature)
-    comm.terms.timeout = timeout
+    async_group = _async_group(group)
+    async_group.timeout = timeout
+    comm = _open(async_group, backend, wire, is_quantized, backend == "auto" and prefer_mc2, signature)
+    comm.context.timeout = timeout
     return comm
 
 
-def _open(group: AsyncGroup, backend: str, prefer_mc2: bool, signature: str) -> Comm:
-    terms = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; {signature}"
-    check_same(group.exchange(f"the first call under {terms}"))
-    if backend == "pipelined":
-        return Pipelined(group, terms)
-    if backend == "peer":
-        with exact_ops():
-            opened = peer.open_group(group)
-        if not isinstance(opened, str):
-            return peer.Peer(opened, terms)
-        report_fallback("peer", opened)
+@cache
+def _async_group(group: Any) -> AsyncGroup:
+    paddle_group = resolve_group(group)
+    if paddle_group is None:
+        raise ValueError("A group of one rank has no communicator.")
+    return async_group_of(paddle_group)
+
+
+@cache
+def _open(
+    group: AsyncGroup, backend: str, wire: int | str, is_quantized: bool, prefer_mc2: bool, signature: str
+) -> Comm:
+    agreed = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; wire {wire}; {signature}"
+    check_same(group.exchange(f"the first call under {agreed}"))
+
+    def context(gains_from_8_bits: bool) -> CallContext:
+        bits = int(wire) if wire != "auto" else 8 if gains_from_8_bits and is_quantized else 16
+        context = CallContext(group.size, agreed, bits)
+        context.timeout = group.timeout
+        return context
+
+    why_not_mc2 = None
     if backend == "mc2" or prefer_mc2:
-        fused = mc2.open_group(group, terms, required=backend == "mc2")
+        fused = mc2.open_group(group, context(gains_from_8_bits=False), required=backend == "mc2")
         if not isinstance(fused, str):
             return fused
         if backend == "mc2":
             raise ValueError(f"backend='mc2' can't run here: {fused}. Use backend='auto'.")
-        report_fallback("mc2", fused)
-    return Collective(group, terms)
+        why_not_mc2 = fused
+    on_cpu = group.device == "cpu"
+    if backend == "peer" or (backend == "auto" and on_cpu):
+        with exact_ops():
+            opened = peer.open_group(group)
+        if not isinstance(opened, str):
+            if why_not_mc2:
+                report_fallback("mc2", why_not_mc2, instead="peer")
+            # CPU ranks read each other's memory, which is quicker than encoding it.
+            return peer.Peer(group, context(gains_from_8_bits=not on_cpu), opened)
+        report_fallback("peer", opened)
+    if why_not_mc2:
+        report_fallback("mc2", why_not_mc2)
+    # The portable ops take longer to encode than a link takes to send. One such rank decides for all.
+    is_native = not group.first_reason(None if ops_on(group.device).native else "portable")
+    kind = Pipelined if backend == "pipelined" else Collective
+    return kind(group, context(gains_from_8_bits=is_native))
 
 
 def describe(group: Any = None) -> list[tuple[str, str | None]]:
@@ -118,7 +148,13 @@ def gather_last_axis(x: paddle.Tensor, group: Any) -> paddle.Tensor:
     group = resolve_group(group)
     if group is None:
         return x
-    call = Description(f"a gather of {x.dtype}", list(x.shape), Terms("along the last axis"))
+    async_group = async_group_of(group)
+    context = CallContext(group.nranks, "along the last axis")
+    context.timeout = async_group.timeout  # that of the layer whose output this is
+    bf16_bytes_per_row = 2 * math.prod(x.shape) * (group.nranks - 1)
+    call = Description(
+        f"a gather of {x.dtype}", [1, *x.shape], context, bf16_bytes_per_row=bf16_bytes_per_row
+    )
     with exact_ops():
-        stacked = async_group_of(group).all_gather(x.unsqueeze(0), call)()
+        stacked = async_group.all_gather(x.unsqueeze(0), call)()
         return paddle.concat(stacked.unbind(0), axis=-1)

@@ -13,7 +13,9 @@ from paddle_fp4.comm.async_group import async_group_of
 from paddle_fp4.comm.backends import resolve_group
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
 from paddle_fp4.config.errors import check_switch
-from paddle_fp4.core.agreement import Description, Terms
+from paddle_fp4.core.agreement import CallContext, Description
+from paddle_fp4.core.meter import meter
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name, message_of, with_message
 from paddle_fp4.ops.autograd import Step, apply_step, link_of, needs_gradient, passed_through
 from paddle_fp4.ops.checks import check_float
@@ -61,13 +63,14 @@ def all_to_all(
                 f"On one rank, send_counts={sent.tolist()} must equal recv_counts={received.tolist()}."
             )
         return x
-    step = _Exchange(_Route(group, sent.reshape(ranks, -1), received.reshape(ranks, -1)), reverse)
+    route = _Route(group, sent.reshape(ranks, -1), received.reshape(ranks, -1), Settings.from_env().timeout)
+    step = _Exchange(route, reverse)
     if not isinstance(x, QuantizedTensor):
         return apply_step(step, x)[0]
     with exact_ops():
         whole = joined(x)
         outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
-        records = step.route.move(message_of(whole), reverse, f"{x.format}{outliers}")
+        records = step.route.move(message_of(whole), reverse, f"{x.format}{outliers}", x.shape[1])
         moved = apart(with_message(whole, records))
     step.is_link, link = True, link_of(x)
     return replace(moved, link=apply_step(step, link)[0] if needs_gradient(link) else None)
@@ -80,11 +83,19 @@ class _Route:
     group: Any
     sent: np.ndarray  # [ranks, experts on a rank]
     received: np.ndarray
+    timeout: float
 
-    def move(self, rows: Tensor, reverse: bool, kind: str = "") -> Tensor:
+    def move(self, rows: Tensor, reverse: bool, kind: str = "", cols: int | None = None) -> Tensor:
+        """Send the rows. For packed ones, `kind` and `cols` say what they stand for."""
         group = async_group_of(self.group)
         sent, received = self.sent.sum(1).tolist(), self.received.sum(1).tolist()
-        call = Description(f"all_to_all of {kind or dtype_name(rows.dtype)}", [rows.shape[1]], Terms("rows"))
+        width = rows.shape[1]
+        context = CallContext(group.size, "rows")
+        context.timeout = self.timeout
+        call = Description(f"all_to_all of {kind or dtype_name(rows.dtype)}", [width], context)
+        outgoing = received if reverse else sent
+        leaving = sum(outgoing) - outgoing[group.rank]
+        meter.count_sent(leaving * width * rows.element_size(), leaving * (cols or width) * 2)
         if reverse:
             return group.all_to_all(self._reordered(rows, reverse), received, sent, call)()
         return self._reordered(group.all_to_all(rows, sent, received, call)(), reverse)

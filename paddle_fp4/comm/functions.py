@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group
+from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group, resolve_wire
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, ops_of
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core import linear
@@ -16,6 +16,7 @@ from paddle_fp4.core.layer import COLUMN_SEQUENCE, ROW, ROW_SEQUENCE, BackwardAr
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.protocols import Array, Ops
 from paddle_fp4.core.recipe import PRESETS
+from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
 from paddle_fp4.core.weight import PreparedWeight
 from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
@@ -30,29 +31,87 @@ def all_gather_matmul(
     *,
     bias: Tensor | None = None,
     gather_output: bool = True,
-    backend: str = "auto",
+    backend: str | None = "auto",
 ) -> tuple[Tensor, Matrix | None]:
-    """Gather `x` along axis 0 and multiply it by this rank's `w`.
+    """All-gather `x` along axis 0, and multiply it by this rank's `w`.
 
-    Return `gathered @ w + bias` and `gathered`, which is None unless `gather_output` and has no gradient.
-    A QuantizedTensor travels packed and is returned packed; a tensor-wide scale becomes one for each row.
+    Args:
+        x: This rank's rows, [m, ..., k]. A QuantizedTensor travels packed.
+        w: This rank's weight, [k, n]: a tensor or a QuantizedTensor.
+        group: The ranks that take part. None is the default group.
+        bias: [n], added to the product.
+        gather_output: Whether to return the gathered `x` too.
+        backend: "auto", "collective", "pipelined", "peer" or "mc2". None reads FLAGS_FP4_COMM.
+
+    Returns:
+        `gathered @ w + bias`, and `gathered` or None. `gathered` has no gradient. It is packed if `x` is, and
+        a tensor-wide scale then becomes one for each row.
+
+    Example:
+        >>> x = fp4.quantize(paddle.randn([8, 64]))
+        >>> y, gathered = fp4.all_gather_matmul(x, paddle.randn([64, 32]))
     """
     check_switch("gather_output", gather_output)
-    return _apply(COLUMN_SEQUENCE, x, w, bias, group, backend, gather_output)
+    return _apply(COLUMN_SEQUENCE, x, w, bias, group, backend, "auto", gather_output)
 
 
 def matmul_reduce_scatter(
-    x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
+    x: Matrix,
+    w: Matrix,
+    group: Any = None,
+    *,
+    bias: Tensor | None = None,
+    backend: str | None = "auto",
+    wire: int | str | None = "auto",
 ) -> Tensor:
-    """Sum the ranks' `x @ w`, and return this rank's part of axis 0, plus `bias`."""
-    return _apply(ROW_SEQUENCE, x, w, bias, group, backend)[0]
+    """Add up the ranks' `x @ w`, and give each rank its share of axis 0.
+
+    Args:
+        x: [m, ..., k], where the number of ranks divides m: a tensor or a QuantizedTensor.
+        w: This rank's weight, [k, n]: a tensor or a QuantizedTensor.
+        group: The ranks that take part. None is the default group.
+        bias: [n], added once, after the sum.
+        backend: "auto", "collective", "pipelined", "peer" or "mc2". None reads FLAGS_FP4_COMM.
+        wire: The bits in which the products, and backward's gradient, travel: 8 or 16. Here "auto" is 16.
+            None reads FLAGS_FP4_WIRE.
+
+    Returns:
+        This rank's rows of the sum, [m / ranks, ..., n], in the dtype of `x`.
+
+    Example:
+        >>> y = fp4.matmul_reduce_scatter(paddle.randn([8, 64]), paddle.randn([64, 32]), wire=8)
+    """
+    y, _ = _apply(ROW_SEQUENCE, x, w, bias, group, backend, wire)
+    return y
 
 
 def matmul_all_reduce(
-    x: Matrix, w: Matrix, group: Any = None, *, bias: Tensor | None = None, backend: str = "auto"
+    x: Matrix,
+    w: Matrix,
+    group: Any = None,
+    *,
+    bias: Tensor | None = None,
+    backend: str | None = "auto",
+    wire: int | str | None = "auto",
 ) -> Tensor:
-    """Return the sum of the ranks' `x @ w`, plus `bias`."""
-    return _apply(ROW, x, w, bias, group, backend)[0]
+    """Add up the ranks' `x @ w`, and give every rank the whole sum.
+
+    Args:
+        x: [..., k]: a tensor or a QuantizedTensor.
+        w: This rank's weight, [k, n]: a tensor or a QuantizedTensor.
+        group: The ranks that take part. None is the default group.
+        bias: [n], added once, after the sum.
+        backend: "auto", "collective", "pipelined", "peer" or "mc2". None reads FLAGS_FP4_COMM.
+        wire: The bits in which the products travel: 8 or 16. Here "auto" is 16. None reads FLAGS_FP4_WIRE.
+
+    Returns:
+        The sum, [..., n], in the dtype of `x`. It has the same bits on every rank.
+
+    Example:
+        >>> y = fp4.matmul_all_reduce(paddle.randn([8, 64]), paddle.randn([64, 32]), wire=8)
+    """
+    y, _ = _apply(ROW, x, w, bias, group, backend, wire)
+    return y
 
 
 def _apply(
@@ -61,10 +120,13 @@ def _apply(
     w: Matrix,
     bias: Tensor | None,
     group: Any,
-    backend: str,
+    backend: str | None,
+    wire: int | str | None,
     keep: bool = False,
 ) -> tuple[Tensor, Matrix | None]:
-    dtype, backend, group = check_matrices(x, w, bias), resolve_backend(backend), resolve_group(group)
+    dtype, settings = check_matrices(x, w, bias), Settings.from_env()
+    backend, wire = resolve_backend(backend, settings), resolve_wire(wire, settings)
+    group = resolve_group(group)
     rows = layout.output_rows(list(x.shape), 1 if group is None else group.nranks)
     if group is None:
         gathered = x if isinstance(x, QuantizedTensor) else x.detach()
@@ -72,7 +134,10 @@ def _apply(
     if layout == COLUMN_SEQUENCE and isinstance(x, QuantizedTensor):
         check_gatherable(x)
     needs = Needs(*map(needs_gradient, (x, w, bias)))
-    step = _FusedStep(ops_of(x), connect(group, backend, "no recipe"), layout, dtype, rows, keep, needs)
+    comm = connect(
+        group, backend, "no recipe", wire=wire, prefer_mc2=settings.prefer_mc2, timeout=settings.timeout
+    )
+    step = _FusedStep(ops_of(x), comm, layout, dtype, rows, keep, needs)
     (y,) = apply_step(step, x, w, bias)
     return y, step.gathered.pop() if keep else None
 
@@ -91,7 +156,7 @@ class _FusedStep(Step):
         comm, needs = self.comm.using(self.ops), self.needs
         self.input_shape, self.weight_dtype = list(x.shape), dtype_name(w.dtype)
         self.bias_dtype = None if bias is None else bias.dtype
-        comm.terms.tokens = self.input_shape[:-1]
+        comm.context.tokens = self.input_shape[:-1]
         left, right = as_matrix(x), as_operand(w, transpose=True)
         if self.layout == COLUMN_SEQUENCE:
             keep = self.keep or needs.weight
@@ -106,7 +171,7 @@ class _FusedStep(Step):
     def backward(self, saved: Any, grad: Tensor) -> list[Tensor | None]:
         x, w = (m.dequantize() if isinstance(m, QuantizedTensor) else m for m in saved)
         kept = linear.LinearSaved(x, False, None, [PreparedWeight(self.weight_dtype, w)], self.dtype)
-        self.comm.terms.tokens = self.input_shape[:-1]
+        self.comm.context.tokens = self.input_shape[:-1]
         args = BackwardArgs(
             LayerConfig(PRESETS["off"], self.layout), as_matrix(grad), self.needs, comm=self.comm
         )

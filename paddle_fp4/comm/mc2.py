@@ -10,8 +10,9 @@ from typing import Any
 import paddle
 
 from paddle_fp4.comm.async_group import AsyncGroup, Wait
-from paddle_fp4.comm.collective import Untraced, add_parts, report_fallback
-from paddle_fp4.core.agreement import Description
+from paddle_fp4.comm.collective import SumArgs, Untraced, add_parts, report_fallback
+from paddle_fp4.core.agreement import CallContext, describe_gather
+from paddle_fp4.core.meter import meter
 from paddle_fp4.core.operand import Operand, as_operand
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
@@ -82,14 +83,16 @@ def _why_not_this_group(group: Any) -> str | None:
     )
 
 
-def open_group(group: AsyncGroup, terms: str, required: bool) -> Mc2 | str:
+def open_group(group: AsyncGroup, context: CallContext, required: bool) -> Mc2 | str:
     """Return the backend, or else on every rank the same reason why there is none."""
     global _first_group
     if reason := group.first_reason(why_unavailable() or _why_not_this_group(group.paddle_group)):
         return reason
+    if context.wire == 8:
+        return "MC2 sends its sums in 16 bits, and wire=8 is set"
     if _first_group is None and group.size in GROUP_SIZES:
         _first_group = group.paddle_group
-    return Mc2(group, terms, required)
+    return Mc2(group, context, required)
 
 
 def _plain_dtype(x: Matrix | Operand) -> str | None:
@@ -114,8 +117,10 @@ def _right(b: Operand, dtype: str, with_summed_scales: bool = False) -> Array:
 class Mc2(Untraced):
     """Chooses call by call. Outside MC2's limits it raises if `required`, else runs standard collectives."""
 
-    def __init__(self, group: AsyncGroup, terms: str, required: bool) -> None:
-        super().__init__(group, terms)
+    name = "mc2"
+
+    def __init__(self, group: AsyncGroup, context: CallContext, required: bool) -> None:
+        super().__init__(group, context)
         self.required = required
         self._why_no_all_reduce = group.first_reason(_why_no_all_reduce())
         self._hcom = group.paddle_group.process_group.get_comm_name(paddle.distributed.get_rank())
@@ -135,14 +140,20 @@ class Mc2(Untraced):
         return None
 
     def all_gather_matmul(
-        self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
+        self,
+        x: Matrix,
+        w: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        keep: bool = True,
+        is_gradient: bool = False,
     ) -> tuple[Array, Matrix | None]:
         if not self._takes("all_gather_matmul", x.shape[0], w, dtype):
-            return super().all_gather_matmul(x, w, dtype, bias, keep)
+            return super().all_gather_matmul(x, w, dtype, bias, keep, is_gradient)
         working = _working_dtype(x, w)
         # MC2 hands back what it was given. A packed input is kept packed, so that is gathered beside it.
         as_given = _plain_dtype(x) == working
-        y, whole = _npu().fused_allgather_mm(
+        y, gathered = _npu().fused_allgather_mm(
             decode_operand(as_operand(x), working),
             _right(w, working, with_summed_scales=True),
             bias=None,
@@ -152,30 +163,25 @@ class Mc2(Untraced):
             gather_output=keep and as_given,
             comm_turn=0,
         )
+        bf16_bytes = describe_gather(x, self.context).bf16_bytes
+        meter.count_sent(bf16_bytes, bf16_bytes)
         if keep and not as_given:
-            whole = self.all_gather(x)()
-        return add_parts(y.unsqueeze(0), dtype, bias, None), whole if keep else None
+            gathered = self._gather(x, describe_gather(x, self.context), is_announced=True)()
+        return add_parts(y.unsqueeze(0), dtype, bias, None), gathered if keep else None
 
-    def _sum(
-        self,
-        scatters: bool,
-        a: Operand,
-        b: Operand,
-        dtype: str,
-        bias: Array | None,
-        addend: Array | None,
-        partial: Array | None,
-        call: Description | None,
-    ) -> Wait[Array]:
-        operation = "matmul_reduce_scatter" if scatters else "matmul_all_reduce"
+    def _sum(self, args: SumArgs) -> Wait[Array]:
+        a, b, dtype = args.a, args.b, args.dtype
         # Linears that share an input, which would give a partial sum, are not fused under this backend.
-        if partial is not None or not self._takes(operation, a.rows, b, dtype):
-            return super()._sum(scatters, a, b, dtype, bias, addend, partial, call)
-        fused_op = _npu().fused_mm_reduce_scatter if scatters else _npu().fused_mm_allreduce
-        options, working = {"world_size": self.size} if scatters else {}, _working_dtype(a, b)
+        if args.partial is not None or not self._takes(args.operation, a.rows, b, dtype):
+            return super()._sum(args)
+        fused_op = _npu().fused_mm_reduce_scatter if args.scatters else _npu().fused_mm_allreduce
+        options = {"world_size": self.size} if args.scatters else {}
+        working = _working_dtype(a, b)
         x1, x2 = decode_operand(a, working), _right(b, working)
         total = fused_op(x1, x2, bias=None, hcom=self._hcom, reduce_op="sum", comm_turn=0, **options)
-        return lambda: add_parts(total.unsqueeze(0), dtype, bias, addend)
+        bf16_bytes = self._describe(args).bf16_bytes
+        meter.count_sent(bf16_bytes, bf16_bytes)
+        return lambda: add_parts(total.unsqueeze(0), dtype, args.bias, args.addend)
 
     def _takes(self, operation: str, rows: int, w: Operand, dtype: str) -> bool:
         reason = self.why_not(operation, rows, w, dtype)

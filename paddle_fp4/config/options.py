@@ -19,7 +19,7 @@ from paddle_fp4.config.errors import ConfigError, as_config_error
 from paddle_fp4.config.parsers import RECIPES, Parser, switch
 
 BACKENDS = ("auto", "collective", "pipelined", "peer", "mc2")
-DEFAULT_TIMEOUT = 300.0
+DEFAULT_TIMEOUT = 1800.0  # as Paddle's own, so that a rank may write a slow checkpoint
 
 # The options that were given, by key, with parsed values. It is plain data, because it is written to JSON
 # and pickled with a Trainer's arguments, which must load without this package.
@@ -129,6 +129,12 @@ class Options:
     )
     distill_weight: float | None = _row(
         "FLAGS_FP4_DISTILL_WEIGHT", parsers.share_of_loss, "the teacher's share of the loss, in (0, 1]"
+    )
+    wire: int | str = _row(
+        "FLAGS_FP4_WIRE",
+        parsers.wire,
+        "the bits in which ranks send partial sums and gradients: 8, 16 or auto",
+        default="auto",
     )
 
 

@@ -77,6 +77,11 @@ def checkpoint_level(name: str, value: object) -> int:
     return int(one_of("0", "1", "2")(name, value))
 
 
+def wire(name: str, value: object) -> int | str:
+    word = one_of("8", "16", "auto")(name, value)
+    return word if word == "auto" else int(word)
+
+
 def _number(name: str, value: object, rule: str) -> float:
     try:
         return float(as_text(value))

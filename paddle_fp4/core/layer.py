@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from paddle_fp4.config.options import DEFAULT_TIMEOUT
 from paddle_fp4.core.communicator import Comm
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.quantize import Noise
@@ -58,8 +59,9 @@ class LayerConfig:
     layout: Layout = PLAIN
     group: Any = None  # the framework's group, of two or more ranks
     backend: str = "auto"
+    wire: int | str = "auto"
     prefer_mc2: bool = False
-    timeout: float | None = None
+    timeout: float = DEFAULT_TIMEOUT
     regather: bool = False  # save this rank's rows of the input, and gather them again in backward
 
     # Set on the last linear of a fused MLP, whose input is the activation of the other linears' outputs.

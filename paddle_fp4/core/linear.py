@@ -23,6 +23,7 @@ from paddle_fp4.core.source import Source, as_source
 from paddle_fp4.core.tensor import Expansions, Matrix, QuantizedTensor, message_of
 from paddle_fp4.core.tracing.tracer import at_replay
 from paddle_fp4.core.weight import PreparedWeight, WeightForm, prepare_weight
+from paddle_fp4.core.wire import partial_dtype
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,6 @@ def backward(
 def bind_comm(ops: Ops, args: ForwardArgs | BackwardArgs) -> Comm | None:
     """Return the linear's communicator for one forward or backward that runs on `ops`."""
     return None if args.comm is None else args.comm.using(ops)
-
-
-def partial_dtype(dtype: str) -> str:
-    """Return the dtype of a partial sum. In float16 a part can overflow where the whole sum does not."""
-    return "float32" if dtype == "float16" else dtype
 
 
 def quantize_input(
@@ -218,9 +214,11 @@ def _gather_gradient(
     """Gather all ranks' rows of the output's gradient, fused with the GEMM that gives the input's."""
     shard, column_sums = caster.pack(as_source(args.grad_output), comm, sums=args.needs.bias)
     if weight is None:
-        grad_input, gathered = None, comm.all_gather(shard)()
+        grad_input, gathered = None, comm.all_gather(shard, is_gradient=True)()
     else:
-        grad_input, gathered = comm.all_gather_matmul(shard, weight, dtype, keep=args.needs.weight)
+        grad_input, gathered = comm.all_gather_matmul(
+            shard, weight, dtype, keep=args.needs.weight, is_gradient=True
+        )
     for_weight = caster.unpack_for_weight(gathered) if args.needs.weight else None
     return lambda: grad_input, GradientOperands(None, for_weight, column_sums)
 
@@ -254,7 +252,7 @@ def _weight_gradient(
         dge=weight.dge,
         promote=True,
         in_place=args.main_grad is not None,
-        spare_processors=comm.spare_processors if comm else 0,
+        spare_processors=comm.spare_processors(x.rows * grad.rows) if comm else 0,
     )
 
 
@@ -264,5 +262,6 @@ def _start_product(
     """Start a GEMM, alone or fused with a collective, and return a function that waits for the result."""
     if operation != "matmul":
         return getattr(comm, operation)(a, b, dtype, **addends)
-    product = gemm(ops, a, b, dtype, **addends, spare_processors=comm.spare_processors if comm else 0)
+    spare = comm.spare_processors(b.rows * b.depth) if comm else 0
+    product = gemm(ops, a, b, dtype, **addends, spare_processors=spare)
     return lambda: product

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from paddle_fp4.core.agreement import CommError, Description, Terms, describe_gather, describe_sum, timeout
+from paddle_fp4.core.agreement import CallContext, CommError, Description, describe_gather, describe_sum
 from paddle_fp4.core.communicator import Bound
 from paddle_fp4.core.library import library_path, native
 from paddle_fp4.core.operand import Operand, gemm_arguments, left_operand_arguments
@@ -38,13 +38,14 @@ def _as_comm_error() -> Iterator[None]:
 
 
 class PeerGroup:
-    """One rank's end of a group on one host. Make it, pass `address` round by any means, then `connect`."""
+    """One rank's end of a group on one host. Make it, share `address` by any means, then `connect`."""
 
     def __init__(self, ops: Ops, transport: str, rank: int, size: int, split_rows: int) -> None:
         self.ops, self.rank, self.size, self.split_rows = ops, rank, size, split_rows
         with _as_comm_error():
             self.native = native().PeerGroup(transport, rank, size)
         self.address: str = self.native.address
+        self.has_fallen_back = False  # to standard collectives, for want of a buffer
 
     def connect(self, addresses: Sequence[str]) -> None:
         with _as_comm_error():
@@ -57,28 +58,36 @@ class PeerGroup:
         return int(self.native.bytes_sent)
 
     def announce(self, call: Description) -> None:
-        self.native.announce(str(call), timeout(call.terms.timeout))
+        self.native.announce(str(call), call.context.timeout)
 
 
 class PeerComm(Bound):
     """All of `communicator.Comm` but `all_reduce_max`, which needs a framework's maximum."""
 
-    def __init__(self, group: PeerGroup, terms: str) -> None:
-        self.group, self.terms, self.ops = group, Terms(terms), group.ops
+    name = "peer"
+
+    def __init__(self, group: PeerGroup, context: CallContext) -> None:
+        self.group, self.context, self.ops = group, context, group.ops
         self.rank, self.size = group.rank, group.size
         # A pass finishes all that it starts, so each begins with every slot free.
         self._started: Mapping[int, str] = {}
 
-    @property
-    def spare_processors(self) -> int:
+    def spare_processors(self, weight_size: int) -> int:
         return SPARE_PROCESSORS if "matmul_all_reduce" in self._started.values() else 0
 
     def all_gather_matmul(
-        self, x: Matrix, w: Operand, dtype: str, bias: Array | None = None, keep: bool = True
+        self,
+        x: Matrix,
+        w: Operand,
+        dtype: str,
+        bias: Array | None = None,
+        keep: bool = True,
+        is_gradient: bool = False,
     ) -> tuple[Array, Matrix | None]:
         inputs, options = left_operand_arguments(x, w)
         inputs |= _rows(x) | {"bias": bias}
-        options |= {"dtype": dtype, "keep": keep, "slot": self._announce(describe_gather(x, self.terms))}
+        call = describe_gather(x, self.context, is_gradient)
+        options |= {"dtype": dtype, "keep": keep, **self._announce(call)}
         out = self._run("all_gather_matmul", inputs, options)
         return out["out"], with_message(x, out["gathered"]) if keep else None
 
@@ -106,40 +115,42 @@ class PeerComm(Bound):
     ) -> Callable[[], Array]:
         return self._start_sum("matmul_all_reduce", a, b, dtype, bias=bias, addend=addend, partial=partial)
 
-    def all_gather(self, x: Matrix) -> Callable[[], Matrix]:
-        finish = self._start("all_gather_matmul", describe_gather(x, self.terms), _rows(x), {"keep": True})
+    def all_gather(self, x: Matrix, is_gradient: bool = False) -> Callable[[], Matrix]:
+        call = describe_gather(x, self.context, is_gradient)
+        finish = self._start("all_gather_matmul", call, _rows(x), {"keep": True})
         return lambda: with_message(x, finish()["gathered"])
 
     def _start_sum(
-        self, op: str, a: Operand, b: Operand, dtype: str, **terms: Array | None
+        self, op: str, a: Operand, b: Operand, dtype: str, **addends: Array | None
     ) -> Callable[[], Array]:
         inputs, options = gemm_arguments(a, b)
-        call = describe_sum(op, a, b, dtype, self.terms)
-        finish = self._start(op, call, inputs | terms, options | {"dtype": dtype})
+        call = describe_sum(op, a, b, dtype, self.context)
+        finish = self._start(op, call, inputs | addends, options | {"dtype": dtype})
         return lambda: finish()["out"]
 
     def _start(
         self, op: str, call: Description, inputs: dict[str, Any], options: dict[str, Any]
     ) -> Callable[[], dict[str, Array]]:
-        slot = self._announce(call)
-        self._run(op, inputs, options | {"slot": slot, "phase": "start"})
+        options = options | self._announce(call)
+        slot = options["slot"]
+        self._run(op, inputs, options | {"phase": "start"})
         self._started = {**self._started, slot: op}
 
         def finish() -> dict[str, Array]:
             self._started = {other: op for other, op in self._started.items() if other != slot}
-            return self._run(op, inputs, options | {"slot": slot, "phase": "finish"})
+            return self._run(op, inputs, options | {"phase": "finish"})
 
         return finish
 
-    def _announce(self, call: Description) -> int:
-        """Return the slot for the call."""
+    def _announce(self, call: Description) -> dict[str, int]:
+        """Tell the group of the next call, and return that op's options `slot` and `wire`."""
         slot = next((slot for slot in range(SLOTS) if slot not in self._started), None)
         if slot is None:
             raise RuntimeError(
                 f"{SLOTS} peer operations are in flight, which is the limit. Wait for one first."
             )
         at_replay(self.ops, self.group.announce, call)
-        return slot
+        return {"slot": slot, "wire": 8 if call.is_encoded else 16}
 
     def _run(self, op: str, inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, Array]:
         group = self.group

@@ -1,8 +1,16 @@
-"""The 8-bit format in which partial sums and gradients travel; see custom_ops/include/wire_format.h."""
+"""How partial sums and gradients travel between ranks: as floats, or in the 8-bit wire format.
+
+custom_ops/include/wire_format.h defines that format.
+"""
 
 from __future__ import annotations
 
 WIRE_BLOCK = 32  # the values that share a scale
+
+
+def partial_dtype(dtype: str) -> str:
+    """Return the dtype of a partial sum. In float16 a part can overflow where the whole sum does not."""
+    return "float32" if dtype == "float16" else dtype
 
 
 def wire_words(cols: int) -> int:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from paddle.nn import Layer
 
+from paddle_fp4.comm import resolve_wire
 from paddle_fp4.config.errors import ConfigError, check_choice, check_switch
-from paddle_fp4.config.options import BACKENDS, DEFAULT_TIMEOUT
+from paddle_fp4.config.options import BACKENDS
 from paddle_fp4.core import selection
 from paddle_fp4.core.mlp import check_level
 from paddle_fp4.core.payoff import cost_notes
@@ -43,6 +44,7 @@ def convert(
     fuse: bool = True,
     mlp_checkpoint: int = 0,
     mlp_fp8: bool = False,
+    wire: int | str | None = None,
 ) -> Report:
     """Make a model's linear layers run under a recipe, in place.
 
@@ -62,6 +64,7 @@ def convert(
         fuse: Whether the linears of a known attention or MLP layer share their work.
         mlp_checkpoint: How much a fused MLP recomputes in backward: 0, 1 or 2.
         mlp_fp8: Whether a fused MLP saves its gate and up outputs in FP8.
+        wire: The bits in which parallel linears send sums and gradients: 8, 16 or "auto".
 
     Returns:
         A report of what became of each layer. Print it to see a table.
@@ -87,6 +90,7 @@ def convert(
         recipe=(flags.recipe or PRESETS["fp4"]) if recipe is None else resolve(recipe),
         skip=_patterns(skip) + flags.skip,
         backend=backend or flags.backend,
+        wire=resolve_wire(wire, flags),
         keep_first=keep_first or flags.keep_first,
         keep_last=keep_last or flags.keep_last,
         overrides=flags.overrides + _overrides(overrides),
@@ -263,9 +267,10 @@ def _convert_replacement(old: QuantizedLinear, layer: Any, name: str) -> None:
         )
     settings = Settings(
         backend=old.backend,
+        wire=config.wire,
         prefer_mc2=config.prefer_mc2,
         regather=config.regather,
-        timeout=config.timeout or DEFAULT_TIMEOUT,
+        timeout=config.timeout,
     )
     layer.__class__ = target
     layer.configure(old.recipe, settings)

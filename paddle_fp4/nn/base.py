@@ -20,10 +20,12 @@ from paddle_fp4.paddle_api.fleet import fleet_asks_for, fleet_group
 from paddle_fp4.paddle_api.layers import LeafWithHolders, sublayers_of
 
 
-def settings_from_env(backend: str | None = None) -> Settings:
-    """For a public constructor: the environment's settings, with its `backend` argument on top."""
+def settings_from_env(backend: str | None = None, wire: int | str | None = None) -> Settings:
+    """For a public constructor: the environment's settings, with its own arguments on top."""
     settings = Settings.from_env()
-    return replace(settings, backend=comm.resolve_backend(backend, settings))
+    return replace(
+        settings, backend=comm.resolve_backend(backend, settings), wire=comm.resolve_wire(wire, settings)
+    )
 
 
 def layer_config(recipe: Recipe, layout: Layout, group: Any, settings: Settings) -> LayerConfig:
@@ -34,6 +36,7 @@ def layer_config(recipe: Recipe, layout: Layout, group: Any, settings: Settings)
         layout,
         group,
         backend=settings.backend or "auto",
+        wire=settings.wire,
         prefer_mc2=settings.prefer_mc2,
         timeout=settings.timeout,
         regather=settings.regather or fleet_asks_for("recompute_allgather"),

@@ -217,7 +217,8 @@ class _LinearsStep(Step):
 
     def _comm(self, config: LayerConfig) -> Comm:
         communicator = connect(config)
-        communicator.terms.tokens = self.input_shape[:-1]
+        communicator.context.timeout = config.timeout
+        communicator.context.tokens = self.input_shape[:-1]
         return communicator
 
 
@@ -225,7 +226,15 @@ class _LinearsStep(Step):
 def connect(config: LayerConfig) -> Comm:
     """Return a parallel layer's communicator. The first call checks that the ranks' configs agree."""
     signature = f"{config.recipe!r}, regather={config.regather}"
-    return comm.connect(config.group, config.backend, signature, config.prefer_mc2, config.timeout)
+    return comm.connect(
+        config.group,
+        config.backend,
+        signature,
+        wire=config.wire,
+        is_quantized=config.recipe.name != "off",
+        prefer_mc2=config.prefer_mc2,
+        timeout=config.timeout,
+    )
 
 
 def _input_history(linear: LinearParams) -> tuple[Tensor | None, bool]:

@@ -161,6 +161,7 @@ class _ColumnLinear(_ParallelLinear):
         *,
         recipe: Recipe | str | None = None,
         backend: str | None = None,
+        wire: int | str | None = None,
     ) -> None:
         sequence = self.layout == COLUMN_SEQUENCE
         if sequence and gather_output:
@@ -168,7 +169,7 @@ class _ColumnLinear(_ParallelLinear):
         self._build(in_features, out_features, weight_attr, has_bias, mp_group, name, splits_columns=True)
         self.gather_output = not sequence if gather_output is None else gather_output
         self.fuse_matmul_bias = fuse_matmul_bias  # the bias is always fused
-        self.configure(resolve(recipe), settings_from_env(backend))
+        self.configure(resolve(recipe), settings_from_env(backend, wire))
 
 
 class _RowLinear(_ParallelLinear):
@@ -185,6 +186,7 @@ class _RowLinear(_ParallelLinear):
         *,
         recipe: Recipe | str | None = None,
         backend: str | None = None,
+        wire: int | str | None = None,
     ) -> None:
         sequence = self.layout == ROW_SEQUENCE
         if sequence and input_is_parallel is not None and not input_is_parallel:
@@ -195,7 +197,7 @@ class _RowLinear(_ParallelLinear):
         if sequence and self.is_mp and self.bias is not None:
             # Its gradient covers this rank's tokens. Fleet's hook adds the other ranks'.
             sequence_parallel_utils.mark_as_sequence_parallel_parameter(self.bias)
-        self.configure(resolve(recipe), settings_from_env(backend))
+        self.configure(resolve(recipe), settings_from_env(backend, wire))
 
 
 class ColumnParallelLinear(_ColumnLinear, meta_parallel.ColumnParallelLinear):
@@ -212,6 +214,7 @@ class ColumnParallelLinear(_ColumnLinear, meta_parallel.ColumnParallelLinear):
         name: As for Paddle's layer.
         recipe: A `Recipe`, or its text. None takes it from the environment, whose default is "fp4".
         backend: The communication backend. None takes it from the environment, whose default is "auto".
+        wire: The bits in which sums and gradients travel: 8, 16 or "auto". None takes it likewise.
 
     Example:
         >>> layer = fp4.ColumnParallelLinear(64, 128, has_bias=True, gather_output=False)
@@ -239,6 +242,7 @@ class RowParallelLinear(_RowLinear, meta_parallel.RowParallelLinear):
         name: As for Paddle's layer.
         recipe: A `Recipe`, or its text. None takes it from the environment, whose default is "fp4".
         backend: The communication backend. None takes it from the environment, whose default is "auto".
+        wire: The bits in which sums and gradients travel: 8, 16 or "auto". None takes it likewise.
 
     Example:
         >>> layer = fp4.RowParallelLinear(128, 64, input_is_parallel=True)
@@ -266,6 +270,7 @@ class ColumnSequenceParallelLinear(_ColumnLinear, sequence_parallel_utils.Column
         name: As for Paddle's layer.
         recipe: A `Recipe`, or its text. None takes it from the environment, whose default is "fp4".
         backend: The communication backend. None takes it from the environment, whose default is "auto".
+        wire: The bits in which sums and gradients travel: 8, 16 or "auto". None takes it likewise.
 
     Example:
         >>> layer = fp4.ColumnSequenceParallelLinear(64, 128, has_bias=True)
@@ -289,6 +294,7 @@ class RowSequenceParallelLinear(_RowLinear, sequence_parallel_utils.RowSequenceP
         name: As for Paddle's layer.
         recipe: A `Recipe`, or its text. None takes it from the environment, whose default is "fp4".
         backend: The communication backend. None takes it from the environment, whose default is "auto".
+        wire: The bits in which sums and gradients travel: 8, 16 or "auto". None takes it likewise.
 
     Example:
         >>> layer = fp4.RowSequenceParallelLinear(128, 64)

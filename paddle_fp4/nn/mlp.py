@@ -8,6 +8,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fp4.config import parsers
 from paddle_fp4.config.errors import check_choice, check_switch
 from paddle_fp4.core import mlp as steps
 from paddle_fp4.core.recipe import Recipe, resolve
@@ -69,6 +70,7 @@ class MLP(FusedMlp):
             else fleet's group.
         recipe: A `Recipe`, or its text. None takes it from the environment, whose default is "fp4".
         backend: The communication backend. None takes it from the environment, whose default is "auto".
+        wire: The bits in which sums and gradients travel: 8, 16 or "auto". None takes it likewise.
         save_fp8: Save `fc1`'s output for backward in FP8, which halves it and rounds the gradients.
 
     Example:
@@ -92,6 +94,7 @@ class MLP(FusedMlp):
         recipe: Recipe | str | None = None,
         *,
         backend: str | None = None,
+        wire: int | str | None = None,
         save_fp8: bool = False,
     ) -> None:
         out_features = in_features if out_features is None else out_features
@@ -99,6 +102,8 @@ class MLP(FusedMlp):
             in_features=in_features, hidden_features=hidden_features, out_features=out_features
         )
         super().__init__(activation, checkpoint_lvl, save_fp8)
+        if wire is not None:
+            parsers.wire("wire", wire)
         self.return_residual = return_residual
         recipe, width = resolve(recipe), self._fc1_features(hidden_features)
         if mp_group is None and not sequence_parallel:
@@ -109,7 +114,7 @@ class MLP(FusedMlp):
         else:
             column = layers.ColumnSequenceParallelLinear if sequence_parallel else layers.ColumnParallelLinear
             row = layers.RowSequenceParallelLinear if sequence_parallel else layers.RowParallelLinear
-            shared = {"mp_group": mp_group, "recipe": recipe, "backend": backend}
+            shared = {"mp_group": mp_group, "recipe": recipe, "backend": backend, "wire": wire}
             self.fc1 = column(in_features, width, has_bias=bias1, gather_output=False, **shared)
             self.fc2 = row(hidden_features, out_features, has_bias=bias2, input_is_parallel=True, **shared)
         if activation == "swiglu":

@@ -42,7 +42,8 @@ SWITCHES = {
     "regather": ACCUMULATE | {"FLAGS_NPU_MC2_Recompute": 1},
     "monitor": ACCUMULATE | {"fp4_monitor": 2},
 }
-BACKENDS = {name: {"fp4_comm": name} for name in ("pipelined", "peer")}
+BACKENDS = {name: {"fp4_comm": name, "fp4_wire": 16} for name in ("collective", "pipelined", "peer")}
+EIGHT_BITS = {"wire-8": {"fp4_wire": 8}, "collective-auto": {"fp4_comm": "collective"}}
 SAVED = {recipe: {"fp4_recipe": recipe} for recipe in RECIPES} | {
     "unified": {"fp4_recipe": "fp8", "unified_checkpoint": True},
     "frozen": {"lora": True, "fp4_freeze": True},
@@ -73,7 +74,7 @@ def one(tmp_path_factory):
 def two(tmp_path_factory):
     root = tmp_path_factory.mktemp("two")
     tensor_only = {f"tensor-{name}": keys | {"sequence_parallel": False} for name, keys in EACH_MODEL.items()}
-    runs = EACH_MODEL | tensor_only | {"accumulate": ACCUMULATE} | SWITCHES | BACKENDS
+    runs = EACH_MODEL | tensor_only | {"accumulate": ACCUMULATE} | SWITCHES | BACKENDS | EIGHT_BITS
     runs["peer"] = runs["peer"] | {"save_steps": 2, "save_total_limit": 1}
     return train_all(root, runs | save_and_resume(root, SAVED), nproc=2)
 
@@ -129,6 +130,21 @@ def test_backends_give_the_same_loss(two, backend):
 def test_activations_are_gathered_packed(two):
     assert two["llama-off"]["gathered_bytes"] == 2 * two["llama-off"]["gathered_bf16_bytes"] > 0
     assert 0.25 < two["llama-fp4"]["gathered_bytes"] / two["llama-fp4"]["gathered_bf16_bytes"] < 0.4
+
+
+def test_the_default_is_fused_and_eight_bits_send_less(two):
+    sixteen, eight, auto = (two[name] for name in ("llama-fp4", *EIGHT_BITS))
+    assert [run["backends"] for run in (sixteen, eight, auto)] == [
+        ["peer at wire=16"],
+        ["peer at wire=8"],
+        ["collective at wire=8"],
+    ]
+    # A CPU trains in fp32, where `off` sends twice the bytes of bf16.
+    assert two["llama-off"]["sent_bytes"] == 2 * two["llama-off"]["sent_bf16_bytes"] > 0
+    assert eight["sent_bf16_bytes"] == sixteen["sent_bf16_bytes"] < sixteen["sent_bytes"]
+    assert eight["sent_bytes"] == auto["sent_bytes"] < 0.5 * eight["sent_bf16_bytes"]
+    for run in (eight, auto):
+        assert_quantized_but_close(run, sixteen)
 
 
 def test_kept_bytes_are_the_whole_models(one, two):

@@ -24,7 +24,7 @@ def test_a_stock_script_trains_on_two_ranks_with_only_its_config_changed(tmp_pat
     )
     log = result.rank_logs[0]
     assert "Converted 14 of 14 linear layers to fp4" in log and "llama.layers.{0-1}.self_attn.o_proj" in log
-    assert log.count("using standard collectives instead of mc2") == 1
+    assert log.count("using peer instead of mc2") == 1
     first, _, last = logged_losses(log)
     assert last < first and (tmp_path / "model_state.pdparams").exists()
 

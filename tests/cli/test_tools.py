@@ -111,6 +111,8 @@ def test_bench_checks_and_measures_each_contender():
     stock, off, _, fp4, fp4_peer = json.loads(paddle_fp4("bench", *sizes, *arguments).stdout)["rows"]
     assert stock["speed"] == 1 and (off["snr_db"] is None or off["snr_db"] > 100)
     assert (off["saved_bytes"], off["gathered_bytes"]) == (stock["saved_bytes"], stock["gathered_bytes"])
+    assert off["sent_bytes"] == stock["sent_bytes"] == 4 * 4 * 16 * 256
+    assert 4 * fp4["sent_bytes"] < stock["sent_bytes"] < 2 * fp4_peer["sent_bytes"]
     assert fp4_peer["backend"] == "peer" and 10 < fp4["snr_db"] < 20
     assert fp4["gathered_bytes"] < stock["gathered_bytes"] / 5
     # Each layer's input: the first one gathered, the second this rank's half.

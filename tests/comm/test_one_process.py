@@ -1,6 +1,7 @@
 """What can be checked with no second rank."""
 
 import os
+from functools import partial
 from itertools import pairwise
 from unittest import mock
 
@@ -13,6 +14,7 @@ from paddle_fp4 import comm
 from paddle_fp4.comm import collective, pipelined
 from paddle_fp4.compat import mc2
 from paddle_fp4.config.options import BACKENDS
+from paddle_fp4.core.settings import Settings
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
 W = np.arange(20, dtype="float32").reshape(4, 5) - 9
@@ -43,7 +45,9 @@ def test_bad_arguments_are_named(operation, options, error, words):
         operation(paddle.to_tensor(X), paddle.to_tensor(W), **options)
 
 
-@pytest.mark.parametrize("flag", ["FLAGS_FP4_COMM", "FLAGS_FP4_COMM_TIMEOUT", "FLAGS_NPU_MC2"])
+@pytest.mark.parametrize(
+    "flag", ["FLAGS_FP4_COMM", "FLAGS_FP4_COMM_TIMEOUT", "FLAGS_FP4_WIRE", "FLAGS_NPU_MC2"]
+)
 def test_a_bad_flag_is_refused_when_a_layer_is_built(flag):
     os.environ[flag] = "soon"
     with pytest.raises(ValueError, match=f"{flag}='soon'"):
@@ -51,9 +55,27 @@ def test_a_bad_flag_is_refused_when_a_layer_is_built(flag):
 
 
 def test_the_argument_beats_the_flag():
-    assert comm.resolve_backend(None) == "auto"
-    os.environ["FLAGS_FP4_COMM"] = "Peer"
-    assert (comm.resolve_backend(None), comm.resolve_backend("auto")) == ("peer", "auto")
+    settings = Settings.from_env()
+    assert (comm.resolve_backend(None, settings), comm.resolve_wire(None, settings)) == ("auto", "auto")
+    os.environ.update(FLAGS_FP4_COMM="Peer", FLAGS_FP4_WIRE="8")
+    settings = Settings.from_env()
+    assert [comm.resolve_backend(given, settings) for given in (None, "auto")] == ["peer", "auto"]
+    assert [comm.resolve_wire(given, settings) for given in (None, "auto", 16)] == [8, "auto", 16]
+
+
+@pytest.mark.parametrize("wire", [4, 32, "fp8", True, 8.5])
+def test_a_bad_wire_is_refused_wherever_it_is_taken(wire):
+    x, w = paddle.to_tensor(X), paddle.to_tensor(W)
+    for call in (
+        partial(fp4.matmul_reduce_scatter, x, w),
+        partial(fp4.matmul_all_reduce, x, w),
+        partial(fp4.ColumnParallelLinear, 4, 4),
+        partial(fp4.RowSequenceParallelLinear, 4, 4),
+        partial(fp4.MLP, 4, 4),
+        partial(fp4.convert, paddle.nn.Sequential(paddle.nn.Linear(4, 4))),
+    ):
+        with pytest.raises(ValueError, match=r"wire=.* 8, 16, auto"):
+            call(wire=wire)
 
 
 def test_launched_ranks_are_told_to_make_their_group():
@@ -81,7 +103,7 @@ def test_paddlenlps_mc2_names_work_on_one_rank_and_quantize_only_if_asked():
 
 
 @pytest.mark.parametrize(
-    "rows, copies, total_bytes, count",
+    "rows, copies, sent_bytes, count",
     [
         (0, 2, 0, 1),
         (64, 2, 1 << 30, 1),
@@ -90,8 +112,8 @@ def test_paddlenlps_mc2_names_work_on_one_rank_and_quantize_only_if_asked():
         (8191, 8, 1 << 30, 8),
     ],
 )
-def test_pipelined_chunks_only_what_is_large_enough(rows, copies, total_bytes, count):
-    chunks = pipelined.split(rows, copies, total_bytes)
+def test_pipelined_chunks_only_what_is_large_enough(rows, copies, sent_bytes, count):
+    chunks = pipelined.split(rows, copies, sent_bytes)
     assert len(chunks) == count and chunks[0][0] == 0 and chunks[-1][1] == rows
     assert all(first[1] == second[0] for first, second in pairwise(chunks))
 

@@ -3,7 +3,7 @@
 import paddle
 import pytest
 
-from paddle_fp4.core.agreement import CommError
+from paddle_fp4.core.agreement import CallContext, CommError
 from paddle_fp4.core.library import native
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.core.peer import SLOTS, PeerComm, PeerGroup, find_transport
@@ -28,7 +28,7 @@ def new_group(ops, rank=0, size=1):
 def alone(ops):
     group = new_group(ops)
     group.connect([group.address])
-    return PeerComm(group, "a test")
+    return PeerComm(group, CallContext(1, "a test"))
 
 
 @pytest.mark.parametrize("rows", [12, -1])
@@ -71,7 +71,7 @@ def test_shapes_and_dtypes_are_inferred_for_four_ranks(ops, op, inputs, options,
 
 
 @pytest.mark.parametrize(
-    "ranks, megabytes, gigaflops, team",
+    "ranks, megabytes, gigaflops, subgroup",
     [
         (8, 2.4, 30, 4),  # a packed gather into a Llama-3-8B MLP: short copies, so few GEMMs
         (8, 8.4, 15, 2),  # its reduce-scatter
@@ -80,8 +80,8 @@ def test_shapes_and_dtypes_are_inferred_for_four_ranks(ops, op, inputs, options,
         (6, 2.4, 30, 3),
     ],
 )
-def test_a_gemm_takes_several_ranks_rows_where_their_copies_are_short(ranks, megabytes, gigaflops, team):
-    assert native().ranks_per_gemm(ranks, megabytes * 1e6, gigaflops * 1e9) == team
+def test_a_gemm_takes_several_ranks_rows_where_their_copies_are_short(ranks, megabytes, gigaflops, subgroup):
+    assert native().ranks_per_gemm(ranks, megabytes * 1e6, gigaflops * 1e9) == subgroup
 
 
 def test_slots_are_limited_and_used_again(alone):
@@ -116,7 +116,7 @@ def test_an_op_needs_a_connected_group(ops):
     with pytest.raises(ValueError, match="no peer group 1000000"):
         ops.run("all_gather_matmul", x, group=10**6, ranks=1)
     with pytest.raises(ValueError, match="not connected"):
-        PeerComm(new_group(ops), "a test").all_gather(x["x"])
+        PeerComm(new_group(ops), CallContext(1, "a test")).all_gather(x["x"])
 
 
 def test_a_group_has_at_most_16_ranks(ops):

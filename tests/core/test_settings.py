@@ -115,7 +115,7 @@ def test_a_scripts_command_line_serves_only_calls_with_no_config():
 def test_settings_follow_the_environment_and_are_frozen():
     first = Settings.from_env()
     os.environ["FLAGS_FP4_COMM_TIMEOUT"] = "7"
-    assert (first.timeout, Settings.from_env().timeout) == (300, 7)
+    assert (first.timeout, Settings.from_env().timeout) == (1800, 7)
     with pytest.raises(dataclasses.FrozenInstanceError):
         first.timeout = 1
 

@@ -43,3 +43,10 @@ def test_mc2_on_three_ranks(check):
 @pytest.mark.parametrize("backend", LAYERS)
 def test_mlp(backend, check):
     assert_passed("mlp.py", 2, backend, check=check, case=backend, kernels="native")
+
+
+@pytest.mark.parametrize("check", names_in("wire.py"))
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize(("nproc", "path"), [(4, "native"), pytest.param(2, "portable", marks=slow)])
+def test_eight_bits_on_the_wire(nproc, path, backend, check):
+    assert_passed("wire.py", nproc, ",".join(BACKENDS[:2]), check=check, case=backend, kernels=path)

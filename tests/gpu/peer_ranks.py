@@ -12,11 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from harness.peers import join
+from paddle_fp4.core.agreement import CallContext
 from paddle_fp4.core.formats import Spec
 from paddle_fp4.core.operand import as_operand, gemm, left_operand
+from paddle_fp4.core.peer import PeerComm
 from paddle_fp4.core.quantize import quantize
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import QuantizedTensor, message_of, with_message
+from tests import reference
 from tests.gpu.devices import journal
 from tests.gpu.peer_devices import open_device
 
@@ -134,8 +137,38 @@ def conform(rank):
         rank.compare_with_unfused(*shape, *specs)
     rank.repeat()
     rank.back_to_back(2000)
-    rank.comm.group.split_rows = 0  # the teams that a GPU would get
+    rank.comm.group.split_rows = 0  # the subgroups that a GPU would get
     rank.back_to_back(50)
+
+
+def conform_in_8_bits(rank):
+    """The products are exact, so every result must have the reference's bits."""
+    comm, random = (
+        PeerComm(rank.comm.group, CallContext(rank.size, "a test", wire=8)),
+        np.random.default_rng(0),
+    )
+    shapes = [(0, 32), (1, 17), (3, 64), (129, 272), (300, 512)] * 3
+    for (rows, cols), split_rows in zip(shapes, itertools.cycle([3, 10**6, 0])):
+        comm.group.split_rows = split_rows
+        xs = random.integers(-9, 10, [rank.size, rows * rank.size, cols]).astype("float32")
+        x, identity = rank.matrix(xs[rank.rank], "float32"), as_operand(rank.matrix(np.eye(cols), "float32"))
+        gathered = reference.wire_sum([np.concatenate(xs)])
+        started = [
+            (comm.all_gather(x, is_gradient=True), gathered),
+            (
+                comm.matmul_reduce_scatter(as_operand(x), identity, "float32"),
+                rank.own(reference.wire_sum(xs)),
+            ),
+            (
+                comm.matmul_all_reduce(as_operand(x[1:]), identity, "float32"),
+                reference.wire_sum(xs[:, 1:], all_reduce=True),
+            ),
+        ]
+        for result, expected in [(wait(), expected) for wait, expected in started]:
+            assert np.array_equal(rank.values(result), expected), (rows, cols)
+        for keep in (False, True):
+            y, _ = comm.all_gather_matmul(x, identity, "float32", keep=keep, is_gradient=True)
+            rank.assert_close(y, gathered, "float32", (rows, cols))
 
 
 def run_ahead(rank):
@@ -198,7 +231,7 @@ def be_killed_with_work_queued(rank):
 
 def stay_away(rank):
     rank.values(rank.reduce())
-    os.environ["FLAGS_FP4_COMM_TIMEOUT"] = "0.5"
+    rank.comm.context.timeout = 0.5
     if rank.rank != 1:
         rank.reduce()
     time.sleep(3)

@@ -68,6 +68,12 @@ def test_results_equal_the_unfused_ones(device, size):
     assert_all_done(run(device, size, "conform"))
 
 
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("device", QUEUEING)
+def test_eight_bit_results_have_the_references_bits(device, size):
+    assert_all_done(run(device, size, "conform_in_8_bits"))
+
+
 def test_rows_stay_packed_on_the_emulator_over_cublas():
     build_emulator(), build_cublaslt_stand_in()
     assert_all_done(run("blackwell", 2, "stay_packed"))
@@ -118,4 +124,4 @@ def test_ranks_that_differ_in_shape_all_stop(device):
 
 def test_gpus_without_peer_access_all_raise_at_the_first_call():
     for rank in run("stand_in", 2, "list_segments", STAND_IN_NO_PEER_ACCESS="1"):
-        assert_stopped(rank, "CommError: .*needs peer access")
+        assert_stopped(rank, "PeerBufferError: .*needs peer access")

@@ -24,6 +24,7 @@ NOT_ONE = {
     "FP4_SWITCH_RECIPE": ("fp8", "fp8"),
     "FP4_SKIP": ("a", ("a",)),
     "FP4_COMM": ("peer", "peer"),
+    "FP4_WIRE": ("8", 8),
     "FP4_OVERRIDES": ("a=fp8", {"a": "fp8"}),
     "FP4_REUSE_WEIGHTS": ("1", "operands"),
     "FP4_WEIGHT_GRADIENT": ("1", "fp8"),

@@ -53,9 +53,12 @@ def run(request: dict[str, Any], worker: Worker) -> dict[str, Any]:
         output.backward(grad)
         row = {"layers": label, "backend": backend, "snr_db": quality.snr_db(expected, output)}
         row |= {"saved_bytes": saved_bytes, "gathered_bytes": meter.gathered_bytes}
+        row |= {"sent_bytes": meter.sent_bytes}
         rows.append(row | {"peak_bytes": _peak_bytes_of_step(pair, x, grad)})
-    # Paddle's own layers gather the input as it is.
-    rows[0] |= {"snr_db": None, "gathered_bytes": tokens * hidden * x.element_size() if ranks > 1 else 0}
+    # Paddle's own layers send four matrices as they are: an all-gather and a reduce-scatter each way.
+    matrix_bytes = tokens * hidden * x.element_size() if ranks > 1 else 0
+    rows[0] |= {"snr_db": None, "gathered_bytes": matrix_bytes}
+    rows[0] |= {"sent_bytes": 4 * matrix_bytes * (ranks - 1) // ranks}
 
     rounds = []
     for _ in range(_WARM_UP_STEPS + request["repeats"]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
 import json
 import statistics
@@ -17,6 +18,8 @@ from paddle_fp4.cli.memory import bytes_per_parameter, measure_kept, model_bytes
 from paddle_fp4.cli.tasks import Worker
 from paddle_fp4.cli.tasks.trainer import TokenMean
 from paddle_fp4.core.meter import meter
+from paddle_fp4.nn.base import QuantizedLinear
+from paddle_fp4.nn.function import connect
 from paddle_fp4.paddle_api.memory import allocated_bytes, peak_bytes, reset_peak
 
 _LAST_STEPS = 10
@@ -113,13 +116,20 @@ class ResourceUsage(TrainerCallback):
         reset_peak()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.figures.setdefault("gathered_bytes", meter.gathered_bytes)
-        self.figures.setdefault("gathered_bf16_bytes", meter.gathered_bf16_bytes)
+        if "sent_bytes" not in self.figures:
+            self.figures |= dataclasses.asdict(meter) | {"backends": _backends_of(self._model)}
 
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
         self.figures["peak_bytes"] = peak_bytes() - self._other_bytes
         # At the end, since loss scaling may skip the first steps, which leaves the optimizer without state.
         self.figures["bytes_per_parameter"] = bytes_per_parameter(self._model.parameters(), optimizer)
+
+
+def _backends_of(model: paddle.nn.Layer) -> list[str]:
+    """Name the ways in which the converted layers communicate, such as "peer at wire=16"."""
+    configs = [layer.fp4_config for layer in model.sublayers() if isinstance(layer, QuantizedLinear)]
+    comms = [connect(config) for config in configs if config.group is not None]
+    return sorted({f"{comm.name} at wire={comm.context.wire}" for comm in comms})
 
 
 def _saved_bytes_of_forward(trainer: Any, model: paddle.nn.Layer) -> int:

@@ -59,7 +59,8 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
     """`prepare`, with no keys but these and the environment's."""
     settings = Settings.parse(keys)
     # Without a recipe, these ask for the fused communication alone.
-    if settings.recipe is None and (settings.backend or settings.prefer_mc2 or settings.regather):
+    asks_for_comm = settings.backend or settings.wire == 8 or settings.prefer_mc2 or settings.regather
+    if settings.recipe is None and asks_for_comm:
         settings = dataclasses.replace(settings, recipe=Recipe.preset("off"))
     distill.add_teacher(trainer, settings)
     report = None if settings.recipe is None else _convert(trainer, settings)

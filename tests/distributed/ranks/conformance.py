@@ -56,7 +56,7 @@ class World:
     stress_calls: int
 
     def connect(self):
-        return comm.functions.connect(self.group, self.backend, "a test")
+        return comm.connect(self.group, self.backend, "a test", prefer_mc2=self.name == "mc2")
 
     def gather(self, x, w, **options):
         return fp4.all_gather_matmul(x, w, self.group, backend=self.backend, **options)

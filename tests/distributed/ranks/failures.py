@@ -1,8 +1,12 @@
 """Ranks that disagree, stay away or die, and backends that fall back. Each error spoils a group."""
 
 import contextlib
+import inspect
+import itertools
 import logging
 import os
+import re
+import resource
 import signal
 import sys
 import threading
@@ -18,7 +22,8 @@ import paddle_fp4 as fp4
 from paddle_fp4 import comm
 from paddle_fp4.comm import collective, peer
 from paddle_fp4.core.operand import as_operand
-from tests.distributed.ranks.common import assert_equal, run_checks, tensor
+from paddle_fp4.nn.function import connect
+from tests.distributed.ranks.common import assert_equal, assert_within, run_checks, tensor
 
 BACKENDS = ("collective", "pipelined", "peer")
 RANK = paddle.distributed.get_rank()
@@ -50,7 +55,18 @@ def one_fallback(words):
     with mock.patch.object(logging.getLogger("paddle_fp4.comm"), "handle") as handle:
         yield
     (call,) = handle.call_args_list
-    assert words in call.args[0].getMessage()
+    assert re.search(words, call.args[0].getMessage()), call.args[0].getMessage()
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Shared memory counts as a file, so a larger buffer is refused."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def check_ranks_that_differ_in_backend():
@@ -59,6 +75,20 @@ def check_ranks_that_differ_in_backend():
             fp4.CommError, match=f"(?s)rank 0: .*backend {pair[0]}.*rank 1: .*backend {pair[1]}"
         ):
             assert_reduces(new_group(), pair[RANK])
+
+
+def check_ranks_that_differ_in_wire():
+    for backend, pair in zip(BACKENDS, [(8, 16), (16, "auto"), ("auto", 8)], strict=True):
+        words = f"(?s)rank 0: .*wire {pair[0]}.*rank 1: .*wire {pair[1]}"
+        with pytest.raises(fp4.CommError, match=words):
+            fp4.matmul_all_reduce(ones(2, 4), ones(4, 3), new_group(), backend=backend, wire=pair[RANK])
+        with pytest.raises(fp4.CommError, match=words):
+            fp4.RowParallelLinear(8, 4, mp_group=new_group(), backend=backend, wire=pair[RANK])(ones(2, 8))
+
+
+def check_one_rank_on_the_portable_path_makes_auto_16_for_all():
+    with mock.patch.dict(os.environ, PADDLE_FP4_KERNELS=("native", "portable")[RANK]):
+        assert comm.connect(new_group(), "collective", "a test", is_quantized=True).context.wire == 16
 
 
 def check_ranks_that_differ_in_recipe():
@@ -109,7 +139,8 @@ def check_ctrl_c_ends_a_wait_within_a_second():
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a launcher may have it ignored
             threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
             # Any wait that outlasts the second ends in a CommError instead.
-            with mock.patch.dict(os.environ, FLAGS_FP4_COMM_TIMEOUT="1.2"), pytest.raises(KeyboardInterrupt):
+            layer.fp4_config = layer.fp4_config.replace(timeout=1.2)
+            with pytest.raises(KeyboardInterrupt):
                 layer(ones(2, 4))
         paddle.distributed.barrier()
 
@@ -132,8 +163,8 @@ def check_a_rank_that_never_calls():
 
 def check_a_started_collective_does_not_hold_up_its_caller():
     a, b = as_operand(ones(2, 4)), as_operand(ones(3, 4))
-    for backend in BACKENDS[:2]:
-        ranks = comm.connect(None, backend, "a test")
+    for name, wire in itertools.product(BACKENDS[:2], (8, 16)):
+        ranks, backend = comm.connect(None, name, "a test", wire=wire), f"{name}-{wire}"
         if RANK == 1:
             wait_for_file(f"started-{backend}")
         waits = ranks.all_gather(ones(1, 3) * 8), ranks.matmul_all_reduce(a, b, "float32")
@@ -141,12 +172,19 @@ def check_a_started_collective_does_not_hold_up_its_caller():
         if RANK == 0:  # Rank 1 can finish only if this rank's collectives run while it does something else.
             wait_for_file(f"finished-{backend}")
         for wait in waits:
-            assert_equal(wait(), np.full([2, 3], 8))
+            assert_within(wait(), np.full([2, 3], 8.0), 0.1 if wire == 8 else 0)
         Path(f"finished-{backend}").touch()
 
 
 def check_peer_falls_back_on_all_ranks_and_says_why():
     connect, gemm = peer.PeerGroup.connect, collective.gemm
+    all_reduce, earlier = peer.PeerComm.matmul_all_reduce, {}
+
+    def stale_when_large(own, *args):
+        """As a kernel that reads a buffer before a long copy has replaced the last call's data."""
+        result = all_reduce(own, *args)()
+        return lambda: earlier.setdefault(own.context.wire, result) if result.size > 10**5 else result
+
     for words, fault in (
         ("native kernels are not in use", mock.patch.dict(os.environ, PADDLE_FP4_KERNELS="portable")),
         (
@@ -156,12 +194,50 @@ def check_peer_falls_back_on_all_ranks_and_says_why():
             ),
         ),
         ("self-test differs", mock.patch.object(collective, "gemm", lambda *a, **k: gemm(*a, **k) + 1)),
+        ("self-test differs", mock.patch.object(peer.PeerComm, "matmul_all_reduce", stale_when_large)),
+        ("shared memory", files_limited_to(1 << 20)),
     ):
         group = new_group()
         with one_fallback(words):
             with fault if RANK == 1 else contextlib.nullcontext():
                 assert type(comm.connect(group, "peer", "a test")) is collective.Collective
             assert_reduces(group, "peer")
+            assert_reduces(group, "auto")
+
+
+def check_auto_is_peer_for_cpus_on_one_host_and_waits_as_long_as_paddle():
+    layer = fp4.RowParallelLinear(8, 4, mp_group=new_group())
+    layer(ones(2, 8))
+    ranks = connect(layer.fp4_config)
+    assert type(ranks) is peer.Peer and ranks.peer_group.bytes_sent > 0
+    assert (
+        ranks.context.timeout
+        == inspect.signature(paddle.distributed.new_group).parameters["timeout"].default.total_seconds()
+    )
+
+
+def check_a_buffer_that_cannot_grow_makes_all_ranks_fall_back():
+    def step(mlp, rows, limit_in):
+        x = tensor(np.random.default_rng(RANK).integers(-2, 3, [rows, 512]), grad=True)
+        mlp.clear_gradients(set_to_zero=False)
+        with files_limited_to(1 << 20) if limit_in == "forward" else contextlib.nullcontext():
+            y = mlp(x)
+        with files_limited_to(1 << 20) if limit_in == "backward" else contextlib.nullcontext():
+            y.backward(paddle.ones_like(y))
+        return [part.numpy() for part in (y, x.grad, mlp.fc1.weight.grad, mlp.fc2.weight.grad)]
+
+    # With the input gathered again, backward needs a second buffer while the first is in flight.
+    for rows, limit_in in ((1024, "forward"), (8, "backward")):
+        with mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute="1"):
+            options = {"mp_group": new_group(), "sequence_parallel": True, "recipe": "off"}
+            fused, plain = (fp4.MLP(512, 16, backend=name, **options) for name in ("peer", "collective"))
+        fused.set_state_dict(plain.state_dict())
+        fused(ones(2, 512))
+        with one_fallback("there is no buffer for .* on rank 1: can't reserve"):
+            results = [step(fused, rows, limit_in if RANK == 1 else None), step(fused, rows, None)]
+        for result in results:
+            for found, expected in zip(result, step(plain, rows, None), strict=True):
+                np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
 
 
 def check_the_mc2_flag_without_an_npu_logs_one_line():

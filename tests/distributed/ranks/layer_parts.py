@@ -66,6 +66,7 @@ def parallel_layer(world, kind, weight, bias, recipe, **options):
         "mp_group": world.group,
         "recipe": recipe,
         "backend": world.backend,
+        "wire": 16,  # wire.py has 8
         **options,
     }
     if kind.startswith("column"):
@@ -97,8 +98,8 @@ class Problem:
         grad[len(x) // world.size :] *= 2
         return cls(world, kind, x, normal([*own, 2], depth, cols) / 16, normal([*outputs, 3], cols), grad)
 
-    def layer(self, recipe):
-        return parallel_layer(self.world, self.kind, self.weight, self.bias, recipe)
+    def layer(self, recipe, **options):
+        return parallel_layer(self.world, self.kind, self.weight, self.bias, recipe, **options)
 
     def plain_layer(self, recipe, like):
         """The same recipe in one process, with the random seed and histories of the layer `like`."""

@@ -292,10 +292,10 @@ def check_a_gathered_value_takes_at_most_0_6_bytes(world):
         ops_for(x).programs.clear()
         # Under MC2 this is the copy kept for backward. Its own op moves dequantized values as well.
         if world.name == "peer":
-            before = ranks.group.bytes_sent
+            before = ranks.peer_group.bytes_sent
             layer(x)
             # The amax that the ranks agree on takes 4 bytes.
-            sent = (ranks.group.bytes_sent - before) / (world.size - 1) - 4 * (name in ("fp8", "nvfp4"))
+            sent = (ranks.peer_group.bytes_sent - before) / (world.size - 1) - 4 * (name in ("fp8", "nvfp4"))
         else:
             with mock.patch.object(ranks.group, "all_gather", wraps=ranks.group.all_gather) as gathers:
                 layer(x)
@@ -403,7 +403,9 @@ def check_paddlenlps_mc2_names(world):
         problem = Problem.draw(world, kind, (2, 2))
         problem.bias[:] = 0
         expected = problem.run(problem.layer(flag or "off"))
-        with mock.patch.dict(os.environ, FLAGS_FP4_COMM=world.backend, FLAGS_FP4_RECIPE=flag):
+        with mock.patch.dict(
+            os.environ, FLAGS_FP4_COMM=world.backend, FLAGS_FP4_RECIPE=flag, FLAGS_FP4_WIRE="16"
+        ):
             x, weight = tensor(problem.own_x, world.dtype, grad=True), tensor(problem.weight, grad=True)
             y = core.apply(x, weight, world.group)
             y.backward(tensor(problem.own_grad, world.dtype))

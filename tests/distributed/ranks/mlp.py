@@ -39,6 +39,7 @@ def build(world, activation, sequence, recipe, regather=False, **options):
     paddle.seed(0)
     with mock.patch.dict(os.environ, FLAGS_NPU_MC2_Recompute=str(int(regather))):
         shared = {"mp_group": world.group, "sequence_parallel": sequence, "backend": world.backend}
+        shared["wire"] = 16  # wire.py has 8
         mlp = fp4.MLP(WIDTH, HIDDEN, activation=activation, recipe=recipe, **shared, **options)
     w1, b1, w2, b2 = shards(world, activation, *whole_parameters(activation))
     assign(mlp.fc1, w1, b1)

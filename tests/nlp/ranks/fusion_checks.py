@@ -33,10 +33,10 @@ def configure(family, layout, **options):
     return config
 
 
-def build(family, layout, recipe="off", backend=None, **options):
+def build(family, layout, recipe="off", backend=None, wire=None, **options):
     paddle.seed(0)
     model = getattr(transformers, f"{family}Model")(configure(family, layout, **options))
-    fp4.convert(model, recipe, backend=backend)
+    fp4.convert(model, recipe, backend=backend, wire=wire)
     return model
 
 
@@ -91,7 +91,7 @@ def check_each_recipe_gives_the_unfused_gradients():
 
 
 def check_a_sequence_parallel_block_makes_two_gathers():
-    model, counts = build("Llama", (2, True), "fp4"), []
+    model, counts = build("Llama", (2, True), "fp4", "collective", wire=16), []
     group = async_group_of(fleet.get_hybrid_communicate_group().get_model_parallel_group())
     step(model)
     for change in (fuse, unfuse):

@@ -25,10 +25,10 @@ from paddlenlp.transformers import (
 
 import paddle_fp4 as fp4
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.comm.async_group import async_group_of
 from paddle_fp4.config.options import OPTIONS
 from paddle_fp4.nlp import FP4Arguments, FP4Monitor, prepare
 from paddle_fp4.nn import reuse
+from paddle_fp4.nn.function import connect
 from paddle_fp4.optim import AdamW
 from tests.nlp.ranks import runs
 
@@ -79,15 +79,16 @@ def check_a_model_keeps_its_own_communication_keys_through_a_switch():
 
     first, second = model_under(fp4_comm_timeout=77, npu_mc2_recompute=1), model_under()
     first.recipe = fp4.Recipe.preset("fp8")
-    for layer, expected in ((first, (77, True)), (second, (300, False)), (first, (77, True))):
+    for layer, expected in ((first, (77, True)), (second, (1800, False)), (first, (77, True))):
         layer(paddle.ones([2, 32]))
-        assert (async_group_of(layer.fp4_config.group).timeout, layer.fp4_config.regather) == expected
+        assert (connect(layer.fp4_config).context.timeout, layer.fp4_config.regather) == expected
 
 
 def check_what_is_converted_without_a_recipe():
     assert prepare(new_trainer()) is None
-    with runs.started_with({"npu_mc2": 1}):
-        assert prepare(new_trainer()).recipe.name == "off"
+    for keys in ({"npu_mc2": 1}, {"fp4_wire": 8}):
+        with runs.started_with(keys):
+            assert prepare(new_trainer()).recipe.name == "off"
 
 
 def check_the_optimizer_needs_no_recipe():
