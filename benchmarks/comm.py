@@ -1,6 +1,6 @@
 """The backends on 2 CPU ranks, and a parallel pair of layers beside fleet's, as Markdown.
 
-python -m benchmarks.comm
+python -m benchmarks.comm [--steps-only]
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import paddle
@@ -52,8 +53,10 @@ def slowest_rank_clock(call: Callable[[], object]) -> float:
     return ms.item()
 
 
-def time_on_ranks(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    return median_ms(calls, rounds=5, clock=slowest_rank_clock, seconds=seconds)
+def time_on_ranks(
+    calls: Mapping[str, Callable[[], object]], seconds: float, rounds: int = 5
+) -> dict[str, float]:
+    return median_ms(calls, rounds=rounds, clock=slowest_rank_clock, seconds=seconds)
 
 
 def socket_bytes() -> int:
@@ -67,17 +70,39 @@ def socket_bytes() -> int:
     return total
 
 
+def bytes_sent(call: Callable[[], object], counter: Callable[[], int] = socket_bytes) -> int:
+    """Count what this rank sends during the call. The barriers add a few bytes."""
+    paddle.distributed.barrier()
+    before = counter()
+    call()
+    paddle.distributed.barrier()
+    return counter() - before
+
+
 def megabytes_sent(call: Callable[[], object], group: object) -> float:
     """Count what this rank writes to its sockets and to the other rank's memory."""
     shared = peer.open_group(async_group_of(group))
     if isinstance(shared, str):
         sys.exit(f"There is no peer backend to measure: {shared}.")
-    counts = []
-    for step in (lambda: None, call):
-        step()
-        paddle.distributed.barrier()
-        counts.append(socket_bytes() + shared.bytes_sent)
-    return (counts[1] - counts[0]) / 1e6
+    return bytes_sent(call, lambda: socket_bytes() + shared.bytes_sent) / 1e6
+
+
+def pair_step(
+    group: object, tokens: int, width: int, hidden: int, sequence: bool, **options: object
+) -> Callable[[], None]:
+    """Return the forward and backward of a column and a row layer in bf16."""
+    layers = {"bias1": False, "bias2": False, "mp_group": group, "sequence_parallel": sequence}
+    model = fp4.MLP(width, hidden, **layers, **options).to(dtype="bfloat16")
+    rows = tokens // group.nranks if sequence else tokens
+    x, grad = (paddle.randn([rows, width]).astype("bfloat16") for _ in range(2))
+    x.stop_gradient = False
+
+    def step() -> None:
+        model(x).backward(grad)
+        model.clear_gradients(set_to_zero=False)
+        x.clear_gradient(False)
+
+    return step
 
 
 def operands(gathers: bool, tokens: int, depth: int, cols: int, packed: bool) -> tuple[object, object]:
@@ -101,7 +126,7 @@ def operation_rows(group: object) -> Iterable[list[object]]:
                 yield [*labels, *ms.values(), ms["collective"] / ms["peer"], sent]
 
 
-def training_step(column: type, row: type, rows: int, **options: str) -> Callable[[], None]:
+def training_step(column: type, row: type, rows: int, **options: object) -> Callable[[], None]:
     width, hidden = 1024, 2816
     model = paddle.nn.Sequential(
         column(width, hidden, has_bias=True, gather_output=False, **options),
@@ -127,8 +152,12 @@ def step_rows(group: object) -> Iterable[list[object]]:
     ):
         theirs, ours = ([getattr(home, side + kind) for side in ("Column", "Row")] for home in (stock, fp4))
         calls = {"fleet, fp32": training_step(*theirs, rows)}
-        for recipe, backend in (("off", "peer"), ("fp4", "collective"), ("fp4", "peer")):
-            calls[f"`{recipe}`, `{backend}`"] = training_step(*ours, rows, recipe=recipe, backend=backend)
+        for recipe, backend, wire in (
+            ("off", "peer", 16),
+            *product(["fp4"], ("collective", "peer"), (16, 8)),
+        ):
+            options = {"recipe": recipe, "backend": backend, "wire": wire}
+            calls[f"`{recipe}`, `{backend}`, `wire={wire}`"] = training_step(*ours, rows, **options)
         ms = time_on_ranks(calls, seconds=8)
         for name, call in calls.items():
             yield [label, name, ms[name], ms["fleet, fp32"] / ms[name], megabytes_sent(call, group)]
@@ -149,7 +178,8 @@ def on_each_rank() -> None:
         "peer's speed",
         "MB sent: collective / peer",
     ]
-    print_table("One operation on 2 ranks, ms", head, operation_rows(group))
+    if "--steps-only" not in sys.argv:
+        print_table("One operation on 2 ranks, ms", head, operation_rows(group))
     head = ["parallelism", "layers", "ms", "speed", "MB sent"]
     print_table(
         "A training step of a column and a row layer: 1024 tokens, 1024 to 2816 to 1024",
@@ -163,4 +193,4 @@ if __name__ == "__main__":
         with reporting():
             on_each_rank()
     else:
-        print_report(launch(Path(__file__).resolve(), timeout=900).rank_logs[0])
+        print_report(launch(Path(__file__).resolve(), *sys.argv[1:], timeout=900).rank_logs[0])
