@@ -187,7 +187,7 @@ def right_models(folder):
         watcher = LogsAndCopies()
         assert refusal(trainer_of(folder, model, callbacks=[watcher], max_steps=1)) is None
         layer = model.block.first
-        assert not {"part", "parts"} & vars(layer).keys()
+        assert "linear_params" not in vars(layer)
         assert b"paddle_fp4.integrations" not in pickle.dumps(layer)
         assert watcher.copy.linear_params()[0].weight is watcher.copy.weight
     for keys in ({"fp4_skip": "other"}, {"fp4_recipe": "off"}, {"fp4_overrides": "other=off"}):

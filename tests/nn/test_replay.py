@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+from typing import Any, NamedTuple
 
 import paddle
 import pytest
@@ -66,6 +67,33 @@ def test_the_cache_is_bounded(ops, monkeypatch):
     assert sum(type(x) is Tracer and x._program is not None for x in gc.get_objects()) == 0
     y.sum().backward()
     assert_array_equal(array(first(x)), array(y))
+
+
+class Pair(NamedTuple):
+    rows: Any
+    other: Any
+
+
+def test_only_the_rows_of_a_named_field_may_change_without_a_new_trace(ops):
+    traced = []
+
+    def cast(ops, pair, dtype):
+        traced.append(dtype)
+        return Pair(*(x and ops.run("evaluate", {"x": x}, values=True, dtype=dtype)["out"] for x in pair))
+
+    def is_traced_again(rows, other, dtype="bfloat16"):
+        count, pair = len(traced), Pair(*(shape and paddle.ones(shape) for shape in (rows, other)))
+        result = programs.run_traced(ops, cast, {"pair": pair, "dtype": dtype}, {"rows": 1})
+        assert type(result) is Pair and result.rows.dtype == getattr(paddle, dtype)
+        assert [None if x is None else list(x.shape) for x in result] == [rows, other]
+        return len(traced) > count
+
+    assert is_traced_again([3, 8], [2, 4])
+    assert not is_traced_again([5, 8], [2, 4])
+    assert is_traced_again([5, 16], [2, 4])
+    assert is_traced_again([5, 8], [3, 4])
+    assert is_traced_again([5, 8], None)
+    assert is_traced_again([5, 8], [2, 4], "float16")
 
 
 def test_an_assigned_recipe_takes_effect():
