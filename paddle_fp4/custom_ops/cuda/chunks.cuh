@@ -1,5 +1,6 @@
-// Threads work on chunks of 8 neighbouring values. A whole, aligned chunk moves in 16-byte accesses; any
-// other moves element by element, with zeros for the missing ones.
+// Vectorized loads, stores and dtype conversions, for all kernels. Threads work on "chunks" of 8 adjacent
+// values. A full, aligned chunk moves in 16-byte accesses; any other moves element by element, with zeros for
+// the missing ones.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -86,7 +87,7 @@ FP4_DEVICE void store_words(T* data, const Words<kWords>& in, int count) {
   }
 }
 
-// The first `count` bytes of each of the first `height` lines. One check serves all of a whole patch.
+// Stores the first `count` bytes of each of the first `height` rows. A full patch needs only one check.
 FP4_DEVICE void store_rows(uint8_t* data, int64_t stride, const Words<2> (&rows)[kChunk], int height,
                            int count) {
   if (height == kChunk && count == kChunk && is_aligned(data, kChunk) && stride % kChunk == 0) {
@@ -169,7 +170,7 @@ FP4_DEVICE Chunk<T> load_chunk(const T* data, int count) {
   return load_words<sizeof(Chunk<T>) / 4>(data, count);
 }
 
-// A chunk whose dtype is known at run time. Fetching and unpacking are apart so that the loads of
+// A chunk whose dtype is known at run time. Fetching and unpacking are separate so that the loads of
 // several can be in flight together.
 FP4_DEVICE Chunk<float> fetch(Input in, int64_t index, int count) {
   if (in.dtype == DType::f32) return load_chunk(static_cast<const float*>(in.data) + index, count);

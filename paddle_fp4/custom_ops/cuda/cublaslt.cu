@@ -1,3 +1,6 @@
+// Runs one FP8 or FP4 GEMM in cuBLASLt: loads the library, avoids its known bugs, and picks and caches an
+// algorithm for each shape.
+//
 // cuBLASLt's matrices are column-major, so its A is our b, its B is our a, and its m counts our columns.
 #include <dlfcn.h>
 
@@ -16,11 +19,11 @@ namespace fp4::gpu::cublaslt {
 namespace {
 
 // Versions are the library's own, as 10000 * major + 100 * minor + patch. They run ahead of CUDA's.
-constexpr size_t kOfCuda13_2 = 130300, kOfCuda13_2Update1 = 130400;
-constexpr uint64_t kMostWorkspaceBytes = 32 << 20;
-constexpr size_t kMostPlans = 1024;
+constexpr size_t kVersionInCuda13_2 = 130300, kVersionInCuda13_2Update1 = 130400;
+constexpr uint64_t kMaxWorkspaceBytes = 32 << 20;
+constexpr size_t kMaxPlans = 1024;
 
-std::string dotted(size_t version) {
+std::string version_string(size_t version) {
   return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
          std::to_string(version % 100);
 }
@@ -31,28 +34,28 @@ size_t first_version_for(int sm, bool four_bit) {
   return four_bit && sm >= 120 ? 120804 : 120800;
 }
 
-// Before these releases, algorithm 66 goes wrong while another kernel uses tensor memory.
-bool mends_algorithm_66(size_t version) {
+// Before these releases, algorithm 66 gives wrong results while another kernel uses tensor memory.
+bool fixes_algorithm_66(size_t version) {
   for (const size_t patch : {120805, 120902, 130101, 130202}) {
     if (version / 100 == patch / 100) return version >= patch;
   }
-  return version >= kOfCuda13_2;
+  return version >= kVersionInCuda13_2;
 }
 
-// The nearest release that does, for the same CUDA.
-const char* wheel_that_mends_algorithm_66(size_t version) {
+// The nearest release with that fix, for the same CUDA version.
+const char* wheel_that_fixes_algorithm_66(size_t version) {
   if (version < 130000) return version < 120900 ? "nvidia-cublas-cu12~=12.8.5" : "nvidia-cublas-cu12~=12.9.2";
   return version < 130200 ? "nvidia-cublas~=13.1.1" : "nvidia-cublas~=13.2.2";
 }
 
-// The number of tokens may be new at every call, so it is rounded up, to one of four sizes a doubling.
+// The number of tokens may change with every call, so plans are cached by bucket: four for each power of two.
 int64_t bucket_of(int64_t tokens) {
   int64_t step = 32;
   while (8 * step < tokens) step *= 2;
   return round_up(tokens, step);
 }
 
-// The product whose plan serves this one's whole bucket. It is never multiplied.
+// The GEMM whose plan serves this one's whole bucket. It is only planned, never run.
 Product bucketed(Product p) {
   if (p.sums_over_tokens) {
     p.a.stride = p.b.stride = p.depth = bucket_of(p.depth);
@@ -65,13 +68,14 @@ Product bucketed(Product p) {
 Type type_of(DType dtype) {
   if (dtype == DType::e2m1) return kE2m1;
   if (size_of(dtype) == 1) return dtype == DType::e4m3 ? kE4m3 : kE5m2;
-  return dtype == DType::f32 ? kF32 : dtype == DType::f16 ? kF16 : kBf16;
+  if (dtype == DType::f32) return kF32;
+  return dtype == DType::f16 ? kF16 : kBf16;
 }
 
 using Descriptor = std::unique_ptr<void, Status (*)(void*)>;
 
-// One product, as the library takes it.
-struct Described {
+// The library's descriptors for one GEMM.
+struct Descriptors {
   Descriptor product, a, b, out;
 };
 
@@ -93,20 +97,22 @@ class Library {
   }
 
   bool multiply(const Context& context, const Product& p) {
-    const Described exact = describe(p);
+    const Descriptors exact = describe(p);
     std::unique_lock<std::mutex> lock(mutex_);
-    void* const of_gpu = handle();
-    Plan plan = fitted(plan_for(bucketed(p)), exact, p.depth);
+    void* const gpu_handle = handle();
+    Plan plan = adapt_plan(plan_for(bucketed(p)), exact, p.depth);
     if (!plan) plan = plan_for(p);
-    // The allocator may need Python's lock, which a thread that waits for ours may hold.
+    // Unlock before allocating: the allocator may need Python's GIL, and a thread that holds it may be
+    // waiting for this mutex.
     lock.unlock();
     if (!plan) return false;
     const size_t bytes = plan->workspace_bytes;
     const auto scratch = reinterpret_cast<int64_t>(bytes ? context.scratch<char>(bytes + 255) : nullptr);
-    require(Matmul(of_gpu, exact.product.get(), p.alpha_and_beta, p.b.values.data, exact.b.get(),
+    void* const workspace = reinterpret_cast<void*>(round_up(scratch, 256));
+    require(Matmul(gpu_handle, exact.product.get(), p.alpha_and_beta, p.b.values.data, exact.b.get(),
                    p.a.values.data, exact.a.get(), p.alpha_and_beta + 1, p.addend ? p.addend : p.out.data,
-                   exact.out.get(), p.out.data, exact.out.get(), &plan->algorithm,
-                   reinterpret_cast<void*>(round_up(scratch, 256)), bytes, stream_of(context)),
+                   exact.out.get(), p.out.data, exact.out.get(), &plan->algorithm, workspace, bytes,
+                   stream_of(context)),
             "multiply");
     return true;
   }
@@ -114,7 +120,7 @@ class Library {
   size_t version;
 
  private:
-  // A copy that the framework has loaded comes first, since that one suits the driver.
+  // Prefers a copy that the framework has already loaded, because that one is compatible with the driver.
   static void* open(const std::string& path) {
     for (const int loaded_only : {RTLD_NOLOAD, 0}) {
       if (!loaded_only && !path.empty()) {
@@ -131,22 +137,22 @@ class Library {
   void require(Status status, const char* what) const {
     if (status == kSuccess) return;
     const std::string message =
-        "cuBLASLt " + dotted(version) + " failed to " + what + ": " + GetStatusName(status);
+        "cuBLASLt " + version_string(version) + " failed to " + what + ": " + GetStatusName(status);
     if (status == kAllocationFailed) throw OutOfMemory(message);
     throw std::runtime_error(message);
   }
 
   void* handle() {
-    void*& of_gpu = handles_[current_gpu()];
-    if (!of_gpu) require(Create(&of_gpu), "start");
-    return of_gpu;
+    void*& gpu_handle = handles_[current_gpu()];
+    if (!gpu_handle) require(Create(&gpu_handle), "start");
+    return gpu_handle;
   }
 
   template <typename Make, typename... Arguments>
   Descriptor make(Make create, Status (*destroy)(void*), Arguments... arguments) const {
-    void* made = nullptr;
-    require(create(&made, arguments...), "make a descriptor");
-    return {made, destroy};
+    void* created = nullptr;
+    require(create(&created, arguments...), "make a descriptor");
+    return {created, destroy};
   }
 
   template <typename T>
@@ -162,30 +168,30 @@ class Library {
             "set a preference");
   }
 
-  Described describe(const Product& p) const {
-    const auto layout = [&](DType dtype, int64_t length, int64_t lines, int64_t stride) {
-      return make(MatrixLayoutCreate, MatrixLayoutDestroy, type_of(dtype), length, lines, stride);
+  Descriptors describe(const Product& p) const {
+    const auto layout = [&](DType dtype, int64_t rows, int64_t cols, int64_t stride) {
+      return make(MatrixLayoutCreate, MatrixLayoutDestroy, type_of(dtype), rows, cols, stride);
     };
-    Described made{make(MatmulDescCreate, MatmulDescDestroy, kComputeF32, kF32),
-                   layout(p.a.values.dtype, p.depth, p.a.rows, p.a.stride),
-                   layout(p.b.values.dtype, p.depth, p.b.rows, p.b.stride),
-                   layout(p.out.dtype, p.b.rows, p.a.rows, p.b.rows)};
-    set(made.product, kOperationA, kTransposed);
-    if (p.fast_sums) set(made.product, kFastSums, 1);
-    if (p.processors) set(made.product, kProcessors, p.processors);
+    Descriptors created{make(MatmulDescCreate, MatmulDescDestroy, kComputeF32, kF32),
+                        layout(p.a.values.dtype, p.depth, p.a.rows, p.a.stride),
+                        layout(p.b.values.dtype, p.depth, p.b.rows, p.b.stride),
+                        layout(p.out.dtype, p.b.rows, p.a.rows, p.b.rows)};
+    set(created.product, kOperationA, kTransposed);
+    if (p.fast_sums) set(created.product, kFastSums, 1);
+    if (p.processors) set(created.product, kProcessors, p.processors);
     if (p.bias.data) {
-      set(made.product, kEpilogue, kEpilogueBias);
-      set(made.product, kBiasType, type_of(p.bias.dtype));
-      set(made.product, kBias, p.bias.data);
+      set(created.product, kEpilogue, kEpilogueBias);
+      set(created.product, kBiasType, type_of(p.bias.dtype));
+      set(created.product, kBias, p.bias.data);
     }
     if (p.a.values.dtype == DType::e2m1) {
-      set(made.product, kPointerMode, kPointersOnDevice);
-      set(made.product, kScaleModeA, kScalesOf16InE4m3);
-      set(made.product, kScaleModeB, kScalesOf16InE4m3);
+      set(created.product, kPointerMode, kPointersOnDevice);
+      set(created.product, kScaleModeA, kScalesOf16InE4m3);
+      set(created.product, kScaleModeB, kScalesOf16InE4m3);
     }
-    if (p.b.scales) set(made.product, kScaleA, p.b.scales);
-    if (p.a.scales) set(made.product, kScaleB, p.a.scales);
-    return made;
+    if (p.b.scales) set(created.product, kScaleA, p.b.scales);
+    if (p.a.scales) set(created.product, kScaleB, p.a.scales);
+    return created;
   }
 
   Plan plan_for(const Product& p) {
@@ -197,52 +203,53 @@ class Library {
                   !p.bias.data,  type_of(p.out.dtype),
                   p.fast_sums,   p.processors};
     if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
-    if (plans_.size() == kMostPlans) plans_.clear();
+    if (plans_.size() == kMaxPlans) plans_.clear();
     return plans_[key] = choose(p);
   }
 
-  // A bucket's plan, with the workspace that this product needs. Empty unless the library vouches for it.
-  Plan fitted(const Plan& plan, const Described& exact, int64_t depth) {
+  // A bucket's plan, with the workspace that this exact shape needs. Empty if it fails the library's check.
+  Plan adapt_plan(const Plan& plan, const Descriptors& exact, int64_t depth) {
     if (!plan) return {};
-    // Parts of unequal depth are left to the library's own search.
+    // A split-K with unequal parts is left to the library's own heuristic.
     const int32_t splits = read(plan->algorithm, kDepthSplits);
     if (splits > 1 && depth % splits != 0) return {};
     Candidate checked = *plan;
     const Status status = MatmulAlgoCheck(handle(), exact.product.get(), exact.b.get(), exact.a.get(),
                                           exact.out.get(), exact.out.get(), &plan->algorithm, &checked);
-    if (status != kSuccess || checked.workspace_bytes > kMostWorkspaceBytes) return {};
+    if (status != kSuccess || checked.workspace_bytes > kMaxWorkspaceBytes) return {};
     return Candidate{plan->algorithm, checked.workspace_bytes};
   }
 
-  // The library's first choice, never a timed one, so that every run and every rank gets the same bits.
+  // Takes the heuristic's first choice and never autotunes, so every run and rank gets the same bits.
   Plan choose(const Product& p) {
     const int sm = compute_capability();
     // These versions get such widths wrong on a B300.
-    if (p.a.values.dtype == DType::e2m1 && sm == 103 && version < kOfCuda13_2 && p.b.rows % 64 != 0)
+    if (p.a.values.dtype == DType::e2m1 && sm == 103 && version < kVersionInCuda13_2 && p.b.rows % 64 != 0)
       return {};
 
     const Descriptor preference = make(MatmulPreferenceCreate, MatmulPreferenceDestroy);
-    prefer(preference, kWorkspaceLimit, kMostWorkspaceBytes);
-    // The other ways to add up a split depth round each part to the output's dtype.
+    prefer(preference, kWorkspaceLimit, kMaxWorkspaceBytes);
+    // The other split-K reductions round each partial sum to the output's dtype.
     prefer(preference, kReductions, kReduceInComputeType);
     for (const auto alignment : kAlignments) prefer(preference, alignment, 16);
 
-    const bool avoids_66 = 100 <= sm && sm < 120 && !mends_algorithm_66(version);
+    const bool avoids_66 = 100 <= sm && sm < 120 && !fixes_algorithm_66(version);
     std::vector<Candidate> candidates(avoids_66 ? 128 : 1);
     int count = 0;
-    const Described wanted = describe(p);
+    const Descriptors descriptors = describe(p);
     const Status status = MatmulAlgoGetHeuristic(
-        handle(), wanted.product.get(), wanted.b.get(), wanted.a.get(), wanted.out.get(), wanted.out.get(),
-        preference.get(), int(candidates.size()), candidates.data(), &count);
+        handle(), descriptors.product.get(), descriptors.b.get(), descriptors.a.get(), descriptors.out.get(),
+        descriptors.out.get(), preference.get(), int(candidates.size()), candidates.data(), &count);
     if (status == kNotSupported) return {};
     require(status, "find an algorithm");
     candidates.resize(count);
     for (const Candidate& candidate : candidates) {
       if (candidate.state != kSuccess) continue;
       if (!avoids_66 || read(candidate.algorithm, kAlgorithmId) != 66) return candidate;
-      warn_once("algorithm 66", "cuBLASLt " + dotted(version) + "'s algorithm 66 can give wrong results on " +
-                                    gpu_name() + ", so a slower one is used. For a release that mends it: " +
-                                    "pip install '" + wheel_that_mends_algorithm_66(version) + "'");
+      warn_once("algorithm 66", "cuBLASLt " + version_string(version) +
+                                    "'s algorithm 66 can give wrong results on " + gpu_name() +
+                                    ", so a slower one is used. For a release that mends it: " +
+                                    "pip install '" + wheel_that_fixes_algorithm_66(version) + "'");
     }
     return {};
   }
@@ -265,29 +272,31 @@ class Library {
   std::map<Key, Plan> plans_;
 };
 
-std::mutex opening;
-std::string location;
+std::mutex library_mutex;
+std::string library_path;
 Library* opened;  // never destroyed: at exit, the library may be gone first
 
 Library& library() {
-  const std::lock_guard<std::mutex> lock(opening);
-  return *(opened ? opened : opened = new Library(location));
+  const std::lock_guard<std::mutex> lock(library_mutex);
+  if (!opened) opened = new Library(library_path);
+  return *opened;
 }
 
 }  // namespace
 
 void locate(const std::string& path) {
-  const std::lock_guard<std::mutex> lock(opening);
-  location = path;
+  const std::lock_guard<std::mutex> lock(library_mutex);
+  library_path = path;
   opened = nullptr;
 }
 
-std::string name() { return "cuBLASLt " + dotted(library().version); }
+std::string name() { return "cuBLASLt " + version_string(library().version); }
 
 std::string why_unavailable(bool four_bit) try {
-  const size_t version = library().version, first = first_version_for(compute_capability(), four_bit);
-  if (version < first) return name() + " is too old: this GPU needs " + dotted(first) + " or later";
-  if (four_bit && version == kOfCuda13_2Update1)
+  const size_t version = library().version;
+  const size_t first = first_version_for(compute_capability(), four_bit);
+  if (version < first) return name() + " is too old: this GPU needs " + version_string(first) + " or later";
+  if (four_bit && version == kVersionInCuda13_2Update1)
     return name() + " can ignore NVFP4's scales: 13.4.1 mends that";
   return "";
 } catch (const std::runtime_error& error) {

@@ -1,4 +1,4 @@
-// NVIDIA's cuBLASLt, opened at its first use: which versions can be trusted, and one product.
+// FP8 and FP4 GEMMs through NVIDIA's cuBLASLt, which is loaded at first use.
 #pragma once
 
 #include <string>
@@ -7,33 +7,33 @@
 
 namespace fp4::gpu::cublaslt {
 
-// Forgets the open library. Unless the process has one, the next is opened from `path`, or else by its
-// soname.
+// Sets where to load the library from at its next use. A copy that the process has already loaded comes
+// first, then `path`, and if that is empty, the library search path.
 void locate(const std::string& path);
 // Such as "cuBLASLt 13.3.0".
 std::string name();
-// Why the library can't serve the current GPU with FP8, or with FP4, operands. Empty if it can.
+// Why the library can't multiply FP8 (or FP4) operands on the current GPU. Empty if it can.
 std::string why_unavailable(bool four_bit);
 
-// out = alpha * a @ b.T + bias + beta * addend. Every pointer but alpha and beta, and every row, starts on
-// 16 bytes. The addend has the output's dtype. The bias has it too, but is bf16 beside fp32.
+// out = alpha * a @ b.T + bias + beta * addend. Every row, and every pointer but alpha and beta, is 16-byte
+// aligned. The addend has the output's dtype. So has the bias, except that it is bf16 for an fp32 output.
 struct Product {
   struct Side {
     Input values;          // e4m3, e5m2 or e2m1
     int64_t rows, stride;  // the stride counts elements
     const void* scales;    // FP8: null or one float. FP4: swizzled e4m3
   } a, b;
-  int64_t depth;
+  int64_t depth;                // K
   const float* alpha_and_beta;  // on the host for FP8, and on the device for FP4
   Input bias;
   const void* addend;
   Output out;
-  bool fast_sums;
-  int32_t processors;     // 0: all
-  bool sums_over_tokens;  // the depth counts tokens; or else a's rows do
+  bool fast_sums;         // FP8 fast accumulation
+  int32_t processors;     // the SMs to use; 0 for all
+  bool sums_over_tokens;  // whether K counts the tokens; otherwise a's rows do
 };
 
-// Queues the product, or returns false if the library has no algorithm for it that is known to be right.
+// Launches the GEMM, or returns false if the library has no algorithm for it that is known to be right.
 bool multiply(const Context&, const Product&);
 
 }  // namespace fp4::gpu::cublaslt

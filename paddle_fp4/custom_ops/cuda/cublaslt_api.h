@@ -23,16 +23,16 @@ struct Attribute {
   int32_t number;
 };
 
-// Of a product.
+// Attributes of a matmul descriptor.
 constexpr Attribute<int32_t> kPointerMode{2}, kOperationA{3}, kProcessors{15}, kBiasType{26}, kScaleModeA{31},
     kScaleModeB{32};
 constexpr Attribute<uint32_t> kEpilogue{7};
 constexpr Attribute<const void*> kBias{8}, kScaleA{17}, kScaleB{18};
 constexpr Attribute<int8_t> kFastSums{25};
-// Of a preference. The alignments are those of A, B, C and D.
+// Attributes of a preference. The alignments are those of A, B, C and D.
 constexpr Attribute<uint64_t> kWorkspaceLimit{1};
 constexpr Attribute<uint32_t> kReductions{3}, kAlignments[] = {{5}, {6}, {7}, {8}};
-// Of an algorithm.
+// Attributes of an algorithm.
 constexpr Attribute<int32_t> kAlgorithmId{0}, kDepthSplits{2};
 
 struct Algorithm {

@@ -1,4 +1,5 @@
-// A chunk of scaled values to codes. The usual roundings have short cuts that give `encode`'s bits.
+// Rounds a chunk of scaled values to FP4 or FP8 codes. The common rounding modes have fast paths, which give
+// the same bits as the reference, `encode`.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -14,7 +15,7 @@ using Codes = Words<2>;
 template <__nv_fp8_interpretation_t kFormat>
 FP4_DEVICE uint32_t convert_pair(float first, float second) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
-  // CUDA's own stand-in for the missing instruction goes through doubles.
+  // CUDA's own emulation of the missing instruction goes through doubles.
   constexpr Minifloat kGrid = minifloat(kFormat == __NV_E4M3 ? Format::e4m3 : Format::e5m2);
   return encode(kGrid, first) | encode(kGrid, second) << 8;
 #else
@@ -93,14 +94,14 @@ class Encoder {
   FP4_DEVICE uint32_t e2m1(const Values& scaled, uint32_t key, int64_t col) const {
     if (rounding_ == Rounding::nearest_even) return nearest_nibbles<Format::e2m1>(scaled);
     if (rounding_ == Rounding::stochastic) return stochastic_e2m1(scaled, key, uint32_t(col >> 1));
-    return by_definition<Rounding::nearest_up>(Format::e2m1, scaled, 0, 0).words[0];
+    return encode_generic<Rounding::nearest_up>(Format::e2m1, scaled, 0, 0).words[0];
   }
 
   FP4_DEVICE Codes operator()(const Values& scaled, uint32_t key, int64_t col) const {
-    if (rounding_ == Rounding::nearest_up) return by_definition<Rounding::nearest_up>(format_, scaled, 0, 0);
+    if (rounding_ == Rounding::nearest_up) return encode_generic<Rounding::nearest_up>(format_, scaled, 0, 0);
     if (format_ == Format::e2m1) return {{e2m1(scaled, key, col)}};
     if (rounding_ == Rounding::stochastic) {
-      return by_definition<Rounding::stochastic>(format_, scaled, key, uint32_t(col >> 1));
+      return encode_generic<Rounding::stochastic>(format_, scaled, key, uint32_t(col >> 1));
     }
     return format_ == Format::e1m2 ? Codes{{nearest_nibbles<Format::e1m2>(scaled)}}
                                    : nearest_fp8(format_, scaled);
@@ -108,8 +109,8 @@ class Encoder {
 
  private:
   template <Rounding kRounding>
-  static FP4_DEVICE Codes by_definition(Format format, const Values& scaled, uint32_t key,
-                                        uint32_t first_pair) {
+  static FP4_DEVICE Codes encode_generic(Format format, const Values& scaled, uint32_t key,
+                                         uint32_t first_pair) {
     const Minifloat grid = minifloat(format);
     uint32_t halves[2] = {};
 #pragma unroll
@@ -132,19 +133,20 @@ FP4_DEVICE Values times(Values values, float factor) {
   return values;
 }
 
-// For `row` inside the matrix.
+// `row` must be inside the matrix.
 FP4_DEVICE void store_codes(const Packed& out, int64_t row, int64_t col, const Codes& codes) {
   if (!out.codes) return;
   const int64_t width = code_bytes(out.format, out.cols);
-  uint8_t* const line = codes_of(out, row);
+  uint8_t* const row_codes = codes_of(out, row);
   if (is_four_bit(out.format)) {
-    store_words(line + (col >> 1), Words<1>{{codes.words[0]}}, count_before(width, col >> 1, 4));
+    store_words(row_codes + (col >> 1), Words<1>{{codes.words[0]}}, count_before(width, col >> 1, 4));
   } else {
-    store_words(line + col, codes, count_before(width, col));
+    store_words(row_codes + col, codes, count_before(width, col));
   }
 }
 
-// The amax that a tensor's scale comes from, given its own or the agreed one.
+// The amax that a per-tensor scale comes from, with the history and margin applied. `current` is the tensor's
+// own amax, or the one that the ranks share.
 FP4_DEVICE float ranged_amax(const TensorRange& range, float current) {
   return delayed_amax(history_amax(range.history, range.history_length), current, range.margin,
                       range.corrects);

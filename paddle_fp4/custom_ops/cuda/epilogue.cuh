@@ -1,8 +1,8 @@
-// The general epilogue: scales, DGE, bias, addend and the store, for any mainloop.
+// The general GEMM epilogue, for any mainloop: applies the scales, DGE, bias and addend, then stores.
 //
-// A mainloop leaves its accumulators in shared memory, in strips of 8 rows by 128 columns, and one warp
-// finishes each strip. So the dtypes and the options need no template instances, the output needs no
-// alignment, and the stores are whole rows.
+// A mainloop leaves its accumulators ("sums") in shared memory, in strips of 8 rows by 128 columns, and one
+// warp finishes each strip. So the dtypes and the options need no template instances, the output needs no
+// alignment, and the stores are coalesced along rows.
 #pragma once
 
 #include "chunks.cuh"
@@ -36,7 +36,7 @@ class StripWriter {
         bias_(args.bias.data ? load_values(args.bias, col_, count_) : Values{}),
         dge_scales_(load_factors(args.dge.by_row ? Factors{} : args.dge.scales, col_, args.b.rows)) {}
 
-  // For all 32 lanes together. The strip may lie partly or wholly outside the output.
+  // Called by a whole warp. The strip may lie partly or wholly outside the output.
   FP4_DEVICE void write(const Strip& strip, int64_t first_row) const {
     const int64_t scale_row = smaller<int64_t>(first_row + lane_index() % kStripRows, args_.a.rows - 1);
     const float row_scales = args_.a.scales[scale_row];
@@ -52,7 +52,7 @@ class StripWriter {
     }
   }
 
-  // For sums that lie in a matrix of the output's shape. `row` is inside it.
+  // Finishes one row of sums that are in global memory, in the output's shape. `row` must be in range.
   FP4_DEVICE void write_row(Input sums, int64_t row) const {
     if (count_ == 0) return;
     const int64_t index = row * args_.b.rows + col_;
@@ -107,7 +107,7 @@ FP4_DEVICE TileOrigin gemm_tile_origin(const GemmArgs& args) {
   return {(first + within % height) * kGemmTile, within / height * kGemmTile};
 }
 
-// For the whole block, once each thread has stored its sums.
+// Called by the whole block, once each thread has stored its sums.
 FP4_DEVICE void write_tile(const GemmArgs& args, const StagedSums& staged, TileOrigin origin) {
   const StripWriter writer(args, origin.col);
   __syncthreads();

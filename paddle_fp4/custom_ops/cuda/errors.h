@@ -8,7 +8,7 @@
 
 namespace fp4::gpu {
 
-// Unlike other errors, it may be gone at the next try.
+// A type of its own because, unlike other errors, a retry may succeed.
 struct OutOfMemory : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

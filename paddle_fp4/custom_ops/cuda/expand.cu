@@ -1,5 +1,5 @@
-// Packed codes to floats: values, or nvfp4's operand. The dense part comes first; then the outliers
-// overwrite their places.
+// The entry point of `expand`, and its float outputs: dequantized values, or nvfp4's GEMM operand. One kernel
+// decodes every code, and a second overwrites the positions of the outliers.
 #include "amax.cuh"
 #include "operand.cuh"
 #include "outliers.cuh"
@@ -9,16 +9,17 @@ namespace {
 
 // Scales may be null here, for `gemm`, which widens its FP8 operands through this kernel.
 FP4_DEVICE Factors group_scales(const Packed& in) {
-  const int64_t stride = in.record_bytes ? in.record_bytes / 4 : in.granularity != Granularity::tensor;
+  int64_t stride = in.granularity == Granularity::tensor ? 0 : 1;
+  if (in.record_bytes) stride = in.record_bytes / 4;
   return {static_cast<const float*>(in.scales), stride};
 }
 
-// The scale that a chunk's values share: all but a channel's.
+// The scale that a chunk's values share. It is 1 with per-channel scales, which differ within a chunk.
 FP4_DEVICE float chunk_scale(const Packed& in, int64_t row, int64_t col) {
   if (!is_block(in.format)) return in.granularity == Granularity::channel ? 1.f : group_scales(in)[row];
   const int shift = in.format == Format::mxfp4 ? 5 : 4;
-  const int64_t line = in.granularity == Granularity::tile ? row >> 4 : row;
-  return block_scale_value(in.format, block_scales_of(in, line)[col >> shift]);
+  const int64_t scale_row = in.granularity == Granularity::tile ? row >> 4 : row;
+  return block_scale_value(in.format, block_scales_of(in, scale_row)[col >> shift]);
 }
 
 template <Format kFormat>
@@ -27,8 +28,8 @@ FP4_DEVICE Values decode_as(const Codes& codes) {
   Values out;
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) {
-    out[i] =
-        decode(minifloat(kFormat), codes.words[i / kPerWord] >> i % kPerWord * kBits & ((1 << kBits) - 1));
+    const uint32_t code = (codes.words[i / kPerWord] >> (i % kPerWord * kBits)) & ((1 << kBits) - 1);
+    out[i] = decode(minifloat(kFormat), code);
   }
   return out;
 }
@@ -110,12 +111,12 @@ struct RestoreOutliers {
     if (in.granularity == Granularity::tensor) at = {index / in.cols, index % in.cols};
     // A buffer that came from a file may hold any index.
     if (at.row >= in.rows || at.col >= in.cols) return;
-    const int64_t place = args.transpose ? at.col * args.stride + at.row : at.row * args.stride + at.col;
+    const int64_t offset = args.transpose ? at.col * args.stride + at.row : at.row * args.stride + at.col;
     const float* bounds = bounds_of(in, group);
     const float value = decode_at(in.format, codes_of(in, at.row), at.col) * group_scales(in)[group] +
                         residual_of(slots.value_from(slots.value_bits(slot)), bounds[0], bounds[1]);
     const float limit = largest_value(args.out.dtype);
-    store_values(args.out, place, Values{{clamp(value, -limit, limit)}}, 1);
+    store_values(args.out, offset, Values{{clamp(value, -limit, limit)}}, 1);
   }
 };
 
@@ -135,7 +136,8 @@ void expand_to_floats(const Context& context, const ExpandArgs& args) {
 
 void expand(const Context& context, const ExpandArgs& args) {
   if (args.expansion == Expansion::packed) return transpose_packed(context, args);
-  args.expansion == Expansion::operand ? expand_operand(context, args) : expand_to_floats(context, args);
+  if (args.expansion == Expansion::operand) return expand_operand(context, args);
+  expand_to_floats(context, args);
 }
 
 }  // namespace fp4::gpu

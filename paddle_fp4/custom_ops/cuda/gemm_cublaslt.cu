@@ -1,5 +1,6 @@
-// A GEMM through cuBLASLt. The library applies one scale a side, a bias and an addend. For anything more it
-// gives plain sums, and a second pass finishes them with the general epilogue.
+// The GEMM path through cuBLASLt. The library's epilogue can apply one scale for each operand, a bias and an
+// addend. For anything more, the library writes unscaled accumulators ("sums"), and a second pass finishes
+// them with the general epilogue.
 #include "cublaslt.h"
 #include "epilogue.cuh"
 #include "gemm_paths.h"
@@ -10,7 +11,7 @@ namespace {
 
 using cublaslt::Product;
 
-// Sums that can't wait in the output get this much scratch, and are multiplied in bands of rows.
+// If the output can't hold the sums, they get this much scratch, and the GEMM runs in bands of rows that fit.
 #ifndef FP4_MOST_SUMS_BYTES
 #define FP4_MOST_SUMS_BYTES (256 << 20)
 #endif
@@ -31,7 +32,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
 }
 
-__global__ void find_alpha(float alpha, Factors a, Factors b, float beta, float* out) {
+__global__ void write_alpha_and_beta(float alpha, Factors a, Factors b, float beta, float* out) {
   if (threadIdx.x < 2) out[threadIdx.x] = threadIdx.x == 0 ? alpha * (a[0] * b[0]) : beta;
 }
 
@@ -46,7 +47,7 @@ __global__ void pad_scales(const float* const* scales, int64_t count, PaddedScal
 
 bool needs_padding(const Operand& side) { return !is_packed(side) && !is_aligned(side.scales.data, 16); }
 
-// Whether the library's own epilogue can do all that is asked, given scales that are aligned.
+// Whether the library's own epilogue is enough, assuming that the scales are aligned.
 bool suits_library_epilogue(const GemmArgs& args) {
   const bool four_bit = is_packed(args.a);
   const auto has_one_scale = [](const Operand& side) { return !side.scales.data || side.scales.stride == 0; };
@@ -63,14 +64,15 @@ bool needs_no_finish(const GemmArgs& args) {
   return suits_library_epilogue(args) && !needs_padding(args.a) && !needs_padding(args.b);
 }
 
-// Unscaled sums can overflow f16. In bf16 they are rounded, which an added term could magnify by cancelling.
+// Unscaled sums can overflow f16. In bf16 they are rounded, and cancellation with a bias or an addend could
+// magnify that error.
 bool output_can_hold_sums(const GemmArgs& args) {
   if (!is_aligned(args.out.data, 16) || args.addend.data == args.out.data) return false;
   return args.out.dtype == DType::f32 ||
          (args.out.dtype == DType::bf16 && !args.bias.data && !args.addend.data);
 }
 
-// Codes are copied only if their rows must be padded to 32, or start at an odd address.
+// Codes are copied only if their rows must be padded to 32, or are not 16-byte aligned.
 Product::Side side_of(const Context& context, const Operand& in, int64_t depth) {
   if (!is_packed(in)) return {in.values, in.rows, in.stride, in.scales.data};
   if (depth % 32 == 0 && is_aligned(in.values.data, 16))
@@ -83,48 +85,57 @@ Product::Side side_of(const Context& context, const Operand& in, int64_t depth) 
   return {{padded, DType::e2m1}, in.rows, 2 * stride, in.blocks.swizzled};
 }
 
-// `args` has no more than the library can do.
+// `args` must ask for no more than the library's epilogue can do.
 bool multiply_directly(const Context& context, const GemmArgs& args) {
   const bool four_bit = is_packed(args.a);
   const float on_host[2] = {args.alpha, args.addend.data ? 1.f : 0.f};
   const float* alpha_and_beta = on_host;
   if (four_bit) {
-    // The scale pointers are taken by the blocks' scales, so the tensors' go into alpha.
+    // The block scales occupy the library's scale pointers, so the per-tensor scales go into alpha.
     float* const on_device = context.scratch<float>(2);
-    launch(context, {1, kWarp}, find_alpha, on_host[0], args.a.scales, args.b.scales, on_host[1], on_device);
+    launch(context, {1, kWarp}, write_alpha_and_beta, on_host[0], args.a.scales, args.b.scales, on_host[1],
+           on_device);
     alpha_and_beta = on_device;
   }
-  // Blackwell has one way to add, and it is in fp32.
+  // Blackwell always accumulates in fp32.
   const bool fast_sums = compute_capability() < 100 && may_sum_fast(args);
-  return cublaslt::multiply(
-      context, {side_of(context, args.a, args.depth), side_of(context, args.b, args.depth),
-                round_up(args.depth, four_bit ? 32 : 16), alpha_and_beta, args.bias, args.addend.data,
-                args.out, fast_sums, args.spare_processors > 0 ? gemm_processors(args, 2) : 0, args.promote});
+  Product product{};
+  product.a = side_of(context, args.a, args.depth);
+  product.b = side_of(context, args.b, args.depth);
+  product.depth = round_up(args.depth, four_bit ? 32 : 16);
+  product.alpha_and_beta = alpha_and_beta;
+  product.bias = args.bias;
+  product.addend = args.addend.data;
+  product.out = args.out;
+  product.fast_sums = fast_sums;
+  product.processors = args.spare_processors > 0 ? gemm_processors(args, 2) : 0;
+  product.sums_over_tokens = args.promote;
+  return cublaslt::multiply(context, product);
 }
 
 bool multiply_and_finish(const Context& context, const GemmArgs& args, Output sums, const RowRanges& ranges) {
-  GemmArgs plain = args;
-  plain.alpha = 1.f;
-  plain.a.scales = plain.b.scales = {};
-  plain.bias = plain.addend = {};
-  plain.out = sums;
-  if (!multiply_directly(context, plain)) return false;
-  add_omitted_blocks(context, plain, ranges);
+  GemmArgs unscaled = args;
+  unscaled.alpha = 1.f;
+  unscaled.a.scales = unscaled.b.scales = {};
+  unscaled.bias = unscaled.addend = {};
+  unscaled.out = sums;
+  if (!multiply_directly(context, unscaled)) return false;
+  add_omitted_blocks(context, unscaled, ranges);
   launch(context, {gemm_tiles(args), kFinishThreads}, finish_tile, args, Input{sums.data, sums.dtype});
   return true;
 }
 
 }  // namespace
 
-// Stacked scales lie 4 bytes apart, and one copy of them all spares each expert the finishing pass.
+// Stacked experts' scales are only 4-byte aligned. One padded copy saves each expert a second pass.
 std::vector<GemmArgs> with_padded_scales(const Context& context, std::vector<GemmArgs> products) {
-  std::vector<Factors*> moved;
+  std::vector<Factors*> to_repoint;
   std::vector<const float*> scales;
   for (GemmArgs& args : products) {
     if (!suits_library_epilogue(args)) continue;
     for (Operand* side : {&args.a, &args.b}) {
       if (!needs_padding(*side)) continue;
-      moved.push_back(&side->scales);
+      to_repoint.push_back(&side->scales);
       scales.push_back(side->scales.data);
     }
   }
@@ -132,7 +143,7 @@ std::vector<GemmArgs> with_padded_scales(const Context& context, std::vector<Gem
   const int64_t count = scales.size();
   PaddedScale* const padded = context.scratch<PaddedScale>(count);
   launch(context, grid_over(count), pad_scales, upload(context, scales), count, padded);
-  for (int64_t i = 0; i < count; ++i) moved[i]->data = &padded[i].value;
+  for (int64_t i = 0; i < count; ++i) to_repoint[i]->data = &padded[i].value;
   return products;
 }
 
@@ -147,12 +158,12 @@ int64_t multiply_with_cublaslt(const Context& context, const GemmArgs& given) {
   if (output_can_hold_sums(args)) return multiply_and_finish(context, args, args.out, ranges) ? rows : 0;
 
   const int64_t bands = ceil_div(rows * cols * int64_t(sizeof(float)), FP4_MOST_SUMS_BYTES);
-  const int64_t height = smaller(round_up(ceil_div(rows, bands), kSwizzledRows), rows);
-  const Output sums{context.scratch<float>(height * cols), DType::f32};
-  for (int64_t first = 0; first < rows; first += height) {
-    const RowRanges own{ranges.a ? ranges.a + first : nullptr, ranges.b};
-    if (!multiply_and_finish(context, rows_of(args, first, smaller(height, rows - first)), sums, own))
-      return first;
+  const int64_t band_rows = smaller(round_up(ceil_div(rows, bands), kSwizzledRows), rows);
+  const Output sums{context.scratch<float>(band_rows * cols), DType::f32};
+  for (int64_t first = 0; first < rows; first += band_rows) {
+    const RowRanges band_ranges{ranges.a ? ranges.a + first : nullptr, ranges.b};
+    const GemmArgs band = rows_of(args, first, smaller(band_rows, rows - first));
+    if (!multiply_and_finish(context, band, sums, band_ranges)) return first;
   }
   return rows;
 }

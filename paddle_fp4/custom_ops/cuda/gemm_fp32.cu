@@ -4,18 +4,19 @@
 namespace fp4::gpu {
 namespace {
 
-constexpr int kThreads = 256, kSide = 16, kTileDepth = 2 * kChunk;
+constexpr int kThreads = 256, kThreadsAcross = 16, kTileDepth = 2 * kChunk;
 
-// An operand's tile, with the depth outermost.
+// An operand's tile, with K outermost.
 struct alignas(16) Panel {
   float values[kTileDepth][kGemmTile];
 
-  // A thread's 8 rows are two runs of 4, so that a warp's reads meet every bank once.
+  // A thread's 8 rows are two runs of 4, so that a warp's reads have no bank conflicts.
   static FP4_DEVICE int row_of(int thread, int i) { return i / 4 * (kGemmTile / 2) + thread * 4 + i % 4; }
 
   static FP4_DEVICE Chunk<float> read(const Operand& operand, int64_t first_row, int64_t start,
                                       int64_t depth) {
-    const int64_t row = first_row + threadIdx.x % kGemmTile, at = start + threadIdx.x / kGemmTile * kChunk;
+    const int64_t row = first_row + threadIdx.x % kGemmTile;
+    const int64_t at = start + threadIdx.x / kGemmTile * kChunk;
     if (row >= operand.rows || at >= depth) return {};
     return load_chunk(static_cast<const float*>(operand.values.data) + row * operand.stride + at,
                       count_before(depth, at));
@@ -37,10 +38,10 @@ union Storage {
 __global__ void __launch_bounds__(kThreads, 1) multiply_tile(const __grid_constant__ GemmArgs args) {
   Storage& storage = shared<Storage>();
   const TileOrigin origin = gemm_tile_origin(args);
-  const int down = threadIdx.x / kSide, across = threadIdx.x % kSide;
+  const int down = threadIdx.x / kThreadsAcross, across = threadIdx.x % kThreadsAcross;
   Values sums[kChunk] = {};
-  Chunk<float> a = Panel::read(args.a, origin.row, 0, args.depth),
-               b = Panel::read(args.b, origin.col, 0, args.depth);
+  Chunk<float> a = Panel::read(args.a, origin.row, 0, args.depth);
+  Chunk<float> b = Panel::read(args.b, origin.col, 0, args.depth);
   for (int64_t start = 0; start < args.depth; start += kTileDepth) {
     storage.panels[0].write(a);
     storage.panels[1].write(b);

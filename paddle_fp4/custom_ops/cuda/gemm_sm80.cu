@@ -1,5 +1,5 @@
 // The 16-bit GEMM for every GPU but Hopper: CUTLASS's cp.async and mma.sync mainloop, ending in the
-// common epilogue.
+// general epilogue.
 #include <cutlass/cutlass.h>
 #include <cutlass/gemm/threadblock/default_mma.h>
 #include <cutlass/numeric_types.h>

@@ -1,7 +1,8 @@
-// What Blackwell's FP4 tensor cores need of a packed matrix: swizzled scales, and transposed codes.
+// Prepares a packed matrix for Blackwell's FP4 tensor cores: swizzles its scales, and transposes its codes.
 //
-// They take NVFP4's blocks. A block of MXFP4 is two of those, whose scale is written twice, relative to the
-// largest in its row. e4m3 holds 18 powers of two, so a block further below is left out and added afterwards.
+// The tensor cores take NVFP4's blocks of 16. An MXFP4 block is two of those, so its scale is written twice,
+// as e4m3 and relative to the largest in its row. e4m3 spans only 18 powers of two, so a block with a smaller
+// scale is omitted from the GEMM, and `add_omitted_blocks` adds its products afterwards.
 #include "epilogue.cuh"
 #include "operands.h"
 #include "outliers.cuh"
@@ -12,23 +13,24 @@ namespace {
 // Moves the top of mxfp4's FP8 operand, 2^13, to e4m3's largest power of two.
 constexpr float kMxShift = 32.f;
 
-// Of a block, relative to what its row leaves outside the sum.
+// A block's scale, divided by the row's scale, which the epilogue applies.
 FP4_DEVICE float relative_scale(const Packed& in, uint32_t byte, uint32_t largest) {
   if (in.format == Format::nvfp4) return block_scale_value(Format::nvfp4, byte);
   return mxfp4_operand_multiplier(byte, largest) * (1.f / kMxShift);
 }
 FP4_DEVICE bool is_omitted(float relative) { return 0.f < relative && relative < 0x1p-9f; }
 
-FP4_DEVICE uint32_t scale_byte(const Packed& in, int64_t row, int64_t sixteen) {
-  return block_scales_of(in, in.granularity == Granularity::tile
-                                 ? row >> 4
-                                 : row)[in.format == Format::mxfp4 ? sixteen >> 1 : sixteen];
+// The stored scale for a row's `block`-th run of 16 values.
+FP4_DEVICE uint32_t scale_byte(const Packed& in, int64_t row, int64_t block) {
+  const int64_t scale_row = in.granularity == Granularity::tile ? row >> 4 : row;
+  return block_scales_of(in, scale_row)[in.format == Format::mxfp4 ? block >> 1 : block];
 }
 
-// A warp for each row, padding included. `scales` and `ranges` are mxfp4's.
+// A warp for each row, padding included. `scales` and `ranges` are null except for mxfp4.
 __global__ void swizzle_rows(const __grid_constant__ Packed in, uint8_t* out, float* scales,
                              RowRange* ranges) {
-  const int64_t row = item_index() / kWarp, blocks = row < in.rows ? ceil_div(in.cols, 16) : 0;
+  const int64_t row = item_index() / kWarp;
+  const int64_t blocks = row < in.rows ? ceil_div(in.cols, 16) : 0;
   uint32_t largest = 0;
   if (ranges) {
     for (int64_t block = 2 * lane_index(); block < blocks; block += 2 * kWarp) {
@@ -57,35 +59,41 @@ __global__ void swizzle_rows(const __grid_constant__ Packed in, uint8_t* out, fl
   ranges[row] = {uint8_t(largest), omits};
 }
 
-using LineRanges = RowRange[2][kGemmTile];
+using TileRanges = RowRange[2][kGemmTile];
 
-// A block for each tile of the sums. Nearly all find nothing to do.
+// Adds the omitted blocks' products to the GEMM's output, with a CUDA block for each tile. Nearly all find
+// nothing to do.
 __global__ void __launch_bounds__(kGemmTile)
     add_to_tile(const __grid_constant__ GemmArgs args, const __grid_constant__ Packed a,
                 const __grid_constant__ Packed b, const RowRanges ranges) {
   struct Shared {
-    LineRanges lines;
-    uint32_t of_warps[kGemmTile / kWarp];
-  }& tile = shared<Shared>();
+    TileRanges ranges;  // of the tile's rows, then of its columns
+    uint32_t warp_flags[kGemmTile / kWarp];
+  };
+  Shared& tile = shared<Shared>();
   const TileOrigin origin = gemm_tile_origin(args);
-  const int own = threadIdx.x;
-  tile.lines[0][own] = ranges.a && origin.row + own < a.rows ? ranges.a[origin.row + own] : RowRange{};
-  tile.lines[1][own] = ranges.b && origin.col + own < b.rows ? ranges.b[origin.col + own] : RowRange{};
-  if (!block_max(tile.lines[0][own].omits | tile.lines[1][own].omits, tile.of_warps)) return;
+  const int thread = threadIdx.x;
+  tile.ranges[0][thread] =
+      ranges.a && origin.row + thread < a.rows ? ranges.a[origin.row + thread] : RowRange{};
+  tile.ranges[1][thread] =
+      ranges.b && origin.col + thread < b.rows ? ranges.b[origin.col + thread] : RowRange{};
+  if (!block_max(tile.ranges[0][thread].omits | tile.ranges[1][thread].omits, tile.warp_flags)) return;
 
   // The threads share each row that omits blocks, and then what is left of each such column.
 #pragma unroll 1
-  for (int line = 0; line < 2 * kGemmTile; ++line) {
-    const bool is_row = line < kGemmTile;
-    const int down = is_row ? line : own, across = is_row ? own : line - kGemmTile;
-    const RowRange left = tile.lines[0][down], right = tile.lines[1][across];
+  for (int step = 0; step < 2 * kGemmTile; ++step) {
+    const bool is_row = step < kGemmTile;
+    const int down = is_row ? step : thread;
+    const int across = is_row ? thread : step - kGemmTile;
+    const RowRange row_range = tile.ranges[0][down], col_range = tile.ranges[1][across];
     const int64_t row = origin.row + down, col = origin.col + across;
-    if (!(is_row ? left.omits : right.omits && !left.omits) || row >= a.rows || col >= b.rows) continue;
+    const bool needs_adding = is_row ? row_range.omits : col_range.omits && !row_range.omits;
+    if (!needs_adding || row >= a.rows || col >= b.rows) continue;
     float sum = load_value({args.out.data, args.out.dtype}, row * b.rows + col);
 #pragma unroll 1
     for (int64_t first = 0; first < a.cols; first += 16) {
-      const float a_scale = relative_scale(a, scale_byte(a, row, first >> 4), left.largest);
-      const float b_scale = relative_scale(b, scale_byte(b, col, first >> 4), right.largest);
+      const float a_scale = relative_scale(a, scale_byte(a, row, first >> 4), row_range.largest);
+      const float b_scale = relative_scale(b, scale_byte(b, col, first >> 4), col_range.largest);
       if (!is_omitted(a_scale) && !is_omitted(b_scale)) continue;
 #pragma unroll 1
       for (int64_t k = first; k < smaller(first + 16, a.cols); ++k) {
@@ -105,22 +113,23 @@ struct TransposeTiles {
   FP4_DEVICE void operator()(Block block) const {
     const Packed& in = args.in;
     const int64_t warp = block.item() / kWarp, warps_across = ceil_div(in.cols, 64);
-    const int64_t down = warp / warps_across * 8 + lane_index() / 4,
-                  across = warp % warps_across * 4 + lane_index() % 4;
+    const int64_t down = warp / warps_across * 8 + lane_index() / 4;
+    const int64_t across = warp % warps_across * 4 + lane_index() % 4;
     if (down * 16 >= in.rows || across * 16 >= in.cols) return;
-    uint64_t lines[16];
+    uint64_t rows[16];
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      lines[i] = bit_cast<uint64_t>(load_codes<2, true>(in, down * 16 + i, across * 16));
-    // Swaps the two far corners of each square: of 16, 8, 4 and then 2 codes a side.
+      rows[i] = bit_cast<uint64_t>(load_codes<2, true>(in, down * 16 + i, across * 16));
+    // Transposes by swapping the off-diagonal quarters of each square, of 16, 8, 4 and then 2 codes a side.
 #pragma unroll
     for (int half = 8; half > 0; half /= 2) {
       const uint64_t low = ~uint64_t(0) / ((uint64_t(1) << 4 * half) + 1);
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if (i & half) continue;
-        const uint64_t differs = (lines[i] >> 4 * half ^ lines[i | half]) & low;
-        lines[i] ^= differs << 4 * half, lines[i | half] ^= differs;
+        const uint64_t swap_bits = (rows[i] >> 4 * half ^ rows[i | half]) & low;
+        rows[i] ^= swap_bits << 4 * half;
+        rows[i | half] ^= swap_bits;
       }
     }
     const uint8_t scale = block_scales_of(in, down)[across];
@@ -130,7 +139,7 @@ struct TransposeTiles {
       const int64_t row = across * 16 + i;
       if (row >= in.cols) break;
       store_words(static_cast<uint8_t*>(args.out.data) + row * args.stride + down * 8,
-                  bit_cast<Words<2>>(lines[i]), count_before(args.stride, down * 8));
+                  bit_cast<Words<2>>(rows[i]), count_before(args.stride, down * 8));
       args.swizzled[swizzled_index(row, down, in.rows)] = scale;
     }
   }
@@ -165,7 +174,7 @@ const RowRange* swizzle_scales(const Context& context, Operand& operand, int64_t
 
 void add_omitted_blocks(const Context& context, const GemmArgs& args, const RowRanges& ranges) {
   if (!ranges.a && !ranges.b) return;
-  launch(context, {gemm_tiles(args), kGemmTile, sizeof(LineRanges) + kGemmTile / kWarp * sizeof(uint32_t)},
+  launch(context, {gemm_tiles(args), kGemmTile, sizeof(TileRanges) + kGemmTile / kWarp * sizeof(uint32_t)},
          add_to_tile, args, packed_matrix(args.a, args.depth), packed_matrix(args.b, args.depth), ranges);
 }
 

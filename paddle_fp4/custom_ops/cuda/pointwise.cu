@@ -1,5 +1,5 @@
-// DGE by itself, the sum of the ranks' partial products, and tokens' factors. A thread takes one chunk of a
-// row, or one token.
+// Elementwise kernels: DGE outside a GEMM, the sum of the ranks' partial products, and the per-token factors
+// that balance an input against its gradient. A thread takes one chunk of a row, or one token.
 #include "chunks.cuh"
 #include "functions.h"
 #include "scales.h"
@@ -14,14 +14,14 @@ struct Span {
 
 Grid grid_over_chunks(int64_t rows, int64_t cols) { return grid_over(rows * ceil_div(cols, kChunk)); }
 
-FP4_DEVICE Span own_span(int64_t rows, int64_t cols) {
+FP4_DEVICE Span thread_span(int64_t rows, int64_t cols) {
   const int64_t row = item_index() / ceil_div(cols, kChunk);
   const int64_t col = (item_index() - row * ceil_div(cols, kChunk)) * kChunk;
   return {row, col, row * cols + col, row < rows ? count_before(cols, col) : 0};
 }
 
 __global__ void apply_dge(const DgeArgs args) {
-  const Span at = own_span(args.rows, args.cols);
+  const Span at = thread_span(args.rows, args.cols);
   if (at.count == 0) return;
   const Dge& dge = args.dge;
   const Chunk<float> weight = fetch(dge.weight, at.index, at.count);
@@ -39,7 +39,7 @@ __global__ void apply_dge(const DgeArgs args) {
 }
 
 __global__ void add_parts(const __grid_constant__ SumArgs args) {
-  const Span at = own_span(args.rows, args.cols);
+  const Span at = thread_span(args.rows, args.cols);
   if (at.count == 0) return;
   Values total = load_values({args.parts[0], args.dtype}, at.index, at.count);
   const auto add = [&](Input term, int64_t index) {

@@ -1,4 +1,5 @@
-// MXFP4 and NVFP4, with their operands. A thread takes a run of 16 values of a row.
+// Quantizes to the block-scaled formats, MXFP4 and NVFP4, and writes their GEMM operands. A thread takes a
+// run of 16 adjacent values in a row.
 //
 // That is also the width of the Hadamard transform, so the source is staged as it is stored, and each
 // run is rotated in registers.
@@ -13,12 +14,14 @@ constexpr int kRun = 2 * kChunk;
 // In a tile, a warp takes 16 rows, 4 at a time.
 constexpr int kLanesAcross = kTileCols / kRun, kLanesDown = kWarp / kLanesAcross, kWarpRows = 16;
 
-FP4_DEVICE int first_own_row() { return warp_index() * kWarpRows + lane_index() / kLanesAcross; }
-FP4_DEVICE int own_run() { return lane_index() % kLanesAcross; }
+FP4_DEVICE int first_thread_row() { return warp_index() * kWarpRows + lane_index() / kLanesAcross; }
+FP4_DEVICE int thread_run() { return lane_index() % kLanesAcross; }
 
 Source unrotated(Source source) {
-  if (source.transform == Transform::hadamard)
-    source.transform = Transform::none, source.cols = source.stored_cols;
+  if (source.transform == Transform::hadamard) {
+    source.transform = Transform::none;
+    source.cols = source.stored_cols;
+  }
   return source;
 }
 
@@ -33,7 +36,7 @@ struct Run {
 
   template <typename T>
   static FP4_DEVICE Run of(Tile<T>& tile, int row, const Source& source, int64_t col) {
-    Run run = of<T>(tile.at(row, 2 * own_run()), tile.at(row, 2 * own_run() + 1));
+    Run run = of<T>(tile.at(row, 2 * thread_run()), tile.at(row, 2 * thread_run() + 1));
     if (source.transform == Transform::hadamard) rotate(source, col, run.values);
     return run;
   }
@@ -47,7 +50,7 @@ struct Run {
     return bits;
   }
 
-  // For a run that starts inside the matrix. Stores its codes, and its scale if it is the block's first.
+  // Stores the run's codes, and the scale if it is its block's first. It must start inside the matrix.
   FP4_DEVICE Words<2> encode(const Packed& out, const Encoder& encoder, BlockScale scale, int64_t row,
                              int64_t col) const {
     Words<2> codes{};
@@ -64,9 +67,12 @@ struct Run {
     if (out.codes) {
       store_words(codes_of(out, row) + (col >> 1), codes, count_before((out.cols + 1) >> 1, col >> 1));
     }
-    const bool is_mx = out.format == Format::mxfp4, is_square = out.granularity == Granularity::tile;
-    if (is_square ? (row & 15) == 0 : !is_mx || (col & 31) == 0) {
-      block_scales_of(out, is_square ? row >> 4 : row)[is_mx ? col >> 5 : col >> 4] = scale.byte;
+    const bool is_mx = out.format == Format::mxfp4;
+    const bool is_square = out.granularity == Granularity::tile;
+    const bool starts_block = is_square ? (row & 15) == 0 : !is_mx || (col & 31) == 0;
+    if (starts_block) {
+      uint8_t* const scales = block_scales_of(out, is_square ? row >> 4 : row);
+      scales[is_mx ? col >> 5 : col >> 4] = scale.byte;
     }
     return codes;
   }
@@ -85,7 +91,7 @@ FP4_DEVICE Chunk<bf16> nvfp4_operand(uint32_t nibbles, BlockScale scale, int cou
   return out;
 }
 
-// Operands are for nvfp4 alone: mxfp4's need a whole row's scales.
+// Writes operands only for nvfp4, because mxfp4's depend on the scales of a whole row.
 template <typename T>
 struct EncodeBlocks {
   static constexpr int kThreads = Tile<T>::kThreads, kResident = 4;
@@ -109,24 +115,24 @@ struct EncodeBlocks {
     const Encoder encoder(args);
     finish_staging();
 
-    const int64_t col = origin.col + own_run() * kRun;
+    const int64_t col = origin.col + thread_run() * kRun;
     uint32_t square_amax_bits = 0;
     if (out.granularity == Granularity::tile) {
 #pragma unroll 1
       for (int i = 0; i < kWarpRows; i += kLanesDown) {
         square_amax_bits =
-            larger(square_amax_bits, Run::of(tile, first_own_row() + i, args.source, col).amax_bits());
+            larger(square_amax_bits, Run::of(tile, first_thread_row() + i, args.source, col).amax_bits());
       }
       square_amax_bits = max_across<kLanesAcross, kWarp>(square_amax_bits);
     }
 
 #pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
-      const int line = first_own_row() + i;
-      const Run run = Run::of(tile, line, args.source, col);
+      const int tile_row = first_thread_row() + i;
+      const Run run = Run::of(tile, tile_row, args.source, col);
       uint32_t amax_bits = larger(run.amax_bits(), square_amax_bits);
       if (is_mx) amax_bits = max_across<1, 2>(amax_bits);
-      const int64_t row = origin.row + line;
+      const int64_t row = origin.row + tile_row;
       if (row >= out.rows || col >= out.cols) continue;
 
       BlockScale scale = is_mx ? mxfp4_scale(from_bits(amax_bits), args.scaling)
@@ -138,7 +144,7 @@ struct EncodeBlocks {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int count = count_before(out.cols, col + half * kChunk);
-        tile.at(line, 2 * own_run() + half) =
+        tile.at(tile_row, 2 * thread_run() + half) =
             convert<T, bf16>(nvfp4_operand(codes.words[half], scale, count));
       }
     }
@@ -165,9 +171,10 @@ struct FindRotatedAmax {
     uint32_t amax_bits = 0;
 #pragma unroll 1
     for (int i = 0; i < kWarpRows; i += kLanesDown) {
-      const Run run = Run::of(staged.tile, first_own_row() + i, source, origin.col + own_run() * kRun);
-      const uint32_t own = run.amax_bits();
-      amax_bits = larger(amax_bits, outputs.finite_only && own >= kInfinityBits ? run.amax_bits(true) : own);
+      const Run run = Run::of(staged.tile, first_thread_row() + i, source, origin.col + thread_run() * kRun);
+      const uint32_t run_bits = run.amax_bits();
+      const bool drops_non_finite = outputs.finite_only && run_bits >= kInfinityBits;
+      amax_bits = larger(amax_bits, drops_non_finite ? run.amax_bits(true) : run_bits);
     }
     raise_tensor_amaxes(outputs, amax_bits, 0, staged.warp_amaxes);
   }
@@ -179,7 +186,7 @@ using WarpAmaxes = uint32_t[kMaxRowThreads / kWarp];  // 64 bytes, so the row af
 // Whole blocks of 32, so that both lanes of a block have a run.
 FP4_INLINE int mxfp4_row_runs(int64_t cols) { return 2 * int(ceil_div(cols, 32)); }
 
-// A CUDA block holds a row, whose amax gives the operand's scale.
+// mxfp4's codes and operand in one pass. A CUDA block holds a row, whose amax gives the operand's scale.
 template <typename T>
 struct EncodeMxfp4Row {
   static constexpr int kThreads = kMaxRowThreads, kResident = 2;
@@ -195,17 +202,18 @@ struct EncodeMxfp4Row {
     const Encoder encoder(args);
     finish_staging();
 
-    Pair<T> sizes = Pair<T>::twice(0);
-    for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x) sizes = chunk_max_abs(sizes, chunks[i]);
+    Pair<T> magnitudes = Pair<T>::twice(0);
+    for (int i = threadIdx.x; i < 2 * runs; i += blockDim.x)
+      magnitudes = chunk_max_abs(magnitudes, chunks[i]);
     const uint32_t largest =
-        mxfp4_scale(from_bits(block_max(amax_bits_of(sizes), warp_amaxes)), args.scaling).byte;
+        mxfp4_scale(from_bits(block_max(amax_bits_of(magnitudes), warp_amaxes)), args.scaling).byte;
     const DType dtype = args.straight.out.dtype;
     if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
 
     uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
     for (int first = 0; first < runs; first += blockDim.x) {
-      const int own = first + threadIdx.x, col = own * kRun;
-      const Run run = own < runs ? Run::of<T>(chunks[2 * own], chunks[2 * own + 1]) : Run{};
+      const int index = first + threadIdx.x, col = index * kRun;
+      const Run run = index < runs ? Run::of<T>(chunks[2 * index], chunks[2 * index + 1]) : Run{};
       const BlockScale scale = mxfp4_scale(from_bits(max_across<1, 2>(run.amax_bits())), args.scaling);
       if (col >= out.cols) continue;
       const Words<2> codes = run.encode(out, encoder, scale, row, col);

@@ -38,26 +38,29 @@ struct Histogram {
 
   FP4_DEVICE Count* bin(uint32_t digit) { return reinterpret_cast<Count*>(bins) + digit; }
 
-  // For one whole warp. Empties the histogram. If it counted `rank` keys, one lane calls `found` with the
-  // digit of the `rank`-th largest, from 1, and with that key's rank within its bin.
+  // Called by one whole warp. Empties the histogram. If it counted `rank` keys, one lane calls `found` with
+  // the digit of the `rank`-th largest, from 1, and with that key's rank within its bin.
   template <typename Found>
   FP4_DEVICE void take(Count rank, Found found) {
     const int part = kWarp - 1 - lane_index();
-    const LaneBins own = bins[part];
+    const LaneBins lane_bins = bins[part];
     bins[part] = LaneBins{};
     Count total = 0;
 #pragma unroll
-    for (int i = 0; i < kBins / kWarp; ++i) total += own.counts[i];
-    const Count through = sum_through_lane(total);
+    for (int i = 0; i < kBins / kWarp; ++i) total += lane_bins.counts[i];
+    const Count inclusive_sum = sum_through_lane(total);
     __syncwarp();
-    if (rank <= through - total || rank > through) return;
-    Count left = rank - (through - total);
+    if (rank <= inclusive_sum - total || rank > inclusive_sum) return;
+    Count remaining = rank - (inclusive_sum - total);
     int digit = kBins / kWarp - 1;
 #pragma unroll
     for (int i = kBins / kWarp - 1; i > 0; --i) {
-      if (digit == i && left > own.counts[i]) left -= own.counts[i], --digit;
+      if (digit == i && remaining > lane_bins.counts[i]) {
+        remaining -= lane_bins.counts[i];
+        --digit;
+      }
     }
-    found(uint32_t(part * (kBins / kWarp) + digit), left);
+    found(uint32_t(part * (kBins / kWarp) + digit), remaining);
   }
 };
 

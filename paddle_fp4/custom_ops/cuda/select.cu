@@ -1,5 +1,6 @@
-// Bounds and outliers for groups that no block can hold: a tensor, its columns, or very wide rows.
-// The groups are laid out as rows, and a radix selection reads them once for each digit.
+// Finds the clamp bounds (quantiles) and the outliers of scaling groups that don't fit in shared memory: a
+// whole tensor, its columns, or very wide rows. The groups are laid out as rows, and a radix selection reads
+// them once for each digit.
 #include "outliers.cuh"
 #include "radix.cuh"
 
@@ -10,7 +11,7 @@ using Count = unsigned long long;  // the 64-bit type that atomicAdd takes
 
 constexpr int kThreads = 256;
 constexpr int64_t kValuesPerBlock = 16384;
-// Bounds the histograms' scratch, at 4 KB a group.
+// Limits the histograms' scratch, which is 4 KB a group.
 constexpr int64_t kGroupsPerBatch = 2048;
 
 // The wanted key is the `rank`-th largest, from 1, of those that begin with the digits in `prefix`.
@@ -32,15 +33,15 @@ struct Batch {
   GroupState* states;  // [count], zeroed
 
   FP4_INLINE int64_t blocks_per_group() const { return ceil_div(size, span); }
-  FP4_DEVICE int64_t own_group() const { return blockIdx.x / blocks_per_group(); }
+  FP4_DEVICE int64_t block_group() const { return blockIdx.x / blocks_per_group(); }
 
   // Visits this block's part of its group in order, with a chunk for each thread. Some may be empty.
   template <typename T, typename Visit>
   FP4_DEVICE void for_each_chunk(Visit visit) const {
-    const T* values = static_cast<const T*>(data) + (first + own_group()) * size;
+    const T* values = static_cast<const T*>(data) + (first + block_group()) * size;
     const int64_t start = blockIdx.x % blocks_per_group() * span, end = smaller(start + span, size);
-    for (int64_t stretch = start; stretch < end; stretch += kThreads * kChunk) {
-      const int64_t at = stretch + threadIdx.x * kChunk;
+    for (int64_t segment = start; segment < end; segment += kThreads * kChunk) {
+      const int64_t at = segment + threadIdx.x * kChunk;
       visit(at, load_chunk(values + at, count_before(end, at)), count_before(end, at));
     }
   }
@@ -58,16 +59,16 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) count_digits(const Batch batch, int shift) {
   static_assert(kThreads == kBins);
   BlockBins& bins = shared<BlockBins>();
-  Selection* const selections = batch.states[batch.own_group()].selections;
+  Selection* const selections = batch.states[batch.block_group()].selections;
   const uint32_t prefixes[kSides] = {selections[kLow].prefix, selections[kHigh].prefix};
   bins[kLow][threadIdx.x] = bins[kHigh][threadIdx.x] = 0;
   __syncthreads();
   batch.for_each_chunk<T>([&](int64_t, const Chunk<T>& chunk, int count) {
 #pragma unroll
     for (int i = 0; i < kChunk * kSides; ++i) {
-      const int side = i % kSides;
-      const uint32_t digits = Keys<T>::of(bits_at<T>(chunk, i / kSides), side) >> shift;
-      if (i / kSides < count && digits >> kDigitBits == prefixes[side])
+      const int side = i % kSides, element = i / kSides;
+      const uint32_t digits = Keys<T>::of(bits_at<T>(chunk, element), side) >> shift;
+      if (element < count && digits >> kDigitBits == prefixes[side])
         atomicAdd(&bins[side][digits % kBins], 1u);
     }
   });
@@ -84,7 +85,7 @@ __global__ void start_selections(const Batch batch, int64_t below, int64_t above
   batch.states[item_index()].selections[kHigh].rank = above + 1;
 }
 
-// A block for each group, a warp for each side.
+// Appends the next digit to each prefix, with a block for each group and a warp for each side.
 __global__ void narrow_selections(const Batch batch) {
   Selection& selection = batch.states[blockIdx.x].selections[warp_index()];
   selection.histogram.take(selection.rank, [&](uint32_t digit, Count rank) {
@@ -108,11 +109,11 @@ struct Collection {
   Count first_slot;
 };
 
-// A block's outliers keep their order. So a row's do, since it has one block.
+// Each block stores its outliers in order. One block takes a whole token, to keep column order.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     collect_outliers(const Batch batch, const uint32_t* amax_bits, const float* bounds, const Packed out) {
-  const int64_t group = batch.first + batch.own_group();
+  const int64_t group = batch.first + batch.block_group();
   if (amax_bits[group] >= kInfinityBits) return;
   Collection& collection = shared<Collection>();
   const float low = bounds[2 * group], high = bounds[2 * group + 1];
@@ -124,14 +125,14 @@ __global__ void __launch_bounds__(kThreads)
       const float value = element_of<T>(chunk, i);
       marks |= uint32_t(i < count && (value < low || value > high)) << i;
     }
-    const uint32_t through = sum_through_lane<uint32_t>(__popc(marks));
+    const uint32_t inclusive_sum = sum_through_lane<uint32_t>(__popc(marks));
     const BlockSums found =
-        sum_over_warps(__shfl_sync(kAllLanes, through, kWarp - 1), collection.warp_counts);
+        sum_over_warps(__shfl_sync(kAllLanes, inclusive_sum, kWarp - 1), collection.warp_counts);
     if (threadIdx.x == 0) {
-      collection.first_slot = atomicAdd(&batch.states[batch.own_group()].outliers, Count(found.total));
+      collection.first_slot = atomicAdd(&batch.states[batch.block_group()].outliers, Count(found.total));
     }
     __syncthreads();
-    int64_t slot = collection.first_slot + found.before + through - __popc(marks);
+    int64_t slot = collection.first_slot + found.before + inclusive_sum - __popc(marks);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (marks >> i & 1) slots.store<T>(slot++, at + i, bits_at<T>(chunk, i));
