@@ -25,7 +25,7 @@ from benchmarks.tables import print_table
 from benchmarks.timing import median_ms, wall_clock
 from harness.launcher import launch
 from paddle_fp4.comm import peer
-from paddle_fp4.comm.async_group import async_group_of
+from paddle_fp4.comm.backends import async_group_of
 
 BACKENDS = ("collective", "pipelined", "peer")
 OPERATIONS = (fp4.all_gather_matmul, fp4.matmul_reduce_scatter, fp4.matmul_all_reduce)

@@ -10,8 +10,9 @@ import paddle
 from paddle.distributed.communication.group import Group
 
 from paddle_fp4.comm import mc2, peer
-from paddle_fp4.comm.async_group import AsyncGroup, async_group_of
+from paddle_fp4.comm.async_group import AsyncGroup
 from paddle_fp4.comm.collective import Collective, report_fallback
+from paddle_fp4.comm.gloo_group import GlooGroup
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.config import parsers
 from paddle_fp4.config.errors import check_choice
@@ -79,6 +80,11 @@ def connect(
     comm = _open(async_group, backend, wire, is_quantized, backend == "auto" and prefer_mc2, signature)
     comm.context.timeout = timeout
     return comm
+
+
+@cache
+def async_group_of(group: Any) -> AsyncGroup:
+    return GlooGroup(group) if group.backend == "GLOO" else AsyncGroup(group)
 
 
 @cache

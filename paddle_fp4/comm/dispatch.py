@@ -9,8 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.comm.async_group import async_group_of
-from paddle_fp4.comm.backends import resolve_group
+from paddle_fp4.comm.backends import async_group_of, resolve_group
 from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core.agreement import CallContext, Description
@@ -68,10 +67,10 @@ def all_to_all(
     if not isinstance(x, QuantizedTensor):
         return apply_step(step, x)[0]
     with exact_ops():
-        whole = joined(x)
+        packed = joined(x)
         outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
-        records = step.route.move(message_of(whole), reverse, f"{x.format}{outliers}", x.shape[1])
-        moved = apart(with_message(whole, records))
+        records = step.route.move(message_of(packed), reverse, f"{x.format}{outliers}", x.shape[1])
+        moved = apart(with_message(packed, records))
     step.is_link, link = True, link_of(x)
     return replace(moved, link=apply_step(step, link)[0] if needs_gradient(link) else None)
 

@@ -127,7 +127,7 @@ def _apply(
     dtype, settings = check_matrices(x, w, bias), Settings.from_env()
     backend, wire = resolve_backend(backend, settings), resolve_wire(wire, settings)
     group = resolve_group(group)
-    rows = layout.output_rows(list(x.shape), 1 if group is None else group.nranks)
+    output_rows = layout.output_rows(list(x.shape), 1 if group is None else group.nranks)
     if group is None:
         gathered = x if isinstance(x, QuantizedTensor) else x.detach()
         return matmul(x, w, bias), gathered if keep else None
@@ -137,7 +137,7 @@ def _apply(
     comm = connect(
         group, backend, "no recipe", wire=wire, prefer_mc2=settings.prefer_mc2, timeout=settings.timeout
     )
-    step = _FusedStep(ops_of(x), comm, layout, dtype, rows, keep, needs)
+    step = _FusedStep(ops_of(x), comm, layout, dtype, output_rows, keep, needs)
     (y,) = apply_step(step, x, w, bias)
     return y, step.gathered.pop() if keep else None
 
@@ -146,10 +146,17 @@ class _FusedStep(Step):
     """Its backward is that of the parallel layer with the same forward, unquantized."""
 
     def __init__(
-        self, ops: Ops, comm: Comm, layout: Layout, dtype: str, rows: list[int], keep: bool, needs: Needs
+        self,
+        ops: Ops,
+        comm: Comm,
+        layout: Layout,
+        dtype: str,
+        output_rows: list[int],
+        keep: bool,
+        needs: Needs,
     ) -> None:
         self.ops, self.comm, self.layout, self.dtype = ops, comm, layout, dtype
-        self.rows, self.keep, self.needs = rows, keep, needs
+        self.output_rows, self.keep, self.needs = output_rows, keep, needs
         self.gathered: list[Matrix] = []  # handed to the caller outside autograd
 
     def forward(self, x: Matrix, w: Matrix, bias: Tensor | None) -> tuple[tuple[Tensor], Any]:
@@ -157,25 +164,25 @@ class _FusedStep(Step):
         self.input_shape, self.weight_dtype = list(x.shape), dtype_name(w.dtype)
         self.bias_dtype = None if bias is None else bias.dtype
         comm.context.tokens = self.input_shape[:-1]
-        left, right = as_matrix(x), as_operand(w, transpose=True)
+        rows, w_operand = as_matrix(x), as_operand(w, transpose=True)
         if self.layout == COLUMN_SEQUENCE:
             keep = self.keep or needs.weight
-            y, left = comm.all_gather_matmul(joined(left), right, self.dtype, bias, keep)
+            y, rows = comm.all_gather_matmul(joined(rows), w_operand, self.dtype, bias, keep)
             if self.keep:
-                self.gathered.append(_reshaped(apart(left), [*self.rows, x.shape[-1]]))
+                self.gathered.append(_reshaped(apart(rows), [*self.output_rows, x.shape[-1]]))
         else:
-            y = getattr(comm, self.layout.forward)(as_operand(left), right, self.dtype, bias)()
-        saved = (left if needs.weight else None, w if needs.input else None)
-        return (y.reshape([*self.rows, w.shape[1]]),), saved
+            y = getattr(comm, self.layout.forward)(as_operand(rows), w_operand, self.dtype, bias)()
+        saved = (rows if needs.weight else None, w if needs.input else None)
+        return (y.reshape([*self.output_rows, w.shape[1]]),), saved
 
     def backward(self, saved: Any, grad: Tensor) -> list[Tensor | None]:
         x, w = (m.dequantize() if isinstance(m, QuantizedTensor) else m for m in saved)
-        kept = linear.LinearSaved(x, False, None, [PreparedWeight(self.weight_dtype, w)], self.dtype)
+        for_backward = linear.LinearSaved(x, False, None, [PreparedWeight(self.weight_dtype, w)], self.dtype)
         self.comm.context.tokens = self.input_shape[:-1]
         args = BackwardArgs(
             LayerConfig(PRESETS["off"], self.layout), as_matrix(grad), self.needs, comm=self.comm
         )
-        result = linear.backward(self.ops, kept, [args])
+        result = linear.backward(self.ops, for_backward, [args])
         (grad_weight,), (grad_bias,) = result.grad_weights, result.grad_biases
         return [
             None if result.grad_input is None else result.grad_input.reshape(self.input_shape),

@@ -1,4 +1,4 @@
-"""A QuantizedTensor's buffers to and from the one buffer that travels; and counts of rows."""
+"""Prepares a user's rows for sending: joins a QuantizedTensor's buffers into one, and reads row counts."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def check_gatherable(x: QuantizedTensor) -> None:
 
 
 def joined(x: Matrix) -> Matrix:
-    """Each row gets its own copy of a tensor-wide scale, which may differ from rank to rank."""
+    """Return `x` with all that belongs to a row in one record, so that it travels as one buffer.
+
+    Each row gets its own copy of a tensor-wide scale, which may differ from rank to rank.
+    """
     if not isinstance(x, QuantizedTensor):
         return x
     buffers, granularity, (rows, cols) = dict(x.buffers), x.granularity, x.shape
@@ -46,6 +49,7 @@ def joined(x: Matrix) -> Matrix:
 
 
 def apart(x: Matrix) -> Matrix:
+    """The reverse of `joined`."""
     if not isinstance(x, QuantizedTensor):
         return x
     return replace(

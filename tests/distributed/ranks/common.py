@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from paddle_fp4 import comm
-from paddle_fp4.comm import async_group, pipelined
+from paddle_fp4.comm import gloo_group, pipelined
 from paddle_fp4.core import peer
 
 # The largest relative error of one rounding.
@@ -43,7 +43,7 @@ def assert_equal(got, expected, what=""):
 def split_small_problems():
     """Make the chunked schedules run at sizes that a test can afford. Few rows still take one GEMM."""
     pipelined.MIN_CHUNK_BYTES, pipelined.MIN_CHUNK_ROWS, pipelined.MAX_CHUNKS = 1, 4, 3
-    async_group.MIN_SWAP_BYTES = 2048  # more than the texts that ranks exchange
+    gloo_group.MIN_SWAP_BYTES = 2048  # more than the texts that ranks exchange
     peer.SPLIT_ROWS.update(dict.fromkeys(peer.SPLIT_ROWS, 3))
 
 

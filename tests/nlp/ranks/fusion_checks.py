@@ -11,7 +11,7 @@ from paddlenlp import transformers
 
 import paddle_fp4 as fp4
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.comm.async_group import async_group_of
+from paddle_fp4.comm.backends import async_group_of
 from paddle_fp4.nn.fuse import fuse, unfuse
 from tests.distributed.ranks.common import array, run_checks
 from tests.reference import relative_error

@@ -9,7 +9,7 @@ import paddle
 from numpy.testing import assert_array_equal
 
 import paddle_fp4 as fp4
-from paddle_fp4.comm.async_group import GlooGroup
+from paddle_fp4.comm.gloo_group import GlooGroup
 from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests.distributed.ranks.common import split_small_problems
 from tests.npu import count_kernels, on_the_host, step_of
