@@ -2,6 +2,7 @@
 
 Usage: python -m benchmarks.loss [--recipes off,fp8] [--seeds 0,1,2,3] [options of `compare`]
 The first recipe is the baseline. It exits with 1 if a recipe's mean over the seeds is beyond its limit.
+For the 8-bit wire: --recipes fp4:wire=16,fp4:wire=8 --nproc 2
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.tables import print_table
@@ -30,6 +32,14 @@ def compare(recipes: str, seed: str, options: list[str]) -> dict[str, Any]:
         f"seed {seed}:", {name: [run[key] for key in LOSSES] for name, run in runs.items()}, file=sys.stderr
     )
     return runs
+
+
+def held_out_rows(by_seed: list[dict[str, Any]]) -> Iterator[list[str]]:
+    for recipe in by_seed[0]:
+        losses = [runs[recipe]["held_out_loss"] for runs in by_seed]
+        spread = f"{statistics.stdev(losses):.4f}" if len(losses) > 1 else "-"
+        each = ", ".join(f"{loss:.4f}" for loss in losses)
+        yield [f"`{recipe}`", each, f"{statistics.fmean(losses):.4f}", spread]
 
 
 def main() -> None:
@@ -52,6 +62,7 @@ def main() -> None:
     print_table(
         "Each recipe's cost in loss", ["recipe", "loss", f"against `{baseline}`, by seed", "mean"], rows
     )
+    print_table("Held-out loss", ["recipe", "by seed", "mean", "standard deviation"], held_out_rows(by_seed))
     sys.exit("\n".join(missed) or None)
 
 

@@ -103,7 +103,7 @@ def test_off_follows_stock_and_fp4_follows_the_cpu(case, path):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", sorted({*map(cpu_case, COMMON + OTHERS), "fp32+s2", "fp32+s3"}))
 def test_in_fp32_every_layout_equals_the_cpu(case):
-    assert_follows_the_cpu(train(case, "fp4", "native"), case, "fp4", exact=True)
+    assert_follows_the_cpu(train(case, "fp4", "native", fp4_wire=16), case, "fp4", exact=True)
 
 
 @pytest.mark.slow
@@ -116,7 +116,19 @@ def test_the_other_recipes_stay_near_stock(recipe, path):
 
 @pytest.mark.parametrize("recipe", ["fp4", *(pytest.param(r, marks=pytest.mark.slow) for r in OTHER_RECIPES)])
 def test_in_fp32_every_recipe_equals_the_cpu(recipe):
-    assert_follows_the_cpu(train("fp32+tp+sp", recipe, "native"), "fp32+tp+sp", recipe, exact=True)
+    run = train("fp32+tp+sp", recipe, "native", fp4_wire=16)
+    assert_follows_the_cpu(run, "fp32+tp+sp", recipe, exact=True)
+
+
+def test_in_fp32_eight_bit_sums_equal_the_cpus():
+    """They are the device's default, through all-to-all. The CPUs' go through `peer`."""
+    run, cpu = train("fp32+tp+sp", "fp4", "native"), train("fp32+tp+sp", "fp4", device="cpu", fp4_wire=8)
+    assert max(run.distances(cpu).values()) < 1e-3 < max(run.distances(on_cpu("fp32+tp+sp", "fp4")).values())
+
+
+@pytest.mark.parametrize("case", [COMMON[0], pytest.param("o2+mg+tp+tpfast+logits", marks=pytest.mark.slow)])
+def test_off_with_eight_bit_sums_follows_stock(case):
+    assert_off_follows_stock(case, "native", fp4_wire=8)
 
 
 @pytest.mark.parametrize(
