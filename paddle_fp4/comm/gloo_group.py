@@ -78,8 +78,8 @@ class GlooGroup(AsyncGroup):
     ) -> Wait[paddle.Tensor]:
         """Send a tensor to the one other rank. The result stacks `kept` and what comes back, by rank.
 
-        Of gloo's collectives only all-reduce keeps both directions of a link busy: scatters take turns, and an
-        all-gather's "ready to receive" queues behind its data. So the ranks add their messages as wrapping
+        Of gloo's collectives only all-reduce keeps both directions of a link busy: scatters take turns, and
+        an all-gather's "ready to receive" queues behind its data. So the ranks add their messages as wrapping
         integers, which sends no more bytes, and each subtracts its own.
         """
         own, kept_words = (reinterpret(x.contiguous().reshape([-1]), "int32") for x in (sent, kept))
