@@ -123,7 +123,7 @@ def _open(
         if not isinstance(opened, str):
             if why_not_mc2:
                 report_fallback("mc2", why_not_mc2, instead="peer")
-            # CPU ranks read each other's memory, which is quicker than encoding it.
+            # CPU ranks read each other's memory in place, so fewer bytes gain them next to nothing.
             return peer.Peer(group, context(gains_from_8_bits=not on_cpu), opened)
         report_fallback("peer", opened)
     if why_not_mc2:
