@@ -38,7 +38,7 @@ BACKENDS = ("collective", "pipelined")
 TRAINING_STEPS = 12
 WIDTH = 4096
 PAIR_TOKENS, PAIR_HIDDEN = 1024, 2048
-OPERATION_TOKENS, NARROW = 8192, 1024
+OPERATION_TOKENS, NARROW = 8192, 2048  # as Llama-3-8B's o_proj on two ranks
 UNLIMITED = 50_000  # Mbit/s
 FRAMING = 1514 / 1448  # the link's bytes for each of TCP's
 
