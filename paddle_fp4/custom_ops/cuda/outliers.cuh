@@ -56,8 +56,8 @@ class Slots {
 
 // The unscaled value of one code in a row.
 FP4_DEVICE float decode_at(Format format, const uint8_t* row_codes, int64_t col) {
-  const uint32_t code = is_four_bit(format) ? (row_codes[col >> 1] >> ((col & 1) * 4)) & 15 : row_codes[col];
-  return decode(minifloat(format), code);
+  const Minifloat grid = minifloat(format);
+  return decode(grid, is_four_bit(format) ? (row_codes[col >> 1] >> ((col & 1) * 4)) & 15 : row_codes[col]);
 }
 
 // A row's bounds and scales.
