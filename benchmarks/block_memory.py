@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class FusedNorm(torch.autograd.Function):
     """Saves what a GPU's fused norm does: its input, and a number for each row. It has no backward."""
 
     @staticmethod
-    def forward(ctx, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, x.float().square().mean(-1).rsqrt())
         return normalize(x)
 

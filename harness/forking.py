@@ -164,7 +164,7 @@ def _redirect_output(path: str) -> None:
         os.dup2(sink.fileno(), 2)
 
 
-def _become(rank: Rank, set_by_imports: Mapping[str, str]) -> None:
+def _set_up_rank(rank: Rank, set_by_imports: Mapping[str, str]) -> None:
     import numpy as np
     import paddle
 
@@ -183,10 +183,10 @@ def _become(rank: Rank, set_by_imports: Mapping[str, str]) -> None:
     np.random.seed()
     paddle.seed(random.getrandbits(31))
     if rank.env.get("PADDLE_TRAINER_ID", "0") != "0":
-        _connect_once_served(paddle.base.core, int(rank.env["PADDLE_MASTER"].rpartition(":")[2]))
+        _connect_when_listening(paddle.base.core, int(rank.env["PADDLE_MASTER"].rpartition(":")[2]))
 
 
-def _connect_once_served(core: Any, port: int) -> None:
+def _connect_when_listening(core: Any, port: int) -> None:
     """Paddle sleeps for 3 s if it tries rank 0's store before that listens."""
     connect = core.create_or_get_global_tcp_store
 
@@ -203,5 +203,5 @@ def _connect_once_served(core: Any, port: int) -> None:
 if __name__ == "__main__":
     given = set(os.environ.items())
     this_rank = _serve(sys.argv[1], sys.argv[2:])
-    _become(this_rank, dict(os.environ.items() - given))
+    _set_up_rank(this_rank, dict(os.environ.items() - given))
     run_as_main(this_rank.command)

@@ -42,12 +42,12 @@ def launch(
         raise ValueError(f"kernels={kernels!r} is not one of {KERNELS}.")
     script = next((word for word in map(str, command) if word.endswith(".py")), None)
     preload = preload or (launcher.libraries_of(script) if script else launcher.PADDLE)
-    with tempfile.TemporaryDirectory(prefix="npu-mail-", dir="/dev/shm") as mail:
+    with tempfile.TemporaryDirectory(prefix="npu-messages-", dir="/dev/shm") as messages:
         variables = {
             "CUSTOM_DEVICE_ROOT": str(plugin_folder()),
             "PADDLE_XCCL_BACKEND": "npu",
-            "NPU_SIM_MAIL": mail,
-            # Python's orderly exit would take as long as a small training run. Launched ranks make it.
+            "NPU_SIM_MESSAGES": messages,
+            # Python's normal exit takes as long as a small training run, so only launched ranks do it.
             "NPU_SIM_TEARDOWN": str(int(not fork)),
             "PADDLE_FP4_KERNELS": "native" if kernels == "native" else "auto",
             "PYTHONPATH": f"{launcher.rank_environment()['PYTHONPATH']}{os.pathsep}{_HERE / 'site'}",

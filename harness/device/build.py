@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from paddle_fp4.core.writing import atomic_path
 from paddle_fp4.paddle_api.headers import compile_against
 
 _SOURCES = sorted(Path(__file__).with_name("plugin").iterdir())
@@ -49,7 +50,6 @@ def plugin_folder() -> Path:
 
 
 def _build(paddle: Path, arguments: list[str], target: Path) -> None:
-    unfinished = target.with_suffix(".part")
-    if errors := compile_against(paddle, [*arguments, "-o", str(unfinished)]):
-        raise RuntimeError(f"{target.name} did not compile. {errors}")
-    unfinished.replace(target)
+    with atomic_path(target) as temporary:
+        if errors := compile_against(paddle, [*arguments, "-o", str(temporary)]):
+            raise RuntimeError(f"{target.name} did not compile. {errors}")

@@ -8,7 +8,7 @@ import paddle
 from harness.forking import run_as_main
 
 
-def lend_native_kernels() -> None:
+def use_native_cpu_kernels() -> None:
     """The device's memory is the host's, so the CPU's kernels can work on its tensors."""
     from paddle_fp4.core import devices, library
     from paddle_fp4.ops import native, select
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     # A forked rank still has the device that its parent chose.
     paddle.set_device(f"npu:{paddle.distributed.get_rank()}")
     if sys.argv[1] == "native":
-        lend_native_kernels()
+        use_native_cpu_kernels()
     try:
         run_as_main(sys.argv[2:])
     except SystemExit as ending:

@@ -22,14 +22,14 @@ SCRIPT = Path(__file__).resolve().with_name("pretrain.py")
 @dataclass(frozen=True)
 class Run:
     losses: list[float]  # each logged step's, and then the evaluation's if there is one
-    moved: dict[tuple[int, str], np.ndarray]  # (rank, parameter) -> its change since it was drawn
+    moved: dict[tuple[int, str], np.ndarray]  # (rank, parameter) -> its change since it was initialized
     peaks: list[int]  # the most bytes that each device held
     loss_scale: float | None  # GradScaler's, at the end
     mc2_calls: dict[str, int]
     log: str  # rank 0's
 
     def distances(self, other: Run) -> dict[tuple[int, str], float]:
-        """How far each matrix's movement is from the other run's, relative to that."""
+        """The relative error of each weight matrix's total update, against the other run's."""
         assert self.moved.keys() == other.moved.keys()
         return {
             key: float(np.linalg.norm(self.moved[key] - theirs) / np.linalg.norm(theirs))

@@ -45,7 +45,7 @@ def assert_all_reduces(group, backend):
 
 
 def assert_falls_back(group, words):
-    """Aloud under `auto`, and with an error under `mc2`. Returns the call that was not made."""
+    """It warns under `auto`, and raises under `mc2`. Returns the call that was not made."""
     from paddle_custom_device import npu
 
     calls = count_mc2_calls()

@@ -1,4 +1,4 @@
-// The collectives. A message is a file in $NPU_SIM_MAIL, so a send never waits.
+// The collectives. A message is a file in $NPU_SIM_MESSAGES, so a send never waits.
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,8 +19,8 @@ struct C_CCLComm_st {
 
   // `kind` keeps sends and receives apart from collectives.
   std::string next(Counts& counts, char kind, size_t from, size_t to) {
-    const char* folder = getenv("NPU_SIM_MAIL");
-    if (!folder) fail("NPU_SIM_MAIL names no folder");
+    const char* folder = getenv("NPU_SIM_MESSAGES");
+    if (!folder) fail("NPU_SIM_MESSAGES names no folder");
     const std::string box = name + kind + std::to_string(from) + "-" + std::to_string(to);
     return std::string(folder) + "/" + box + "." + std::to_string(counts[box]++);
   }

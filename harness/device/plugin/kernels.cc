@@ -1,11 +1,11 @@
 // Gives the device every kernel that the CPU has, and a bf16 and an fp16 form of every fp32 one.
 //
 // Paddle's own fallback to the CPU would not do: it copies, so an in-place op on a slice of a fused buffer
-// leaves the buffer as it was. Here a CPU kernel is lent the device's memory instead.
+// leaves the buffer as it original. Here a CPU kernel works on the device's memory instead.
 #include <map>
 #include <set>
 
-#include "loan.h"
+#include "host_view.h"
 #include "paddle/phi/core/kernel_context.h"
 #include "sim.h"
 
@@ -114,7 +114,7 @@ extern "C" __attribute__((used, visibility("hidden"))) void sim_call(Word w0, Wo
   for (auto& arg : args.output_defs()) unpack(arg.type_index, take(), outputs);
 
   const auto& device = *reinterpret_cast<phi::DeviceContext*>(w0);
-  Loan loan(device, entry, inputs, outputs);
+  HostView view(device, entry, inputs, outputs);
   if (entry.name == "one_hot") return one_hot(entry.context(device), *inputs[0], *outputs[0]);
   // The CPU's AdamW knows no master weight, so it is given that for the weight.
   DenseTensor* master = entry.name == "adamw" && is_half(entry.half) ? inputs[8] : nullptr;
@@ -132,7 +132,7 @@ void call_with_context(const Entry& entry, phi::KernelContext* call) {
     inputs.push_back(static_cast<DenseTensor*>(const_cast<phi::TensorBase*>(call->MutableInputAt(i))));
   for (size_t i = 0; i < call->OutputsSize(); ++i) outputs.push_back(call->MutableOutputAt<DenseTensor>(i));
   const auto& device = call->GetDeviceContext<phi::DeviceContext>();
-  Loan loan(device, entry, inputs, outputs);
+  HostView view(device, entry, inputs, outputs);
   phi::KernelContext inner = *call;
   inner.SetDeviceContext(const_cast<phi::DeviceContext*>(&entry.context(device)));
   entry.inner(&inner);

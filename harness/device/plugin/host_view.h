@@ -1,4 +1,4 @@
-// Lends a device's tensors to a CPU kernel.
+// Lets a CPU kernel work on the device's tensors.
 #pragma once
 
 #include <map>
@@ -27,29 +27,30 @@ struct Entry {
   const phi::DeviceContext& context(const phi::DeviceContext& device) const;
 };
 
-// While it lives, its tensors are host tensors: the same memory under another label, or an fp32 copy.
-class Loan {
+// While it lives, a kernel's tensors are host tensors: the same memory marked as the CPU's, or an fp32 copy.
+class HostView {
  public:
-  Loan(const phi::DeviceContext& device, const Entry& entry, const Tensors& inputs, const Tensors& outputs);
-  ~Loan();
+  HostView(const phi::DeviceContext& device, const Entry& entry, const Tensors& inputs,
+           const Tensors& outputs);
+  ~HostView();
 
  private:
   using Holder = std::shared_ptr<phi::Allocation>;
-  struct Was {
+  struct Original {
     Holder holder;
     phi::DenseTensorMeta meta;
     bool widened, output;
   };
 
-  void lend(DenseTensor* t, bool output);
+  void move_to_host(DenseTensor* t, bool output);
   Holder wide_copy(const DenseTensor& t);
-  void settle(DenseTensor* t, DenseTensor& result, bool widened);
+  void move_to_device(DenseTensor* t, DenseTensor& result, bool widened);
 
   const phi::DeviceContext& device_;
   const phi::DeviceContext& inner_;
   phi::Generator* const host_generator_;
   const bool widens_;
-  std::map<DenseTensor*, Was> lent_;
+  std::map<DenseTensor*, Original> originals_;
   std::map<Holder, Holder> labels_;
   std::map<std::pair<const void*, int64_t>, DenseTensor> copies_;
 };

@@ -1,4 +1,4 @@
-#include "loan.h"
+#include "host_view.h"
 
 #include <set>
 
@@ -46,8 +46,8 @@ const phi::DeviceContext& Entry::context(const phi::DeviceContext& device) const
   return on_host ? host() : device;
 }
 
-Loan::Loan(const phi::DeviceContext& device, const Entry& entry, const Tensors& inputs,
-           const Tensors& outputs)
+HostView::HostView(const phi::DeviceContext& device, const Entry& entry, const Tensors& inputs,
+                   const Tensors& outputs)
     : device_(device),
       inner_(entry.context(device)),
       host_generator_(host().GetGenerator()),
@@ -55,8 +55,8 @@ Loan::Loan(const phi::DeviceContext& device, const Entry& entry, const Tensors& 
   before_kernel(static_cast<C_Stream>(static_cast<const phi::CustomContext&>(device).stream()));
   refuse_mixed_dtypes(entry, inputs);
   host().SetGenerator(context_of(device.GetPlace()).GetGenerator());  // the one that `recompute` rewinds
-  for (DenseTensor* t : inputs) lend(t, false);
-  for (DenseTensor* t : outputs) lend(t, true);
+  for (DenseTensor* t : inputs) move_to_host(t, false);
+  for (DenseTensor* t : outputs) move_to_host(t, true);
   if (entry.name != "multiply_grad") return;
   // Off the CPU, Paddle drops the data of a factor that no gradient needs. The CPU's kernel still asks for
   // it.
@@ -64,21 +64,21 @@ Loan::Loan(const phi::DeviceContext& device, const Entry& entry, const Tensors& 
     if (t && !t->initialized()) inner_.Alloc(t, t->dtype());
 }
 
-Loan::~Loan() {
+HostView::~HostView() {
   host().SetGenerator(host_generator_);
-  for (auto& [t, was] : lent_) {
+  for (auto& [t, original] : originals_) {
     DenseTensor result = *t;
-    Fields::holder(t) = was.holder;
-    Fields::meta(t) = was.meta;
-    if (was.output && !std::uncaught_exceptions()) settle(t, result, was.widened);
+    Fields::holder(t) = original.holder;
+    Fields::meta(t) = original.meta;
+    if (original.output && !std::uncaught_exceptions()) move_to_device(t, result, original.widened);
   }
 }
 
-void Loan::lend(DenseTensor* t, bool output) {
+void HostView::move_to_host(DenseTensor* t, bool output) {
   if (!t || !DenseTensor::classof(t)) return;
   const bool widened = widens_ && is_half(t->dtype());
-  const auto [was, first] = lent_.try_emplace(t, Was{t->Holder(), t->meta(), widened, false});
-  was->second.output |= output;
+  const auto [original, first] = originals_.try_emplace(t, Original{t->Holder(), t->meta(), widened, false});
+  original->second.output |= output;
   if (!first) return;
   Holder& holder = Fields::holder(t);
   if (widened) {
@@ -94,7 +94,7 @@ void Loan::lend(DenseTensor* t, bool output) {
 }
 
 // Tensors that are one share their copy, since a kernel may be in place.
-Loan::Holder Loan::wide_copy(const DenseTensor& t) {
+HostView::Holder HostView::wide_copy(const DenseTensor& t) {
   const auto* from = static_cast<const uint16_t*>(t.data());
   DenseTensor& copy = copies_[{from, t.numel()}];
   if (!copy.initialized()) {
@@ -105,8 +105,9 @@ Loan::Holder Loan::wide_copy(const DenseTensor& t) {
   return copy.Holder();
 }
 
-// Makes the kernel's result a device tensor: it lies in lent memory already, or is copied to new memory.
-void Loan::settle(DenseTensor* t, DenseTensor& result, bool widened) {
+// Makes the kernel's result a device tensor: it lies in the device's memory already, or is copied to new
+// memory.
+void HostView::move_to_device(DenseTensor* t, DenseTensor& result, bool widened) {
   if (!result.has_allocation()) return;
   phi::DenseTensorMeta meta = result.meta();
   for (auto& [holder, label] : labels_) {
