@@ -1,7 +1,5 @@
 #include "int8_tiles.h"
 
-#include <optional>
-
 #include "threads.h"
 
 namespace fp4::cpu {
@@ -34,27 +32,6 @@ std::vector<RowSummary> summarize_rows(const Int8Matrix& matrix) {
   return summaries;
 }
 
-// One thread's oneDNN primitive, which is kept while the tiles' shape stays the same.
-class TileMatmul {
- public:
-  TileMatmul(const OneDnn& onednn, int64_t depth) : onednn_(onednn), depth_(depth) {}
-
-  void run(const int8_t* a, const int8_t* b, TileShape shape, int32_t* out) {
-    if (shape.rows != shape_.rows || shape.cols != shape_.cols) {
-      matmul_.emplace(onednn_, Matmul::Type::int8, Side{shape.rows, depth_, false},
-                      Side{shape.cols, depth_, false}, depth_, 1);
-      shape_ = shape;
-    }
-    matmul_->run(a, b, out);
-  }
-
- private:
-  const OneDnn& onednn_;
-  const int64_t depth_;
-  TileShape shape_{0, 0};
-  std::optional<Matmul> matmul_;
-};
-
 }  // namespace
 
 Int8Tiles::Int8Tiles(const GemmPaths& paths, const Int8Matrix& a, const Int8Matrix& b)
@@ -75,7 +52,6 @@ void Int8Tiles::for_each(Range a_rows, Range b_rows,
   parallel_ranges(down * across, elements, [&](int64_t begin, int64_t end) {
     Workspace workspace;
     int32_t* sums = workspace.take<int32_t>(round_up(shape.rows, kAvx2TileRows) * shape.cols);
-    TileMatmul matmul(paths_.onednn, depth);
     for (int64_t index = begin; index < end; ++index) {
       const int64_t row = a_rows.first + index / across * shape.rows,
                     col = b_rows.first + index % across * shape.cols;
@@ -87,7 +63,8 @@ void Int8Tiles::for_each(Range a_rows, Range b_rows,
                              round_up(cols.count, Int8Matrix::kRowGroup)};
       static_assert(Int8Matrix::kRowGroup % kAvx2TileCols == 0);
       if (paths_.int8 == Int8Gemm::onednn) {
-        matmul.run(a, b, padded, sums);
+        const Side a_side{padded.rows, depth, false}, b_side{padded.cols, depth, false};
+        Matmul(paths_.onednn, Matmul::Type::int8, a_side, b_side, depth, 1).run(a, b, sums);
       } else {
         multiply_avx2({a, &a_summaries_[row], rows.count}, {b, &b_summaries_[col], cols.count}, depth, sums,
                       padded.cols);

@@ -36,13 +36,15 @@ class FirstFailure {
 template <typename Body>
 void parallel_ranges(int64_t count, int64_t elements, Body body) {
   constexpr int64_t kElementsPerTask = 1 << 16;
+  // Several tasks a thread, so that the others take over from one that falls behind.
+  constexpr int64_t kTasksPerThread = 8;
   if (count == 0) return;
   const int64_t wanted = std::min(count, elements / kElementsPerTask + 1);
-  const int64_t tasks = wanted > 1 ? std::min<int64_t>(wanted, thread_count()) : 1;
-  if (tasks == 1) return void(body(int64_t(0), count));
+  if (wanted == 1 || thread_count() == 1) return void(body(int64_t(0), count));
+  const int64_t tasks = std::min(wanted, kTasksPerThread * thread_count());
   FirstFailure failure;
   // The team's size is always the same, since OpenMP ends the threads that a smaller one leaves out.
-#pragma omp parallel for schedule(static) num_threads(thread_count())
+#pragma omp parallel for schedule(dynamic) num_threads(thread_count())
   for (int64_t task = 0; task < tasks; ++task) {
     failure.guard([&] { body(count * task / tasks, count * (task + 1) / tasks); });
   }
