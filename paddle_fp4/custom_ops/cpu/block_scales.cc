@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxBlocks = kRun / 16;
 
-// The fields of `BlockScale`, for each block.
+// Each block's amax, and its `BlockScale`.
 struct BlockScales {
   alignas(64) float multipliers[kMaxBlocks];
   alignas(64) int32_t bytes[kMaxBlocks];

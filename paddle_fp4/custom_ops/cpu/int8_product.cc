@@ -69,6 +69,11 @@ Operand sample_of(Operand operand) {
   return operand;
 }
 
+// The AVX2 GEMM needs one narrow side, which is never the gradient.
+constexpr Int8Limits kWhole{127, 127};
+constexpr Int8Limits kNarrowInput{kAvx2NarrowSide, 16};
+constexpr Int8Limits kNarrowWeight{kAvx2NarrowSide, kAvx2NarrowSide};
+
 // Both sides of a GEMM, converted.
 struct Int8Operands {
   Int8Operands(Workspace& workspace, Int8Gemm gemm, const Operand& left, const Operand& right, int64_t depth,
@@ -82,10 +87,6 @@ struct Int8Operands {
     beats_floats = exact.relative_cost() <= largest_cost &&
                    (unrounded.empty() || b.relative_cost() <= kLargestRoundedCost);
   }
-
-  static constexpr Int8Limits kWhole{127, 127};
-  static constexpr Int8Limits kNarrowInput{kAvx2NarrowSide, 16},
-      kNarrowWeight{kAvx2NarrowSide, kAvx2NarrowSide};
 
   const Int8Matrix a, b;
   bool beats_floats;
@@ -126,24 +127,25 @@ class Int8Product {
     const int64_t bands = ceil_div(a_.rows, kBand), band_size = a_.width * kBand;
     float* all_bands = workspace.take<float>(bands * band_size);
     parallel_ranges(bands, bands * band_size, [&](int64_t begin, int64_t end) {
-      Tile tile;
-      alignas(64) uint8_t columns[Tile::kCols * kBand];
-      for (int64_t band = begin; band < end; ++band) {
-        for (int64_t col = 0; col < args.depth; col += Tile::kCols) {
-          tile.row = tile.col = 0;
-          tile.rows = std::min(kBand, a_.rows - band * kBand);
-          tile.cols = std::min(Tile::kCols, args.depth - col);
-          if (tile.rows < kBand) memset(columns, 0, sizeof columns);
-          tile.read_bytes(
-              static_cast<const uint8_t*>(args.a.values.data) + band * kBand * args.a.stride + col,
-              args.a.stride);
-          tile.write_transposed(columns, kBand);
-          load({columns, args.a.values.dtype}, 0, tile.cols * kBand,
-               all_bands + band * band_size + col * kBand);
-        }
-      }
+      for (int64_t band = begin; band < end; ++band)
+        transpose_band(args.a, args.depth, band * kBand, all_bands + band * band_size);
     });
     a_bands_ = all_bands;
+  }
+
+  // Decodes the rows from `first` on, as [depth, kBand]. Rows past the last are zeros.
+  static void transpose_band(const Operand& operand, int64_t depth, int64_t first, float* out) {
+    const auto* codes = static_cast<const uint8_t*>(operand.values.data) + first * operand.stride;
+    alignas(64) uint8_t columns[Tile::kCols * kBand] = {};
+    Tile tile;
+    tile.row = tile.col = 0;
+    tile.rows = std::min(kBand, operand.rows - first);
+    for (int64_t col = 0; col < depth; col += Tile::kCols) {
+      tile.cols = std::min(Tile::kCols, depth - col);
+      tile.read_bytes(codes + col, operand.stride);
+      tile.write_transposed(columns, kBand);
+      load({columns, operand.values.dtype}, 0, tile.cols * kBand, out + col * kBand);
+    }
   }
 
   void finish(const ProductTile& tile) const {

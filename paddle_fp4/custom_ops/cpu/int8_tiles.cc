@@ -45,18 +45,18 @@ void Int8Tiles::for_each(Range a_rows, Range b_rows,
                          const std::function<void(const ProductTile&)>& finish) const {
   if (a_rows.count == 0 || b_rows.count == 0) return;
   const TileShape shape = choose_tile_shape(a_rows.count, b_rows.count);
-  const int64_t depth = a_.stride, down = ceil_div(a_rows.count, shape.rows),
-                across = ceil_div(b_rows.count, shape.cols);
+  const int64_t depth = a_.stride;
+  const int64_t down = ceil_div(a_rows.count, shape.rows), across = ceil_div(b_rows.count, shape.cols);
   // A multiply-add takes a small part of the time that other kernels spend on an element.
   const int64_t elements = a_rows.count * b_rows.count * depth / 32;
   parallel_ranges(down * across, elements, [&](int64_t begin, int64_t end) {
     Workspace workspace;
     int32_t* sums = workspace.take<int32_t>(round_up(shape.rows, kAvx2TileRows) * shape.cols);
     for (int64_t index = begin; index < end; ++index) {
-      const int64_t row = a_rows.first + index / across * shape.rows,
-                    col = b_rows.first + index % across * shape.cols;
-      const Range rows{row, std::min(shape.rows, a_rows.end() - row)},
-          cols{col, std::min(shape.cols, b_rows.end() - col)};
+      const int64_t row = a_rows.first + index / across * shape.rows;
+      const int64_t col = b_rows.first + index % across * shape.cols;
+      const Range rows{row, std::min(shape.rows, a_rows.end() - row)};
+      const Range cols{col, std::min(shape.cols, b_rows.end() - col)};
       const int8_t *a = a_.integers + row * depth, *b = b_.integers + col * depth;
       // oneDNN compiles code for each shape, and rounding the shapes up leaves far fewer.
       const TileShape padded{round_up(rows.count, Int8Matrix::kRowGroup),
