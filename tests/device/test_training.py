@@ -83,8 +83,10 @@ def assert_follows_the_cpu(run, case, recipe, exact=False):
     """
     distances = list(run.distances(on_cpu(cpu_case(case), recipe)).values())
     worst, median = np.max(distances), np.median(distances)
-    # An adapter's first matrix moves by only a few bf16 steps.
-    limit = 1e-3 if exact else 0.55 if "lora" in case else 0.4
+    # FP8 gradients add flips of their own. An adapter's first matrix moves by only a few bf16 steps.
+    limit = 0.55 if "lora" in case else 0.45 if "g8" in case else 0.4
+    if exact:
+        limit = 1e-3
     is_close = worst < limit and median < 0.27
     assert is_close, f"differs from the CPU by up to {worst}, and by {median} in the median"
 
