@@ -16,7 +16,7 @@ from paddle_fp4.core.agreement import CallContext, Description
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name, message_of, with_message
-from paddle_fp4.ops.autograd import Step, apply_step, link_of, needs_gradient, passed_through
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, link_of, needs_gradient, passed_through
 from paddle_fp4.ops.checks import check_float
 from paddle_fp4.paddle_api.amp import exact_ops
 
@@ -63,16 +63,16 @@ def all_to_all(
             )
         return x
     route = _Route(group, sent.reshape(ranks, -1), received.reshape(ranks, -1), Settings.from_env().timeout)
-    step = _Exchange(route, reverse)
+    exchange = _Exchange(route, reverse)
     if not isinstance(x, QuantizedTensor):
-        return apply_step(step, x)[0]
+        return apply_call(exchange, x)[0]
     with exact_ops():
         packed = joined(x)
         outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
-        records = step.route.move(message_of(packed), reverse, f"{x.format}{outliers}", x.shape[1])
+        records = exchange.route.move(message_of(packed), reverse, f"{x.format}{outliers}", x.shape[1])
         moved = apart(with_message(packed, records))
-    step.is_link, link = True, link_of(x)
-    return replace(moved, link=apply_step(step, link)[0] if needs_gradient(link) else None)
+    exchange.is_link, link = True, link_of(x)
+    return replace(moved, link=apply_call(exchange, link)[0] if needs_gradient(link) else None)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _inverse(permutation: np.ndarray) -> np.ndarray:
     return inverse
 
 
-class _Exchange(Step):
+class _Exchange(AutogradCall):
     is_link = False  # the input is a QuantizedTensor's gradient link, whose rows have already been sent
 
     def __init__(self, route: _Route, reverse: bool) -> None:

@@ -19,7 +19,7 @@ from paddle_fp4.core.recipe import PRESETS
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix, dtype_name
 from paddle_fp4.core.weight import PreparedWeight
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, needs_gradient
 from paddle_fp4.ops.checks import check_matrices
 from paddle_fp4.ops.matmul import matmul
 
@@ -137,12 +137,12 @@ def _apply(
     comm = connect(
         group, backend, "no recipe", wire=wire, prefer_mc2=settings.prefer_mc2, timeout=settings.timeout
     )
-    step = _FusedStep(ops_of(x), comm, layout, dtype, output_rows, keep, needs)
-    (y,) = apply_step(step, x, w, bias)
-    return y, step.gathered.pop() if keep else None
+    call = _FusedCall(ops_of(x), comm, layout, dtype, output_rows, keep, needs)
+    (y,) = apply_call(call, x, w, bias)
+    return y, call.gathered.pop() if keep else None
 
 
-class _FusedStep(Step):
+class _FusedCall(AutogradCall):
     """Its backward is that of the parallel layer with the same forward, unquantized."""
 
     def __init__(

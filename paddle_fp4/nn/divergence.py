@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, needs_gradient
 from paddle_fp4.paddle_api.amp import exact_ops
 
 _CHUNK_VALUES = 1 << 22  # logits that are held in float32 at a time
@@ -40,7 +40,7 @@ def mean_divergence(
     scale = 1 / max(count, 1)
     if grad_logits is None:
         return total * scale
-    (mean,) = apply_step(_PrecomputedGradient(scale), logits, total, grad_logits)
+    (mean,) = apply_call(_PrecomputedGradient(scale), logits, total, grad_logits)
     return mean
 
 
@@ -55,7 +55,7 @@ def _log_softmax(logits: Tensor, group: Any) -> Tensor:
     return logits - total
 
 
-class _PrecomputedGradient(Step):
+class _PrecomputedGradient(AutogradCall):
     """Scales a sum, and attaches the gradient that was computed along with it."""
 
     def __init__(self, scale: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4 import comm
-from paddle_fp4.ops.autograd import Step, apply_step
+from paddle_fp4.ops.autograd import AutogradCall, apply_call
 from paddle_fp4.ops.checks import check_float
 
 _Function = Callable[[Tensor, Any], Tensor]
@@ -19,7 +19,7 @@ def _own_columns(x: Tensor, group: Any) -> Tensor:
     return x[..., group.rank * width : (group.rank + 1) * width].contiguous().clone()
 
 
-class _InversePair(Step):
+class _InversePair(AutogradCall):
     """Runs one function, and its inverse on the gradient."""
 
     def __init__(self, forward: _Function, backward: _Function, group: Any) -> None:
@@ -29,7 +29,7 @@ class _InversePair(Step):
 
 def gather_features(x: Tensor, group: Any) -> Tensor:
     """Concatenate the ranks' tensors along the last axis."""
-    (gathered,) = apply_step(_InversePair(comm.gather_last_axis, _own_columns, group), x)
+    (gathered,) = apply_call(_InversePair(comm.gather_last_axis, _own_columns, group), x)
     return gathered
 
 
@@ -40,5 +40,5 @@ def split_features(x: Tensor, group: Any) -> Tensor:
         raise ValueError(
             f"x has shape {list(x.shape)}. Its last size must divide among {group.nranks} ranks."
         )
-    (own,) = apply_step(_InversePair(_own_columns, comm.gather_last_axis, group), x)
+    (own,) = apply_call(_InversePair(_own_columns, comm.gather_last_axis, group), x)
     return own

@@ -22,7 +22,7 @@ from paddle_fp4.core.tracing.pytree import FlatTree
 from paddle_fp4.nn.inputs import expert_counts, experts_input, to_weights_device
 from paddle_fp4.nn.reuse import reused_weight
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.autograd import Step, passed_through, run_step
+from paddle_fp4.ops.autograd import AutogradCall, passed_through, run_call
 from paddle_fp4.ops.checks import check_float, check_sizes
 from paddle_fp4.ops.portable.numbers import narrow
 from paddle_fp4.paddle_api.amp import has_grad, linear_dtypes
@@ -99,8 +99,8 @@ def apply_linears(
     else:
         needs, differentiable = [NO_GRADIENTS] * len(linears), False
     has_residual = return_residual and needs[0].input
-    step = _LinearsStep(ops_for(weight), linears, needs, dtype, shape, has_residual, counts, packed)
-    outputs = run_step(step, tensors, differentiable)
+    call = _LinearsCall(ops_for(weight), linears, needs, dtype, shape, has_residual, counts, packed)
+    outputs = run_call(call, tensors, differentiable)
 
     if not return_residual and output_dtype == dtype:
         return outputs
@@ -126,7 +126,7 @@ def _needs(linears: Sequence[LinearParams], x: Tensor | None) -> list[Needs]:
 _shared_needs = cache(Needs)  # a lookup takes less time than a named tuple's constructor
 
 
-class _LinearsStep(Step):
+class _LinearsCall(AutogradCall):
     """Turns the layers' tensors and state into the arguments of `passes.forward` and `passes.backward`."""
 
     saves_flat_tree = True
@@ -160,20 +160,22 @@ class _LinearsStep(Step):
             config, weight = linear.config, linear.weight
             # Linears that share an input use the first one's history, and each keeps a copy of the result.
             if linear is first or config.activation:
-                history, is_new_step = _input_history(linear) if linear.state is not None else (None, False)
-            advances.append(is_new_step)
+                history, advances_history = (
+                    _input_history(linear) if linear.state is not None else (None, False)
+                )
+            advances.append(advances_history)
             self.adds_in_place.append(needs.weight and adds_in_place(weight, linear.fused_add))
             weight = reused_weight(ops, config, weight, self.dtype)
             communicator = None if config.group is None else self._comm(config)
             arguments.append(ForwardArgs(config, weight, linear.bias, needs, history, communicator))
 
         rows = self.packed or (x if len(shape) == 2 else _as_rows(x, shape))
-        self.packed = None  # the step outlives backward, so it must not hold the input
+        self.packed = None  # the call outlives backward, so it must not hold the input
         result = passes.forward(ops, rows, arguments, self.dtype, self.counts)
 
         if True in advances:
-            for linear, history, is_new_step in zip(linears, result.histories, advances, strict=True):
-                if is_new_step:
+            for linear, history, advances_history in zip(linears, result.histories, advances, strict=True):
+                if advances_history:
                     linear.state.input.advance(history)
         outputs = result.outputs
         if len(shape) != 2:

@@ -17,7 +17,7 @@ from paddle_fp4.nn.function import apply_linears, as_mlp
 from paddle_fp4.nn.layers import Linear
 from paddle_fp4.nn.stacked import StackedLinears
 from paddle_fp4.ops import ops_for
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, needs_gradient
 from paddle_fp4.paddle_api.layers import (
     hook_tables_of,
     post_hooks_of,
@@ -115,11 +115,11 @@ def _report_unfused(reason: str) -> None:
 
 
 def activate(name: str, hidden: Sequence[Tensor]) -> Tensor:
-    (y,) = apply_step(_Activation(name, list(map(needs_gradient, hidden))), *hidden)
+    (y,) = apply_call(_Activation(name, list(map(needs_gradient, hidden))), *hidden)
     return y
 
 
-class _Activation(Step):
+class _Activation(AutogradCall):
     """The kernels' own activation, which unlike Paddle's takes 16-bit values on a CPU."""
 
     def __init__(self, name: str, needs_grads: list[bool]) -> None:

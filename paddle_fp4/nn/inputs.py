@@ -11,7 +11,7 @@ from paddle_fp4.comm.rows import check_gatherable, joined, read_counts
 from paddle_fp4.core.passes import PackedRows
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
-from paddle_fp4.ops.autograd import Step, apply_step, link_of
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, link_of
 from paddle_fp4.paddle_api.tensors import copy_to_place, on_one_device
 
 
@@ -19,7 +19,7 @@ def to_weights_device(x: Tensor, weight: Tensor, name: str) -> Tensor:
     """Move an input from host memory to the weight's device, as Paddle's own layers do."""
     if not (x.place.is_cpu_place() or x.place.is_cuda_pinned_place()):
         raise ValueError(f"x is on {x.place} and {name} on {weight.place}. Move one to the other's device.")
-    (moved,) = apply_step(_Move(), x, weight.place)
+    (moved,) = apply_call(_Move(), x, weight.place)
     return moved
 
 
@@ -44,7 +44,7 @@ def experts_input(x: Matrix, weight: Tensor, recipe: Recipe) -> tuple[Tensor | N
     if isinstance(x, QuantizedTensor):
         if recipe.scheme.input:
             return link_of(x), _packed_rows(x, recipe)
-        (x,) = apply_step(_Dequantize(), link_of(x), x)
+        (x,) = apply_call(_Dequantize(), link_of(x), x)
     if 0 not in x.shape and not on_one_device(x, weight):
         x = to_weights_device(x, weight, "weight")
     return x, None
@@ -64,7 +64,7 @@ def _packed_rows(x: QuantizedTensor, recipe: Recipe) -> PackedRows:
     return PackedRows(rows.buffers["records"], x.format, rows.granularity, x.shape[1], x.dtype, x.capacity)
 
 
-class _Move(Step):
+class _Move(AutogradCall):
     """As in Paddle's own layers, the gradient stays on the device."""
 
     def forward(self, x: Tensor, place: Any) -> tuple[list[Tensor], None]:
@@ -74,7 +74,7 @@ class _Move(Step):
         return [grad]
 
 
-class _Dequantize(Step):
+class _Dequantize(AutogradCall):
     def forward(self, link: Tensor | None, packed: QuantizedTensor) -> tuple[list[Tensor], None]:
         return [packed.dequantize()], None
 

@@ -1,4 +1,4 @@
-"""The one PyLayer behind every layer. It handles Paddle's rules, and a Step does the arithmetic."""
+"""The one PyLayer behind every layer. It handles Paddle's rules, and a AutogradCall does the arithmetic."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from paddle_fp4.paddle_api.recompute import in_reentrant_recompute
 from paddle_fp4.paddle_api.tensors import has_data, inplace_version
 
 
-class Step:
+class AutogradCall:
     """One differentiable call's forward and backward. It outlives backward, so it may hold no activation."""
 
     # Subclasses name their own arguments.
@@ -62,10 +62,10 @@ def passed_through(x: Tensor) -> Tensor:
 
 class _Function(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, step: Step, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: AutogradCall, *arguments: Any) -> tuple[Tensor, ...]:
         with exact_ops():
-            outputs, saved = step.forward(*arguments)
-        treedef, tensors = saved if step.saves_flat_tree else flatten(saved)
+            outputs, saved = call.forward(*arguments)
+        treedef, tensors = saved if call.saves_flat_tree else flatten(saved)
         # `recompute` would hand a strided tensor back without its strides.
         if not all(map(Tensor.is_contiguous, tensors)):
             tensors = tuple(tensor.contiguous() for tensor in tensors)
@@ -75,14 +75,14 @@ class _Function(paddle.autograd.PyLayer):
             empty = {i: tensor for i, tensor in enumerate(tensors) if not has_data(tensor)}
             tensors = tuple(filter(has_data, tensors))
         is_tensor = [isinstance(x, Tensor) for x in arguments]
-        ctx.call = step, treedef, is_tensor, list(map(inplace_version, tensors)), empty
+        ctx.info = call, treedef, is_tensor, list(map(inplace_version, tensors)), empty
         # Only tensors that are saved this way are freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        step, treedef, is_tensor, versions, empty = ctx.call
+        call, treedef, is_tensor, versions, empty = ctx.info
         tensors = list(ctx.saved_tensor())
         if list(map(inplace_version, tensors)) != versions:
             _refuse_changed(tensors, versions)
@@ -90,7 +90,7 @@ class _Function(paddle.autograd.PyLayer):
             tensors.insert(index, tensor)
         saved = FlatTree(treedef, tuple(tensors))
         with exact_ops():
-            results = step.backward(saved if step.saves_flat_tree else saved.unflatten(), *grads)
+            results = call.backward(saved if call.saves_flat_tree else saved.unflatten(), *grads)
         if has_grad():  # create_graph=True
             results = [None if result is None else _NoSecondDerivative.of(result) for result in results]
         # Paddle wants a gradient for each argument that is a tensor, and for no other.
@@ -129,16 +129,16 @@ class _NoSecondDerivative(paddle.autograd.PyLayer):
         )
 
 
-def apply_step(step: Step, *arguments: Any) -> Sequence[Tensor]:
-    """Run the step's forward, and add its backward to the graph if any argument needs a gradient."""
-    return run_step(step, arguments, any(map(needs_gradient, arguments)))
+def apply_call(call: AutogradCall, *arguments: Any) -> Sequence[Tensor]:
+    """Run the call's forward, and add its backward to the graph if any argument needs a gradient."""
+    return run_call(call, arguments, any(map(needs_gradient, arguments)))
 
 
-def run_step(step: Step, arguments: Sequence[Any], differentiable: bool) -> Sequence[Tensor]:
+def run_call(call: AutogradCall, arguments: Sequence[Any], differentiable: bool) -> Sequence[Tensor]:
     if not differentiable:
         with exact_ops():
-            return step.forward(*arguments)[0]
-    outputs = _Function.apply(step, *arguments)
+            return call.forward(*arguments)[0]
+    outputs = _Function.apply(call, *arguments)
     outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
-    register_grad_hook(outputs[0], step.refuse_second_backward)
+    register_grad_hook(outputs[0], call.refuse_second_backward)
     return outputs

@@ -10,12 +10,12 @@ from paddle_fp4.core.operand import as_operand, gemm
 from paddle_fp4.core.protocols import Ops
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, needs_gradient
 from paddle_fp4.ops.checks import check_matrices
 from paddle_fp4.ops.select import ops_for
 
 
-class _Product(Step):
+class _Product(AutogradCall):
     def __init__(self, ops: Ops, dtype: str, a: Matrix, b: Matrix, bias: Tensor | None) -> None:
         self.ops, self.dtype, self.a_shape = ops, dtype, list(a.shape)
         # The dtype of each gradient, or None if it is not needed.
@@ -66,4 +66,4 @@ def matmul(a: Matrix, b: Matrix, bias: Tensor | None = None) -> Tensor:
     """
     dtype = check_matrices(a, b, bias, names=("a", "b"))
     ops = ops_for(a.buffers["codes"] if isinstance(a, QuantizedTensor) else a)
-    return apply_step(_Product(ops, dtype, a, b, bias), a, b, bias)[0]
+    return apply_call(_Product(ops, dtype, a, b, bias), a, b, bias)[0]

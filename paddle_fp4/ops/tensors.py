@@ -16,7 +16,7 @@ from paddle_fp4.core.formats import FP8_FORMATS, Spec
 from paddle_fp4.core.operand import DGE_K, DGE_LIMIT, Dge
 from paddle_fp4.core.source import Source
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, as_matrix
-from paddle_fp4.ops.autograd import Step, apply_step, needs_gradient
+from paddle_fp4.ops.autograd import AutogradCall, apply_call, needs_gradient
 from paddle_fp4.ops.checks import check_float
 from paddle_fp4.ops.select import ops_for
 from paddle_fp4.ops.state import DelayedScaler, draw_seed
@@ -111,11 +111,11 @@ def quantize(
         with _history(scaler) as history:
             spec = replace(spec, delayed=scaler is not None)
             packed, _ = steps.quantize(ops_for(matrix), Source(matrix), spec, history=history, noise=noise)
-    link = apply_step(_Link(list(x.shape)), x)[0] if needs_gradient(x) else None
+    link = apply_call(_Link(list(x.shape)), x)[0] if needs_gradient(x) else None
     return replace(packed, shape=list(x.shape), link=link)
 
 
-class _Link(Step):
+class _Link(AutogradCall):
     """Makes `QuantizedTensor.link`. One element is enough: Paddle doesn't check its gradient's shape."""
 
     def __init__(self, shape: list[int]) -> None:
@@ -193,7 +193,7 @@ def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:
     return out["out"].reshape(scaled.shape)
 
 
-class _FakeQuantize(Step):
+class _FakeQuantize(AutogradCall):
     def __init__(self, with_dge: bool) -> None:
         self.with_dge = with_dge
 
@@ -259,4 +259,4 @@ def fake_quantize(
         seed=seed,
         scaler=scaler,
     )
-    return apply_step(_FakeQuantize(dge), x, packed)[0]
+    return apply_call(_FakeQuantize(dge), x, packed)[0]
