@@ -22,7 +22,7 @@ from paddle_fp4.paddle_api.fleet import fleet_group, private_generator, start_pa
 def check_features(**sizes: object) -> None:
     for name, size in sizes.items():
         if isinstance(size, bool) or not hasattr(size, "__index__") or size.__index__() < 1:
-            raise ValueError(f"{name}={size!r} is not a positive needs_split number.")
+            raise ValueError(f"{name}={size!r} is not a positive whole number.")
 
 
 class Linear(QuantizedLinear, paddle.nn.Linear):

@@ -1,4 +1,4 @@
-"""Groups, whose values share a scale: their shapes, their clamping, and the outliers that it errors off."""
+"""Groups, whose values share a scale: their shapes, their clamping, and the outliers that it cuts off."""
 
 from __future__ import annotations
 
