@@ -55,7 +55,8 @@ def forward(
 ) -> ForwardResult:
     """Run linears that read `x` or, if the last one's config has an activation, the MLP that they make."""
     arguments = {"x": x, "linears": linears, "dtype": dtype}
-    return run_traced(ops, _forward, arguments, _rows_per_token(linears), counts)
+    rows = _ONE_ROW_PER_TOKEN if linears[0].comm is linears[-1].comm is None else _rows_per_token(linears)
+    return run_traced(ops, _forward, arguments, rows, counts)
 
 
 def backward(
@@ -68,7 +69,8 @@ def backward(
     """Run the backward of the `forward` that gave `saved`. The input's gradient includes `grad_residual`."""
     arguments = {"grad_residual": grad_residual, "linears": linears, "saved": saved}
     steps = mlp.backward if linears[-1].config.activation else linear.backward
-    return run_traced(ops, steps, arguments, _rows_per_token(linears), counts)
+    rows = _ONE_ROW_PER_TOKEN if linears[0].comm is linears[-1].comm is None else _rows_per_token(linears)
+    return run_traced(ops, steps, arguments, rows, counts)
 
 
 def prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str = "operands") -> FlatTree:

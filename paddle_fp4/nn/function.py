@@ -160,10 +160,8 @@ class _LinearsCall(AutogradCall):
             config, weight = linear.config, linear.weight
             # Linears that share an input use the first one's history, and each keeps a copy of the result.
             if linear is first or config.activation:
-                history, advances_history = (
-                    _input_history(linear) if linear.state is not None else (None, False)
-                )
-            advances.append(advances_history)
+                history, advance = (None, False) if linear.state is None else _input_history(linear)
+            advances.append(advance)
             self.adds_in_place.append(needs.weight and adds_in_place(weight, linear.fused_add))
             weight = reused_weight(ops, config, weight, self.dtype)
             communicator = None if config.group is None else self._comm(config)
@@ -174,8 +172,8 @@ class _LinearsCall(AutogradCall):
         result = passes.forward(ops, rows, arguments, self.dtype, self.counts)
 
         if True in advances:
-            for linear, history, advances_history in zip(linears, result.histories, advances, strict=True):
-                if advances_history:
+            for linear, history, advance in zip(linears, result.histories, advances, strict=True):
+                if advance:
                     linear.state.input.advance(history)
         outputs = result.outputs
         if len(shape) != 2:
@@ -194,8 +192,10 @@ class _LinearsCall(AutogradCall):
         arguments = []
         inputs = zip(linears, grad_outputs, self.needs, self.adds_in_place, strict=True)
         for linear, grad, needs, in_place in inputs:
-            history, seed = (None, None) if linear.state is None else linear.state.for_gradient()
-            noise = None if seed is None else Noise(seed, _rounding_salt(linears[0].config))
+            history = noise = None
+            if linear.state is not None:
+                history, seed = linear.state.for_gradient()
+                noise = None if seed is None else Noise(seed, _rounding_salt(linears[0].config))
             main_grad = accumulated_gradient(linear.weight) if in_place else None
             config = linear.config
             communicator = None if config.group is None else self._comm(config)

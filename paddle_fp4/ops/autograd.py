@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 import paddle
@@ -74,7 +74,7 @@ class _Function(paddle.autograd.PyLayer):
         if not all(map(has_data, tensors)):
             empty = {i: tensor for i, tensor in enumerate(tensors) if not has_data(tensor)}
             tensors = tuple(filter(has_data, tensors))
-        is_tensor = [isinstance(x, Tensor) for x in arguments]
+        is_tensor = list(map(isinstance, arguments, repeat(Tensor)))
         ctx.info = call, treedef, is_tensor, list(map(inplace_version, tensors)), empty
         # Only tensors that are saved this way are freed after backward, and seen by recompute.
         ctx.save_for_backward(*tensors)
@@ -83,11 +83,13 @@ class _Function(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         call, treedef, is_tensor, versions, empty = ctx.info
-        tensors = list(ctx.saved_tensor())
+        tensors = ctx.saved_tensor()
         if list(map(inplace_version, tensors)) != versions:
             _refuse_changed(tensors, versions)
-        for index, tensor in empty.items():
-            tensors.insert(index, tensor)
+        if empty:
+            tensors = list(tensors)
+            for index, tensor in empty.items():
+                tensors.insert(index, tensor)
         saved = FlatTree(treedef, tuple(tensors))
         with exact_ops():
             results = call.backward(saved if call.saves_flat_tree else saved.unflatten(), *grads)

@@ -37,13 +37,13 @@ def adds_in_place(weight: Any, asked: bool) -> bool:
     Gradient hooks then see nothing. So unless fleet's strategy `asked` for it, the only hook must be the one
     with which `MixPrecisionLayer` adds into `main_grad`.
     """
+    if not asked and not hasattr(weight, "main_grad"):
+        return False
     if spread_of(weight):  # its gradient is averaged over ranks first
         return False
     if asked:
         return getattr(weight, "_fp8_gradient", None) is None
-    return (
-        hasattr(weight, "main_grad") and _has_main_grad_hook(weight) and _hooks_ever_registered(weight) == 1
-    )
+    return _has_main_grad_hook(weight) and _hooks_ever_registered(weight) == 1
 
 
 @functools.cache
