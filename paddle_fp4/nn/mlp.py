@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
@@ -15,6 +16,7 @@ from paddle_fp4.core.recipe import Recipe, resolve
 from paddle_fp4.core.tensor import Matrix
 from paddle_fp4.nn import layers
 from paddle_fp4.nn.fused_steps import run_mlp
+from paddle_fp4.ops.checks import refuse_static_graph
 from paddle_fp4.paddle_api.checkpoints import mark_swiglu_entries, register_swiglu
 from paddle_fp4.paddle_api.layers import sublayers_of
 
@@ -37,6 +39,8 @@ class FusedMlp(Layer):
         return 2 * hidden_features if self.activation == "swiglu" else hidden_features
 
     def _run(self, x: Matrix, *tokens_per_expert: Any, return_residual: bool = False) -> Sequence[Tensor]:
+        if not paddle.in_dynamic_mode():  # at once, before Paddle fails to convert the code below
+            refuse_static_graph()
         sublayers = sublayers_of(self)
         return run_mlp(
             {"fc1": sublayers["fc1"], "fc2": sublayers["fc2"]},

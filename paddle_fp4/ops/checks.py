@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import paddle
 
@@ -10,15 +11,19 @@ from paddle_fp4.core.protocols import FLOAT_DTYPES
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor, dtype_name
 
 
+def refuse_static_graph() -> NoReturn:
+    raise NotImplementedError(
+        "paddle_fp4 runs in dynamic mode only, not in a whole static graph as jit.save makes. For one, "
+        "load the weights into the unconverted model. To serve them in FP4, see `paddle-fp4 export`."
+    )
+
+
 def check_float(name: str, x: object, *, quantized: bool = False) -> str:
     """Return the dtype of a floating-point tensor with at least one axis."""
     if quantized and isinstance(x, QuantizedTensor):
         return x.dtype
     if not paddle.in_dynamic_mode():
-        raise NotImplementedError(
-            "paddle_fp4 runs in dynamic mode only, not in a whole static graph as jit.save makes. For one, "
-            "load the weights into the unconverted model. To serve them in FP4, see `paddle-fp4 export`."
-        )
+        refuse_static_graph()
     if not isinstance(x, paddle.Tensor):
         allowed = "a paddle.Tensor or a QuantizedTensor" if quantized else "a paddle.Tensor"
         raise TypeError(f"{name} is a {type(x).__name__}. It must be {allowed}.")
