@@ -1,4 +1,4 @@
-"""The one PyLayer behind every layer. It handles Paddle's rules, and a AutogradCall does the arithmetic."""
+"""The one PyLayer behind every layer. It handles Paddle's rules, and an AutogradCall does the arithmetic."""
 
 from __future__ import annotations
 
