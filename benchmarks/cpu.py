@@ -25,7 +25,7 @@ import paddle_fp4 as fp4
 from benchmarks.tables import print_table
 from benchmarks.timing import Call, median_ms, wall_clock
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.comm.rows import joined
+from paddle_fp4.comm.rows import to_records
 from paddle_fp4.core.tensor import message_of
 from paddle_fp4.ops import describe
 
@@ -239,7 +239,7 @@ def experts(repeats: int) -> None:
     ]
     print_table("Experts, in fp32", ["experts", "tokens", *contenders], expert_rows(repeats))
     x = paddle.randn([256, 4096]).astype("bfloat16")
-    sent = message_of(joined(fp4.quantize(x, clip=0.99))).numpy().nbytes
+    sent = message_of(to_records(fp4.quantize(x, clip=0.99))).numpy().nbytes
     print("\nIn brackets is the speed over the loop under `off`.")
     print(f"A packed dispatch at width 4096 sends {sent / x.numpy().nbytes:.1%} of bf16's bytes.")
 

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fp4.comm.backends import async_group_of, resolve_group
-from paddle_fp4.comm.rows import apart, check_gatherable, joined, read_counts
+from paddle_fp4.comm.rows import check_gatherable, from_records, read_counts, to_records
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core.agreement import CallContext, Description
 from paddle_fp4.core.meter import meter
@@ -67,10 +67,10 @@ def all_to_all(
     if not isinstance(x, QuantizedTensor):
         return apply_call(exchange, x)[0]
     with exact_ops():
-        packed = joined(x)
+        packed = to_records(x)
         outliers = f" with {x.capacity} {x.dtype} outliers" if x.capacity else ""
         records = exchange.route.move(message_of(packed), reverse, f"{x.format}{outliers}", x.shape[1])
-        moved = apart(with_message(packed, records))
+        moved = from_records(with_message(packed, records))
     exchange.is_link, link = True, link_of(x)
     return replace(moved, link=apply_call(exchange, link)[0] if needs_gradient(link) else None)
 

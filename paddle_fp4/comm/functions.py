@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from paddle_fp4.comm.backends import connect, resolve_backend, resolve_group, resolve_wire
-from paddle_fp4.comm.rows import apart, check_gatherable, joined, ops_of
+from paddle_fp4.comm.rows import check_gatherable, from_records, ops_of, to_records
 from paddle_fp4.config.errors import check_switch
 from paddle_fp4.core import linear
 from paddle_fp4.core.communicator import Comm
@@ -167,9 +167,9 @@ class _FusedCall(AutogradCall):
         rows, w_operand = as_matrix(x), as_operand(w, transpose=True)
         if self.layout == COLUMN_SEQUENCE:
             keep = self.keep or needs.weight
-            y, rows = comm.all_gather_matmul(joined(rows), w_operand, self.dtype, bias, keep)
+            y, rows = comm.all_gather_matmul(to_records(rows), w_operand, self.dtype, bias, keep)
             if self.keep:
-                self.gathered.append(_reshaped(apart(rows), [*self.output_rows, x.shape[-1]]))
+                self.gathered.append(_reshaped(from_records(rows), [*self.output_rows, x.shape[-1]]))
         else:
             y = getattr(comm, self.layout.forward)(as_operand(rows), w_operand, self.dtype, bias)()
         saved = (rows if needs.weight else None, w if needs.input else None)

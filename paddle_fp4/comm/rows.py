@@ -31,7 +31,7 @@ def check_gatherable(x: QuantizedTensor) -> None:
         )
 
 
-def joined(x: Matrix) -> Matrix:
+def to_records(x: Matrix) -> Matrix:
     """Return `x` with all that belongs to a row in one record, so that it travels as one buffer.
 
     Each row gets its own copy of a tensor-wide scale, which may differ from rank to rank.
@@ -48,8 +48,8 @@ def joined(x: Matrix) -> Matrix:
     )
 
 
-def apart(x: Matrix) -> Matrix:
-    """The reverse of `joined`."""
+def from_records(x: Matrix) -> Matrix:
+    """The reverse of `to_records`."""
     if not isinstance(x, QuantizedTensor):
         return x
     return replace(

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fp4.comm.rows import check_gatherable, joined, read_counts
+from paddle_fp4.comm.rows import check_gatherable, read_counts, to_records
 from paddle_fp4.core.passes import PackedRows
 from paddle_fp4.core.recipe import Recipe, describe
 from paddle_fp4.core.tensor import Matrix, QuantizedTensor
@@ -60,7 +60,7 @@ def _packed_rows(x: QuantizedTensor, recipe: Recipe) -> PackedRows:
             f"x is packed as {x.format}{outliers}, which the recipe {describe(recipe)} does not multiply. "
             f"Pack it with quantize(x, {spec.format!r}{options})."
         )
-    rows = joined(x)
+    rows = to_records(x)
     return PackedRows(rows.buffers["records"], x.format, rows.granularity, x.shape[1], x.dtype, x.capacity)
 
 

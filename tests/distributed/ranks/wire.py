@@ -177,7 +177,12 @@ def check_a_step_sends_about_half_the_bytes(world):
         meter.reset()
         mlp_step(mlp, rows // world.size if sequence else rows, width, "bfloat16")
         assert meter.sent_bf16_bytes == 4 * matrix_bytes
-        assert low <= round(meter.sent_bytes / meter.sent_bf16_bytes, 4) <= high, (sequence, recipe, wire, meter)
+        assert low <= round(meter.sent_bytes / meter.sent_bf16_bytes, 4) <= high, (
+            sequence,
+            recipe,
+            wire,
+            meter,
+        )
 
 
 def main(backends):
