@@ -10,6 +10,7 @@ import paddle_fp4 as fp4
 from harness import device
 from paddle_fp4 import comm
 from paddle_fp4.compat import mc2
+from paddle_fp4.nn.function import connect
 from tests.device.test_training import assert_off_follows_stock, stock
 from tests.distributed.ranks.common import assert_equal, count_mc2_calls
 from tests.distributed.ranks.failures import assert_reduces, new_group, one_fallback, ones
@@ -37,6 +38,30 @@ def choose_call_by_call():
 @pytest.mark.parametrize("path", device.KERNELS)
 def test_mc2_is_chosen_call_by_call(path):
     assert device.call(choose_call_by_call, nproc=2, kernels=path) == [{"reduce_scatter": 2}] * 2
+
+
+def with_each_wire():
+    os.environ["FLAGS_NPU_MC2"] = "1"
+    group, calls = paddle.distributed.init_parallel_env(), count_mc2_calls()
+    x = ones(2, 256, dtype="bfloat16")
+
+    def run(**options):
+        layer = fp4.RowSequenceParallelLinear(512, 32, mp_group=group, recipe="fp4", **options)
+        layer.to(dtype="bfloat16")(x)
+        ranks = connect(layer.fp4_config)
+        return ranks.name, ranks.context.wire
+
+    with one_fallback("MC2 sends its sums in 16 bits"):
+        assert run(wire=8) == ("collective", 8)
+    with pytest.raises(ValueError, match="wire=8 is set"):
+        run(wire=8, backend="mc2")
+    assert not calls
+    assert run() == ("mc2", 16)
+    return calls
+
+
+def test_under_mc2_auto_is_16_bits_and_8_takes_standard_collectives():
+    assert device.call(with_each_wire, nproc=2, kernels="native") == [{"reduce_scatter": 1}] * 2
 
 
 def assert_all_reduces(group, backend):
