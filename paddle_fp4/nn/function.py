@@ -195,7 +195,7 @@ class _LinearsCall(AutogradCall):
             history = noise = None
             if linear.state is not None:
                 history, seed = linear.state.for_gradient()
-                noise = None if seed is None else Noise(seed, _rounding_salt(linears[0].config))
+                noise = None if seed is None else Noise(seed, _rounding_salt(linear.config))
             main_grad = accumulated_gradient(linear.weight) if in_place else None
             config = linear.config
             communicator = None if config.group is None else self._comm(config)
@@ -249,8 +249,6 @@ def _input_history(linear: LinearParams) -> tuple[Tensor | None, bool]:
 
 def _rounding_salt(config: LayerConfig) -> int:
     """Give each rank other random bits. The lowest bit is left to tell a gradient's two casts apart."""
-    if not config.recipe.scheme.hadamard:
-        return 0
     # Tensor-parallel ranks each update their own copy of a plain layer. They must round alike, or the copies
     # drift apart.
     replicas = fleet_group() if config.layout == PLAIN else None

@@ -111,6 +111,17 @@ def check_each_recipe_equals_its_unfused_layers_at_each_level(world):
         assert saved[0] > saved[1] > saved[2], (name, saved)
 
 
+def check_a_second_linear_rounds_as_it_does_alone_whatever_the_firsts_recipe(world):
+    """Each rank has random bits of its own under nvfp4."""
+    results = []
+    for fused in (True, False):
+        mlp = build(world, "gelu", True, "nvfp4")
+        mlp.fc1 = build(world, "gelu", True, "off").fc1
+        model = mlp if fused else paddle.nn.Sequential(mlp.fc1, _Activation("gelu"), mlp.fc2)
+        results.append(run(world, model, mlp.parameters(), True, "float32"))
+    assert_close(*results, 1e-2)
+
+
 class _Activation(paddle.nn.Layer):
     def __init__(self, name):
         super().__init__()
