@@ -85,7 +85,7 @@ stage_train() { "$python" -m benchmarks.gpu.train; }
 stage_schedule() { "$python" -m benchmarks.gpu.train --size 109m --recipes schedule; }
 
 stage_kernels() {
-  "$python" -m benchmarks.gpu.speed gemms accumulation clamping kernels &&
+  "$python" -m benchmarks.gpu.speed gemms accumulation clamping kernels wire &&
     "$python" -m benchmarks.gpu.optimizer
 }
 

@@ -1,7 +1,7 @@
 // Gives the device every kernel that the CPU has, and a bf16 and an fp16 form of every fp32 one.
 //
 // Paddle's own fallback to the CPU would not do: it copies, so an in-place op on a slice of a fused buffer
-// leaves the buffer as it original. Here a CPU kernel works on the device's memory instead.
+// leaves the buffer as it was. Here a CPU kernel works on the device's memory instead.
 #include <map>
 #include <set>
 
