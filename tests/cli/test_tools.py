@@ -58,7 +58,13 @@ def test_compare_tabulates_and_plots_each_recipe(compared):
     assert rows["fp4"][:2] == [f"{sum(fp4) / 4:.4f}", f"{sum(fp4) / sum(off) - 1:+.2%}"]
     # DGE changes only the gradient, so its runs part after the first step.
     assert fp4[0] == plain[0] != off[0] and fp4[1] != plain[1]
-    assert rows["off"][-1] == "16.0" and rows["off"][5] != rows["fp4"][5]
+    summaries = {name: json.loads((root / name / "summary.json").read_text()) for name in ("off", "fp4")}
+    for name, summary in summaries.items():
+        cells = dict(zip(rows["recipe"], rows[name], strict=True))
+        assert cells["peak memory"] == f"{summary['peak_bytes'] / 1e6:.1f} MB"
+        assert cells["of unconverted"] == f"{summary['saved_bytes'] / summaries['off']['saved_bytes']:.0%}"
+        assert cells["bytes per parameter"] == "16.0"
+    assert all(summaries["off"][key] != summaries["fp4"][key] for key in ("peak_bytes", "saved_bytes"))
     assert (root / "loss.png").read_bytes().startswith(PNG)
 
 
