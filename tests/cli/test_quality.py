@@ -9,7 +9,7 @@ import pytest
 from harness.launcher import ROOT
 from tests.cli.commands import losses, paddle_fp4
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600), pytest.mark.usefixtures("fast_matmul")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPL = Path("/usr/share/common-licenses/GPL-3")
@@ -31,7 +31,6 @@ def test_layouts_start_and_end_at_the_loss_of_one_process(tmp_path):
 
 
 @needs_gpl
-@pytest.mark.usefixtures("fast_matmul")
 def test_fine_tuning_in_fp4_lowers_the_held_out_loss(tmp_path):
     keys = ["--model", MODEL, "--data", GPL, "--steps", 20, "--learning_rate", 1e-4, "--global_batch_size", 2]
     run = result_of("train", *keys, "--output-dir", tmp_path)
@@ -39,7 +38,6 @@ def test_fine_tuning_in_fp4_lowers_the_held_out_loss(tmp_path):
 
 
 @pytest.mark.parametrize("example", ["sft.yaml", "lora.json"])
-@pytest.mark.usefixtures("fast_matmul")
 def test_the_fine_tuning_examples_learn(example, tmp_path):
     run = result_of("train", f"examples/{example}", "--output-dir", tmp_path)
     assert run["held_out_loss"] < run["held_out_loss_before"]
