@@ -35,7 +35,7 @@ class Mirror(NumpyOps):
         given = {name: (array.dtype.name, array.shape) for name, array in inputs.items() if array is not None}
         compared = on_cpu | ({"out": inputs["addend"]} if options.get("in_place") else {})
         if "records" in on_cpu:
-            dense = super().run(op, inputs, **options | {"joined": False})
+            dense = super().run(op, inputs, **options | {"as_records": False})
             actual, compared = (
                 outputs | {"records": without_padding(outputs["records"], dense)}
                 for outputs in (actual, compared)

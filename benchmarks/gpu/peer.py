@@ -55,7 +55,7 @@ class Problem:
             device.upload(random.standard_normal([depth, cols], "float32"), DTYPE),
         )
         self.whole, self.shard = (
-            quantize(self.ops, Source(x), scheme.input[0], joined=True)[0]
+            quantize(self.ops, Source(x), scheme.input[0], as_records=True)[0]
             for x in (self.x, self.x[: len(shard)])
         )
         self.a = as_operand(self.whole)

@@ -138,7 +138,7 @@ def clamping(bench: Bench) -> None:
             "granularity": "token",
             "compensate": True,
             "operand": True,
-            "joined": True,
+            "as_records": True,
         }
         options |= {"below": clamped, "above": clamped}
         for kind in kinds.values():
@@ -156,7 +156,7 @@ def kernels(bench: Bench) -> None:
     mxfp4 = {"format": "mxfp4", "granularity": "block", "scaling": "floor"}
     nvfp4 = {"format": "nvfp4", "granularity": "block"}
     rotated = nvfp4 | {"transform": "hadamard", "signs": HADAMARD_SIGNS, "rounding": "stochastic"}
-    cast = {"format": "e5m2", "straight": True, "transposed": True}
+    cast = {"format": "e5m2", "untransposed": True, "transposed": True}
     full_history = amax.expand_as(new_history(bench.device)).contiguous()
     cases = {
         "amax": ("amax", {}, {}),

@@ -40,9 +40,9 @@ class GradientCaster:
     def cast(self, grad: Source, *, for_input: bool, for_weight: bool, sums: bool) -> GradientOperands:
         spec = self.scheme.gradient
         if spec is not None and spec.format in FP8_FORMATS and (for_input or for_weight):
-            out = self._cast_transpose(grad, spec, straight=for_input, transposed=for_weight, sums=sums)
-            straight, transposed = cast_operands(out, spec.format, grad.shape)
-            return GradientOperands(straight, transposed, out.get("column_sums"))
+            out = self._cast_transpose(grad, spec, untransposed=for_input, transposed=for_weight, sums=sums)
+            untransposed, transposed = cast_operands(out, spec.format, grad.shape)
+            return GradientOperands(untransposed, transposed, out.get("column_sums"))
         values, column_sums = grad.evaluate(self.ops, sums=sums)
         return GradientOperands(
             self._for_input(values) if for_input else None,
@@ -60,11 +60,11 @@ class GradientCaster:
             values, column_sums = grad.evaluate(self.ops, sums=sums)
             if spec is not None:
                 values, _ = quantize(
-                    self.ops, Source(values), spec, noise=self.noise, agree=comm, joined=True
+                    self.ops, Source(values), spec, noise=self.noise, agree=comm, as_records=True
                 )
             return values, column_sums
-        out = self._cast_transpose(grad, spec, comm, straight=True, sums=sums, pad=False)
-        buffers = {"codes": out["straight"], "scales": out["straight_scale"]}
+        out = self._cast_transpose(grad, spec, comm, untransposed=True, sums=sums, pad=False)
+        buffers = {"codes": out["untransposed"], "scales": out["untransposed_scale"]}
         packed = QuantizedTensor(spec.format, "tensor", grad.shape, dtype, buffers, self.ops)
         return packed, out.get("column_sums")
 

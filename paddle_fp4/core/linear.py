@@ -140,9 +140,11 @@ def quantize_input(
     *earlier_specs, spec = scheme.input
     x, _ = round_trip(ops, x, earlier_specs)
     # Joining the buffers costs the portable ops time, and keeps FP8 codes from being their own operand.
-    joined = gather_comm is not None or (ops.native and spec.format not in FP8_FORMATS)
+    as_records = gather_comm is not None or (ops.native and spec.format not in FP8_FORMATS)
     operands = [False] if with_operand and not codes_are_operand(spec.format, x.shape[1]) else []
-    return quantize(ops, x, spec, history=history, agree=gather_comm, operands=operands, joined=joined)
+    return quantize(
+        ops, x, spec, history=history, agree=gather_comm, operands=operands, as_records=as_records
+    )
 
 
 def start_input_gather(ops: Ops, comm: Comm | None, saved: LinearSaved) -> Callable[[], Matrix]:

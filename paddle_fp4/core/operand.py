@@ -211,8 +211,8 @@ def _packed_operand(
     )
 
 
-def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:
-    """Return the `summed_scales` of the transpose of `x`. `straight` is the operand of `x`, if it exists."""
+def token_scales(x: Matrix, untransposed: Operand | None = None) -> Array | None:
+    """Return the `summed_scales` of the transpose of `x`. `untransposed` is its operand, if it has one."""
     if not isinstance(x, QuantizedTensor):
         return None
     conversion = _conversion(x, flipped=True, keep_summed=True)
@@ -220,14 +220,16 @@ def token_scales(x: Matrix, straight: Operand | None = None) -> Array | None:
         return None
     if conversion.scales is not None:
         return conversion.scales
-    return straight.scales if straight else x.run_expand(expansion="operand", values=False)["out_scales"]
+    if untransposed:
+        return untransposed.scales
+    return x.run_expand(expansion="operand", values=False)["out_scales"]
 
 
 def cast_operands(out: dict[str, Array], format: str, shape: list[int]) -> list[Operand | None]:
-    """Read the straight and the transposed operand from the outputs of `cast_transpose`."""
+    """Read the untransposed and the transposed operand from the outputs of `cast_transpose`."""
     return [
         Operand(out[name], depth, format, out[f"{name}_scale"], allows_rounding=True) if name in out else None
-        for name, depth in (("straight", shape[1]), ("transposed", shape[0]))
+        for name, depth in (("untransposed", shape[1]), ("transposed", shape[0]))
     ]
 
 
@@ -236,9 +238,9 @@ def left_operand(ops: Ops, x: Matrix, w: Operand) -> Operand:
     if w.summed_scales is None:
         return as_operand(x)
     out = Source(x).run(
-        ops, "cast_transpose", {"column_factors": w.summed_scales}, straight=True, **_GRADIENT_CAST
+        ops, "cast_transpose", {"column_factors": w.summed_scales}, untransposed=True, **_GRADIENT_CAST
     )
-    return Operand(out["straight"], x.shape[1], "e5m2", out["straight_scale"], allows_rounding=True)
+    return Operand(out["untransposed"], x.shape[1], "e5m2", out["untransposed_scale"], allows_rounding=True)
 
 
 def _side_arguments(side: str, x: Operand) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -246,7 +248,7 @@ def _side_arguments(side: str, x: Operand) -> tuple[dict[str, Any], dict[str, An
     options = {
         f"{side}_encoding": x.encoding,
         f"{side}_transposed": x.transposed,
-        f"{side}_rough": x.allows_rounding,
+        f"{side}_allows_rounding": x.allows_rounding,
     }
     if x.encoding not in BLOCK_WIDTHS:
         return inputs, options

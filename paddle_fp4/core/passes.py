@@ -30,7 +30,7 @@ _ONE_ROW_PER_TOKEN = {"x": 1, "grad_input": 1, "grad_residual": 1, "outputs": 1,
 
 
 class PackedRows(NamedTuple):
-    """An input that is quantized already: the one buffer of a joined QuantizedTensor, and how to read it."""
+    """An input that is quantized already: a QuantizedTensor's records, and how to read them."""
 
     records: Array
     format: str

@@ -43,19 +43,19 @@ def quantize(
     agree: Comm | None = None,
     operands: Collection[bool] = (),
     codes: bool = True,
-    joined: bool = False,
+    as_records: bool = False,
 ) -> tuple[QuantizedTensor, Expansions]:
     """Return the packed matrix, and GEMM operands made from the same read of the source.
 
     `operands` has False for the matrix's operand, and True for its transpose's. Without `codes`, the packed
     matrix is good only for `as_operand` with those.
 
-    `joined` puts each row's codes, scales and outliers together, in one buffer. The ranks of `agree` use the
-    same tensor-wide scale. A matrix needs both to be all-gathered.
+    `as_records` puts each row's codes, scales and outliers together, in one buffer. The ranks of `agree`
+    use the same tensor-wide scale. A matrix needs both to be all-gathered.
     """
     history = history if spec.has_history else None
     below, above = spec.clamp_counts(*source.shape)
-    joined = joined and spec.granularity in ("token", "block")
+    as_records = as_records and spec.granularity in ("token", "block")
     out = source.run(
         ops,
         "quantize",
@@ -74,7 +74,7 @@ def quantize(
         margin=history and history.margin,
         corrects=not spec.saturates,
         salt=noise and noise.salt,
-        joined=joined,
+        as_records=as_records,
         **quantizer_options(ops, spec, operands, codes),
     )
     if history:
@@ -101,7 +101,7 @@ def cast_transpose(
     inputs: Mapping[str, Array | None] | None = None,
     **options: bool,
 ) -> dict[str, Array]:
-    """Cast to FP8 with one scale, straight, transposed or both as `options` ask, and advance the history."""
+    """Cast to FP8 with one scale, write the copies that `options` ask for, and advance the history."""
     inputs = {**(inputs or {}), "history": history and history.value}
     # Sampling estimates the amax, so it is not used where the amax is given.
     scaling = "pow2" if spec.scaling == "sampled" and inputs.get("amax") is not None else spec.scaling

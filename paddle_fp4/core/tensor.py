@@ -11,7 +11,7 @@ from typing import Any, Union
 from paddle_fp4.config.errors import check_choice
 from paddle_fp4.core.protocols import FLOAT_DTYPES, ITEM_BYTES, Array, Ops
 
-# The `expand` op's inputs, in its order. include/kernels.h gives their layout. A joined tensor has
+# The `expand` op's inputs, in its order. include/kernels.h gives their layout. A tensor may have
 # "records" in place of the others: each of its rows holds that row's codes, scales and outliers.
 BUFFERS = (
     "codes",
@@ -123,7 +123,7 @@ class QuantizedTensor:
     def message_name(self) -> str:
         """The name of the one buffer that an all-gather sends."""
         if "records" not in self.buffers and self.granularity != "tensor":
-            raise ValueError("A matrix whose rows have scales of their own must be joined to be gathered.")
+            raise ValueError("A matrix whose rows have scales of their own can be gathered only as records.")
         return "records" if "records" in self.buffers else "codes"
 
 

@@ -142,8 +142,8 @@ def cast_transpose(
         `x` and its transpose, each as a `QuantizedTensor`.
 
     Example:
-        >>> straight, transposed = fp4.cast_transpose(paddle.randn([8, 32]))
-        >>> straight.shape, transposed.shape
+        >>> untransposed, transposed = fp4.cast_transpose(paddle.randn([8, 32]))
+        >>> untransposed.shape, transposed.shape
         ([8, 32], [32, 8])
     """
     format = _scaler_format(scaler, format)
@@ -157,7 +157,7 @@ def cast_transpose(
                 Source(matrix),
                 Spec(format, "tensor"),
                 history,
-                straight=True,
+                untransposed=True,
                 transposed=True,
                 pad=False,
             )
@@ -166,7 +166,7 @@ def cast_transpose(
         buffers = {"codes": out[name], "scales": out[f"{name}_scale"]}
         return QuantizedTensor(format, "tensor", shape, ops.dtype(matrix), buffers, ops)
 
-    return packed("straight", list(x.shape)), packed("transposed", list(matrix.shape)[::-1])
+    return packed("untransposed", list(x.shape)), packed("transposed", list(matrix.shape)[::-1])
 
 
 def dge(scaled: Tensor, k: float = DGE_K, limit: float = DGE_LIMIT) -> Tensor:

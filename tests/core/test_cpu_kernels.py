@@ -44,7 +44,7 @@ def every_kernel(ops, dtype="float32"):
         outputs.extend(array.tobytes() for array in out.values())
         return out
 
-    wanted = {"format": "e5m2", "scaling": "sampled", "straight": True, "transposed": True, "sums": True}
+    wanted = {"format": "e5m2", "scaling": "sampled", "untransposed": True, "transposed": True, "sums": True}
     cast = run("cast_transpose", {"x": grad, "saved": x}, transform="swiglu_backward", **wanted)
     for options in QUANTIZERS:
         format = options.get("format", "e2m1")
@@ -54,7 +54,15 @@ def every_kernel(ops, dtype="float32"):
         packed.pop("transposed_operand_scales", None)
         run("expand", packed, format=format, granularity=options.get("granularity"), cols=len(a), dtype=dtype)
         inputs = {"a": a, "b": cast["transposed"], "dge_weight": normal(len(a), 602)}
-        run("gemm", inputs, a_encoding=encoding, b_encoding="e5m2", b_rough=True, depth=333, dtype=dtype)
+        run(
+            "gemm",
+            inputs,
+            a_encoding=encoding,
+            b_encoding="e5m2",
+            b_allows_rounding=True,
+            depth=333,
+            dtype=dtype,
+        )
     return outputs
 
 
@@ -198,7 +206,7 @@ def test_scratch_is_reused_and_not_allocated():
     ops, x, codes = Counting(), normal(512, 512), np.ones((512, 512), np.uint8)
     outputs = [
         *ops.run("quantize", {"x": x}, granularity="channel", operand=True, with_codes=False),
-        *ops.run("cast_transpose", {"x": x}, format="e5m2", transform="gelu", straight=True, sums=True),
+        *ops.run("cast_transpose", {"x": x}, format="e5m2", transform="gelu", untransposed=True, sums=True),
         *ops.run("gemm", {"a": codes, "b": x}, a_encoding="e4m3", depth=512, dtype="bfloat16"),
         *ops.run("gemm", {"a": codes, "b": codes}, a_encoding="e4m3", b_encoding="e4m3", depth=512),
     ]

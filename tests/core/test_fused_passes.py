@@ -30,21 +30,25 @@ def test_records_hold_what_separate_arrays_do(format, clip, transpose):
     layout = {"format": format, "granularity": "block" if "fp4" in format else "token"}
     options = layout | {"scaling": "floor" if format == "mxfp4" else "exact"}
     options |= {"below": 3, "above": 3, "compensate": True} if clip else {}
-    arrays, records = (OPS.run("quantize", {"x": x}, joined=joined, **options) for joined in (False, True))
+    arrays, records = (
+        OPS.run("quantize", {"x": x}, as_records=as_records, **options) for as_records in (False, True)
+    )
     layout |= {"cols": 301, "transpose": transpose}
-    joined = layout | ({"capacity": 6} if clip else {})
+    record_layout = layout | ({"capacity": 6} if clip else {})
 
     expected = reference.quantize(x, format, clip=clip).values
-    assert_array_equal(OPS.run("expand", records, **joined)["out"], expected.T if transpose else expected)
+    assert_array_equal(
+        OPS.run("expand", records, **record_layout)["out"], expected.T if transpose else expected
+    )
     if format == "e4m3":
         return
     dense = OPS.run("expand", arrays, expansion="operand", **layout)
-    found = OPS.run("expand", records, expansion="operand", **joined)
+    found = OPS.run("expand", records, expansion="operand", **record_layout)
     assert found["out"].tobytes() == dense["out"].tobytes()
     if format != "nvfp4":
         scales = dense.get("out_scales", arrays.get("folded_scales", arrays["scales"]))
         assert_array_equal(found["out_scales"], scales)
-        alone = OPS.run("expand", records, expansion="operand", values=False, **joined)
+        alone = OPS.run("expand", records, expansion="operand", values=False, **record_layout)
         assert list(alone) == ["out_scales"]
         assert_array_equal(alone["out_scales"], scales)
 
@@ -77,11 +81,11 @@ def test_quantize_gives_both_operands(format, granularity, with_codes):
 def mxfp4_operands(x):
     options = {"format": "mxfp4", "granularity": "block", "scaling": "floor"}
     out = OPS.run("quantize", {"x": x}, operand=True, transposed_operand=True, **options)
-    straight, transposed = (
+    untransposed, transposed = (
         E5M2[unpadded(out[name], depth)] * out[f"{name}_scales"][:, None]
         for name, depth in (("operand", x.shape[1]), ("transposed_operand", x.shape[0]))
     )
-    return straight, transposed.T
+    return untransposed, transposed.T
 
 
 @pytest.mark.parametrize("top", [-120, -98, 0, 120])
@@ -98,10 +102,10 @@ def test_mxfp4_operands_are_exact_for_28_binades(top):
 def test_a_non_finite_mxfp4_block_spoils_the_operand_rows_that_hold_it():
     x = normal(5, 70)
     x[2, 40] = np.inf
-    straight, transposed = mxfp4_operands(x)
-    assert_array_equal(np.isnan(straight).all(1), np.arange(5) == 2)
+    untransposed, transposed = mxfp4_operands(x)
+    assert_array_equal(np.isnan(untransposed).all(1), np.arange(5) == 2)
     assert_array_equal(np.isnan(transposed).all(0), np.arange(70) // 32 == 1)
-    assert np.isfinite(straight[:2]).all() and np.isfinite(transposed[:, :32]).all()
+    assert np.isfinite(untransposed[:2]).all() and np.isfinite(transposed[:, :32]).all()
 
 
 GRADIENTS = {
@@ -122,11 +126,11 @@ def test_a_sampled_scale(case, rows):
     x, (where, value) = normal(rows, 301), GRADIENTS[case]
     x[where] = value
     inputs = {"x": x, "column_factors": np.abs(normal(301)), "row_factors": np.abs(normal(rows))}
-    wanted = {"straight": True, "transposed": True, "sums": True}
+    wanted = {"untransposed": True, "transposed": True, "sums": True}
     out = OPS.run("cast_transpose", inputs, format="e5m2", scaling="sampled", **wanted)
     codes, scale = reference.sampled_cast(x * inputs["column_factors"], "e5m2")
-    assert_array_equal(unpadded(out["straight"], 301), codes)
-    assert_array_equal(out["straight_scale"], [scale])
+    assert_array_equal(unpadded(out["untransposed"], 301), codes)
+    assert_array_equal(out["untransposed_scale"], [scale])
     codes, scale = reference.sampled_cast(x * inputs["row_factors"][:, None], "e5m2")
     assert_array_equal(unpadded(out["transposed"], rows), codes.T)
     assert_array_equal(out["transposed_scale"], [scale])
@@ -152,9 +156,9 @@ def test_swiglu_and_its_gradients_from_a_separate_gate_and_up():
 
 def delayed_scale(op, x, history, **options):
     """Return the scale and the next history, from either op that takes a history."""
-    options |= {"straight": True} if op == "cast_transpose" else {}
+    options |= {"untransposed": True} if op == "cast_transpose" else {}
     out = OPS.run(op, {"x": x, "history": history.view(np.int32)}, format="e4m3", **options)
-    return out.get("scales", out.get("straight_scale"))[0], out["next_history"].view(np.float32)
+    return out.get("scales", out.get("untransposed_scale"))[0], out["next_history"].view(np.float32)
 
 
 @pytest.mark.parametrize("op", ["quantize", "cast_transpose"])

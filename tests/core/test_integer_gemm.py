@@ -27,13 +27,22 @@ def has_int8(request, monkeypatch):
 
 
 class Side:
-    def __init__(self, values, encoding="e4m3", rough=False):
-        self.codes, self.encoding, self.rough = reference.to_codes(values, encoding), encoding, rough
+    def __init__(self, values, encoding="e4m3", allows_rounding=False):
+        self.codes, self.encoding, self.allows_rounding = (
+            reference.to_codes(values, encoding),
+            encoding,
+            allows_rounding,
+        )
         self.values = reference.code_values(encoding)[self.codes].astype(np.float64)
 
 
 def multiply(a, b, rows=slice(None), **options):
-    options |= {"a_encoding": a.encoding, "b_encoding": b.encoding, "a_rough": a.rough, "b_rough": b.rough}
+    options |= {
+        "a_encoding": a.encoding,
+        "b_encoding": b.encoding,
+        "a_allows_rounding": a.allows_rounding,
+        "b_allows_rounding": b.allows_rounding,
+    }
     return OPS.run("gemm", {"a": a.codes[rows], "b": b.codes}, depth=a.codes.shape[1], **options)["out"]
 
 
@@ -67,16 +76,16 @@ def test_products_are_exact_to_float32(encoding, left, right):
     assert_exact(Side(draw(left, ROWS), encoding), Side(draw(right, COLS), encoding))
 
 
-@pytest.mark.parametrize("rough", [False, True])
+@pytest.mark.parametrize("allows_rounding", [False, True])
 @pytest.mark.parametrize("left", [12, 16, 32, 64, 120])
 @pytest.mark.parametrize("right", [12, 64, 120])
-def test_products_of_one_sign_do_not_overflow(left, right, rough):
+def test_products_of_one_sign_do_not_overflow(left, right, allows_rounding):
     def side(rows, size):
         values = np.where(np.arange(rows) % 2, size, -size)[:, None] * np.ones(DEPTH)
         values[:, 0] = 1  # so that `size` is the int8 value itself
         return values
 
-    assert_exact(Side(side(ROWS, left)), Side(side(COLS, right), rough=rough))
+    assert_exact(Side(side(ROWS, left)), Side(side(COLS, right), allows_rounding=allows_rounding))
 
 
 def test_more_rows_than_one_block():
@@ -111,23 +120,23 @@ def test_bfloat16_values_beyond_the_integers_range(value):
 
 
 def gradient(freedom):
-    return Side(np.random.default_rng(0).standard_t(freedom, (ROWS, DEPTH)), "e5m2", rough=True)
+    return Side(np.random.default_rng(0).standard_t(freedom, (ROWS, DEPTH)), "e5m2", allows_rounding=True)
 
 
 @pytest.mark.parametrize("freedom", [100, 3, 1])
-def test_a_rough_row_on_either_side_moves_by_at_most_a_64th(freedom, has_int8):
-    rough, identity = gradient(freedom), Side(np.eye(DEPTH))
-    for found in (multiply(rough, identity), multiply(identity, rough).T):
-        moved = np.linalg.norm(found - rough.values, axis=1)
-        assert (moved <= np.linalg.norm(rough.values, axis=1) / 64).all()
+def test_a_rounded_row_on_either_side_moves_by_at_most_a_64th(freedom, has_int8):
+    grad, identity = gradient(freedom), Side(np.eye(DEPTH))
+    for found in (multiply(grad, identity), multiply(identity, grad).T):
+        moved = np.linalg.norm(found - grad.values, axis=1)
+        assert (moved <= np.linalg.norm(grad.values, axis=1) / 64).all()
         assert moved.any() == has_int8
 
 
 @pytest.mark.parametrize("size", [16, 1 / 16])
 def test_a_weight_gradient_rounds_all_tokens_but_those_with_an_unusual_input(size, has_int8):
     unusual = np.arange(DEPTH) % 100 == 0
-    rough, x = gradient(100), Side(np.diag(np.where(unusual, size, 1)))
-    moved = multiply(x, rough, promote=True) != x.values @ rough.values.T
+    grad, x = gradient(100), Side(np.diag(np.where(unusual, size, 1)))
+    moved = multiply(x, grad, promote=True) != x.values @ grad.values.T
     assert not moved[unusual].any()
     assert moved[~unusual].any() == has_int8
 
@@ -144,7 +153,7 @@ def lopsided(kind, rows=256, depth=4096):
         "cauchy": np.abs(random.standard_cauchy((rows, depth))).clip(0, 1e4) / 1e4,
     }[kind]
     small[np.arange(rows), random.integers(depth, size=rows)] = -1
-    return Side(1024 * small, "e5m2", rough=True)
+    return Side(1024 * small, "e5m2", allows_rounding=True)
 
 
 LOPSIDED = ["flat tail", "softmax", "faint tail", "both signs", "lognormal", "cauchy"]
@@ -152,33 +161,33 @@ LOPSIDED = ["flat tail", "softmax", "faint tail", "both signs", "lognormal", "ca
 
 @pytest.mark.parametrize("on_left", [True, False], ids=["input gradient", "weight gradient"])
 @pytest.mark.parametrize("kind", LOPSIDED)
-def test_the_errors_of_a_rough_row_do_not_add_up(kind, on_left):
+def test_the_errors_of_a_rounded_row_do_not_add_up(kind, on_left):
     """The other side has the tail's signs, so any bias goes straight into the sum."""
-    rough = lopsided(kind)
-    other = Side(np.sign(rough.values.sum(0, where=rough.values > -1024)) * np.ones((8, 1)))
-    found = multiply(rough, other) if on_left else multiply(other, rough).T
-    errors = (found - rough.values @ other.values.T)[:, 0] / np.linalg.norm(rough.values, axis=1)
+    grad = lopsided(kind)
+    other = Side(np.sign(grad.values.sum(0, where=grad.values > -1024)) * np.ones((8, 1)))
+    found = multiply(grad, other) if on_left else multiply(other, grad).T
+    errors = (found - grad.values @ other.values.T)[:, 0] / np.linalg.norm(grad.values, axis=1)
     assert np.sqrt(np.mean(errors**2)) < 1 / 64
     assert abs(errors.mean()) < 4 / 64 / np.sqrt(len(errors))
 
 
-def test_rough_rows_do_not_all_drop_the_same_columns():
-    rough = lopsided("flat tail", depth=1024)
-    tail, rounded = rough.values > 0, multiply(rough, Side(np.eye(1024)))
+def test_rounded_rows_do_not_all_drop_the_same_columns():
+    grad = lopsided("flat tail", depth=1024)
+    tail, rounded = grad.values > 0, multiply(grad, Side(np.eye(1024)))
     assert_allclose(rounded.mean(0, where=tail), 1, rtol=0.5)
 
 
-def test_a_rough_rows_rounding_does_not_depend_on_its_scale():
-    rough, other = gradient(3), Side(draw("codes", COLS))
+def test_a_rows_rounding_does_not_depend_on_its_scale():
+    grad, other = gradient(3), Side(draw("codes", COLS))
     assert_array_equal(
-        multiply(Side(rough.values * 8, "e5m2", rough=True), other), multiply(rough, other) * 8
+        multiply(Side(grad.values * 8, "e5m2", allows_rounding=True), other), multiply(grad, other) * 8
     )
 
 
-def test_outliers_multiply_a_rough_side_as_it_was_rounded():
-    x, rough = Side(draw("outliers", COLS)), gradient(3)
-    rounded = multiply(Side(np.eye(DEPTH)), rough).astype(np.float64)
-    error = np.abs(multiply(x, rough) - x.values @ rounded)
+def test_outliers_multiply_a_gradient_as_it_was_rounded():
+    x, grad = Side(draw("outliers", COLS)), gradient(3)
+    rounded = multiply(Side(np.eye(DEPTH)), grad).astype(np.float64)
+    error = np.abs(multiply(x, grad) - x.values @ rounded)
     assert (error <= 2**-19 * np.abs(x.values) @ np.abs(rounded)).all()
 
 

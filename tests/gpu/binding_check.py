@@ -28,9 +28,9 @@ def check_ops(device):
     """Paddle 2.6 refuses an empty output, so the custom ops get only calls that produce all of theirs."""
     reference, x = NumpyOps(), normal([50, 256])
     layout = {"format": "e2m1", "granularity": "token"}
-    packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, joined=True, **layout)
+    packed = reference.run("quantize", {"x": x}, below=2, above=2, compensate=True, as_records=True, **layout)
     layout |= {"cols": 256, "capacity": 4, "expansion": "operand"}
-    copies = {"format": "e5m2", "straight": True, "transposed": True, "sums": True}
+    copies = {"format": "e5m2", "untransposed": True, "transposed": True, "sums": True}
     calls = [
         ("amax", {"x": x}, {}),
         ("expand", packed, layout),

@@ -42,7 +42,7 @@ class Rank:
 
     def matrix(self, values, dtype, spec=None):
         x = self.device.upload(values, dtype)
-        return x if spec is None else quantize(self.ops, Source(x), spec, joined=True)[0]
+        return x if spec is None else quantize(self.ops, Source(x), spec, as_records=True)[0]
 
     def values(self, x):
         return self.device.download(x.dequantize("float32") if isinstance(x, QuantizedTensor) else x)
@@ -191,7 +191,7 @@ def stay_packed(rank):
             Source(rank.matrix(random.normal(size=[total, 64]), "float32")),
             spec,
             operands=[False],
-            joined=True,
+            as_records=True,
         )
         w = rank.matrix(random.normal(size=[24, 64]), "float32", spec)
         a, b, whole = as_operand(x, expansions=made), as_operand(w), rank.values(x) @ rank.values(w).T

@@ -17,7 +17,7 @@ from tests.gpu.samples import (
     source,
 )
 
-BOTH_COPIES = {"straight": True, "transposed": True}
+BOTH_COPIES = {"untransposed": True, "transposed": True}
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -83,7 +83,7 @@ def test_factors(anywhere, dtype, scaling):
     for columns, rows in choices:
         inputs = {"x": x, "column_factors": columns, "row_factors": rows}
         anywhere.run("cast_transpose", inputs, sums=True, **BOTH_COPIES, **options)
-        anywhere.run("cast_transpose", inputs, straight=True, **options)
+        anywhere.run("cast_transpose", inputs, untransposed=True, **options)
         anywhere.run("cast_transpose", inputs, transposed=True, **options)
 
 
@@ -123,7 +123,7 @@ def test_swiglu_gradients_in_tiles_of_gates_and_their_ups(both, dtype):
 def test_a_sample_wider_than_one_block(both):
     x = normal([34, 2100], "bfloat16")
     x[33, -1] = 1000
-    both.run("cast_transpose", {"x": x}, format="e5m2", scaling="sampled", straight=True)
+    both.run("cast_transpose", {"x": x}, format="e5m2", scaling="sampled", untransposed=True)
 
 
 @pytest.mark.parametrize("agreed", [False, True])

@@ -73,12 +73,12 @@ def test_quantize_and_expand(ops, options):
 def test_cast_and_transpose(ops, transform):
     inputs = {"x": TAIL} | ({"saved": TAIL} if transform == "gelu_backward" else {})
     large = {key: ops.after_zeros(value) for key, value in inputs.items()}
-    cast = {"format": "e5m2", "straight": True, "transposed": True}
+    cast = {"format": "e5m2", "untransposed": True, "transposed": True}
     for op, options in [("cast_transpose", cast), ("evaluate", {"transpose": True})]:
         got = ops.run(op, large, transform=transform, **options)
         wanted = NumpyOps().run(op, inputs, transform=transform, **options)
-        for name in {"straight", "transposed", "out"} & set(wanted):
-            assert_ends_with(got[name], wanted[name], name, transposed=name != "straight")
+        for name in {"untransposed", "transposed", "out"} & set(wanted):
+            assert_ends_with(got[name], wanted[name], name, transposed=name != "untransposed")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -29,7 +29,7 @@ class ExactOps(NumpyOps):
 
     def run(self, op, inputs, **options):
         return super().run(
-            op, inputs, **{name: x for name, x in options.items() if not name.endswith("rough")}
+            op, inputs, **{name: x for name, x in options.items() if not name.endswith("allows_rounding")}
         )
 
     def upload(self, array):
@@ -112,17 +112,19 @@ def test_a_step_with_no_tokens(card, recipe):
     assert y.shape == (0, 16) and dx.shape == (0, 32) and not dw.astype(np.float32).any()
 
 
-def operand_of(ops, values, spec, joined=False):
-    packed, made = quantize(ops, Source(ops.upload(values)), spec, operands=[False], joined=joined)
+def operand_of(ops, values, spec, as_records=False):
+    packed, made = quantize(ops, Source(ops.upload(values)), spec, operands=[False], as_records=as_records)
     return as_operand(packed, expansions=made)
 
 
-def compare_products(card, a, b, specs, dtype="float32", joined=False, **terms):
+def compare_products(card, a, b, specs, dtype="float32", as_records=False, **terms):
     def multiply(ops):
         given = {name: ops.upload(x) if isinstance(x, np.ndarray) else x for name, x in terms.items()}
         if "dge" in given:
             given["dge"] = Dge(given["dge"], ops.upload(factors(len(a))), by_row=True)
-        out = gemm(ops, operand_of(ops, a, specs[0], joined), operand_of(ops, b, specs[1]), dtype, **given)
+        out = gemm(
+            ops, operand_of(ops, a, specs[0], as_records), operand_of(ops, b, specs[1]), dtype, **given
+        )
         return ops.download(given["addend"] if out is None else out)
 
     got, wanted = multiply(card), multiply(ExactOps())
@@ -135,8 +137,8 @@ def compare_products(card, a, b, specs, dtype="float32", joined=False, **terms):
 def test_packed_operands_beside_every_kind_of_operand(card, misaligned):
     card.misaligned = misaligned
     specs = (NVFP4, TILES, MXFP4, Spec("e4m3", "token"), Spec("e5m2", "tensor"))
-    for pair, (depth, joined) in product(product(specs, specs), [(64, True), (41, True), (80, False)]):
-        compare_products(card, normal([19, depth]), normal([24, depth], seed=1), pair, joined=joined)
+    for pair, (depth, as_records) in product(product(specs, specs), [(64, True), (41, True), (80, False)]):
+        compare_products(card, normal([19, depth]), normal([24, depth], seed=1), pair, as_records=as_records)
 
 
 @pytest.mark.parametrize("spec", [NVFP4, MXFP4, Spec("e4m3", "tensor")], ids=lambda spec: spec.format)
@@ -177,7 +179,7 @@ def test_a_nan_in_a_packed_operand_spoils_its_own_row(card, spec):
 
 @cards(100)
 def test_a_slice_of_a_packed_operand_gives_those_rows(card):
-    for spec, joined in product((NVFP4, MXFP4), (False, True)):
-        a, b = operand_of(card, normal([140, 64]), spec, joined), operand_of(card, normal([8, 64]), spec)
+    for spec, as_records in product((NVFP4, MXFP4), (False, True)):
+        a, b = operand_of(card, normal([140, 64]), spec, as_records), operand_of(card, normal([8, 64]), spec)
         whole, part = (gemm(card, x, b, "float32") for x in (a, a.select_rows(lambda rows: rows[5:135])))
         assert_close(card.download(part), card.download(whole)[5:135], tolerance(card, 64), spec.format)

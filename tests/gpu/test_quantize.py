@@ -96,7 +96,7 @@ def test_mxfp4_operands_of_blocks_in_every_binade(both):
 )
 def test_records(anywhere, options):
     for cols, dtype in zip((304, 37, 130), FLOATS, strict=True):
-        round_trip(anywhere, hard_rows(cols, dtype), joined=True, **options)
+        round_trip(anywhere, hard_rows(cols, dtype), as_records=True, **options)
 
 
 def test_outliers_stored_in_any_order_give_the_same_operand(both):
@@ -176,7 +176,7 @@ def test_clamping_by_token(both, dtype, cols):
 @pytest.mark.parametrize(("dtype", "cols"), [("bfloat16", 32768), ("bfloat16", 32771), ("float32", 16385)])
 def test_rows_at_and_past_the_size_of_shared_memory(both, dtype, cols):
     x = hard_rows(cols, dtype)
-    clamping = {"below": cols // 100, "above": cols // 100, "joined": dtype == "float32"}
+    clamping = {"below": cols // 100, "above": cols // 100, "as_records": dtype == "float32"}
     round_trip(both, x, format="e2m1", granularity="token", **clamping)
 
 

@@ -71,9 +71,9 @@ def test_huge_selection(ops, block):
 
 
 def test_huge_cast(ops, block):
-    options = {"format": "e5m2", "straight": True, "transposed": True}
+    options = {"format": "e5m2", "untransposed": True, "transposed": True}
     small, large = (ops.run("cast_transpose", {"x": x}, **options) for x in (block, block.repeat(COPIES, 1)))
-    assert_repeats(large["straight"], small["straight"])
+    assert_repeats(large["untransposed"], small["untransposed"])
     assert_repeats(large["transposed"], small["transposed"], transposed=True)
 
 

@@ -48,7 +48,11 @@ CALLS = [
         {"codes": ([ROWS, 9], "uint8"), "scales": ([ROWS, 1], "uint8")},
         {"format": "mxfp4", "granularity": "block", "cols": 17, "expansion": "operand", "transpose": True},
     ),
-    ("cast_transpose", {"x": MATRIX}, {"format": "e5m2", "straight": True, "transposed": True, "sums": True}),
+    (
+        "cast_transpose",
+        {"x": MATRIX},
+        {"format": "e5m2", "untransposed": True, "transposed": True, "sums": True},
+    ),
     ("evaluate", {"x": ([ROWS, 10], "float16")}, {"transform": "swiglu", "sums": True}),
     (
         "gemm",

@@ -94,10 +94,10 @@ def test_quantize_and_expand(kind, shape):
         same("quantize", x, **options, **operands, with_codes=False)
     if granularity in ("token", "block"):
         # Padding may hold anything, so records are compared by what is read from them.
-        for joined in same("quantize", x, **options, **operands, joined=True):
-            forms.append({"records": joined["records"], "tensor_scale": joined.get("tensor_scale")})
+        for out in same("quantize", x, **options, **operands, as_records=True):
+            forms.append({"records": out["records"], "tensor_scale": out.get("tensor_scale")})
             for name, found in split_records(
-                format, granularity, cols, joined["records"], capacity, "bfloat16"
+                format, granularity, cols, out["records"], capacity, "bfloat16"
             ).items():
                 assert_array_equal(array(found), array(buffers[name]), name)
     if kind == "nvfp4":
@@ -135,7 +135,7 @@ def test_a_sampled_scale(shape, unsampled, sampled):
             inputs,
             format="e5m2",
             scaling="sampled",
-            straight=True,
+            untransposed=True,
             transposed=True,
             pad=pad,
         )
@@ -149,7 +149,7 @@ def test_a_history(corrects, values):
     options = {"format": "e4m3", "margin": 1, "corrects": corrects}
     same("quantize", inputs, granularity="tensor", **options)
     for pad in (True, False):
-        same("cast_transpose", inputs, straight=True, transposed=True, pad=pad, **options)
+        same("cast_transpose", inputs, untransposed=True, transposed=True, pad=pad, **options)
 
 
 @pytest.mark.parametrize("transpose", [False, True])

@@ -44,7 +44,7 @@ CASES = {
     ),
     "expand": lambda: (
         "expand",
-        packed(**CLAMP, joined=True),
+        packed(**CLAMP, as_records=True),
         {"format": "e2m1", "granularity": "token", "cols": SIDE, "capacity": 10, "outlier_dtype": "bfloat16"}
         | {"expansion": "operand", "transpose": True},
     ),
@@ -53,7 +53,7 @@ CASES = {
         "cast_transpose",
         {"x": matrix(), "saved": matrix(), "up": matrix(), "row_factors": paddle.ones([SIDE])},
         {"transform": "gate_backward", "format": "e5m2", "scaling": "sampled"}
-        | {"straight": True, "transposed": True, "sums": True},
+        | {"untransposed": True, "transposed": True, "sums": True},
     ),
     "gemm": lambda: ("gemm", product(), FP8 | {"dtype": "bfloat16"}),
     "main_grad": lambda: (

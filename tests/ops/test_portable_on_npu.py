@@ -59,7 +59,7 @@ def test_records_stay_on_the_device(kernels_of, layout, clamp):
     ops, x = PortableOps(), tensor(normal(5, 37), "bfloat16")
 
     def round_trip():
-        packed = ops.run("quantize", {"x": x}, joined=True, **layout, **clamp)
+        packed = ops.run("quantize", {"x": x}, as_records=True, **layout, **clamp)
         told = {"cols": 37, "capacity": 3 if clamp else 0, "outlier_dtype": "bfloat16"}
         for expansion in ("values", "operand"):
             ops.run("expand", packed, expansion=expansion, **layout, **told)

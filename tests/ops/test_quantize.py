@@ -205,10 +205,10 @@ def test_a_quantized_tensor_is_an_input():
 def test_cast_transpose(format, packed_first):
     x = normal(70, 301)
     given_x, x = (fp4.quantize(tensor(x)), reference.quantize(x).values) if packed_first else (tensor(x), x)
-    straight, transposed = fp4.cast_transpose(given_x, format)
+    untransposed, transposed = fp4.cast_transpose(given_x, format)
     expected = reference.quantize(x, format, "tensor")
-    assert_array_equal(straight.codes.numpy(), expected.codes)
-    assert_array_equal(array(straight.dequantize()), expected.values)
+    assert_array_equal(untransposed.codes.numpy(), expected.codes)
+    assert_array_equal(array(untransposed.dequantize()), expected.values)
     assert_array_equal(array(transposed.dequantize()), expected.values.T)
 
 

@@ -25,7 +25,7 @@ class SharedAmax {
 class Fp8Output {
  public:
   Fp8Output(const CastTransposeArgs& args, bool transposed)
-      : args_(args), cast_(transposed ? args.transposed : args.straight), transposed_(transposed) {}
+      : args_(args), cast_(transposed ? args.transposed : args.untransposed), transposed_(transposed) {}
 
   // Takes a provisional scale from the amax of the sampled rows.
   void guess_scale() {

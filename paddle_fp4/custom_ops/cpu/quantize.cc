@@ -188,7 +188,7 @@ void CpuKernels::quantize(const Context& context, const QuantizeArgs& given) con
     quantize_across_rows(args, measure_groups(*this, context, args));
   }
   for (const bool transpose : {false, true}) {
-    const OperandOutput& operand = transpose ? args.transposed : args.straight;
+    const OperandOutput& operand = transpose ? args.transposed : args.untransposed;
     expand(context, {out, Expansion::operand, transpose, operand.out, operand.stride, operand.scales});
   }
 }

@@ -1,4 +1,4 @@
-// Casts a tensor to FP8 with one scale, and writes a row-major ("straight") copy, a transposed one, or both.
+// Casts a tensor to FP8 with one scale, and writes an untransposed copy, a transposed one, or both.
 //
 // The scale depends on the amax, so a plain cast reads its source twice. An amax history, or a sample of the
 // rows, gives a guess at the scale: a speculative pass casts with the guess while it measures the amax, and a
@@ -11,7 +11,7 @@ namespace fp4::gpu {
 namespace {
 
 enum class Pass { final, speculative, corrective };
-constexpr int kCopies = 2;  // straight, transposed
+constexpr int kCopies = 2;  // untransposed, transposed
 
 struct CastPass {
   Pass kind;
@@ -32,7 +32,7 @@ template <typename T>
 FP4_DEVICE void choose_scale(const CastTransposeArgs& args, const CastPass& pass, Block block,
                              CastStorage<T>& storage) {
   const int copy = threadIdx.x;
-  const Cast& cast = copy == 0 ? args.straight : args.transposed;
+  const Cast& cast = copy == 0 ? args.untransposed : args.transposed;
   const float max = minifloat(args.format).max;
   const Scale guess = pass.sampled ? sampled_guess(pass.sampled[copy], max)
                                    : group_scale(ranged_amax(args.range, 0.f), max, args.scaling);
@@ -113,7 +113,7 @@ struct CastTiles {
       finish_staging();
       measure_tile(pass.outputs, source, storage.staged, origin);
       if (storage.writes[0]) {
-        cast_patch<false>(storage.staged.tile, origin, args.format, args.straight, storage.scales[0],
+        cast_patch<false>(storage.staged.tile, origin, args.format, args.untransposed, storage.scales[0],
                           source.rows, source.cols);
       }
       if (storage.writes[1]) {
@@ -192,7 +192,7 @@ void cast_transpose(const Context& context, const CastTransposeArgs& args) {
   const Source& source = args.source;
   // At least one tile: an empty source still has scales and a history.
   const Tiling tiling = tiling_for(source, larger<int64_t>(larger(source.rows, args.transposed.stride), 1),
-                                   larger<int64_t>(larger(source.cols, args.straight.stride), 1));
+                                   larger<int64_t>(larger(source.cols, args.untransposed.stride), 1));
   float* const tile_sums = tile_sums_for(context, tiling, source.cols, args.column_sums);
   AmaxOutputs outputs{};
   outputs.tile_sums = tile_sums;
@@ -203,7 +203,7 @@ void cast_transpose(const Context& context, const CastTransposeArgs& args) {
     uint32_t* const amax_bits = zeroed_scratch<uint32_t>(context, 2 * kCopies);
     const auto outputs_into = [&](uint32_t* out) {
       outputs.amax_bits = out;
-      outputs.column_factors = args.straight.factors;
+      outputs.column_factors = args.untransposed.factors;
       outputs.row_factored_amax_bits = out + 1;
       outputs.row_factors = args.transposed.factors;
       return outputs;

@@ -31,7 +31,7 @@ void transpose_packed(const Context&, const ExpandArgs&);
 // The quantizers that read their source once. Those for rows need each to fit shared memory.
 bool fits_shared_memory(const Source&);
 void quantize_rows(const Context&, const QuantizeArgs&);
-void quantize_mxfp4_rows(const Context&, const QuantizeArgs&);  // with the straight operand
+void quantize_mxfp4_rows(const Context&, const QuantizeArgs&);  // with the untransposed operand
 void quantize_blocks(const Context&, const QuantizeArgs&);
 
 // For groups of any size: writes each one's low and high bound, and its outliers where they are kept.

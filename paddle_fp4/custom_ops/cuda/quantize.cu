@@ -20,7 +20,7 @@ bool is_default_weight(const QuantizeArgs& args) {
   const Packed& out = args.out;
   return out.format == Format::e2m1 && out.granularity == Granularity::channel &&
          args.rounding == Rounding::nearest_even && args.below + args.above == 0 && out.cols % kChunk == 0 &&
-         is_aligned(out.codes, 4) && is_aligned(args.straight.out.data, kChunk);
+         is_aligned(out.codes, 4) && is_aligned(args.untransposed.out.data, kChunk);
 }
 
 template <typename T>
@@ -81,16 +81,16 @@ FP4_DEVICE Codes& bytes_at(Tile<T>& tile, int row, int chunk) {
 template <typename T>
 FP4_DEVICE void encode_default_patch(const QuantizeArgs& args, Tile<T>& tile, PatchIndex index, Position at,
                                      const Values& multipliers, OperandTable table) {
-  const int64_t codes_stride = args.out.cols / kChunk, bytes_stride = args.straight.stride / kChunk;
+  const int64_t codes_stride = args.out.cols / kChunk, bytes_stride = args.untransposed.stride / kChunk;
   uint32_t* const codes = reinterpret_cast<uint32_t*>(args.out.codes);
-  Codes* const straight = static_cast<Codes*>(args.straight.out.data);
+  Codes* const untransposed = static_cast<Codes*>(args.untransposed.out.data);
 #pragma unroll 4
   for (int i = 0; i < kChunk; ++i) {
     const DefaultCodes<T> encoded(tile.at(index.down * kChunk + i, index.across), multipliers);
     const Codes bytes = encoded.operand(table);
     bytes_at(tile, index.down * kChunk + i, index.across) = bytes;
     if (codes) codes[(at.row + i) * codes_stride + (at.col >> 3)] = encoded.nibbles();
-    if (straight) straight[(at.row + i) * bytes_stride + (at.col >> 3)] = bytes;
+    if (untransposed) untransposed[(at.row + i) * bytes_stride + (at.col >> 3)] = bytes;
   }
 }
 
@@ -145,7 +145,7 @@ struct EncodeTiles {
       store_codes(out, row, at.col, codes);
       const Codes bytes = is_four_bit(out.format) ? table(codes.words[0]) : codes;
       bytes_at(staged.tile, tile_row, index.across) = bytes;
-      if (const OperandOutput& to = args.straight; to.out.data) {
+      if (const OperandOutput& to = args.untransposed; to.out.data) {
         store_words(static_cast<uint8_t*>(to.out.data) + row * to.stride + at.col, bytes,
                     count_before(to.stride, at.col));
       }
@@ -198,35 +198,36 @@ void quantize_by_cast(const Context& context, const QuantizeArgs& args) {
   const auto copy = [&](const OperandOutput& to) {
     return Cast{{}, static_cast<uint8_t*>(to.out.data), to.stride, scale};
   };
-  const Cast straight = out.codes ? Cast{{}, out.codes, out.cols, scale} : copy(args.straight);
+  const Cast untransposed = out.codes ? Cast{{}, out.codes, out.cols, scale} : copy(args.untransposed);
   const Cast transposed = args.transposed.out.data ? copy(args.transposed) : Cast{};
-  cast_transpose(context, {args.source, out.format, args.scaling, args.range, straight, transposed, nullptr});
+  cast_transpose(context,
+                 {args.source, out.format, args.scaling, args.range, untransposed, transposed, nullptr});
 }
 
 // A quantizer, and which operands it can write in its own pass.
 struct Quantizer {
   void (*run)(const Context&, const QuantizeArgs&);
-  bool straight, transposed;
+  bool untransposed, transposed;
 };
 
 Quantizer quantizer_for(const QuantizeArgs& args) {
   const Packed& out = args.out;
   const bool fits = fits_shared_memory(args.source);
   if (out.format == Format::mxfp4) {
-    const bool by_row = args.straight.out.data && fits && args.source.transform != Transform::hadamard;
+    const bool by_row = args.untransposed.out.data && fits && args.source.transform != Transform::hadamard;
     return {by_row ? quantize_mxfp4_rows : quantize_blocks, by_row, false};
   }
   const bool has_short_indices = !out.outliers.capacity || out.outliers.index.dtype == DType::i16;
   if (out.granularity == Granularity::token && fits && has_short_indices) return {quantize_rows, true, false};
   // The other kernels can't write an operand that needs its own scales or has outliers folded in.
-  const bool straight = !args.straight.scales && !out.outliers.capacity;
+  const bool untransposed = !args.untransposed.scales && !out.outliers.capacity;
   const bool transposed = !args.transposed.scales && !out.outliers.capacity;
-  if (out.format == Format::nvfp4) return {quantize_blocks, straight, transposed};
+  if (out.format == Format::nvfp4) return {quantize_blocks, untransposed, transposed};
   if (!is_four_bit(out.format) && out.granularity == Granularity::tensor &&
       args.rounding == Rounding::nearest_even && args.below + args.above == 0) {
-    return {quantize_by_cast, straight && !out.codes, transposed};
+    return {quantize_by_cast, untransposed && !out.codes, transposed};
   }
-  return {quantize_groups, straight, transposed};
+  return {quantize_groups, untransposed, transposed};
 }
 
 }  // namespace
@@ -236,7 +237,7 @@ void quantize(const Context& context, const QuantizeArgs& given) {
   QuantizeArgs args = given;
   // An operand that the kernel can't write is expanded from the codes afterwards.
   const OperandOutput deferred[] = {
-      quantizer.straight ? OperandOutput{} : std::exchange(args.straight, {}),
+      quantizer.untransposed ? OperandOutput{} : std::exchange(args.untransposed, {}),
       quantizer.transposed ? OperandOutput{} : std::exchange(args.transposed, {})};
   Packed& out = args.out;
   if (!out.codes && (deferred[0].out.data || deferred[1].out.data)) {

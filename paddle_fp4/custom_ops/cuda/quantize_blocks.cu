@@ -140,7 +140,7 @@ struct EncodeBlocks {
       if (args.scaling == Scaling::mse) scale = nvfp4_best_scale(run.values, scale, tensor_scale);
       const Words<2> codes = run.encode(out, encoder, scale, row, col);
       if (args.swizzled) args.swizzled[swizzled_index(row, col >> 4, out.cols)] = scale.byte;
-      if (!args.straight.out.data && !args.transposed.out.data) continue;
+      if (!args.untransposed.out.data && !args.transposed.out.data) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int count = count_before(out.cols, col + half * kChunk);
@@ -149,9 +149,10 @@ struct EncodeBlocks {
       }
     }
     // The operand has taken the source's place in the tile, and any of its dtypes holds it exactly.
-    if (!args.straight.out.data && !args.transposed.out.data) return;
+    if (!args.untransposed.out.data && !args.transposed.out.data) return;
     __syncthreads();
-    if (args.straight.out.data) tile.store(origin, args.straight.out, out.rows, args.straight.stride);
+    if (args.untransposed.out.data)
+      tile.store(origin, args.untransposed.out, out.rows, args.untransposed.stride);
     if (args.transposed.out.data)
       tile.store_transposed(origin, args.transposed.out, out.cols, args.transposed.stride);
   }
@@ -207,10 +208,12 @@ struct EncodeMxfp4Row {
       magnitudes = chunk_max_abs(magnitudes, chunks[i]);
     const uint32_t largest =
         mxfp4_scale(from_bits(block_max(amax_bits_of(magnitudes), warp_amaxes)), args.scaling).byte;
-    const DType dtype = args.straight.out.dtype;
-    if (threadIdx.x == 0) args.straight.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
+    const DType dtype = args.untransposed.out.dtype;
+    if (threadIdx.x == 0)
+      args.untransposed.scales[row] = mxfp4_operand_scale(largest) * mxfp4_narrowing(dtype);
 
-    uint8_t* const operand = static_cast<uint8_t*>(args.straight.out.data) + row * args.straight.stride;
+    uint8_t* const operand =
+        static_cast<uint8_t*>(args.untransposed.out.data) + row * args.untransposed.stride;
     for (int first = 0; first < runs; first += blockDim.x) {
       const int index = first + threadIdx.x, col = index * kRun;
       const Run run = index < runs ? Run::of<T>(chunks[2 * index], chunks[2 * index + 1]) : Run{};

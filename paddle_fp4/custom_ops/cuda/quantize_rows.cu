@@ -44,7 +44,7 @@ FP4_INLINE int row_chunks(uint32_t cols) { return int(round_up(cols, kOperandAli
 bool has_default_codes(const QuantizeArgs& args) {
   return args.out.format == Format::e2m1 && args.rounding == Rounding::nearest_even &&
          args.out.cols % kOperandAlignment == 0 && args.out.codes && is_aligned(args.out.codes, 4) &&
-         is_aligned(args.straight.out.data, 8);
+         is_aligned(args.untransposed.out.data, 8);
 }
 
 // For each side, how many of a warp's maxima must reach its threshold: ceil(k / W).
@@ -184,7 +184,7 @@ class Row {
       const Codes codes =
           is_finite(scale.stored) ? encoder(times(unpack<T>(chunk), scale.multiplier), key, col) : Codes{};
       store_codes(args_.out, row_, col, codes);
-      if (!args_.straight.out.data) continue;
+      if (!args_.untransposed.out.data) continue;
       store_words(operand() + col, is_four_bit(args_.out.format) ? table(codes.words[0]) : codes, kChunk);
     }
   }
@@ -193,7 +193,7 @@ class Row {
   FP4_DEVICE void encode_default(Scale scale, OperandTable table) const {
     uint32_t* const codes = reinterpret_cast<uint32_t*>(codes_of(args_.out, row_));
     Codes* const bytes = reinterpret_cast<Codes*>(operand());
-    const bool has_operand = args_.straight.out.data;
+    const bool has_operand = args_.untransposed.out.data;
     if (!is_finite(scale.stored)) {
 #pragma unroll 1
       for (int i = threadIdx.x; i < chunk_count_; i += blockDim.x) {
@@ -226,7 +226,7 @@ class Row {
   FP4_DEVICE uint32_t rank(int side) const { return uint32_t(side == kLow ? args_.below : args_.above) + 1; }
   FP4_DEVICE Bits<sizeof(T)>* elements() const { return reinterpret_cast<Bits<sizeof(T)>*>(chunks_); }
   FP4_DEVICE uint8_t* operand() const {
-    return static_cast<uint8_t*>(args_.straight.out.data) + row_ * args_.straight.stride;
+    return static_cast<uint8_t*>(args_.untransposed.out.data) + row_ * args_.untransposed.stride;
   }
 
   // Bisects for a threshold that at least `warp_rank` of the warp's 64 keys reach, and at most kSlack more
@@ -384,7 +384,7 @@ struct QuantizeRow {
         bounds_of(out, group)[1] = high;
       }
       if (out.outliers.folded_scales) folded_scale_of(out, group) = folded;
-      if (args.straight.scales) args.straight.scales[group] = folded;
+      if (args.untransposed.scales) args.untransposed.scales[group] = folded;
     }
     if (outliers < out.outliers.capacity) row.slots().template clear_from<T>(outliers);
     const OperandTable table = base_table.for_row(format, scale.stored, folded);
@@ -393,7 +393,7 @@ struct QuantizeRow {
     } else {
       row.encode(scale, table);
     }
-    if (args.straight.out.data && out.outliers.folded_scales) {
+    if (args.untransposed.out.data && out.outliers.folded_scales) {
       row.fold_outliers(format, {low, high, scale.stored, folded}, outliers);
     }
   }

@@ -160,7 +160,7 @@ struct QuantizeArgs {
   uint32_t salt;
   TensorRange range;  // tensor granularity, or nvfp4, whose history only keeps a `running_amax`
   Packed out;         // `codes` may be null where there are no outliers
-  OperandOutput straight, transposed;
+  OperandOutput untransposed, transposed;
   uint8_t* swizzled = nullptr;  // nvfp4: a second copy of the block scales; see `Blocks`
 };
 
@@ -203,7 +203,7 @@ struct CastTransposeArgs {
   Format format;  // e4m3 or e5m2, rounded to nearest even
   Scaling scaling;
   TensorRange range;   // only where neither copy has factors
-  Cast straight;       // [rows, stride]; a factor for each column
+  Cast untransposed;   // [rows, stride]; a factor for each column
   Cast transposed;     // [cols, stride]; a factor for each row of the source
   float* column_sums;  // [cols], of the source itself, added in an order that repeats
 };

@@ -157,14 +157,14 @@ void require_gpu(const Call& call, const char* what) {
 
 static Operand read_packed_operand(const Call& call, const std::string& side, Format format, int64_t depth) {
   require_gpu(call, "packed operands");
-  const bool is_tiled = call.integer(side + "_tiled"), is_joined = !call.has(side + "_blocks");
-  call.require(depth >= 0 && !call.integer(side + "_transposed") && !(is_tiled && is_joined),
+  const bool is_tiled = call.integer(side + "_tiled"), is_records = !call.has(side + "_blocks");
+  call.require(depth >= 0 && !call.integer(side + "_transposed") && !(is_tiled && is_records),
                "a packed operand can't be transposed, and its tiles can't be records");
   call.require(
       format == Format::nvfp4 || !(is_tiled || call.has(side + "_scales") || call.has(side + "_swizzled")),
       "an mxfp4 operand has only its blocks' scales");
   Packed in{format, is_tiled ? Granularity::tile : Granularity::block, 0, depth};
-  if (is_joined) {
+  if (is_records) {
     place_records(in, false, call.input(side).data);
     in.rows = call.input(side, {DType::i32}, {-1, in.record_bytes / 4}).shape[0];
   } else {
@@ -200,7 +200,7 @@ Operand read_operand(const Call& call, const std::string& side, int64_t depth) {
           values.shape[1],
           transposed,
           call.factors(side + "_scales", rows),
-          call.integer(side + "_rough") != 0};
+          call.integer(side + "_allows_rounding") != 0};
 }
 
 GemmArgs read_product(const Call& call) {

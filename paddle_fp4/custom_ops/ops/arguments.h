@@ -13,7 +13,8 @@ namespace fp4 {
 #define FP4_PACKED_OPTIONS "format granularity cols capacity outlier_dtype"
 // One side of a GEMM, "a" or "b".
 #define FP4_OPERAND_INPUTS(side) side " " side "_scales " side "_blocks " side "_swizzled "
-#define FP4_OPERAND_OPTIONS(side) side "_encoding " side "_transposed " side "_rough " side "_tiled "
+#define FP4_OPERAND_OPTIONS(side) \
+  side "_encoding " side "_transposed " side "_allows_rounding " side "_tiled "
 #define FP4_GEMM_INPUTS FP4_OPERAND_INPUTS("a") FP4_OPERAND_INPUTS("b")
 #define FP4_GEMM_OPTIONS \
   FP4_OPERAND_OPTIONS("a") FP4_OPERAND_OPTIONS("b") "depth alpha dtype spare_processors"

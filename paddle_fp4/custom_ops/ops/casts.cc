@@ -116,13 +116,14 @@ void quantize(Call& call) {
   if (clamped && call.integer("compensate")) {
     out.outliers = {clamped, {nullptr, index_dtype(size)}, {nullptr, args.source.dtype}};
   }
-  if (call.integer("joined")) {
+  if (call.integer("as_records")) {
     declare_records(call, out);
   } else {
     declare_arrays(call, out);
   }
   if (out.format == Format::nvfp4) out.tensor_scale = call.output_as<float>("tensor_scale", DType::f32, {1});
-  if (call.integer("operand")) args.straight = declare_operand(call, "operand", "operand_scales", out, false);
+  if (call.integer("operand"))
+    args.untransposed = declare_operand(call, "operand", "operand_scales", out, false);
   if (call.integer("transposed_operand")) {
     args.transposed = declare_operand(call, "transposed_operand", "transposed_operand_scales", out, true);
   }
@@ -178,7 +179,8 @@ void cast_transpose(Call& call) {
   args.range = read_range(call);
   call.require(args.scaling != Scaling::sampled || !(call.has("amax") || call.has("history")),
                "scaling=sampled can't be combined with an amax or a history");
-  args.straight = declare_cast(call, "straight", "column_factors", args.source.rows, args.source.cols);
+  args.untransposed =
+      declare_cast(call, "untransposed", "column_factors", args.source.rows, args.source.cols);
   args.transposed = declare_cast(call, "transposed", "row_factors", args.source.cols, args.source.rows);
   if (call.integer("sums"))
     args.column_sums = call.output_as<float>("column_sums", DType::f32, {args.source.cols});
@@ -216,13 +218,13 @@ const Op kOps[] = {
      FP4_PACKED_BUFFERS
      " operand operand_scales transposed_operand transposed_operand_scales swizzled next_history",
      "transform signs format granularity scaling rounding salt margin corrects below above compensate "
-     "group_size joined with_codes operand transposed_operand swizzle mxfp4_as_e4m3",
+     "group_size as_records with_codes operand transposed_operand swizzle mxfp4_as_e4m3",
      quantize},
     {"expand", FP4_PACKED_BUFFERS, "out out_scales out_blocks out_swizzled row_amaxes",
      FP4_PACKED_OPTIONS " expansion transpose values dtype mxfp4_as_e4m3 amaxes", expand},
     {"cast_transpose", "x saved up factors column_factors row_factors amax history",
-     "straight straight_scale transposed transposed_scale column_sums next_history",
-     "transform signs format scaling margin corrects straight transposed pad sums", cast_transpose},
+     "untransposed untransposed_scale transposed transposed_scale column_sums next_history",
+     "transform signs format scaling margin corrects untransposed transposed pad sums", cast_transpose},
     {"evaluate", "x saved up factors", "out column_sums row_amaxes",
      "transform signs transpose values dtype sums amaxes", evaluate},
     {"balance", "input_amaxes gradient_amaxes", "input_factors gradient_factors", "", balance},

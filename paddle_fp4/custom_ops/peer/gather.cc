@@ -54,7 +54,7 @@ class Gather {
                     "only packed rows can be expanded");
       cast_.format = read_format(call_);
       cast_.scaling = read_scaling(call_, cast_.format);
-      cast_.straight.factors = call_.factors("column_factors", gemm_.depth);
+      cast_.untransposed.factors = call_.factors("column_factors", gemm_.depth);
     } else {
       packed_ = read_packed(call_);
       call_.require(packed_.cols == gemm_.depth, "cols must equal depth");
@@ -144,7 +144,7 @@ class Gather {
     const Context& context = call_.context();
     CastTransposeArgs args = cast_;
     args.source = {data, nullptr, own_.dtype, a.rows, depth, depth};
-    Cast& out = args.straight;
+    Cast& out = args.untransposed;
     out.stride = round_up(depth, kOperandAlignment);
     out.codes = context.scratch<uint8_t>(a.rows * out.stride);
     out.scale = context.scratch<float>(1);

@@ -78,7 +78,7 @@ def cast_transpose(
     history: Tensor | None = None,
     margin: int = 0,
     corrects: bool = False,
-    straight: bool = False,
+    untransposed: bool = False,
     transposed: bool = False,
     sums: bool = False,
     pad: bool = True,
@@ -110,12 +110,12 @@ def cast_transpose(
     def lay_out(x: Tensor) -> Tensor:
         return operands.lay_out(x) if pad else x.astype("uint8")
 
-    if straight:
+    if untransposed:
         copy, scale = cast(_times(source, column_factors, axis=1))
-        out["straight_scale"] = scale
-        out["straight"] = concat_pieces(lambda rows: lay_out(copy.read(rows, None)), source.row_spans())
+        out["untransposed_scale"] = scale
+        out["untransposed"] = concat_pieces(lambda rows: lay_out(copy.read(rows, None)), source.row_spans())
     if transposed:
-        shares_the_cast = straight and column_factors is None and row_factors is None
+        shares_the_cast = untransposed and column_factors is None and row_factors is None
         if not shares_the_cast:
             copy, scale = cast(_times(source, row_factors, axis=0))
         out["transposed_scale"] = scale

@@ -46,7 +46,7 @@ def quantize(
     corrects: bool = False,
     seed: Tensor | None = None,
     salt: int = 0,
-    joined: bool = False,
+    as_records: bool = False,
     with_codes: bool = True,
     operand: bool = False,
     transposed_operand: bool = False,
@@ -58,7 +58,7 @@ def quantize(
     parts = [None] if clamps and granularity != "token" else source.row_spans()
     # The transposed operand's rows span all pieces, so it is then made from the codes.
     from_codes = transposed_operand and len(parts) > 1
-    keeps_codes = with_codes or joined
+    keeps_codes = with_codes or as_records
     shared_amax = None  # of groups that span all pieces
     if format == "nvfp4":
         amax = casts.amax(source, finite_only=True)["amax"] if amax is None else amax
@@ -97,9 +97,9 @@ def quantize(
             # Operands that are saved in place of the codes live for a step, so they are held as bytes.
             make = _operand_maker(format, granularity, codes, scaled, as_bytes=not keeps_codes)
             for transpose in transposes:
-                operand_scales = operands.operand_scales(format, cols, buffers, transpose, joined)
+                operand_scales = operands.operand_scales(format, cols, buffers, transpose, as_records)
                 outputs |= _operand_outputs(transpose, make(transpose), operand_scales)
-        if not joined:
+        if not as_records:
             return outputs | buffers
         outputs["records"] = join_records(format, granularity, cols, buffers)
         return outputs | {"tensor_scale": buffers["tensor_scale"]} if format == "nvfp4" else outputs

@@ -47,7 +47,7 @@ from tests.tensors import stride_kernels
 
 # From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
 # Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
-INT8_WEIGHTS, ROUGH_SHARE = 1 << 15, 2.0**-6
+INT8_WEIGHTS, INT8_ROUNDING = 1 << 15, 2.0**-6
 
 
 @contextlib.contextmanager
@@ -77,7 +77,7 @@ def compare_with_plain_layers(problem, name, steps=1):
             if problem.grad.shape[-1] >= 256 and world.size != 3:
                 expected["dx"] = problem.grad @ weight.T
         if problem.weight.size >= INT8_WEIGHTS and name != "off" and "dx" in expected:
-            assert_close(got, {"dx": expected.pop("dx")}, rounding_limit(world.dtype) + ROUGH_SHARE, what)
+            assert_close(got, {"dx": expected.pop("dx")}, rounding_limit(world.dtype) + INT8_ROUNDING, what)
         assert_close(got, expected, rounding_limit(world.dtype), what)
         problem.x *= 0.5
         problem.grad *= 2
