@@ -35,6 +35,7 @@ def main(folder: str) -> None:
     threading.Thread(target=_exit_when_orphaned, args=(request["owner"],), daemon=True).start()
     for logger in ("paddle_fp4", "paddle_fp4.comm"):
         logging.getLogger(logger).addFilter(worker.forward_warning)
+    logging.getLogger("PaddleNLP").addFilter(worker.forward_own_warning)
     try:
         worker.progress("loading Paddle")
         share_with_paddlenlp({})

@@ -16,7 +16,7 @@ import paddle
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import atomic_path
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, warn
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
 from paddle_fp4.nn import QuantizedLinear
 from paddle_fp4.ops.state import ExactBuffers
@@ -122,7 +122,7 @@ def _load(model: paddle.nn.Layer, folder: Path) -> None:
         else:
             fresh.append(name.partition(".fp4_state")[0])
     if layers := list(dict.fromkeys(fresh)):
-        logger().warning(
+        warn(
             f"{folder} has no FP4 state for the recipe of {len(layers)} layers, such as {layers[0]}. "
             "They start with fresh state, as in a new run."
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.integrations.trainer.library import Callback, degree_of, logger, sharding_stages
+from paddle_fp4.integrations.trainer.library import Callback, degree_of, logger, sharding_stages, warn
 from paddle_fp4.integrations.trainer.teacher import Teacher
 from paddle_fp4.paddle_api import wrap
 
@@ -19,7 +19,7 @@ def add_teacher(trainer: Any, settings: Settings) -> None:
     """Put the teacher in `trainer.fp4_teacher` and add its loss. Call it before the model is converted."""
     if not settings.distill:
         if settings.distill_weight is not None:
-            logger().warning("fp4_distill_weight has no effect without fp4_distill.")
+            warn("fp4_distill_weight has no effect without fp4_distill.")
         return
     if obstacle := next(obstacles(trainer, settings), None):
         raise ConfigError(f"fp4_distill does not work with {obstacle}. Leave out one of them.")

@@ -23,6 +23,14 @@ def logger() -> Any:
     return modules[0].logger if modules else logging.getLogger("paddle_fp4")
 
 
+class OwnWarning(str):
+    """The text of one of this package's warnings, which a command can tell from the library's in its log."""
+
+
+def warn(message: str) -> None:
+    logger().warning(OwnWarning(message))
+
+
 class Callback:
     """A `TrainerCallback`: it ignores every event that a subclass does not define."""
 

@@ -11,7 +11,7 @@ from paddle_fp4.config.libraries.rows import Library
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.reader import building, tokenizer
 from paddle_fp4.integrations.trainer import starting_model
-from paddle_fp4.integrations.trainer.library import logger
+from paddle_fp4.integrations.trainer.library import warn
 from paddle_fp4.nn.names import without_lora
 
 # The config keys that say how a model runs, and not which model it is. The teacher takes the student's.
@@ -57,7 +57,7 @@ def _load(folder: Path, trainer: Any) -> Any:
         )
     _check_tokenizer(folder, trainer, library, config.vocab_size)
     for note in builder.notes:
-        logger().warning(f"fp4_distill: {note}")
+        warn(f"fp4_distill: {note}")
     for key in _RUNNING_KEYS:
         if getattr(student.config, key, None) is not None:
             setattr(config, key, getattr(student.config, key))
@@ -80,9 +80,9 @@ def _check_tokenizer(folder: Path, trainer: Any, library: Library, vocab_size: i
     if of_student and of_teacher:
         tokenizer.check_same(of_student, of_teacher, str(folder))
     elif of_teacher:
-        logger().warning(f"The Trainer has no tokenizer, so that of the teacher in {folder} is not checked.")
+        warn(f"The Trainer has no tokenizer, so that of the teacher in {folder} is not checked.")
     elif of_student:
-        logger().warning(f"The teacher in {folder} has no tokenizer, so it is taken to have the model's.")
+        warn(f"The teacher in {folder} has no tokenizer, so it is taken to have the model's.")
 
 
 def _tokenizer_of(trainer: Any, library: Library) -> tokenizer.Tokenizer | None:

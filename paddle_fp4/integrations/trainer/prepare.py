@@ -18,7 +18,7 @@ from paddle_fp4.integrations.given_keys import ATTRIBUTE
 from paddle_fp4.integrations.patches import fix_visualdl_booleans
 from paddle_fp4.integrations.trainer import checkpoint, distill, optimizer, record
 from paddle_fp4.integrations.trainer.bypass import stop_if_bypassed
-from paddle_fp4.integrations.trainer.library import logger
+from paddle_fp4.integrations.trainer.library import logger, warn
 from paddle_fp4.integrations.trainer.monitor import FP4Monitor
 from paddle_fp4.integrations.trainer.reference import follow_policy
 from paddle_fp4.integrations.trainer.reuse import reuse_within_steps
@@ -73,7 +73,7 @@ def prepare_with(keys: Mapping[str, object], trainer: Any) -> Report | None:
         fix_visualdl_booleans()
     optimizer.set_up_optimizer(trainer, settings)
     if report is None and not (settings.optimizer or settings.distill):
-        logger().warning('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
+        warn('paddle_fp4 leaves the model as it is. To train in FP4, set "fp4_recipe": "fp4".')
     trainer.fp4_keys = dict(keys)
     return report
 

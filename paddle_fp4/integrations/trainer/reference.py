@@ -16,7 +16,7 @@ from paddle_fp4.core.recipe import Recipe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations.convert import convert_like
 from paddle_fp4.integrations.trainer.checkpoint import detach_state
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger, warn
 from paddle_fp4.nn.base import QuantizedLinear
 from paddle_fp4.nn.names import layers_by_name, without_lora
 from paddle_fp4.paddle_api import wrap
@@ -78,9 +78,7 @@ class _Follower(Callback):
         reference_is_converted = any(in_reference for _, in_reference in counts)
         if reference_is_converted and not getattr(reference, "fp4_follows_policy", False):
             if difference := _difference(policy, reference):
-                logger().warning(
-                    f"The reference model was converted before, and stays as it is. {difference}"
-                )
+                warn(f"The reference model was converted before, and stays as it is. {difference}")
         elif policy_is_converted or reference_is_converted:
             convert_like(self._settings, reference, policy)
             reference.fp4_follows_policy, self._reference = True, reference

@@ -16,7 +16,7 @@ from paddle_fp4.integrations.trainer.checkpoint import (
     detach_state,
     resumed_checkpoint,
 )
-from paddle_fp4.integrations.trainer.library import Callback, logger
+from paddle_fp4.integrations.trainer.library import Callback, logger, warn
 from paddle_fp4.integrations.trainer.record import RECORD_FILES
 from paddle_fp4.integrations.trainer.saving import checkpoint_folders
 from paddle_fp4.nn.names import layers_by_name
@@ -52,9 +52,7 @@ class RecipeSwitch(Callback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._step = self._find_step(state, resumed_checkpoint(args, state))
         if self._step >= state.max_steps:
-            logger().warning(
-                f"fp4_switch_step={self._given} has no effect: the run ends at step {state.max_steps}."
-            )
+            warn(f"fp4_switch_step={self._given} has no effect: the run ends at step {state.max_steps}.")
         # Take the recipe of the last step that ran, whose state the checkpoint holds.
         self._set_switched(state.global_step > self._step, args)
 
@@ -82,7 +80,7 @@ class RecipeSwitch(Callback):
         saved_step: int = saved["step"]
         if saved["given"] != self._given:
             if saved_step < state.global_step < step:
-                logger().warning(
+                warn(
                     f"fp4_switch_step was {saved['given']} and is now {self._given}, "
                     f"so the run goes back to its first recipe until step {step}."
                 )

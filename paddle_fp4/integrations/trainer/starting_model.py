@@ -14,7 +14,7 @@ from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.writing import PARTIAL_SUFFIX, write_file
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.model_files import generation
-from paddle_fp4.integrations.trainer.library import config_of, loaded_modules, logger
+from paddle_fp4.integrations.trainer.library import config_of, loaded_modules, warn
 from paddle_fp4.nn.names import without_lora
 
 _ATTRIBUTE = "fp4_starting_folder"
@@ -59,7 +59,7 @@ class StartingFiles:
             try:
                 self._contents = model_files.gather(model_files.search_folders(folder)).contents
             except (ConfigError, OSError) as error:
-                logger().warning(f"This run's saves will lack the starting model's other files: {error}")
+                warn(f"This run's saves will lack the starting model's other files: {error}")
 
     def write(self, folder: Path) -> None:
         contents, kept = dict(self._contents), folder / model_files.STARTING_FILES_FOLDER
