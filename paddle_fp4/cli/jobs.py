@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paddle_fp4.cli import checkpoints, inputs, installed, ranks, results
+from paddle_fp4.cli import checkpoints, earlier_results, inputs, installed, ranks, results
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.keys import arguments_to_config, split_arguments, split_config
@@ -28,6 +28,10 @@ _SHORTHANDS = {
     "--output-dir": ("output_dir", "DIR", "where results go (default: a new folder under runs/)"),
 }
 _SWITCHES = SWITCHES | {"none": False, "": False}
+_PATH_KEYS = (
+    *("data", "model_name_or_path", "output_dir", "resume_from_checkpoint"),
+    *("logging_dir", "output_signal_dir", "metrics_output_path"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,13 +56,13 @@ def read_keys(args: argparse.Namespace) -> Keys:
         keys = merge_keys(keys, fp4_keys)
         keys |= files.unique((key.lower(), v) for key, v in others.items() if v is not None)
     installed.require(PADDLENLP, "this command")
-    for key in ("data", "model_name_or_path", "output_dir"):
-        if isinstance(keys.get(key), list | dict):
-            raise ConfigError(f"{key} must be one path, not {keys[key]!r}. Quote a path that has spaces.")
+    for key in _PATH_KEYS:
+        if key in keys:
+            check_path(key, keys[key])
     path_keys = ["data", "model_name_or_path"]
     if _teacher(keys):
         path_keys.append("fp4_distill")
-    for key in filter(keys.get, path_keys):
+    for key in keys.keys() & path_keys:
         # Absolute, since a run may be resumed from another folder.
         path = os.path.expanduser(str(keys[key]))
         keys[key] = os.path.abspath(path) if os.path.exists(path) else path
@@ -66,6 +70,14 @@ def read_keys(args: argparse.Namespace) -> Keys:
     if not isinstance(overwrite, bool):
         raise ConfigError(f"overwrite_output_dir={overwrite!r} must be true or false")
     return keys | {"overwrite_output_dir": args.overwrite or overwrite}
+
+
+def check_path(name: str, value: Any) -> None:
+    if isinstance(value, list | dict):
+        raise ConfigError(f"{name} must be one path, not {value!r}. Quote a path that has spaces.")
+    # An unset shell variable gives this. The default would be another text, model or folder than was meant.
+    if not str(value).strip():
+        raise ConfigError(f"{name} is empty. Give a path, or leave it out.")
 
 
 def switch_or_text(value: Any) -> bool | str:
@@ -83,7 +95,9 @@ def output_folder(keys: Keys, command: str) -> Path:
     return Path(str(keys.get("output_dir", "")) or results.new_folder(command)).expanduser()
 
 
-def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, Any]:
+def make(
+    keys: Keys, folder: Path, checkpoint: Path | None = None, can_resume: bool = False
+) -> dict[str, Any]:
     """Check one run's recipe, text, folder and model, and describe it for the workers."""
     fp4_keys, settings = split_config(
         keys if checkpoint is None else checkpoints.resumed_keys(checkpoint, keys)
@@ -98,12 +112,15 @@ def make(keys: Keys, folder: Path, checkpoint: Path | None = None) -> dict[str, 
     checksum = inputs.check_text(text)
     if checkpoint is not None:
         checkpoints.check_same_text(checkpoint, checksum, text or "the built-in text")
-    if checkpoint is None or checkpoint.parent != folder.resolve():
-        # A model may be given as the folder of the run that made it.
-        models = [Path(path) for path in (model, _teacher(keys)) if path]
-        sources = [*models, *(path / results.MODEL for path in models)]
-        sources += [Path(path) for path in (text, checkpoint) if path]
-        results.check_unused(folder, settings.get("overwrite_output_dir", False), sources)
+    # A model may be given as the folder of the run that made it.
+    models = [Path(path) for path in (model, _teacher(fp4_keys)) if path]
+    sources = [*models, *(path / results.MODEL for path in models)]
+    sources += [Path(path) for path in (text, checkpoint) if path]
+    if checkpoint is not None and checkpoint.parent == folder.resolve():
+        earlier_results.check_resumable(folder, checkpoints.step_of(checkpoint), sources)
+    else:
+        overwrite = settings.get("overwrite_output_dir", False)
+        earlier_results.check_unused(folder, overwrite, sources, can_resume and checkpoint is None)
     model_folder = hub.find_model(model) if model else None
     if model_folder and Path(model_folder, hub.ADAPTER_CONFIG).exists():
         raise ConfigError(

@@ -1,21 +1,21 @@
-"""The output folder of a training run. Earlier results in it are replaced only under --overwrite."""
+"""The output folder of a training run: its names, its lock and its JSON files."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 import secrets
-import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
 
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.core.writing import locked_folder, write_file
+from paddle_fp4.core.writing import locked_folder, write_file, write_json
 
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
@@ -58,44 +58,26 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return dict(sorted(found, reverse=True))
 
 
-def _results(folder: Path) -> list[Path]:
-    named = [folder / name for name in (METRICS, SUMMARY, MONITOR, MODEL, BASE, SETTINGS)]
-    return [path for path in named if path.exists()] + list(checkpoints(folder).values())
+def write(path: Path, value: Any) -> None:
+    write_json(path, _strict(value))
 
 
-def check_unused(folder: Path, overwrite: bool, inputs: list[Path]) -> None:
-    """Refuse a folder with results in it, unless they may be replaced and are not among this run's inputs."""
-    for result in _results(folder):
-        if not overwrite:
-            raise ConfigError(
-                f"{folder} already holds results ({result.name}). "
-                "Choose another --output-dir, or pass --resume or --overwrite."
-            )
-        if any(path.resolve().is_relative_to(result.resolve()) for path in inputs):
-            raise ConfigError(
-                f"this run reads {result}, so it cannot overwrite it. Choose another --output-dir."
-            )
+def as_line(row: dict[str, Any]) -> str:
+    return json.dumps(_strict(row)) + "\n"
 
 
-def clear(folder: Path) -> None:
-    """Remove an earlier run's results, and nothing else."""
-    for path in _results(folder):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
+def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_file(path, "".join(map(as_line, rows)).encode())
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The rows of a JSON Lines file, with NaN for each null."""
     for line in path.read_text().splitlines():
         # An interrupted run may have left half a line.
         with contextlib.suppress(json.JSONDecodeError):
-            yield json.loads(line)
+            yield {key: math.nan if value is None else value for key, value in json.loads(line).items()}
 
 
-def drop_steps_after(folder: Path, step: int) -> None:
-    """Remove the logged steps that a resumed run is about to repeat."""
-    for path in (folder / METRICS, folder / MONITOR):
-        if path.exists():
-            kept = [json.dumps(row) + "\n" for row in read_lines(path) if row["step"] <= step]
-            write_file(path, "".join(kept).encode())
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def execute(args: argparse.Namespace) -> None:
+def execute(args: argparse.Namespace) -> int:
     """Train a PaddleNLP language model in FP4.
 
     Any key of the config, a Trainer argument or an FP4 flag, may follow as `--key value`.
@@ -34,6 +34,8 @@ def execute(args: argparse.Namespace) -> None:
     keys = jobs.read_keys(args)
     if args.recipe is not None:
         keys = merge_keys(keys, of_recipe_argument(args.recipe))
+    if args.resume is not None:
+        jobs.check_path("--resume", args.resume)
     request = args.resume or jobs.switch_or_text(keys.get("resume_from_checkpoint", False))
     if request is True and not keys.get("output_dir"):
         raise ConfigError("--resume needs the run's folder: pass --resume FOLDER, or --output-dir FOLDER.")
@@ -45,11 +47,12 @@ def execute(args: argparse.Namespace) -> None:
         checkpoint = (
             checkpoints.find_checkpoint(resume_folder or folder, keys.get("max_steps")) if request else None
         )
-        (summary,) = jobs.run([jobs.make(keys, folder, checkpoint)], folder)
+        (summary,) = jobs.run([jobs.make(keys, folder, checkpoint, can_resume=True)], folder)
     if args.json:
         display.print_json(summary)
     else:
         print(describe(summary))
+    return 0 if summary["weights_are_finite"] else 1
 
 
 def describe(summary: dict[str, Any]) -> str:

@@ -24,6 +24,7 @@ SMALL = {
     "max_steps": 4,
     "device": "cpu",
 }
+METRICS_LINE = '{"step": 1, "loss": 5.5, "learning_rate": 0.001, "tokens_per_second": 9.0}\n'
 
 
 def as_arguments(settings):

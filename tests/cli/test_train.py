@@ -13,7 +13,7 @@ from visualdl import LogReader
 from harness.launcher import ROOT, rank_environment
 from paddle_fp4.cli import checkpoints, inputs, main, ranks
 from paddle_fp4.core.recipe import describe
-from tests.cli.commands import COMMAND, SMALL, as_arguments, losses, paddle_fp4
+from tests.cli.commands import COMMAND, METRICS_LINE, SMALL, as_arguments, losses, paddle_fp4
 
 TEXT = "".join(f"Ligne numéro {n}: 第{n}行\n" for n in range(100))
 
@@ -102,8 +102,8 @@ def test_files_as_people_save_them_give_the_same_run_over_an_earlier_one(clean, 
     folder = tmp_path / "mes données"
     out = folder / "résultat 1"
     (out / "checkpoint-7").mkdir(parents=True)
-    for name in ("metrics.jsonl", "notes.txt"):
-        (out / name).write_text("earlier")
+    (out / "metrics.jsonl").write_text(METRICS_LINE)
+    (out / "notes.txt").write_text("earlier")
     (folder / "mon texte.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
     keys = SMALL | {
         "FLAGS_fp4_Recipe": "FP4",
@@ -149,12 +149,12 @@ def test_resume_passes_over_a_broken_checkpoint_and_needs_no_other_option(clean,
 
 @pytest.mark.slow
 def test_overwriting_waits_for_good_input(tmp_path):
-    for name in ("metrics.jsonl", "notes.txt"):
-        (tmp_path / name).write_text("earlier")
+    (tmp_path / "metrics.jsonl").write_text(METRICS_LINE)
+    (tmp_path / "notes.txt").write_text("earlier")
     arguments = ["train", *as_arguments(SMALL), "--output-dir", tmp_path, "--overwrite"]
     done = paddle_fp4(*arguments, "--data", tmp_path / "notes.txt", "--nproc", 2, status=2)
     assert "notes.txt is too short: it has 7 tokens" in done.stderr.splitlines()[-1]
-    assert "Traceback" not in done.stderr and (tmp_path / "metrics.jsonl").read_text() == "earlier"
+    assert "Traceback" not in done.stderr and (tmp_path / "metrics.jsonl").read_text() == METRICS_LINE
 
 
 @pytest.fixture
@@ -216,9 +216,18 @@ def test_a_run_that_died_while_saving_its_model_can_be_finished(clean, planned, 
 
 def test_a_rollback_sets_the_later_checkpoints_aside(clean, planned, tmp_path):
     out = shutil.copytree(clean[0] / "out", tmp_path / "out")
-    paddle_fp4(
-        "train", "--resume", out / "checkpoint-2", "--output-dir", out, "--recipe", "fp8", "--steps", 3
-    )
+    options = ["--recipe", "fp8", "--steps", 3, "--fp4_distill_weight", 0.5, "--evaluation_strategy", "steps"]
+    done = paddle_fp4("train", "--resume", out / "checkpoint-2", "--output-dir", out, *options)
+    for name in ("model/model_state.pdparams", "summary.json", "metrics.jsonl", "fp4_monitor.jsonl"):
+        assert (out / "abandoned-1" / name).read_bytes() == (clean[0] / "out" / name).read_bytes()
+    assert losses(out)[:2] == losses(out / "abandoned-1")[:2] and len(losses(out)) == 3
+    held_out = json.loads((out / "summary.json").read_text())["held_out_loss"]
+    for words in (
+        f"kept in {out}/abandoned-1",
+        "fp4_distill_weight has no effect",
+        f"step 3: held-out loss {held_out:.4f}",
+    ):
+        assert done.stderr.count(words) == 1
     assert checkpoints.defect(out / "abandoned-1" / "checkpoint-4") is None
     job, _ = planned("train", "--resume", out, "--steps", 8)
     assert Path(job["settings"]["resume_from_checkpoint"]).name != "checkpoint-4"
@@ -327,6 +336,13 @@ REFUSED = {
     "train --model adapter": "adapter is a LoRA adapter",
     "train --output-dir empty.txt": "is a file",
     "train --output-dir done --resume": "no checkpoint to resume at done",
+    "train --resume= --output-dir done --overwrite": "--resume is empty",
+    "train --resume_from_checkpoint= --output-dir done --overwrite": "resume_from_checkpoint is empty",
+    "train --data=": "data is empty",
+    "train --model=": "model_name_or_path is empty",
+    "train --output-dir=": "output_dir is empty",
+    "train --logging_dir=": "logging_dir is empty",
+    "compare --data=": "data is empty",
     "train --resume": "--resume needs the run's folder",
     "train --recipe fp5 --output-dir new/deep": "fp5",
     "train --fp4_switch_step 5": "fp4_switch_recipe is not set",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-import json
 import statistics
 import time
 from pathlib import Path
@@ -34,12 +33,12 @@ class Metrics(TrainerCallback):
         self._worker, self._label, self._folder = worker, label, folder
         self._tokens, self._mean = tokens_per_step, mean
         self._started = 0.0
+        self._is_training = False
         self._seconds: list[float] = []
         self._unwritten: list[dict[str, Any]] = []
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._worker.rank == 0:
-            results.drop_steps_after(self._folder, state.global_step)
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._is_training = True
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started = time.perf_counter()
@@ -62,9 +61,16 @@ class Metrics(TrainerCallback):
         row["tokens_per_second"] = round(self._tokens / self._seconds[-1], 1)
         self._unwritten.clear()
         with (self._folder / results.METRICS).open("a") as metrics:
-            print(json.dumps(row), file=metrics)
+            metrics.write(results.as_line(row))
         note = f"loss {row['loss']:.4f}  {row['tokens_per_second']:,.0f} tokens/s"
         self._worker.progress(self._label, step, state.max_steps, note)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
+        if self._is_training:  # The evaluations before and after it are in the summary.
+            self._worker.note(f"{self._label} {state.global_step}: held-out loss {metrics['eval_loss']:.4f}")
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._is_training = False
 
     def summary(self, max_steps: int) -> dict[str, Any]:
         rows = results.read_lines(self._folder / results.METRICS)

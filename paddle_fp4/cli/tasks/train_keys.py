@@ -10,6 +10,7 @@ import paddle
 from paddlenlp.trainer import PdArgumentParser, TrainingArguments
 
 from paddle_fp4.cli import checkpoints
+from paddle_fp4.cli.tasks import key_checks
 from paddle_fp4.cli.tasks.models import ModelArguments
 from paddle_fp4.config import keys
 from paddle_fp4.config.errors import ConfigError
@@ -29,11 +30,6 @@ _DEFAULTS = {
 _FINE_TUNING_RATE, _LORA_RATE = 5e-5, 5e-4
 SHAPE = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _RECORDED = ("seed", "gradient_accumulation_steps")
-_POSITIVE = (
-    *("max_steps", "max_seq_length", "global_batch_size", "per_device_train_batch_size", "learning_rate"),
-    *("gradient_accumulation_steps", "logging_steps", "save_steps", "lora_rank"),
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-)
 
 
 @dataclass
@@ -50,6 +46,7 @@ class RunArguments:
     data: DataArguments
     training: TrainingArguments
     config: dict[str, Any]  # repeats the run, even under a release with other defaults
+    notes: list[str]  # on the keys that have no effect
 
 
 def parse(settings: dict[str, Any]) -> RunArguments:
@@ -63,9 +60,7 @@ def parse(settings: dict[str, Any]) -> RunArguments:
     arguments = keys.config_to_arguments(defaults | settings, parser)
     keys.reject_unknown_keys(arguments, parser)
     values = parser.parse_args(arguments)
-    for key in _POSITIVE:
-        if not getattr(values, key) > 0:
-            raise ConfigError(f"{key}={getattr(values, key)} must be above 0")
+    key_checks.check(values, settings)
     derived = _layout(values, set(settings))
     if values.model_name_or_path and "learning_rate" not in settings:
         derived["learning_rate"] = _LORA_RATE if values.lora else _FINE_TUNING_RATE
@@ -83,7 +78,9 @@ def parse(settings: dict[str, Any]) -> RunArguments:
     implied |= set(SHAPE if model.model_name_or_path else ())
     left_out = (implied - settings.keys()) | set(checkpoints.UNRECORDED)
     config = {key: value for key, value in record.items() if key not in left_out and value != ""}
-    return RunArguments(model, data, training, config)
+    default_values = parser.parse_args(keys.config_to_arguments(defaults | {"output_dir": "."}, parser))
+    notes = key_checks.without_effect(values, default_values, training)
+    return RunArguments(model, data, training, config, notes)
 
 
 def _layout(values: argparse.Namespace, given: set[str]) -> dict[str, Any]:

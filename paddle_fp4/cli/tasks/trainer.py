@@ -10,10 +10,11 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddlenlp.trainer import Trainer, TrainerCallback
 from paddlenlp.utils.batch_sampler import DistributedBatchSampler
 
-from paddle_fp4.cli import checkpoints, results
+from paddle_fp4.cli import checkpoints, ownership, results
 from paddle_fp4.cli.tasks.corpus import IGNORED, Windows
 from paddle_fp4.integrations import model_files
 from paddle_fp4.integrations.trainer.teacher import Teacher
+from paddle_fp4.nn.quality import count_non_finite
 from paddle_fp4.paddle_api import wrap
 from paddle_fp4.paddle_api.pipeline import loss_functions_of
 
@@ -48,15 +49,14 @@ class RunTrainer(Trainer):
         if is_first:
             model_files.write(self.extra_files, checkpoint)
             checkpoints.finish(checkpoint, self.run_record)
+            ownership.list_files(checkpoint)
             super()._rotate_checkpoints(use_mtime=False, output_dir=self.args.output_dir)
 
     def _sorted_checkpoints(self, *arguments: Any, **options: Any) -> list[str]:
-        """The order of deletion. Those of later steps go first: a resume leaves only incomplete ones."""
-        found = results.checkpoints(Path(self.args.output_dir))
-        later = {path for step, path in found.items() if step > self.state.global_step}
-        return sorted(
-            super()._sorted_checkpoints(*arguments, **options), key=lambda path: Path(path) not in later
-        )
+        """What `save_total_limit` may delete. The stock list also has a user's `checkpoint-100-best`."""
+        found = results.checkpoints(Path(self.args.output_dir)).values()
+        ours = {path for path in found if ownership.is_ours(path) and not ownership.added_file(path)}
+        return [path for path in super()._sorted_checkpoints(*arguments, **options) if Path(path) in ours]
 
     def _rotate_checkpoints(self, *_: Any, **__: Any) -> None:
         """Do nothing yet: the last complete checkpoint must stay until all ranks have written the next."""
@@ -81,6 +81,15 @@ def evaluate(trainer: Trainer, teacher: Teacher | None) -> dict[str, float]:
         paddle.distributed.all_reduce(totals)
     total_divergence, total_targets = totals.unbind()
     return {"held_out_loss": loss, "held_out_kl": (total_divergence / total_targets).item()}
+
+
+def has_finite_weights(model: paddle.nn.Layer) -> bool:
+    """Whether all ranks' trained weights are finite. The loss can't tell: PaddleNLP's leaves out NaN."""
+    has_bad = any(count_non_finite(weight) for weight in model.parameters() if not weight.stop_gradient)
+    bad_ranks = paddle.to_tensor([float(has_bad)])
+    if paddle.distributed.get_world_size() > 1:
+        paddle.distributed.all_reduce(bad_ranks)
+    return bad_ranks.item() == 0
 
 
 class TokenMean(TrainerCallback):

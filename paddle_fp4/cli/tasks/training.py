@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from paddle_fp4.cli import checkpoints, inputs, results
+from paddle_fp4.cli import checkpoints, inputs, ownership, results
 from paddle_fp4.cli.tasks import Worker, corpus, models, train_keys
 from paddle_fp4.cli.tasks.metrics import Metrics, ResourceUsage
-from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, wait_for_ranks
+from paddle_fp4.cli.tasks.run_folder import FolderStart
+from paddle_fp4.cli.tasks.trainer import RunTrainer, TokenMean, evaluate, has_finite_weights, wait_for_ranks
 from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.libraries import PADDLENLP
 from paddle_fp4.config.options import OPTIONS, UNSET, Keys, parse_keys, with_environment
 from paddle_fp4.core.settings import Settings
-from paddle_fp4.core.writing import write_json
 from paddle_fp4.integrations import model_files, patches
 from paddle_fp4.integrations.reader import tokenizer
 from paddle_fp4.integrations.trainer.distill import obstacles
@@ -53,7 +51,10 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     source = Path(
         job["model_folder"] or _save_new_model(model_args, length, args.seed, worker.rank, new_model_folder)
     )
+    new_base = source if model_args.lora and not job["model_folder"] else None
     model = trained = _load_model(str(source), length, model_args, args)
+    for note in (*parsed.notes, *_unused_model_keys(job["settings"], model_args, model.config)):
+        worker.note(note)
     # Read now: a file that can't be copied is refused before training, not at the first checkpoint.
     extra_files = model_files.gather(model_files.search_folders(source)).contents
     text_tokenizer = tokenizer.require(model_files.search_folders(source), PADDLENLP, model.config.vocab_size)
@@ -61,6 +62,8 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     if args.resume_from_checkpoint:
         checkpoint = Path(args.resume_from_checkpoint)
         _check_checkpoint(checkpoint, model.config, args)
+        if new_base is not None:
+            _check_same_base(checkpoint, keys)
         prompt_start = tuple((checkpoints.read_record(checkpoint) or {}).get("prompt_start", ()))
     passages = inputs.read_passages(job.get("text") or data_args.data or None)
     text = corpus.tokenize(
@@ -75,8 +78,10 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
 
     mean = TokenMean(windows, held_out, batch)
     metrics = Metrics(worker, f"{label}: step", folder, batch * length, mean)
+    # The folder is ready before the metrics' first line, and before the callbacks of the FP4 keys run.
+    callbacks = [mean, metrics, FolderStart(worker, keys, new_base)]
     trainer = RunTrainer(
-        trained, args=args, train_dataset=windows, eval_dataset=held_out, callbacks=[mean, metrics]
+        trained, args=args, train_dataset=windows, eval_dataset=held_out, callbacks=callbacks
     )
     trainer.run_record = {
         "settings": keys,
@@ -88,6 +93,9 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     trainer.add_callback(usage)
     report = prepare_with(fp4_keys, trainer)
     assert report is not None
+    # `compare` sets up its later runs first, so that a bad key stops it before any training.
+    if job.get("check_only"):
+        return {}
     mean.attach(trainer, model)
     summary = {
         "model": model.config.model_type + (" with LoRA" if model_args.lora else ""),
@@ -100,11 +108,6 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
         "output_dir": str(folder),
     }
 
-    # Earlier results are removed only now, after all the input has been checked.
-    if worker.rank == 0:
-        _start_folder(folder, args, keys)
-        if model_args.lora and not job["model_folder"]:
-            shutil.copytree(source, folder / results.BASE, dirs_exist_ok=True)
     if job["model_folder"] and not args.resume_from_checkpoint and args.pipeline_parallel_degree <= 1:
         worker.progress(f"{label}: evaluating before training")
         summary |= {
@@ -115,12 +118,19 @@ def _train(job: dict[str, Any], worker: Worker, new_model_folder: Path) -> dict[
     worker.progress(f"{label}: evaluating and saving")
     summary |= evaluate(trainer, _teacher(trainer, fp4_keys))
     trainer.save_model(str(folder / results.MODEL), merge_tensor_parallel=args.tensor_parallel_degree > 1)
+    summary["weights_are_finite"] = has_finite_weights(trained)
+    if not summary["weights_are_finite"]:
+        worker.note(
+            f"{label}: training diverged. The model in {folder} has NaN or infinite weights, "
+            "whatever its losses say. Try a lower learning_rate."
+        )
     # A summary says that the run is complete, so it comes after every rank's files.
     wait_for_ranks()
     if worker.rank == 0:
         model_files.write(extra_files, folder / results.MODEL)
+        ownership.list_files(folder / results.MODEL)
         summary |= metrics.summary(args.max_steps) | usage.figures
-        write_json(folder / results.SUMMARY, summary)
+        results.write(folder / results.SUMMARY, summary)
     return summary
 
 
@@ -134,16 +144,28 @@ def _teacher(trainer: RunTrainer, fp4_keys: Keys) -> Teacher | None:
     return Teacher.unquantized(trainer.model)
 
 
-def _start_folder(folder: Path, args: Any, keys: dict[str, Any]) -> None:
-    """Prepare the output folder for a new or a resumed run, and write its settings there."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if args.resume_from_checkpoint and Path(args.resume_from_checkpoint).parent == folder.resolve():
-        (folder / results.SUMMARY).unlink(missing_ok=True)
-        if aside := checkpoints.set_aside_later(Path(args.resume_from_checkpoint)):
-            logging.getLogger("paddle_fp4").warning("the checkpoints after this one were moved to %s.", aside)
-    elif args.overwrite_output_dir:
-        results.clear(folder)
-    write_json(folder / results.SETTINGS, keys)
+def _unused_model_keys(given: dict[str, Any], model_args: models.ModelArguments, config: Any) -> list[str]:
+    notes = [
+        f"{key}={given[key]} has no effect: the model that was given has {getattr(config, key, None)}."
+        for key in train_keys.SHAPE
+        if given.get(key) is not None
+        and str(getattr(model_args, key)).lower() != str(getattr(config, key, None))
+    ]
+    if model_args.fuse_attention_ffn and config.model_type == "gpt":
+        notes.append("fuse_attention_ffn has no effect on a GPT, whose MLP has no gate.")
+    return notes
+
+
+def _check_same_base(checkpoint: Path, keys: dict[str, Any]) -> None:
+    """A new model under LoRA is not in the checkpoint: it is drawn again, and must come out the same."""
+    recorded = (checkpoints.read_record(checkpoint) or {}).get("settings", {})
+    # A GPT has a weight for each position.
+    for key in ("seed", "max_seq_length") if keys["model_type"].lower() == "gpt" else ("seed",):
+        if recorded.get(key, keys[key]) != keys[key]:
+            raise ConfigError(
+                f"{checkpoint} adapts a base model that was made with {key}={recorded[key]}, "
+                f"and this run has {keys[key]}. They must be the same."
+            )
 
 
 def _check_checkpoint(checkpoint: Path, model_config: Any, args: Any) -> None:
