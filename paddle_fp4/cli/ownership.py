@@ -25,6 +25,11 @@ def list_files(saved: Path) -> None:
         listing.writelines(json.dumps({"file": name}) + "\n" for name in _files_in(saved))
 
 
+def is_run(folder: Path) -> bool:
+    """Whether `train` has run in this folder. The monitor's file is no sign: any Trainer may write it."""
+    return any(_has_our_keys(folder / name) for name in (results.SETTINGS, results.METRICS, results.SUMMARY))
+
+
 def is_ours(result: Path) -> bool:
     """Whether `train` made this file or folder. An empty one counts, since it has nothing to lose."""
     if result.name in _KEYS:
@@ -33,11 +38,11 @@ def is_ours(result: Path) -> bool:
         return False
     if not (names := _files_in(result)) or (result / checkpoints.RECORD).is_file():
         return True
-    if _listed(result.parent).intersection(names) and _is_run(result.parent):
+    if _listed(result.parent).intersection(names) and is_run(result.parent):
         return True
     # An earlier release's, or one that was cut short. Any Trainer writes this file, so it is not enough.
     first_file = "config.json" if result.name == results.BASE else "training_args.bin"
-    return (result / first_file).is_file() and _is_run(result.parent)
+    return (result / first_file).is_file() and is_run(result.parent)
 
 
 def added_file(result: Path) -> Path | None:
@@ -62,11 +67,6 @@ def _files_in(saved: Path) -> list[str]:
 def _listed(folder: Path) -> set[str]:
     path = folder / LISTING
     return {row["file"] for row in results.read_lines(path)} if path.is_file() else set()
-
-
-def _is_run(folder: Path) -> bool:
-    # The monitor's file is left out: a user's own Trainer writes it too.
-    return any(_has_our_keys(folder / name) for name in (results.SETTINGS, results.METRICS, results.SUMMARY))
 
 
 def _has_our_keys(path: Path) -> bool:
