@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from paddle_fp4.cli import display, inputs, ranks
+from paddle_fp4.cli import baseline, display, inputs, ranks
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.options import BACKENDS
+from paddle_fp4.core.settings import Settings
 
 _SIZES = {
     "nproc": (1, "ranks"),
@@ -40,17 +41,23 @@ def execute(args: argparse.Namespace) -> None:
     On several ranks they are a sequence-parallel column and row pair.
     """
     request = {name: getattr(args, name) for name in _SIZES}
-    request["variants"] = inputs.parse_recipes(args.recipes)
+    variants = inputs.parse_recipes(args.recipes)
+    request["variants"] = {label: baseline.keys_of_row(label, own, {}) for label, own in variants.items()}
     request["backends"] = args.backends.lower().replace(",", " ").split() or ["auto"]
     for backend in request["backends"]:
-        for variant in request["variants"].values():
+        for label, variant in request["variants"].items():
             inputs.recipe_of(variant | {"fp4_comm": backend})
+            if backend not in ("auto", variant.get("fp4_comm", backend)):
+                raise ConfigError(f"{label} and --backends {backend} name different backends. Keep one.")
     if args.nproc == 1 and request["backends"] != ["auto"]:
         raise ConfigError("one rank does not communicate. Pass --nproc 2 with --backends.")
     for name in ("tokens", "intermediate"):
         if request[name] % args.nproc:
             raise ConfigError(f"--{name} {request[name]} must be a multiple of --nproc {args.nproc}")
     result = ranks.run_task("benchmark", request, args.nproc)
+    for row in result["rows"]:
+        if row["backend"] == "auto":  # which leaves the choice to the recipe's text or the environment
+            row["backend"] = Settings.parse(request["variants"][row["layers"]]).backend or "auto"
     if args.json:
         display.print_json(result)
     else:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fp4.cli import display, inputs, jobs, ranks, results
+from paddle_fp4.cli import baseline, display, inputs, jobs, ranks, results
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.options import merge_keys
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +43,7 @@ def execute(args: argparse.Namespace) -> None:
         for label, variant in variants.items():
             run_folder = folder / re.sub("[:/]", "_", label)
             locks.enter_context(results.locked(run_folder))
-            runs.append(jobs.make(merge_keys(keys, variant), run_folder) | {"label": label})
+            runs.append(jobs.make(baseline.keys_of_row(label, variant, keys), run_folder) | {"label": label})
         summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
         _plot(plot, summaries)
     if args.json:
@@ -54,7 +53,7 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _table(summaries: dict[str, dict[str, Any]]) -> str:
-    baseline_label, baseline = next(iter(summaries.items()))
+    baseline_label, first = next(iter(summaries.items()))
     change = f"vs {baseline_label}"
     header = ["recipe", "loss", change, "held-out loss", change, "tokens/s"]
     header += [
@@ -71,11 +70,11 @@ def _table(summaries: dict[str, dict[str, Any]]) -> str:
         for key in ("loss", "held_out_loss"):
             row += [
                 f"{summary[key]:.4f}",
-                f"{summary[key] / baseline[key] - 1:+.2%}" if baseline[key] else "-",
+                f"{summary[key] / first[key] - 1:+.2%}" if first[key] else "-",
             ]
         saved, peak = summary["saved_bytes"], summary["peak_bytes"]
         row += [f"{summary['tokens_per_second']:,.0f}", display.size(peak)]
-        row += [f"{peak / baseline['peak_bytes'] - 1:+.1%}", display.size(saved)]
+        row += [f"{peak / first['peak_bytes'] - 1:+.1%}", display.size(saved)]
         row += [f"{saved / summary['saved_unconverted_bytes']:.0%}", _sent(summary)]
         rows.append([*row, f"{summary['bytes_per_parameter']:.1f}"])
     return display.table(header, rows)
@@ -92,8 +91,6 @@ def _plot(path: Path, summaries: dict[str, dict[str, Any]]) -> None:
         curves[label] = ([row["step"] for row in rows], [row["loss"] for row in rows])
     # The runs see the same batches, so the gap to the baseline is far less noisy than the curves.
     baseline_label = next(iter(curves))
-    _, baseline = curves[baseline_label]
-    gaps = {
-        label: (steps, np.subtract(losses, baseline).tolist()) for label, (steps, losses) in curves.items()
-    }
+    _, first = curves[baseline_label]
+    gaps = {label: (steps, np.subtract(losses, first).tolist()) for label, (steps, losses) in curves.items()}
     display.plot(path, {"training loss": curves, f"loss minus that of {baseline_label}": gaps}, "step")
