@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -115,7 +116,9 @@ class Progress:
             miniters=0,
             mininterval=0,
             nrows=2,  # or tqdm hides the bar on a terminal that reports no size
-            delay=0 if self._is_terminal else math.inf,  # In a log it only formats the lines.
+            # In a log it only formats the lines. On stderr, tqdm would draw it again after each warning.
+            file=sys.stderr if self._is_terminal else io.StringIO(),
+            delay=0 if self._is_terminal else math.inf,
         )
 
 

@@ -4,6 +4,8 @@ import os
 import pty
 import sys
 
+from tqdm import tqdm
+
 from paddle_fp4.cli.display import Progress
 
 
@@ -37,3 +39,12 @@ def test_a_terminal_gets_one_line_that_is_redrawn_and_cleared(monkeypatch):
         while not shown.endswith(" \r"):
             shown += os.read(screen, 4096).decode()
     assert "\rstep 1/2" in shown and "\rstep 2/2" in shown and "loss 2" in shown and "\n" not in shown
+
+
+def test_a_warning_in_a_log_has_a_line_of_its_own(capsys):
+    with Progress() as progress:
+        progress.update("loading", 0, 0)
+        for warning in ("first", "second"):
+            with tqdm.external_write_mode():
+                print(warning, file=sys.stderr)
+    assert capsys.readouterr().err == "loading ...\nfirst\nsecond\n"
