@@ -7,6 +7,7 @@ import atexit
 import functools
 import itertools
 import json
+import logging
 import os
 import re
 import tempfile
@@ -24,6 +25,9 @@ from paddle_fp4.core.settings import Settings
 
 _PASSAGE_LENGTH = 1 << 16  # in characters. A tokenizer needs hundreds of bytes for each.
 _COPY_SUFFIX = ".passages"  # of a pipe's copy, which has one passage per line
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json")
+_UNPACKERS = {".gz": "zcat", ".bz2": "bzcat", ".xz": "xzcat", ".zst": "zstdcat", ".zip": "unzip -p"}
+_RECORD_START = re.compile(r'\s*\{\s*"')
 
 
 class Passage(NamedTuple):
@@ -47,15 +51,25 @@ def read_passages(path: str | None) -> Iterator[Passage]:
     elif path.endswith(_COPY_SUFFIX):
         yield from (Passage(*json.loads(line)) for line in _lines(files.read_pieces(path)) if line)
     else:
-        yield from _parse(path, files.read_pieces(path), _is_named_json(path))
+        yield from _parse(path)
 
 
-def _is_named_json(path: str) -> bool:
-    return path.lower().endswith((".jsonl", ".json"))
-
-
-def _parse(path: str, pieces: Iterable[str], is_json: bool) -> Iterator[Passage]:
+def _parse(path: str, is_pipe: bool = False) -> Iterator[Passage]:
+    suffix = Path(path).suffix.lower()
+    if suffix in _UNPACKERS:
+        raise ConfigError(f"{path} is compressed. Unpack it, or give it as <({_UNPACKERS[suffix]} {path}).")
+    rest = files.read_pieces(path)
+    start = next(rest, "")
+    pieces = itertools.chain([start], rest)
+    has_records = _RECORD_START.match(start)
+    # A pipe's name seldom tells its format.
+    is_json = path.lower().endswith(_JSON_SUFFIXES) or (is_pipe and not suffix and has_records)
     if not is_json:
+        if has_records:
+            logging.getLogger("paddle_fp4").warning(
+                f"{path} starts like JSON, but is read as plain text, with its braces and keys. "
+                "To read it as records, end its name in .jsonl."
+            )
         yield from map(Passage, _cut_between_words(pieces))
         return
     for number, line in enumerate(_lines(pieces), 1):
@@ -76,13 +90,9 @@ def rereadable(path: str | None) -> str | None:
 
 @functools.cache
 def _copy_of_pipe(path: str) -> str:
-    pieces = files.read_pieces(path)
-    start = next(pieces, "")
-    # A pipe's name seldom tells its format.
-    is_json = _is_named_json(path) or (not Path(path).suffix and bool(re.match(r'\s*\{\s*"', start)))
     with tempfile.NamedTemporaryFile("w", prefix="paddle-fp4-", suffix=_COPY_SUFFIX, delete=False) as copy:
         atexit.register(Path(copy.name).unlink, missing_ok=True)
-        for passage in _parse(path, itertools.chain([start], pieces), is_json):
+        for passage in _parse(path, is_pipe=True):
             print(json.dumps(passage), file=copy)
     return copy.name
 
@@ -142,8 +152,10 @@ def parse_recipes(text: str) -> dict[str, dict[str, Any]]:
 
     `skip` and `overrides` take lists, which continue until a comma is followed by a recipe's name.
     """
+    # A space beside punctuation means nothing. Between two names, it stands for a comma.
+    compact = re.sub(r"\s+(?=[:=%}\]])|(?<=[:={\[])\s+", "", text)
     labels: list[str] = []
-    for part in filter(None, text.replace(" ", "").split(",")):
+    for part in compact.replace(",", " ").split():
         is_recipe = part.partition(":")[0].lower() in RECIPES
         if labels and not is_recipe and re.search(r":(skip=[^:]*$|overrides=)", labels[-1], re.IGNORECASE):
             labels[-1] += f",{part}"

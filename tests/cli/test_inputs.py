@@ -1,5 +1,6 @@
 """Texts, the windows drawn from them, and lists of recipes. None of this needs Paddle."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -107,3 +108,31 @@ def test_a_recipes_own_lists_may_hold_commas():
     ]
     with pytest.raises(ConfigError, match="fp5"):
         inputs.parse_recipes("fp4:skip=a:dge=0,fp5")
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("off fp4", ["off", "fp4"]),
+        ("fp4:skip=q_proj k_proj off", ["fp4:skip=q_proj,k_proj", "off"]),
+        (" fp4 : clip = 0.97 , fp8 ", ["fp4:clip=0.97", "fp8"]),
+        ('fp4:overrides={ "a": "fp8", "b": "off" }', ['fp4:overrides={"a":"fp8","b":"off"}']),
+    ],
+)
+def test_a_space_between_names_separates_them(text, labels):
+    assert list(inputs.parse_recipes(text)) == labels
+
+
+@pytest.mark.parametrize("name", ["a.ndjson", "a.JSONL", "a.json", "a.jsonlines", "a.txt", "a.jsonl.1", "a"])
+def test_records_are_read_as_records_or_with_a_warning(tmp_path, caplog, name):
+    (tmp_path / name).write_text('{"text": "T"}')
+    (passage,) = inputs.read_passages(str(tmp_path / name))
+    is_plain = name in ("a.txt", "a.jsonl.1", "a")
+    assert passage.text == ('{"text": "T"}' if is_plain else "T\n\n")
+    assert ("is read as plain text" in caplog.text) == is_plain
+
+
+def test_a_compressed_text_gets_the_way_out(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"text": "T"}'))
+    with pytest.raises(ConfigError, match=r"is compressed.*<\(zcat"):
+        inputs.check_text(str(tmp_path / "a.jsonl.gz"))
