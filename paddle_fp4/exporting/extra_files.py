@@ -14,7 +14,7 @@ from paddle_fp4.config import files
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.libraries import PADDLEFORMERS, saver_of
 from paddle_fp4.core.writing import json_bytes
-from paddle_fp4.exporting import chat_template, tokenizer_files
+from paddle_fp4.exporting import chat_template, tokenizer_files, vocabulary
 from paddle_fp4.exporting.trained import TrainedModel
 from paddle_fp4.integrations import hub, model_files
 from paddle_fp4.integrations.model_files import code, kinds, publishing
@@ -38,6 +38,7 @@ class ExtraFiles:
         self._found = found = model_files.gather(places, given, config.get("auto_map"), in_memory)
 
         if any(map(model_files.has_tokenizer, self.folders)):
+            vocabulary.check_fits(found, model.config["vocab_size"])
             tokenizer_files.translate(found)
         elif model.config["vocab_size"] == 256:
             found.contents |= tokenizer_files.byte_tokenizer()

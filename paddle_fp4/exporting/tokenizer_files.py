@@ -20,7 +20,7 @@ from paddle_fp4.integrations.reader.tokenizer import byte_letters
 
 _TOKENIZER_JSON, _TOKENIZER_MODEL = "tokenizer.json", "tokenizer.model"
 _GENERIC_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}
-_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
+TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")
 
 # Llama 3's tiktoken file has neither its rule for splitting text nor its special tokens.
 _LLAMA_3_WORDS = (
@@ -75,7 +75,7 @@ def _translate_vocabulary(found: ModelFiles, config: Mapping[str, Any]) -> dict[
         contents[_TOKENIZER_MODEL] = contents.pop("sentencepiece.bpe.model")
         # PaddleNLP starts a word after each special token, which transformers calls legacy.
         return {} if _TOKENIZER_JSON in contents else {"legacy": config.get("legacy", True)}
-    has_only_tiktoken = _TOKENIZER_JSON not in contents and _TIKTOKEN_LINE.match(
+    has_only_tiktoken = _TOKENIZER_JSON not in contents and TIKTOKEN_LINE.match(
         contents.get(_TOKENIZER_MODEL, b"")
     )
     if config.get("tokenizer_class") == "Llama3Tokenizer":

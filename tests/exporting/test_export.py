@@ -9,7 +9,7 @@ import paddle
 import pytest
 from filelock import FileLock
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from paddle_fp4.cli import main
 from paddle_fp4.exporting import export
@@ -256,3 +256,35 @@ def test_nothing_is_written_over_unasked(source, out, capsys):
     with FileLock(out / ".exporting.lock"), pytest.raises(ValueError, match="another export"):
         export(source, out, "fp8", overwrite=True)
     assert read_quantization(out)["format"] == "mxfp4-pack-quantized"
+
+
+def write_vocabulary(path, size):
+    vocabulary = {f"t{number}": number for number in range(size)}
+    if path.name == "tokenizer.json":
+        tokenizer = Tokenizer(models.WordLevel(vocabulary, "t0"))
+        tokenizer.add_special_tokens([f"<{number}>" for number in range(100)])
+        tokenizer.save(str(path))
+    elif path.name == "vocab.json":
+        path.write_text(json.dumps(vocabulary))
+    elif path.name == "tokenizer.model":
+        import sentencepiece
+
+        letters = iter(chr(0x4E00 + number) for number in range(size))
+        options = {"model_type": "char", "vocab_size": size, "minloglevel": 2}
+        with path.open("wb") as file:
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=letters, model_writer=file, **options)
+    else:
+        path.write_text("".join(f"YQ== {number}\n" for number in range(size)))
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "vocab.json", "tokenizer.model", "qwen.tiktoken"])
+def test_a_larger_models_tokenizer_is_refused_but_not_a_few_added_tokens(source, out, tmp_path, name):
+    make_model(source)
+    (other := tmp_path / "other").mkdir()
+    write_vocabulary(other / name, 1000)
+    with pytest.raises(ValueError, match=f"{name} has 1,000 tokens, and the model has vocab_size=256"):
+        export(source, out, "fp8", tokenizer=other)
+    assert not out.exists()
+    write_vocabulary(other / name, 259)
+    export(source, out, "fp8", tokenizer=other)
+    assert (out / name).read_bytes() == (other / name).read_bytes()
