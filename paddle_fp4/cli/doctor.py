@@ -11,7 +11,7 @@ from typing import Any
 
 from paddle_fp4.cli import display, inputs, installed, ranks
 from paddle_fp4.config.errors import ConfigError
-from paddle_fp4.config.options import VARIABLES
+from paddle_fp4.config.options import VARIABLES, unread_variables
 from paddle_fp4.core.recipe import describe
 from paddle_fp4.core.settings import Settings
 from paddle_fp4.integrations import startup
@@ -79,7 +79,7 @@ def _versions() -> dict[str, str]:
 
 def _warnings(report: dict[str, Any]) -> list[str]:
     """Settings that are valid, but won't do what their user expects."""
-    warnings = []
+    warnings = unread_variables({})
     # PaddleNLP reads the NPU flags itself.
     fp4_flags = [name for name in report["flags"] if name.startswith(("FLAGS_FP4_", "MSAMP_"))]
     if fp4_flags and report["startup_hook"] != "enabled":

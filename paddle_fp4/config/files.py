@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import collections
 import io
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +63,19 @@ def is_config(argument: str) -> bool:
     return not argument.startswith("-") and argument.lower().endswith(CONFIG_SUFFIXES)
 
 
-def read_config(path: str | Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
-    """The keys and values of a JSON or YAML config."""
+def read_config(
+    path: str | Path, max_bytes: int = MAX_CONFIG_BYTES, may_repeat: Callable[[str], bool] = lambda key: False
+) -> dict[str, Any]:
+    """The keys and values of a JSON or YAML config. Of a key that `may_repeat`, the last value counts."""
     suffix = Path(path).suffix.lower()
     if suffix not in CONFIG_SUFFIXES:
         raise ConfigError(f"{path} is not a config: its name must end in {', '.join(CONFIG_SUFFIXES)}")
     text = read_text(path, max_bytes)
     try:
-        config = json.loads(text, object_pairs_hook=unique) if suffix == ".json" else yaml.load(text, _Loader)
+        if suffix == ".json":
+            config = json.loads(text, object_pairs_hook=lambda pairs: unique(pairs, may_repeat))
+        else:
+            config = _Loader(text, may_repeat).get_single_data()
         _check_size(config, max_bytes)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: broken JSON: {error.msg}") from None
@@ -90,14 +96,26 @@ def read_stored(path: str | Path) -> dict[str, Any]:
     return read_config(path, MAX_STORED_BYTES)
 
 
+def parse_yaml_value(key: str, text: str) -> Any:
+    """One value, read as it would be in a YAML config."""
+    try:
+        return _Loader(text, lambda key: False).get_single_data()
+    except (ValueError, yaml.YAMLError):
+        raise ConfigError(
+            f"{key}={text} is not one YAML value. Quote text, as in {key}=\"'*_proj'\"."
+        ) from None
+
+
 _TOO_DEEP = f"nested more than {MAX_CONFIG_DEPTH} levels deep"
 
 
-def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique(
+    pairs: Iterable[tuple[str, Any]], may_repeat: Callable[[str], bool] = lambda key: False
+) -> dict[str, Any]:
     """Like `dict`, but a key that is repeated with another value is an error."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if key in mapping and mapping[key] != value:
+        if key in mapping and mapping[key] != value and not may_repeat(key):
             raise ConfigError(f"{key} is set twice, to different values. Keep one.")
         mapping[key] = value
     return mapping
@@ -141,7 +159,10 @@ _NOT_A_NUMBER = re.compile(r":|_(?!\d{3}(?!\d))")
 class _Loader(yaml.SafeLoader):
     """Keeps `off`, `no` and dates as text: `off` is a recipe's name, and `no` a Trainer strategy's."""
 
-    _depth = 0
+    def __init__(self, text: str, may_repeat: Callable[[str], bool]) -> None:
+        super().__init__(text)
+        self._may_repeat = may_repeat
+        self._depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         # Checked as it is read: the scanner slows down with depth.
@@ -171,5 +192,11 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         # PyYAML would take the last of a repeated key in silence.
-        unique((key.value, value.value) for key, value in node.value if key.id == value.id == "scalar")
+        pairs = [(key.value, value) for key, value in node.value if key.id == "scalar" and key.value != "<<"]
+        counts = collections.Counter(key for key, _ in pairs)
+        unique(((key, _written(value)) for key, value in pairs if counts[key] > 1), self._may_repeat)
         return node
+
+
+def _written(node: yaml.Node) -> str:
+    return node.value if isinstance(node, yaml.ScalarNode) else yaml.serialize(node)

@@ -15,6 +15,16 @@ from paddle_fp4.config.options import OPTIONS, Keys, key_of, merge_keys, parse_k
 
 # The keys whose values hold recipes, and so may have colons.
 _HOLD_RECIPES = ("fp4_switch_recipe", "fp4_overrides")
+# Short names that are spelt nothing like their keys. They serve only to suggest the key.
+_MEANT_BY = {
+    "lr": "learning_rate",
+    "model": "model_name_or_path",
+    "model_name": "model_name_or_path",
+    "model_path": "model_name_or_path",
+    "steps": "max_steps",
+    "epochs": "num_train_epochs",
+    "backend": "fp4_comm",
+}
 
 
 def split_config(config: Mapping[str, Any]) -> tuple[Keys, dict[str, Any]]:
@@ -30,6 +40,10 @@ def split_arguments(words: Sequence[str]) -> tuple[Keys, list[str]]:
     others = []
     for argument in _arguments(words):
         if key_of(argument.key):
+            if config := next(filter(files.is_config, argument.words[1:]), None):
+                raise ConfigError(
+                    f"{config} would be a value of --{argument.key}. Put the config before the keys."
+                )
             ours = merge_keys(ours, parse_keys({argument.key: argument.value}))
         else:
             others += argument.words
@@ -151,9 +165,16 @@ def reject_unknown_keys(words: Sequence[str], parser: argparse.ArgumentParser) -
         # PaddleNLP accepts the start of a key, and configs that rely on it must go on working.
         is_abbreviation = parser.allow_abbrev and any(name.startswith(key) for name in known)
         if key and key not in known and not is_abbreviation:
-            spelling = key.lower().removeprefix("flags_")
-            (nearest,) = difflib.get_close_matches(spelling, [*known, *OPTIONS], n=1, cutoff=0)
+            nearest = _nearest_key(key, [*known, *OPTIONS])
             raise ConfigError(f"unknown key {key!r}. The nearest valid one is {nearest!r}.")
+
+
+def _nearest_key(key: str, known: Sequence[str]) -> str:
+    spelling = key.lower().removeprefix("flags_")
+    for meant in (_MEANT_BY.get(spelling, ""), f"fp4_{spelling}"):
+        if meant in known:
+            return meant
+    return difflib.get_close_matches(spelling, known, n=1, cutoff=0)[0]
 
 
 def raise_config_error(message: str) -> NoReturn:

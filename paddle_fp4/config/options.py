@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -157,12 +159,17 @@ OPTIONS = {
 VARIABLES = {option.variable: key for key, option in OPTIONS.items()}
 
 
+def is_ours(spelling: str) -> bool:
+    """Whether a name is one of our keys, or a misspelling that `key_of` would report."""
+    return _normalized(spelling).startswith(("fp4_", "npu_mc2", "msamp_use_"))
+
+
 def key_of(spelling: str) -> str | None:
     """Return an option's key, given any spelling of it or of its variable. Return None if it is not ours."""
     key = _normalized(spelling)
     if key in OPTIONS:
         return key
-    if not key.startswith(("fp4_", "npu_mc2", "msamp_use_")):
+    if not is_ours(spelling):
         return None
     (nearest,) = difflib.get_close_matches(key, OPTIONS, n=1, cutoff=0)
     raise ConfigError(
@@ -241,7 +248,37 @@ def with_environment(keys: Keys) -> Keys:
         elif name.upper().startswith("FLAGS_FP4_"):
             variable = OPTIONS[str(key_of(name))].variable
             raise ConfigError(f"The variable {name} is not read. Write it as {variable}.")
+        elif name.lower().removeprefix("flags_") in OPTIONS:
+            warn_of_unread_variables(keys)
     return merge_keys(parse_keys(variables), keys)
+
+
+def unread_variables(keys: Keys) -> list[str]:
+    """Return a warning for each variable that is named like a key, if nothing else sets that key.
+
+    It is no error, since a launch script may keep a value there to pass it on.
+    """
+    warnings = []
+    for name in os.environ:
+        key = _normalized(name)
+        if (
+            key in OPTIONS
+            and key not in keys
+            and OPTIONS[key].variable not in os.environ
+            and os.environ[name]
+        ):
+            warnings.append(f"The variable {name} is not read. Write it as {OPTIONS[key].variable}.")
+    return warnings
+
+
+def warn_of_unread_variables(keys: Keys) -> None:
+    for warning in unread_variables(keys):
+        _warn_once(warning)
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    logging.getLogger("paddle_fp4").warning(warning)
 
 
 _script_keys: ContextVar[Keys] = ContextVar("the keys that a script was started with")

@@ -125,8 +125,17 @@ def step_or_share(name: str, value: object) -> int | float:
     return number
 
 
+_BRACKETED = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\],?")
+
+
 def patterns(name: str, value: object) -> tuple[str, ...]:
-    return tuple(as_text(value).replace(",", " ").split())
+    """Patterns with commas or spaces between them, or a list as a config writes it: `["a", "b"]`."""
+    text = as_text(value)
+    bracketed = _BRACKETED.fullmatch(text)
+    # With neither quotes nor commas, the brackets are a glob's, as in [0-3].
+    if bracketed and re.search("[\"',]|^$", bracketed[1]):
+        text = bracketed[1]
+    return tuple(re.findall(r"[^\s,\"']+", text))
 
 
 def recipe_name(name: str, value: object) -> str:
@@ -154,7 +163,11 @@ def split_recipe(text: str) -> tuple[str, dict[str, Any]]:
     options: dict[str, Any] = {}
     for assignment in assignments:
         option, value = split_assignment(assignment, text)
-        check_choice("option", option, RECIPE_OPTIONS)
+        if option not in RECIPE_OPTIONS:
+            raise ValueError(
+                f"option={option!r} is not known. It may be: {', '.join(RECIPE_OPTIONS)}. "
+                f"If you mean the key fp4_{option}, set it by itself, outside the recipe's text."
+            )
         parsed = RECIPE_OPTIONS[option](option, value)
         if options.setdefault(option, parsed) != parsed:
             raise ValueError(f"recipe {text!r} sets {option} twice. Keep one.")
@@ -192,14 +205,20 @@ def recipes_by_pattern(name: str, value: object) -> dict[str, str]:
     """A mapping from patterns of layer names to recipes. As text, it is JSON or `pattern=recipe,...`."""
     try:
         if isinstance(value, Mapping):
-            recipes = dict(value)
+            pairs = list(value.items())
         elif as_text(value).startswith("{"):
-            recipes = json.loads(as_text(value))
+            pairs = json.loads(as_text(value), object_pairs_hook=list)
         else:
-            recipes = dict(item.split("=", 1) for item in patterns(name, value))
+            items = (item.split("=", 1) for item in patterns(name, value))
+            pairs = [(pattern, recipe) for pattern, recipe in items]
     except (ValueError, RecursionError):
         raise ValueError(
             f"{name}={value!r} does not map layer names to recipes. "
             'Write it as {"down_proj": "fp8"} or as down_proj=fp8,layers.0=off.'
         ) from None
-    return {str(pattern).strip(): recipe_text(name, recipe) for pattern, recipe in recipes.items()}
+    recipes: dict[str, str] = {}
+    for pattern, recipe in pairs:
+        # The last pattern that matches wins, so a repeated one moves to the end.
+        recipes.pop(str(pattern).strip(), None)
+        recipes[str(pattern).strip()] = recipe_text(name, recipe)
+    return recipes

@@ -19,7 +19,7 @@ from typing import Any
 from paddle_fp4.config import files, keys, options
 from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.config.options import Keys, merge_keys
-from paddle_fp4.integrations import patches
+from paddle_fp4.integrations import library_command, patches
 from paddle_fp4.integrations.given_keys import ATTRIBUTE, GivenKeys, changes_training
 from paddle_fp4.integrations.trainer.library import logger
 from paddle_fp4.paddle_api import wrap
@@ -48,6 +48,7 @@ class Hook:
                 "trainer.argparser": self._patch_parser,
                 "trainer.training_args": self._patch_arguments,
                 "trainer.trainer": self._patch_trainer,
+                "cli.hparams.parser": self._patch_command,
             }
         )
 
@@ -80,6 +81,19 @@ class Hook:
         for name in ("train", "evaluate", "predict"):
             if hasattr(module.Trainer, name):
                 wrap(module.Trainer, name, self._run_trainer)
+
+    def _patch_command(self, module: ModuleType) -> None:
+        if hasattr(module, "read_args"):
+            wrap(module, "read_args", self._read_command)
+
+    def _read_command(self, stock: Stock, args: Any = None) -> Any:
+        """With no `args`, the library reads `COMMAND CONFIG key=value ...` into a dict for `_parse_dict`."""
+        if args is not None or len(sys.argv) < 3 or not sys.argv[2].endswith(files.CONFIG_SUFFIXES):
+            return stock(args)
+        path, *words = sys.argv[2:]
+        has_key = _has_key(library_command.names_in(words)) or _file_has_key(path)
+        self._activate_on_first_key(lambda: has_key)
+        return library_command.read(stock, path, words) if has_key and self.is_active else stock()
 
     def _read_file(self, stock: Stock, parser: Any, *args: Any, **kwargs: Any) -> list[str]:
         """The library turns a config into a command line, which comes to `_parse_words` next."""
@@ -142,6 +156,8 @@ class Hook:
         self._activate_on_first_key()
         was_active = self.is_active
         stock(trainer, *args, **kwargs)
+        if not was_active:  # Otherwise the environment is read below.
+            options.warn_of_unread_variables({})
         if not was_active or trainer.model is None:
             return
         # Imported late: a run with no FP4 key must not load the layers.
@@ -221,15 +237,14 @@ def _environment_has_key() -> bool:
 
 
 def _has_key(names: Iterable[Any]) -> bool:
-    try:
-        return any(options.key_of(str(name)) for name in names)
-    except ConfigError:  # A misspelt key counts, so that it is reported.
-        return True
+    """A misspelt key counts, so that it is reported."""
+    return any(options.is_ours(str(name)) for name in names)
 
 
 def _file_has_key(path: str) -> bool:
     try:
-        return _has_key(files.read_config(path))
+        # A repeated key must not hide ours: it is reported when the file is read for its values.
+        return _has_key(files.read_config(path, may_repeat=lambda key: True))
     except ConfigError:  # The library may still read it, and reports it if not.
         return False
 

@@ -93,6 +93,7 @@ def test_doctor_still_reports_when_something_is_wrong(fault, monkeypatch, capsys
         ("cpu", "disabled", {"FLAGS_FP4_RECIPE": "fp8"}, ["won't read FLAGS_FP4_RECIPE"]),
         ("cpu", "enabled", {"FLAGS_FP4_RECIPE": "fp8"}, []),
         ("cpu", "enabled", {"FLAGS_FP4_SKIP": "o_proj"}, ["No flag selects a recipe"]),
+        ("cpu", "enabled", {"FP4_RECIPE": "fp4", "FP4_HOME": "/opt"}, ["Write it as FLAGS_FP4_RECIPE"]),
         ("gpu:0", "enabled", {}, ["set CUDA_DEVICE_MAX_CONNECTIONS=1", "auto is not fused"]),
         ("gpu:0", "enabled", {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}, ["Choose peer"]),
         ("gpu:0", "enabled", {"FLAGS_FP4_RECIPE": "fp4", "FLAGS_FP4_COMM": "peer"}, []),

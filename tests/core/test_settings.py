@@ -271,3 +271,20 @@ def test_an_option_straight_after_an_inner_recipe_belongs_to_it(text, overrides,
 def test_a_misspelt_key_after_an_inner_recipe_is_named():
     with pytest.raises(ValueError, match="Did you mean 'fp4_keep_last'"):
         of_recipe_argument("fp4:overrides=up=fp8:keep_lst=1")
+
+
+@pytest.mark.parametrize("text", ["a=fp8,b=fp4,a=off", '{"a": "fp8", "b": "fp4", "a": "off"}'])
+def test_a_repeated_override_counts_where_it_stands_last(text):
+    assert Settings.parse({"fp4_overrides": text}).override_texts == (("b", "fp4"), ("a", "off"))
+
+
+def test_a_key_inside_a_configs_recipe_is_pointed_to():
+    with pytest.raises(ValueError, match="If you mean the key fp4_wire, set it by itself"):
+        Settings.parse({"fp4_recipe": "fp4:wire=8"})
+
+
+def test_a_variable_with_a_keys_name_gets_one_warning_and_others_none(caplog):
+    os.environ.update(fp4_keep_last="1", FP4_CLIP="0.9", FP4_HOME="/opt", FP4_WIRE="")
+    for _ in range(2):
+        assert Settings.parse({"fp4_clip": 0.9}).keep_last == 0
+    assert caplog.messages == ["The variable fp4_keep_last is not read. Write it as FLAGS_FP4_KEEP_LAST."]

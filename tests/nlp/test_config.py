@@ -90,3 +90,42 @@ def test_other_keys_take_the_parsers_letter_case(parser):
 def test_a_misspelt_key_gets_the_nearest_one(parser, key, nearest):
     with pytest.raises(ConfigError, match=f"{key}.*{nearest}"):
         config.reject_unknown_keys(config.split_arguments([f"--{key}", "1"])[1], parser)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"), [("lr", "learning_rate"), ("model", "model_name_or_path"), ("wire", "fp4_wire")]
+)
+def test_a_short_name_gets_the_key_that_it_stands_for(parser, key, meant):
+    parser.allow_abbrev = False
+    for name in ("--lora", "--model_type", "--model_name_or_path"):
+        parser.add_argument(name)
+    with pytest.raises(ConfigError, match=f"nearest valid one is '{meant}'"):
+        config.reject_unknown_keys([f"--{key}", "1"], parser)
+
+
+@pytest.mark.parametrize("words", [["--fp4_skip", "q_proj", "tiny.yaml"], ["--fp4_distill", "tiny.JSON"]])
+def test_a_config_is_not_taken_for_a_keys_value(words):
+    with pytest.raises(ConfigError, match="Put the config before the keys"):
+        config.split_arguments(words)
+
+
+@pytest.mark.parametrize(
+    ("words", "patterns"),
+    [
+        (['["q_proj","layers.[0-3]"]'], ("q_proj", "layers.[0-3]")),
+        (["['q_proj']"], ("q_proj",)),
+        (["[q_proj,", "k_proj]"], ("q_proj", "k_proj")),
+        (["[qk]_proj,layers.[0-3]"], ("[qk]_proj", "layers.[0-3]")),
+        (["[0-3]"], ("[0-3]",)),
+    ],
+)
+def test_patterns_may_be_written_as_a_configs_list(words, patterns):
+    assert config.split_arguments(["--fp4_skip", *words]) == ({"fp4_skip": patterns}, [])
+
+
+def test_a_list_that_a_yaml_sets_twice_must_agree(tmp_path):
+    (tmp_path / "a.yaml").write_text("fp4_skip: [a]\nfp4_skip: [a]")
+    assert config.of_command_line([str(tmp_path / "a.yaml")]) == {"fp4_skip": ("a",)}
+    (tmp_path / "a.yaml").write_text("fp4_skip: [a]\nfp4_skip: [b]")
+    with pytest.raises(ConfigError, match="fp4_skip is set twice"):
+        config.of_command_line([str(tmp_path / "a.yaml")])

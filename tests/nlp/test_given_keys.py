@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import sys
+import unittest
 
 import paddle
 import pytest
@@ -172,3 +173,29 @@ def test_under_the_hook_a_script_without_a_trainer_fails_and_its_files_are_whole
     result = launcher.launch(script, nproc=1, check=False)
     assert result.returncode == status and ("built no Trainer" in result.rank_logs[0]) == bool(status)
     assert written.read_text() == "all of it"
+
+
+def keys_that_the_hook_could_miss(folder):
+    from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments
+
+    from paddle_fp4.integrations.script import hook
+
+    def parsed(entries):
+        stock = json.dumps({"output_dir": str(folder), "device": "cpu", "report_to": "none"})
+        (folder / "config.json").write_text(f"{stock[:-1]}, {entries}}}")
+        return PdArgumentParser(TrainingArguments).parse_json_file(folder / "config.json")[0]
+
+    sys.argv[1:] = []
+    os.environ["FP4_RECIPE"] = "fp4"
+    del sys.modules["paddle_fp4.cli"]  # The harness imports it, and the hook stands back for our commands.
+    hook()
+    args = parsed('"seed": 1, "seed": 2')
+    with unittest.TestCase().assertLogs("paddle_fp4") as logs:
+        Trainer(new_model(), args=args)
+    assert "Write it as FLAGS_FP4_RECIPE" in logs.output[0] and args.seed == 2 and not hook().is_active
+    with pytest.raises(ConfigError, match="fp4_recipe is set twice"):
+        parsed('"fp4_recipe": "fp4", "fp4_recipe": "fp8"')
+
+
+def test_the_hook_notices_a_misnamed_variable_and_a_repeated_key(tmp_path):
+    forked(keys_that_the_hook_could_miss, tmp_path)
