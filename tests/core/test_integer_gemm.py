@@ -28,11 +28,8 @@ def has_int8(request, monkeypatch):
 
 class Side:
     def __init__(self, values, encoding="e4m3", allows_rounding=False):
-        self.codes, self.encoding, self.allows_rounding = (
-            reference.to_codes(values, encoding),
-            encoding,
-            allows_rounding,
-        )
+        self.encoding, self.allows_rounding = encoding, allows_rounding
+        self.codes = reference.to_codes(values, encoding)
         self.values = reference.code_values(encoding)[self.codes].astype(np.float64)
 
 
@@ -130,6 +127,15 @@ def test_a_rounded_row_on_either_side_moves_by_at_most_a_64th(freedom, has_int8)
         moved = np.linalg.norm(found - grad.values, axis=1)
         assert (moved <= np.linalg.norm(grad.values, axis=1) / 64).all()
         assert moved.any() == has_int8
+
+
+@pytest.mark.parametrize("size", [16, 1 / 16])
+def test_an_input_gradient_rounds_all_channels_but_those_with_an_unusual_weight(size, has_int8):
+    unusual = np.arange(DEPTH) % 100 == 0
+    grad, weight = gradient(100), Side(np.diag(np.where(unusual, size, 1)))
+    moved = (multiply(grad, weight) != grad.values @ weight.values.T).T
+    assert not moved[unusual].any()
+    assert moved.any() == has_int8
 
 
 @pytest.mark.parametrize("size", [16, 1 / 16])

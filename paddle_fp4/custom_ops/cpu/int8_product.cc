@@ -12,8 +12,9 @@
 namespace fp4::cpu {
 namespace {
 
-constexpr int64_t kLargestDepth = 1 << 16;  // 127 * 127 * depth stays within int32
-constexpr float kLargestRoundedCost = 3.f;  // with more sparse values, float32 is as fast
+constexpr int64_t kLargestDepth = 1 << 16;   // 127 * 127 * depth stays within int32
+constexpr float kLargestRoundedCost = 3.f;   // with more sparse values, float32 is as fast
+constexpr int64_t kColumnsPerUnrounded = 8;  // fewer would exceed that cost
 
 bool is_fp8(const Operand& operand) { return size_of(operand.values.dtype) == 1; }
 
@@ -43,8 +44,9 @@ std::vector<float> column_amaxes(const Operand& operand, int64_t depth) {
 
 // The columns whose amax is over 8 times the median one, or under an 8th of it.
 //
-// A rounded row's error is the same in every column. In a weight gradient, a token with a large input would
-// magnify that error, and one with a small input and a large gradient would raise it for all.
+// A rounded row's error is the same in every column. A large column of the other side would magnify that
+// error, and a small one with a large gradient would raise it for all. In a weight gradient those columns are
+// tokens, and in an input gradient the weight's output channels.
 std::vector<int32_t> outlier_columns(const Operand& operand, int64_t depth) {
   constexpr float kRatio = 8.f;
   const std::vector<float> amaxes = column_amaxes(operand, depth);
@@ -78,14 +80,17 @@ constexpr Int8Limits kNarrowWeight{kAvx2NarrowSide, kAvx2NarrowSide};
 struct Int8Operands {
   Int8Operands(Workspace& workspace, Int8Gemm gemm, const Operand& left, const Operand& right, int64_t depth,
                const std::vector<int32_t>& unrounded)
-      : a(workspace, left, depth, gemm == Int8Gemm::avx2 && right.allows_rounding ? kNarrowInput : kWhole),
+      : a(workspace, left, depth, gemm == Int8Gemm::avx2 && right.allows_rounding ? kNarrowInput : kWhole,
+          unrounded),
         b(workspace, right, depth, gemm == Int8Gemm::avx2 && !right.allows_rounding ? kNarrowWeight : kWhole,
           unrounded) {
     // A gradient on the right makes this a weight gradient. Then a's rows are not tokens, and may decide.
     const Int8Matrix& exact = right.allows_rounding ? a : b;
     const float largest_cost = gemm == Int8Gemm::onednn ? 2.f : 1.5f;
-    beats_floats = exact.relative_cost() <= largest_cost &&
-                   (unrounded.empty() || b.relative_cost() <= kLargestRoundedCost);
+    const bool has_few_unrounded = right.allows_rounding
+                                       ? unrounded.empty() || b.relative_cost() <= kLargestRoundedCost
+                                       : int64_t(unrounded.size()) <= depth / kColumnsPerUnrounded;
+    beats_floats = exact.relative_cost() <= largest_cost && has_few_unrounded;
   }
 
   const Int8Matrix a, b;
@@ -250,6 +255,7 @@ bool try_gemm_in_int8(const Context& context, const GemmPaths& paths, const Gemm
   if (args.b.rows * args.depth < kSmallestNarrowOperand || args.depth > kLargestDepth) return false;
   std::vector<int32_t> unrounded;
   if (args.b.allows_rounding && args.promote) unrounded = outlier_columns(args.a, args.depth);
+  if (args.a.allows_rounding && !args.b.allows_rounding) unrounded = outlier_columns(args.b, args.depth);
 
   // A few rows first, so that operands which don't fit cost little.
   Workspace workspace(context);
