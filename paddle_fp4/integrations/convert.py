@@ -90,7 +90,7 @@ def convert(
         recipe=(flags.recipe or PRESETS["fp4"]) if recipe is None else resolve(recipe),
         skip=_patterns(skip) + flags.skip,
         backend=backend or flags.backend,
-        wire=resolve_wire(wire, flags),
+        wire=flags.wire if wire is None else resolve_wire(wire, flags),
         keep_first=keep_first or flags.keep_first,
         keep_last=keep_last or flags.keep_last,
         overrides=flags.overrides + _overrides(overrides),
@@ -217,6 +217,9 @@ def _convert_one(settings: Settings, candidate: _Candidate, choice: Choice) -> E
     name, layer, target = candidate
     kind, reason = type(layer).__name__, choice.reason
     was_converted = isinstance(layer, QuantizedLinear)
+    if was_converted:
+        own = layer.fp4_config
+        settings = replace(settings, backend=settings.backend or own.backend, wire=settings.wire or own.wire)
     if was_converted and layer.packed_weight is not None and layer.recipe != choice.recipe:
         reason = f"is frozen under {layer.recipe.name}"
     elif was_converted and choice.turns_off:

@@ -36,7 +36,7 @@ def layer_config(recipe: Recipe, layout: Layout, group: Any, settings: Settings)
         layout,
         group,
         backend=settings.backend or "auto",
-        wire=settings.wire,
+        wire=settings.wire or "auto",
         prefer_mc2=settings.prefer_mc2,
         timeout=settings.timeout,
         regather=settings.regather or fleet_asks_for("recompute_allgather"),
