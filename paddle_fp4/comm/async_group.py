@@ -59,7 +59,8 @@ class AsyncGroup:
         self.paddle_group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
-        self.in_flight = 0  # started and not yet waited for
+        self.in_flight = 0  # collectives started and not yet waited for
+        self.calls_in_flight: tuple[Description, ...] = ()  # the same for fused operations
         self.timeout = DEFAULT_TIMEOUT  # of the operation under way
         self._process_group = group.process_group
 

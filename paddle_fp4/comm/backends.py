@@ -34,7 +34,7 @@ def resolve_backend(backend: str | None, settings: Settings) -> str:
 
 def resolve_wire(wire: int | str | None, settings: Settings) -> int | str:
     """Return 8, 16 or "auto". None stands for FLAGS_FP4_WIRE."""
-    return settings.wire if wire is None else parsers.wire("wire", wire)
+    return (settings.wire or "auto") if wire is None else parsers.wire("wire", wire)
 
 
 def resolve_group(group: Any) -> Any:
@@ -100,7 +100,12 @@ def _open(
     group: AsyncGroup, backend: str, wire: int | str, is_quantized: bool, prefer_mc2: bool, signature: str
 ) -> Comm:
     agreed = f"backend {backend}{' with FLAGS_NPU_MC2' if prefer_mc2 else ''}; wire {wire}; {signature}"
-    check_same(group.exchange(f"the first call under {agreed}"))
+    first_call = f"the first call under {agreed}"
+    if peer_group := peer.group_in_use(group):
+        # A rank for which this is no first call waits there, and not in Paddle's group.
+        peer_group.check_same(first_call, group.timeout)
+    else:
+        check_same(group.exchange(first_call))
 
     def context(gains_from_8_bits: bool) -> CallContext:
         bits = int(wire) if wire != "auto" else 8 if gains_from_8_bits and is_quantized else 16
@@ -130,8 +135,9 @@ def _open(
         report_fallback("mc2", why_not_mc2)
     # The portable ops take longer to encode than a link takes to send. One such rank decides for all.
     is_native = not group.first_reason(None if ops_on(group.device).native else "portable")
-    kind = Pipelined if backend == "pipelined" else Collective
-    return kind(group, context(gains_from_8_bits=is_native))
+    if backend == "pipelined":
+        return Pipelined(group, context(gains_from_8_bits=is_native), is_native)
+    return Collective(group, context(gains_from_8_bits=is_native))
 
 
 def describe(group: Any = None) -> list[tuple[str, str | None]]:

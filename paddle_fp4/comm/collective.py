@@ -91,10 +91,12 @@ class Collective(Bound):
     def __init__(self, group: AsyncGroup, context: CallContext) -> None:
         self.group, self.context, self.ops = group, context, ops_on(group.device)
         self.size, self.rank = group.size, group.rank
-        self._in_flight: tuple[Description, ...] = ()
 
     def spare_processors(self, weight_size: int) -> int:
-        return self._spare_processors(self._in_flight, weight_size)
+        return self._spare_processors(self.group.calls_in_flight, weight_size)
+
+    def abandon(self) -> None:
+        self.group.in_flight, self.group.calls_in_flight = 0, ()
 
     def all_gather_matmul(
         self,
@@ -248,10 +250,11 @@ class Collective(Bound):
 
     def _track(self, call: Description, wait: Wait[Any]) -> Wait[Any]:
         """Count the call as in flight until its result is asked for."""
-        self._in_flight += (call,)
+        group = self.group
+        group.calls_in_flight += (call,)
 
         def finish() -> Any:
-            self._in_flight = tuple(other for other in self._in_flight if other is not call)
+            group.calls_in_flight = tuple(other for other in group.calls_in_flight if other is not call)
             return wait()
 
         return finish

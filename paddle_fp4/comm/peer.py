@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -27,6 +26,7 @@ from paddle_fp4.core.peer import (
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, message_of
 from paddle_fp4.ops import ops_on
+from paddle_fp4.paddle_api.fleet import is_destroyed
 
 T = TypeVar("T")
 
@@ -35,6 +35,8 @@ T = TypeVar("T")
 SELF_TEST_SHAPES = {"cpu": (256, 512), "gpu": (4096, 2048)}
 SELF_TEST_WIRES = (16, 8, 16, 8)  # a round for each. Later ones find the earlier ones' data in the buffers
 _NARROW = 32  # the GEMMs' other size, which keeps them short
+
+_opened: dict[AsyncGroup, PeerGroup | str] = {}
 
 
 class Peer(Untraced):
@@ -46,6 +48,10 @@ class Peer(Untraced):
         super().__init__(group, context)
         self.peer_group = peer_group
         self._fused = PeerComm(peer_group, context)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._fused.abandon()
 
     def all_gather_matmul(
         self,
@@ -111,9 +117,28 @@ def why_unavailable(device: str, size: int) -> str | None:
     return None
 
 
-@cache
 def open_group(group: AsyncGroup) -> PeerGroup | str:
     """Return the connected group, or else on every rank the same reason why there is none."""
+    if group not in _opened:
+        _close_destroyed_groups()
+        _opened[group] = _connect(group)
+    return _opened[group]
+
+
+def group_in_use(group: AsyncGroup) -> PeerGroup | None:
+    """Return the peer group through which these ranks' calls go, if they have opened one."""
+    opened = _opened.get(group)
+    return opened if isinstance(opened, PeerGroup) and not opened.has_fallen_back else None
+
+
+def _close_destroyed_groups() -> None:
+    """Paddle tells no one when it destroys a group. GPU ranks could free its buffers only together."""
+    for group, opened in _opened.items():
+        if isinstance(opened, PeerGroup) and group.device == "cpu" and is_destroyed(group.paddle_group):
+            opened.close()
+
+
+def _connect(group: AsyncGroup) -> PeerGroup | str:
     if reason := group.first_reason(why_unavailable(group.device, group.size)):
         return reason
     kind = "cpu" if group.device == "cpu" else "cuda"

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import paddle
 
-from paddle_fp4.comm.async_group import Wait
+from paddle_fp4.comm.async_group import AsyncGroup, Wait
 from paddle_fp4.comm.collective import SumArgs, Untraced
-from paddle_fp4.core.agreement import describe_gather
+from paddle_fp4.core.agreement import CallContext, Description, describe_gather
 from paddle_fp4.core.operand import Operand
 from paddle_fp4.core.protocols import Array
 from paddle_fp4.core.tensor import Matrix, message_of, with_message
@@ -36,13 +36,24 @@ def _rows_of_each(x: Array | None, copies: int, start: int, stop: int) -> Array:
         return None
     if copies == 1:
         return x[start:stop]
-    return x.reshape([copies, -1, *x.shape[1:]])[:, start:stop].reshape([-1, *x.shape[1:]])
+    rows, *row_shape = x.shape
+    by_part = x.reshape([copies, rows // copies, *row_shape])
+    return by_part[:, start:stop].reshape([copies * (stop - start), *row_shape])
+
+
+def _in_chunks(call: Description, count: int) -> Description:
+    """Ranks that cut their messages differently must not pass for making the same call."""
+    return replace(call, operation=f"{count} chunks of {call.operation}")
 
 
 class Pipelined(Untraced):
     """Only an operation's first chunk carries its description: that fixes the sizes of the rest."""
 
     name = "pipelined"
+
+    def __init__(self, group: AsyncGroup, context: CallContext, all_are_native: bool) -> None:
+        super().__init__(group, context)
+        self._all_are_native = all_are_native
 
     def all_gather_matmul(
         self,
@@ -55,11 +66,11 @@ class Pipelined(Untraced):
     ) -> tuple[Array, Matrix | None]:
         message, call = message_of(x), describe_gather(x, self.context, is_gradient)
         chunks = split(x.shape[0], self.size, x.shape[0] * self.size * call.bytes_per_token)
-        if len(chunks) == 1 or w.rows == 0 or not self._can_slice(message):
+        if len(chunks) == 1 or not self._can_slice(message):
             return super().all_gather_matmul(x, w, dtype, bias, keep, is_gradient)
         # Each chunk is in flight under a description of its own.
         waits = [
-            self._gather(with_message(x, message[start:stop]), replace(call), is_announced=start > 0)
+            self._gather(with_message(x, message[start:stop]), _in_chunks(call, len(chunks)), start > 0)
             for start, stop in chunks
         ]
         messages, products = [], []
@@ -77,8 +88,9 @@ class Pipelined(Untraced):
         if not args.scatters:
             # Whole multiples of the ranks, so that only the last chunk may need padding.
             chunks = [(start * self.size, min(stop * self.size, a.rows)) for start, stop in chunks]
-        if len(chunks) == 1 or not a.has_separate_rows or a.depth == 0 or not self._can_slice(a.values):
+        if len(chunks) == 1 or not a.has_separate_rows or not self._can_slice(a.values):
             return super()._sum(args)
+        call = _in_chunks(call, len(chunks))
 
         def start_chunk(start: int, stop: int) -> Wait[Wait[Array]]:
             select = functools.partial(_rows_of_each, copies=copies, start=start, stop=stop)
@@ -109,10 +121,10 @@ class Pipelined(Untraced):
 
     def _can_slice(self, x: Array) -> bool:
         """An NPU would slice and join uint8 on the host, which costs more than chunks gain."""
-        return self.ops.native or self.ops.dtype(x) != "uint8"
+        return self._all_are_native or self.ops.dtype(x) != "uint8"
 
     def _in_rank_order(self, chunks: list[Array]) -> Array:
         """Each chunk holds some rows of every rank. Put each rank's rows together."""
-        width = chunks[0].shape[1]
-        by_rank = [chunk.reshape([self.size, -1, width]) for chunk in chunks]
-        return paddle.concat(by_rank, 1).reshape([-1, width])
+        rows, width = sum(chunk.shape[0] for chunk in chunks), chunks[0].shape[1]
+        by_rank = [chunk.reshape([self.size, chunk.shape[0] // self.size, width]) for chunk in chunks]
+        return paddle.concat(by_rank, 1).reshape([rows, width])

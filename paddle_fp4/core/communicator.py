@@ -38,6 +38,9 @@ class Comm(Protocol):
     def using(self, ops: Ops) -> Comm:
         """Return a communicator for one pass, which computes with `ops`."""
 
+    def abandon(self) -> None:
+        """Forget the operations in flight, after an error has kept their caller from waiting for them."""
+
     def all_gather_matmul(
         self,
         x: Matrix,

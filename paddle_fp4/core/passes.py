@@ -6,7 +6,7 @@ each weight, history and seed has a first axis of experts, and the input's rows 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from paddle_fp4.core import linear, mlp
@@ -55,8 +55,9 @@ def forward(
 ) -> ForwardResult:
     """Run linears that read `x` or, if the last one's config has an activation, the MLP that they make."""
     arguments = {"x": x, "linears": linears, "dtype": dtype}
-    rows = _ONE_ROW_PER_TOKEN if linears[0].comm is linears[-1].comm is None else _rows_per_token(linears)
-    return run_traced(ops, _forward, arguments, rows, counts)
+    if linears[0].comm is linears[-1].comm is None:
+        return run_traced(ops, _forward, arguments, _ONE_ROW_PER_TOKEN, counts)
+    return _run_on_ranks(ops, _forward, arguments, counts)
 
 
 def backward(
@@ -69,8 +70,9 @@ def backward(
     """Run the backward of the `forward` that gave `saved`. The input's gradient includes `grad_residual`."""
     arguments = {"grad_residual": grad_residual, "linears": linears, "saved": saved}
     steps = mlp.backward if linears[-1].config.activation else linear.backward
-    rows = _ONE_ROW_PER_TOKEN if linears[0].comm is linears[-1].comm is None else _rows_per_token(linears)
-    return run_traced(ops, steps, arguments, rows, counts)
+    if linears[0].comm is linears[-1].comm is None:
+        return run_traced(ops, steps, arguments, _ONE_ROW_PER_TOKEN, counts)
+    return _run_on_ranks(ops, steps, arguments, counts)
 
 
 def prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str = "operands") -> FlatTree:
@@ -91,6 +93,20 @@ def _forward(ops: Ops, x: Any, linears: Sequence[ForwardArgs], dtype: str) -> Fo
 def _prepare(ops: Ops, config: LayerConfig, weight: Array, dtype: str, keep: str) -> FlatTree:
     forms: list[WeightForm] = ["forward", "backward"] if keep == "operands" else ["packed"]
     return flatten(prepare_weight(ops, config.recipe.scheme, weight, dtype, forms), ops)
+
+
+def _run_on_ranks(
+    ops: Ops, steps: Callable[..., Any], arguments: dict[str, Any], counts: Sequence[int] | None
+) -> Any:
+    linears = arguments["linears"]
+    try:
+        return run_traced(ops, steps, arguments, _rows_per_token(linears), counts)
+    except BaseException:
+        # The caller may go on, as a search for the largest batch does after running out of memory.
+        for args in linears:
+            if args.comm:
+                args.comm.abandon()
+        raise
 
 
 def _rows_per_token(linears: Sequence[ForwardArgs] | Sequence[BackwardArgs]) -> dict[str, int]:

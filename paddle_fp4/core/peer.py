@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,6 +47,9 @@ class PeerGroup:
             self.native = native().PeerGroup(transport, rank, size)
         self.address: str = self.native.address
         self.has_fallen_back = False  # to standard collectives, for want of a buffer
+        self.started: dict[int, str] = {}  # the op in each slot, until it is finished
+        self._process = os.getpid()
+        self._is_closed = False
 
     def connect(self, addresses: Sequence[str]) -> None:
         with _as_comm_error():
@@ -58,7 +62,28 @@ class PeerGroup:
         return int(self.native.bytes_sent)
 
     def announce(self, call: Description) -> None:
+        self._check_usable()
         self.native.announce(str(call), call.context.timeout)
+
+    def check_same(self, text: str, timeout: float) -> None:
+        """Wait for the other ranks, and raise unless all give this text."""
+        self._check_usable()
+        self.native.announce(text, timeout)
+        self.native.compare_calls()
+
+    def close(self) -> None:
+        """Free the buffers. On GPUs, all ranks have to do so together."""
+        self._is_closed = True
+        self.native.free_buffers()
+
+    def _check_usable(self) -> None:
+        if self._is_closed:
+            raise CommError("This group has been destroyed. Build the layer again, with a new group.")
+        if os.getpid() != self._process:
+            raise CommError(
+                "This process is a fork of a rank, such as a data loader's worker. Only the rank itself can "
+                "call a parallel layer."
+            )
 
 
 class PeerComm(Bound):
@@ -69,11 +94,12 @@ class PeerComm(Bound):
     def __init__(self, group: PeerGroup, context: CallContext) -> None:
         self.group, self.context, self.ops = group, context, group.ops
         self.rank, self.size = group.rank, group.size
-        # A pass finishes all that it starts, so each begins with every slot free.
-        self._started: Mapping[int, str] = {}
 
     def spare_processors(self, weight_size: int) -> int:
-        return SPARE_PROCESSORS if "matmul_all_reduce" in self._started.values() else 0
+        return SPARE_PROCESSORS if "matmul_all_reduce" in self.group.started.values() else 0
+
+    def abandon(self) -> None:
+        self.group.started.clear()
 
     def all_gather_matmul(
         self,
@@ -134,17 +160,17 @@ class PeerComm(Bound):
         options = options | self._announce(call)
         slot = options["slot"]
         self._run(op, inputs, options | {"phase": "start"})
-        self._started = {**self._started, slot: op}
+        self.group.started[slot] = op
 
         def finish() -> dict[str, Array]:
-            self._started = {other: op for other, op in self._started.items() if other != slot}
+            del self.group.started[slot]
             return self._run(op, inputs, options | {"phase": "finish"})
 
         return finish
 
     def _announce(self, call: Description) -> dict[str, int]:
         """Tell the group of the next call, and return that op's options `slot` and `wire`."""
-        slot = next((slot for slot in range(SLOTS) if slot not in self._started), None)
+        slot = next((slot for slot in range(SLOTS) if slot not in self.group.started), None)
         if slot is None:
             raise RuntimeError(
                 f"{SLOTS} peer operations are in flight, which is the limit. Wait for one first."

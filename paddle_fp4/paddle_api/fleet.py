@@ -8,12 +8,14 @@ from typing import Any
 import paddle
 from paddle.base.core import ReduceOp as ReduceOp  # what a process group's own methods take
 from paddle.distributed import fleet
+from paddle.distributed.communication.group import _GroupManager
 from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.layers.mpu.random import RNGStatesTracker
 
 from paddle_fp4.paddle_api import expect_attributes
 
 expect_attributes(topology, "_HYBRID_PARALLEL_GROUP")
+expect_attributes(_GroupManager, "group_map_by_id")
 
 
 def fleet_topology() -> Any:
@@ -25,6 +27,11 @@ def fleet_group() -> Any:
     """Return fleet's tensor-parallel group, or None before `fleet.init`."""
     hybrid = topology._HYBRID_PARALLEL_GROUP
     return None if hybrid is None else hybrid.get_model_parallel_group()
+
+
+def is_destroyed(group: Any) -> bool:
+    """Whether `destroy_process_group` has been called on the group, or on all."""
+    return group.id not in _GroupManager.group_map_by_id
 
 
 def fleet_asks_for(option: str) -> bool:

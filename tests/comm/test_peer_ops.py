@@ -92,6 +92,13 @@ def test_slots_are_limited_and_used_again(alone):
         assert [wait().tolist() for wait in waits] == [[[slot, slot]] for slot in range(SLOTS)]
 
 
+def test_abandoned_operations_free_their_slots(alone):
+    for value in range(2 * SLOTS):
+        alone.all_gather(paddle.full([1, 2], -1.0))
+        alone.abandon()
+        assert alone.all_gather(paddle.full([1, 2], float(value)))().tolist() == [[value, value]]
+
+
 def test_the_custom_ops_run_in_a_group(alone):
     x, w = paddle.arange(8.0).reshape([2, 4]), paddle.eye(4) * 2
     options = {"group": alone.group.native.number, "ranks": 1, "depth": 4}

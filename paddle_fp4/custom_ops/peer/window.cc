@@ -18,7 +18,7 @@ std::string error_of(const std::function<void()>& action) {
 }  // namespace
 
 void Window::open(void* stream, const std::string& call, int64_t bytes) {
-  if (open_bytes_ >= 0) throw std::logic_error("this slot's last operation was not finished");
+  if (open_bytes_ >= 0) abandon(stream);
   ranks_.rendezvous(call + " (" + std::to_string(bytes) + " bytes in slot " + std::to_string(slot_) + ")");
   // A rank releases a window after it has read all that it was sent. So once all have, nothing reads or
   // writes the window on any of them.
@@ -28,6 +28,17 @@ void Window::open(void* stream, const std::string& call, int64_t bytes) {
   if (bytes > capacity_ || memory_.empty()) grow(bytes);
   open_bytes_ = bytes;
   ++uses_;
+}
+
+// The caller met an error between an operation's start and its finish. The ranks have sent all the same, so
+// once that has arrived the window is as free as after a finish.
+void Window::abandon(void* stream) {
+  for (int rank = 0; rank < ranks_.size; ++rank) {
+    if (rank != ranks_.rank) await(stream, rank, last_round_);
+  }
+  mark_own();
+  await_own(stream);
+  release(stream);
 }
 
 void Window::grow(int64_t bytes) {
@@ -66,7 +77,8 @@ void Window::free_memory() {
   for (int rank = 0; rank < ranks_.size; ++rank) {
     if (rank != ranks_.rank && memory_[rank]) transport.unmap(memory_[rank]);
   }
-  ranks_.rendezvous("unmapped");
+  // Shared memory lasts while any rank has it mapped, but a GPU's buffer must outlive its mappings.
+  if (transport.queues_work()) ranks_.rendezvous("unmapped");
   if (memory_[ranks_.rank]) transport.free(memory_[ranks_.rank]);
   memory_.clear();
   capacity_ = 0;
@@ -100,6 +112,7 @@ const char* Window::received(int sender, int64_t to, int64_t from) const {
 }
 
 void Window::mark_sent(void* stream, int to_rank, int round) {
+  last_round_ = round;
   ranks_.transport().signal(stream, ranks_.control_block(ranks_.rank).sent[slot_][to_rank],
                             2 * uses_ + round);
 }

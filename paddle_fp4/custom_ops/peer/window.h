@@ -47,17 +47,21 @@ class Window {
 
   int64_t bytes_put() const { return bytes_put_; }
 
+  // On GPUs, all ranks call this together.
+  void free_memory();
+
  private:
+  void abandon(void* stream);
   // All ranks call these together.
   void grow(int64_t bytes);
   void allocate(int64_t bytes);
-  void free_memory();
 
   Ranks& ranks_;
   const int slot_;
   std::vector<char*> memory_;  // each rank's
   int64_t capacity_ = 0, open_bytes_ = -1, bytes_put_ = 0;
   uint32_t uses_ = 0;
+  int last_round_ = 0;
 };
 
 }  // namespace fp4::peer

@@ -114,6 +114,14 @@ void bind_peer(py::module_& module) {
              group.next_call = std::move(call);
              group.ranks.set_timeout(timeout);
            })
+      // Waits for the other ranks, and fails unless all have announced the same.
+      .def(
+          "compare_calls", [](Group& group) { group.ranks.rendezvous(group.next_call); },
+          py::call_guard<py::gil_scoped_release>())
+      .def("free_buffers",
+           [](Group& group) {
+             for (peer::Window& window : group.windows) window.free_memory();
+           })
       .def("drain", [](Group& group) { group.ranks.transport().drain(); });
 }
 

@@ -138,6 +138,28 @@ def compare_all_three(world, lead, depth, cols, dtype, x_options=None, w_options
     )
 
 
+def check_one_ranks_shard_may_be_empty(world):
+    size, rows = (0 if world.rank == 1 else 3), 12 * world.size
+    x, w = tensor(np.ones([rows, size])), tensor(np.ones([size, 5]))
+    total = 3 * (world.size - 1)
+    assert_equal(world.reduce(x, w), np.full([rows, 5], total))
+    assert_equal(world.scatter(x, w), np.full([12, 5], total))
+    y, gathered = world.gather(tensor(np.ones([12, 5])), tensor(np.ones([5, size])))
+    assert_equal(y, np.full([rows, size], 5))
+    assert_equal(gathered, np.ones([rows, 5]))
+
+
+def check_operations_that_no_one_waits_for_leave_the_group_usable(world):
+    ranks, rows = world.connect(), 4 * world.size
+    a, b = as_operand(tensor(np.ones([rows, 3]))), as_operand(tensor(np.ones([5, 3])))
+    for turn in range(9):
+        ranks.all_gather(tensor(np.ones([4, 3])))
+        (ranks.matmul_all_reduce, ranks.matmul_reduce_scatter)[turn % 2](a, b, "float32")
+        ranks.abandon()
+        y = world.reduce(tensor(np.full([rows, 2], turn)), tensor(np.ones([2, 7])))
+        assert_equal(y, np.full([rows, 7], 2 * turn * world.size))
+
+
 def check_the_backend_asked_for_is_the_one_in_use(world):
     kinds = {"pipelined": Pipelined, "peer": Peer, "mc2": comm.mc2.Mc2}
     assert type(world.connect()) is kinds.get(world.name, Collective)

@@ -94,7 +94,7 @@ def check_one_rank_on_the_portable_path_makes_auto_16_for_all():
 def check_ranks_that_differ_in_recipe():
     recipes = ("fp4", fp4.Recipe.preset("fp4", dge=False))
     for backend in BACKENDS:
-        for earlier in ((), recipes):  # whether each recipe has been agreed on before
+        for earlier in ((), recipes[:1], recipes):  # the recipes that have been agreed on before
             group = new_group()
             *agreed, mixed = (
                 fp4.ColumnSequenceParallelLinear(8, 8, mp_group=group, recipe=recipe, backend=backend)
@@ -129,6 +129,80 @@ def check_ranks_that_fold_other_shapes_into_as_many_rows():
             fp4.all_gather_matmul(x, ones(16, 4), new_group(), backend=backend)
         with pytest.raises(fp4.CommError, match=words):
             fp4.RowSequenceParallelLinear(32, 4, mp_group=new_group(), backend=backend)(x)
+
+
+def check_one_rank_that_turns_to_another_wire_later():
+    for backend in BACKENDS:
+        group = new_group()
+        fp4.matmul_all_reduce(ones(2, 4), ones(4, 3), group, backend=backend, wire=16)
+        with (
+            mock.patch.dict(os.environ, FLAGS_FP4_COMM_TIMEOUT="20"),
+            pytest.raises(fp4.CommError, match=r"(?s)rank 0: .*wire 16.*rank 1: .*wire 8"),
+        ):
+            fp4.matmul_all_reduce(ones(2, 4), ones(4, 3), group, backend=backend, wire=(16, 8)[RANK])
+
+
+def check_one_rank_on_the_portable_path_cuts_the_same_chunks():
+    x = fp4.quantize(ones(2048, 256), "e4m3", granularity="tensor")
+    with mock.patch.dict(os.environ, PADDLE_FP4_KERNELS=("native", "portable")[RANK]):
+        y, _ = fp4.all_gather_matmul(x, ones(256, 2), new_group(), backend="pipelined")
+    assert_within(y, np.full([4096, 2], 256), 1e-3)
+
+
+def check_ranks_that_would_cut_other_chunks():
+    a = as_operand(ones(16, 2048), transpose=True) if RANK else as_operand(ones(2048, 16))
+    b = as_operand(ones(128, 16))
+    with pytest.raises(fp4.CommError, match=r"(?s)rank 0: 2 chunks of matmul_all.*rank 1: matmul_all"):
+        comm.connect(new_group(), "pipelined", "a test").matmul_all_reduce(a, b, "float32")()
+
+
+def check_layers_go_on_after_an_error_in_backward():
+    def step(layer):
+        x = tensor(np.ones([2, 8]), grad=True)
+        layer(x).sum().backward()
+        return x.grad.numpy()
+
+    for backend in BACKENDS:
+        options = {"mp_group": new_group(), "gather_output": False, "backend": backend}
+        layer, other = (fp4.ColumnParallelLinear(8, 8, recipe=name, **options) for name in ("off", "fp4"))
+        before = step(layer), step(other)
+        # The weight's GEMM refuses this, while the input gradient's all-reduce is in flight.
+        layer._fused_add, layer.weight.main_grad = True, paddle.zeros([3])
+        for _ in range(9):
+            with pytest.raises(Exception, match="addend"):
+                step(layer)
+        layer._fused_add = False
+        del layer.weight.main_grad
+        np.testing.assert_array_equal(step(other), before[1])
+        np.testing.assert_array_equal(step(layer), before[0])
+
+
+def check_a_destroyed_groups_peer_buffers_are_freed():
+    def shared_bytes():
+        lines = (line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:paddle" in line)
+        spans = (line.split()[0].split("-") for line in lines)
+        return sum(int(end, 16) - int(start, 16) for start, end in spans)
+
+    group = new_group()
+    fp4.matmul_all_reduce(ones(2048, 2), ones(2, 1024), group)
+    in_use = shared_bytes()
+    paddle.distributed.destroy_process_group(group)
+    assert_reduces(new_group(), "auto")
+    assert shared_bytes() < in_use - 2048 * 1024 * 4
+    with pytest.raises(fp4.CommError, match="has been destroyed"):
+        assert_reduces(group, "auto")
+
+
+def check_a_forked_child_is_refused():
+    group = new_group()
+    assert_reduces(group, "auto")
+    if (child := os.fork()) == 0:
+        try:
+            assert_reduces(group, "auto")
+        finally:
+            os._exit(0 if "is a fork of a rank" in str(sys.exc_info()[1]) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_reduces(group, "auto")
 
 
 def check_ctrl_c_ends_a_wait_within_a_second():
