@@ -7,7 +7,6 @@ before the Trainer saves, and with the files' sizes and the run's settings once 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import zipfile
@@ -46,24 +45,6 @@ def read_record(checkpoint: Path) -> dict[str, Any] | None:
 
 def step_of(checkpoint: Path) -> int:
     return json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
-
-
-def set_aside_later(checkpoint: Path) -> Path | None:
-    """Move the run's later complete checkpoints to a new folder, so that no resume takes one of them."""
-    run, step = checkpoint.parent, step_of(checkpoint)
-    later = [
-        path
-        for other_step, path in results.checkpoints(run).items()
-        if other_step > step and path.is_dir() and not defect(path)
-    ]
-    if not later:
-        return None
-    names = (run / f"abandoned-{number}" for number in itertools.count(1))
-    aside = next(path for path in names if not path.exists())
-    aside.mkdir()
-    for path in later:
-        path.rename(aside / path.name)
-    return aside
 
 
 def defect(checkpoint: Path) -> str | None:
