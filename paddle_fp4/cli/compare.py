@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fp4.cli import baseline, display, inputs, jobs, ranks, results
+from paddle_fp4.cli import baseline, display, inputs, jobs, ownership, ranks, results
 from paddle_fp4.config.errors import ConfigError
+from paddle_fp4.config.parsers import RECIPE_OPTIONS
+
+_RECIPE_KEYS = {"fp4_recipe", *(f"fp4_{option}" for option in RECIPE_OPTIONS)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     jobs.add_arguments(parser)
 
 
-def execute(args: argparse.Namespace) -> None:
+def execute(args: argparse.Namespace) -> int:
     """Train the same run under several recipes, and show their losses as a table and a plot.
 
     It takes the config and options of `train`. The first recipe is the baseline.
@@ -38,18 +41,34 @@ def execute(args: argparse.Namespace) -> None:
     plot = folder / "loss.png"
     with contextlib.ExitStack() as locks:
         locks.enter_context(results.locked(folder))
+        if plot.exists() and not any(map(ownership.is_run, folder.iterdir())):
+            raise ConfigError(f"{plot} exists, and compare did not make it. Choose another --output-dir.")
         inputs.check_plot_path(plot, keys["overwrite_output_dir"])
         runs = []
         for label, variant in variants.items():
             run_folder = folder / re.sub("[:/]", "_", label)
             locks.enter_context(results.locked(run_folder))
             runs.append(jobs.make(baseline.keys_of_row(label, variant, keys), run_folder) | {"label": label})
-        summaries = dict(zip(variants, jobs.run(runs, folder), strict=True))
+        checks = _checks(runs)
+        summaries = dict(zip(variants, jobs.run([*checks, *runs], folder)[len(checks) :], strict=True))
         _plot(plot, summaries)
     if args.json:
         display.print_json({"runs": summaries, "plot": str(plot)})
     else:
         print(f"{_table(summaries)}\n\nLoss curves: {plot}")
+    return 0 if all(summary["weights_are_finite"] for summary in summaries.values()) else 1
+
+
+def _checks(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Jobs that only set up the later runs, so that a key that does not fit the model is refused first.
+
+    That loads the model once more, so a run that differs from the first only in its recipe gets none.
+    """
+
+    def other_keys(run: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in run["flags"].items() if key not in _RECIPE_KEYS}
+
+    return [run | {"check_only": True} for run in runs if other_keys(run) != other_keys(runs[0])]
 
 
 def _table(summaries: dict[str, dict[str, Any]]) -> str:

@@ -1,10 +1,10 @@
-"""What `compare` and `bench` make of each row, as far as the launch."""
+"""What `compare` and `bench` make of each row, with no workers."""
 
 import json
 
 import pytest
 
-from paddle_fp4.cli import main, ranks
+from paddle_fp4.cli import compare, main, ranks
 from paddle_fp4.core.settings import Settings
 
 ROUNDING = {
@@ -72,3 +72,26 @@ def test_bench_names_the_backend_that_a_recipe_chose(monkeypatch, capsys):
     shown = [row["backend"] for row in json.loads(capsys.readouterr().out)["rows"]]
     assert shown == ["auto", "collective", "peer"]
     assert main([*words, "--backends", "peer"]) == 2 and "different backends" in capsys.readouterr().err
+
+
+def test_rows_with_keys_of_their_own_are_set_up_before_any_trains(payload_of):
+    jobs = payload_of("compare", "--recipes", "off,fp4:dge=0,fp4:keep_last=5")
+    assert [(job["label"], "check_only" in job) for job in jobs] == [
+        ("fp4:keep_last=5", True),
+        *((label, False) for label in ("off", "fp4:dge=0", "fp4:keep_last=5")),
+    ]
+
+
+def test_compare_does_not_overwrite_a_users_plot(tmp_path, capsys):
+    (tmp_path / "loss.png").write_text("mine")
+    assert main(["compare", "--output-dir", str(tmp_path), "--overwrite"]) == 2
+    assert "compare did not make it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_finite", [True, False])
+def test_compare_fails_after_its_results_if_a_row_diverged(is_finite, tmp_path, monkeypatch, capsys):
+    summaries = [{"weights_are_finite": True}, {"weights_are_finite": is_finite}]
+    monkeypatch.setattr(ranks, "run_task", lambda *_, **__: summaries)
+    monkeypatch.setattr(compare, "_plot", lambda *_: None)
+    assert main(["compare", "--json", "--output-dir", str(tmp_path)]) == (0 if is_finite else 1)
+    assert list(json.loads(capsys.readouterr().out)["runs"].values()) == summaries
