@@ -15,7 +15,7 @@ from paddle_fp4.comm.collective import Collective, report_fallback
 from paddle_fp4.comm.gloo_group import GlooGroup
 from paddle_fp4.comm.pipelined import Pipelined
 from paddle_fp4.config import parsers
-from paddle_fp4.config.errors import check_choice
+from paddle_fp4.config.errors import ConfigError, check_choice
 from paddle_fp4.config.options import BACKENDS, DEFAULT_TIMEOUT
 from paddle_fp4.core.agreement import CallContext, Description, check_same
 from paddle_fp4.core.communicator import Comm
@@ -119,7 +119,7 @@ def _open(
         if not isinstance(fused, str):
             return fused
         if backend == "mc2":
-            raise ValueError(f"backend='mc2' can't run here: {fused}. Use backend='auto'.")
+            raise ConfigError(f"backend='mc2' can't run here: {fused}. Use backend='auto'.")
         why_not_mc2 = fused
     on_cpu = group.device == "cpu"
     if backend == "peer" or (backend == "auto" and on_cpu):

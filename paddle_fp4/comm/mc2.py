@@ -11,6 +11,7 @@ import paddle
 
 from paddle_fp4.comm.async_group import AsyncGroup, Wait
 from paddle_fp4.comm.collective import SumArgs, Untraced, add_parts, report_fallback
+from paddle_fp4.config.errors import ConfigError
 from paddle_fp4.core.agreement import CallContext, describe_gather
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.operand import Operand, as_operand
@@ -186,7 +187,7 @@ class Mc2(Untraced):
     def _takes(self, operation: str, rows: int, w: Operand, dtype: str) -> bool:
         reason = self.why_not(operation, rows, w, dtype)
         if reason and self.required:
-            raise ValueError(
+            raise ConfigError(
                 f"backend='mc2' can't run this call: {reason}. With backend='auto' and FLAGS_NPU_MC2=1, "
                 "such calls run on standard collectives."
             )
