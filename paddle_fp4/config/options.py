@@ -132,11 +132,10 @@ class Options:
     distill_weight: float | None = _row(
         "FLAGS_FP4_DISTILL_WEIGHT", parsers.share_of_loss, "the teacher's share of the loss, in (0, 1]"
     )
-    wire: int | str = _row(
+    wire: int | str | None = _row(
         "FLAGS_FP4_WIRE",
         parsers.wire,
         "the bits in which ranks send partial sums and gradients: 8, 16 or auto",
-        default="auto",
     )
 
 
