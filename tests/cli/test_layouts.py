@@ -205,6 +205,11 @@ def test_a_resumed_run_equals_the_unbroken_one(one, two):
             assert runs[f"{name}-resumed"]["losses"] == runs[f"{name}-saved"]["losses"][2:], name
 
 
+def test_the_first_run_of_a_process_is_not_charged_for_the_backends_self_test(two):
+    assert next(iter(two)) == "llama-off"
+    assert two["llama-off"]["peak_bytes"] == pytest.approx(two["off-saved"]["peak_bytes"], rel=0.02)
+
+
 def test_older_checkpoints_give_way_to_a_whole_one(two):
     (kept,) = Path(two["peer"]["output_dir"]).glob("checkpoint-*")
     files = json.loads((kept / "run_record.json").read_text())["files"]

@@ -118,6 +118,8 @@ class ResourceUsage(TrainerCallback):
 
         # A pipeline calls `forward` itself, so no hook would run. PaddleNLP's `setattr` would rewrap it.
         vars(model)["forward"] = measured_once
+        # A backend tests itself as it connects, once in a process. That is no part of a run's peak.
+        _connect_layers(model)
         meter.reset()
         reset_peak()
 
@@ -131,11 +133,14 @@ class ResourceUsage(TrainerCallback):
         self.figures["bytes_per_parameter"] = bytes_per_parameter(self._model.parameters(), optimizer)
 
 
+def _connect_layers(model: paddle.nn.Layer) -> list[Any]:
+    configs = [layer.fp4_config for layer in model.sublayers() if isinstance(layer, QuantizedLinear)]
+    return [connect(config) for config in configs if config.group is not None]
+
+
 def _backends_of(model: paddle.nn.Layer) -> list[str]:
     """Name the ways in which the converted layers communicate, such as "peer at wire=16"."""
-    configs = [layer.fp4_config for layer in model.sublayers() if isinstance(layer, QuantizedLinear)]
-    comms = [connect(config) for config in configs if config.group is not None]
-    return sorted({f"{comm.name} at wire={comm.context.wire}" for comm in comms})
+    return sorted({f"{comm.name} at wire={comm.context.wire}" for comm in _connect_layers(model)})
 
 
 def _saved_bytes_of_forward(trainer: Any, model: paddle.nn.Layer) -> int:
