@@ -138,6 +138,17 @@ def check_an_mlp_and_convert_take_the_option(world):
             assert_array_equal(again, found)
 
 
+def check_converting_again_keeps_a_layers_wire_and_backend_unless_given(world):
+    layer = fp4.RowParallelLinear(12 * world.size, 8, mp_group=world.group, backend="pipelined", wire=8)
+    for options, expected in (
+        ({}, ("pipelined", 8)),
+        ({"wire": "auto"}, ("pipelined", "auto")),
+        ({"backend": "auto", "wire": 16}, ("auto", 16)),
+    ):
+        fp4.convert(layer, "off", **options)
+        assert (layer.fp4_config.backend, layer.fp4_config.wire) == expected
+
+
 def check_what_auto_stands_for(world):
     def bits(recipe="fp4", **options):
         layer = fp4.RowParallelLinear(
