@@ -18,6 +18,8 @@ def use_native_cpu_kernels() -> None:
     # The binding names such a tensor's device "custom".
     kernels = library.library_path(f"cpu_{devices.supported_instruction_sets()[-1]}")
     library.load_device("custom", kernels, devices.find_onednn())
+    # The device learns which stream computes from its own kernels, and ours go past it.
+    paddle.zeros([1]).exp()
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ class AsyncGroup:
         self.paddle_group = group
         self.size: int = group.nranks
         self.rank: int = group.rank
-        self.in_flight = 0  # collectives started and not yet waited for
+        self.in_flight: dict[object, Wait[paddle.Tensor]] = {}  # collectives not yet waited for
         self.calls_in_flight: tuple[Description, ...] = ()  # the same for fused operations
         self.timeout = DEFAULT_TIMEOUT  # of the operation under way
         self._process_group = group.process_group
@@ -77,6 +77,12 @@ class AsyncGroup:
         hosts = {endpoints[rank].rpartition(":")[0] for rank in self.paddle_group.ranks}
         has_nvlink = len(hosts) == 1 and "PCIe" not in paddle.device.cuda.get_device_name()
         return FAST_LINK_RATE if has_nvlink else SLOW_LINK_RATE
+
+    def abandon(self) -> None:
+        """Drop what is in flight. It may still write to its tensors, so they are freed only after a wait."""
+        self.calls_in_flight = ()
+        for wait in list(self.in_flight.values()):
+            wait()
 
     def exchange(self, text: str) -> list[str]:
         """Return every rank's short text."""
@@ -147,13 +153,14 @@ class AsyncGroup:
         self, collective: Callable[[], Any], result: paddle.Tensor, call: Description | None
     ) -> Wait[paddle.Tensor]:
         finish = self._launch(None if 0 in result.shape else collective, call)
-        self.in_flight += 1
+        key = object()  # If `wait` were its own key, the cycle would keep the tensors until a collection.
 
         def wait() -> paddle.Tensor:
-            self.in_flight -= 1
+            del self.in_flight[key]
             finish()
             return result
 
+        self.in_flight[key] = wait
         return wait
 
     def _launch(self, collective: Callable[[], Any] | None, call: Description | None) -> Wait[object]:

@@ -96,7 +96,7 @@ class Collective(Bound):
         return self._spare_processors(self.group.calls_in_flight, weight_size)
 
     def abandon(self) -> None:
-        self.group.in_flight, self.group.calls_in_flight = 0, ()
+        self.group.abandon()
 
     def all_gather_matmul(
         self,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -138,8 +140,18 @@ def _apply(
         group, backend, "no recipe", wire=wire, prefer_mc2=settings.prefer_mc2, timeout=settings.timeout
     )
     call = _FusedCall(ops_of(x), comm, layout, dtype, output_rows, keep, needs)
-    (y,) = apply_call(call, x, w, bias)
+    with _abandoning_on_error(comm):
+        (y,) = apply_call(call, x, w, bias)
     return y, call.gathered.pop() if keep else None
+
+
+@contextmanager
+def _abandoning_on_error(comm: Comm) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        comm.abandon()
+        raise
 
 
 class _FusedCall(AutogradCall):
@@ -182,7 +194,8 @@ class _FusedCall(AutogradCall):
         args = BackwardArgs(
             LayerConfig(PRESETS["off"], self.layout), as_matrix(grad), self.needs, comm=self.comm
         )
-        result = linear.backward(self.ops, for_backward, [args])
+        with _abandoning_on_error(self.comm):
+            result = linear.backward(self.ops, for_backward, [args])
         (grad_weight,), (grad_bias,) = result.grad_weights, result.grad_biases
         return [
             None if result.grad_input is None else result.grad_input.reshape(self.input_shape),

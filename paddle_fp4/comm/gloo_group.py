@@ -44,6 +44,10 @@ class GlooGroup(AsyncGroup):
     def device(self) -> str:
         return "cpu"
 
+    def abandon(self) -> None:
+        # A wait would block, and the thread keeps the tensors alive.
+        self.in_flight, self.calls_in_flight = {}, ()
+
     def reduce_scatter(self, partial: paddle.Tensor, call: Description | None) -> Wait[paddle.Tensor]:
         # gloo has none. Exchanging the parts moves as few bytes as one would.
         return self.exchange_parts(partial, call)
