@@ -269,7 +269,7 @@ def _convert_replacement(old: QuantizedLinear, layer: Any, name: str) -> None:
             "converted. Build the LoRAModel first, and then call convert, whose report says why."
         )
     settings = Settings(
-        backend=old.backend,
+        backend=config.backend,
         wire=config.wire,
         prefer_mc2=config.prefer_mc2,
         regather=config.regather,

@@ -72,7 +72,6 @@ class QuantizedLinear(LeafWithHolders):
 
     def configure(self, recipe: Recipe, settings: Settings) -> None:
         """Set the layer's recipe, and how it communicates."""
-        self.backend = settings.backend or "auto"
         group = getattr(self, "model_parallel_group", None)
         self.fp4_config = layer_config(recipe, self.layout, group, settings)
         self._fused_add = fleet_asks_for("mp_fused_linear_param_grad_add")
@@ -161,4 +160,4 @@ class QuantizedLinear(LeafWithHolders):
             for name in self.holder_names:
                 self.hold(name, sublayers_of(self).pop(name, None))
             self._configured = self.recipe
-            self.configure(self.recipe, Settings(backend=self.backend))
+            self.configure(self.recipe, Settings(backend=self.__dict__.pop("backend")))
