@@ -319,7 +319,7 @@ def export_paddlenlps_tokenizers(root):
     for name, (tokenizer, texts) in tokenizers.items():
         tokenizer.add_special_tokens({"eos_token": "<|eot_id|>", "pad_token": "<pad>"})
         tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_end|>", "<own>"]})
-        runs.llama(1).save_pretrained(str(root / "saved" / name))
+        runs.llama(1, vocab_size=len(tokenizer)).save_pretrained(str(root / "saved" / name))
         tokenizer.save_pretrained(str(root / "saved" / name))
         export(root / "saved" / name, root / name, "off")
         end = tokenizer.convert_tokens_to_ids(tokenizer.eos_token)
