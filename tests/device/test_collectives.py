@@ -4,7 +4,7 @@ import pytest
 
 from tests.distributed.checks import assert_passed, names_in
 from tests.distributed.test_conformance import GROUPS
-from tests.distributed.test_layers import ON_THREE_RANKS
+from tests.distributed.test_layers import LAYER_CHECKS, ON_THREE_RANKS
 
 slow = pytest.mark.slow
 BACKENDS = ("collective", "pipelined", "mc2")
@@ -28,10 +28,10 @@ def test_conformance(group, backend, path, check):
     assert_passed("conformance.py", GROUPS[group], backend, calls, check=check, case=group, kernels=path)
 
 
-@pytest.mark.parametrize("check", names_in("layers.py"))
+@pytest.mark.parametrize(("script", "check"), LAYER_CHECKS)
 @pytest.mark.parametrize("backend", LAYERS)
-def test_layers(backend, check):
-    assert_passed("layers.py", 2, backend, check=check, case=backend, kernels="native")
+def test_layers(backend, script, check):
+    assert_passed(script, 2, backend, check=check, case=backend, kernels="native")
 
 
 @pytest.mark.parametrize("check", ON_THREE_RANKS)

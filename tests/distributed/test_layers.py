@@ -3,13 +3,15 @@ import pytest
 from tests.distributed.checks import assert_passed, names_in
 
 BACKENDS = ("collective", "pipelined", "peer")  # tests/device has MC2
+LAYER_SCRIPTS = ("layers.py", "layer_saving.py", "layer_traffic.py", "mc2_names.py")
+LAYER_CHECKS = [(script, check) for script in LAYER_SCRIPTS for check in names_in(script)]
 ON_THREE_RANKS = ("check_each_layer_equals_plain_layers_on_its_shards", "check_whole_inputs_and_outputs")
 
 
-@pytest.mark.parametrize("check", names_in("layers.py"))
+@pytest.mark.parametrize(("script", "check"), LAYER_CHECKS)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_layers_on_two_ranks(backend, check):
-    assert_passed("layers.py", 2, backend, check=check, case=backend)
+def test_layers_on_two_ranks(backend, script, check):
+    assert_passed(script, 2, backend, check=check, case=backend)
 
 
 @pytest.mark.parametrize("check", ON_THREE_RANKS)

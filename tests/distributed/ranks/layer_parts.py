@@ -1,12 +1,17 @@
 """Builds the parallel layers, and works out their results from plain layers and all_gather."""
 
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
 import paddle
+import pytest
 
 import paddle_fp4 as fp4
-from tests.distributed.ranks.common import array, tensor
+from paddle_fp4 import comm
+from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
+from tests import reference
+from tests.distributed.ranks.common import array, run_checks, split_small_problems, tensor, using
 
 RECIPES = {
     name: fp4.Recipe.preset(name) for name in ("off", "fp4", "fp8", "msamp", "mxfp4", "nvfp4", "nvfp4_qat")
@@ -16,6 +21,9 @@ RECIPES |= {
     "w8a4": fp4.Recipe.preset("fp4", weight=False),
 }
 KINDS = ("column", "row", "column_sequence", "row_sequence")
+# From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
+# Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
+INT8_WEIGHTS, INT8_ROUNDING = 1 << 15, 2.0**-6
 
 
 @dataclass
@@ -47,6 +55,18 @@ class World:
         return np.split(values, self.size, axis)[self.rank]
 
 
+def run_on_backends(checks, backends):
+    """Run the checks on all ranks, once for each of the comma-separated backends."""
+    let_ranks_leave_in_any_order()
+    paddle.distributed.init_parallel_env()
+    split_small_problems()
+    group = comm.backends.resolve_group(None)
+    for name in backends.split(","):
+        with using(name) as backend:
+            run_checks(checks, name, World(group, name, backend))
+    paddle.distributed.barrier()
+
+
 def normal(seed, *shape):
     """Values that bfloat16 holds exactly, so that a gradient loses nothing by travelling in it."""
     return array(tensor(np.random.default_rng(seed).standard_normal(shape), "bfloat16"))
@@ -74,6 +94,14 @@ def parallel_layer(world, kind, weight, bias, recipe, **options):
         return assign(build(depth, cols * world.size, **{"gather_output": False, **options}), weight, bias)
     build = fp4.RowParallelLinear if kind == "row" else fp4.RowSequenceParallelLinear
     return assign(build(depth * world.size, cols, **{"input_is_parallel": True, **options}), weight, bias)
+
+
+@contextlib.contextmanager
+def regathering(on=True):
+    """Not `mock.patch.dict`, which is slow: it rewrites the whole environment."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLAGS_NPU_MC2_Recompute", str(int(on)))
+        yield
 
 
 @dataclass
@@ -155,3 +183,30 @@ def assert_close(got, expected, limit, what=""):
 
 def rounding_limit(dtype):
     return 1e-5 if dtype == "float32" else 2.0**-7
+
+
+def compare_with_plain_layers(problem, name, steps=1):
+    world, what = problem.world, f"{problem.kind}, {name}, x {problem.x.shape}"
+    layer = problem.layer(RECIPES[name])
+    plain = problem.plain_layer(RECIPES[name], layer)
+    for _ in range(steps):
+        got, expected = problem.run(layer), problem.combine(step(plain, problem.x, problem.grad, world.dtype))
+        if problem.kind == "row_sequence" and name == "nvfp4":
+            # Each rank rounds its own rows at random, so only the size of the noise can be compared,
+            # and only where there are enough values to measure it.
+            exact = problem.exact()
+            for part in ("dx", "dw"):
+                noise = relative_error(expected.pop(part), exact[part])
+                assert problem.x.size < 1000 or relative_error(got[part], exact[part]) <= 1.5 * noise, what
+        if problem.kind == "row_sequence" and world.name == "mc2" and name in ("fp4", "w4a8", "w8a4"):
+            # MC2 multiplies the gathered gradient as it is, with no cast to FP8.
+            weight = reference.recipe_operands("fp4", problem.weight, problem.weight, name != "w8a4")[1]
+            if problem.grad.shape[-1] >= 256 and world.size != 3:
+                expected["dx"] = problem.grad @ weight.T
+        if problem.weight.size >= INT8_WEIGHTS and name != "off" and "dx" in expected:
+            assert_close(got, {"dx": expected.pop("dx")}, rounding_limit(world.dtype) + INT8_ROUNDING, what)
+        assert_close(got, expected, rounding_limit(world.dtype), what)
+        problem.x *= 0.5
+        problem.grad *= 2
+    if name == "off":
+        assert_close(problem.run(layer), problem.exact(), rounding_limit(world.dtype), what)

@@ -1,88 +1,31 @@
-"""The parallel layers under every recipe, on one backend: on gloo as Paddle ships it, or on a device."""
+"""The parallel layers' results under every recipe: on gloo as Paddle ships it, or on a device."""
 
-import contextlib
-import gc
 import itertools
-import logging
-import os
 import sys
-from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
-from paddle.distributed.fleet.utils import recompute
 
 import paddle_fp4 as fp4
-from paddle_fp4 import comm
-from paddle_fp4.compat import mc2
-from paddle_fp4.core import linear
-from paddle_fp4.core.meter import meter
-from paddle_fp4.nn.function import connect
-from paddle_fp4.ops import ops_for
-from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
-from tests import reference
 from tests.distributed.ranks.common import (
     array,
     assert_equal,
     count_mc2_calls,
-    run_checks,
-    split_small_problems,
     tensor,
-    using,
 )
 from tests.distributed.ranks.layer_parts import (
     KINDS,
     RECIPES,
     Problem,
-    World,
     assert_close,
+    compare_with_plain_layers,
     normal,
     parallel_layer,
-    relative_error,
-    rounding_limit,
+    regathering,
+    run_on_backends,
     step,
 )
-from tests.tensors import stride_kernels
-
-# From this size on a CPU multiplies in int8, and may move a freshly cast gradient by this share of its norm.
-# Whether a gradient is fresh depends on the layout, so only smaller weights pin dx down to rounding.
-INT8_WEIGHTS, INT8_ROUNDING = 1 << 15, 2.0**-6
-
-
-@contextlib.contextmanager
-def regathering(on=True):
-    """Not `mock.patch.dict`, which is slow: it rewrites the whole environment."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLAGS_NPU_MC2_Recompute", str(int(on)))
-        yield
-
-
-def compare_with_plain_layers(problem, name, steps=1):
-    world, what = problem.world, f"{problem.kind}, {name}, x {problem.x.shape}"
-    layer = problem.layer(RECIPES[name])
-    plain = problem.plain_layer(RECIPES[name], layer)
-    for _ in range(steps):
-        got, expected = problem.run(layer), problem.combine(step(plain, problem.x, problem.grad, world.dtype))
-        if problem.kind == "row_sequence" and name == "nvfp4":
-            # Each rank rounds its own rows at random, so only the size of the noise can be compared,
-            # and only where there are enough values to measure it.
-            exact = problem.exact()
-            for part in ("dx", "dw"):
-                noise = relative_error(expected.pop(part), exact[part])
-                assert problem.x.size < 1000 or relative_error(got[part], exact[part]) <= 1.5 * noise, what
-        if problem.kind == "row_sequence" and world.name == "mc2" and name in ("fp4", "w4a8", "w8a4"):
-            # MC2 multiplies the gathered gradient as it is, with no cast to FP8.
-            weight = reference.recipe_operands("fp4", problem.weight, problem.weight, name != "w8a4")[1]
-            if problem.grad.shape[-1] >= 256 and world.size != 3:
-                expected["dx"] = problem.grad @ weight.T
-        if problem.weight.size >= INT8_WEIGHTS and name != "off" and "dx" in expected:
-            assert_close(got, {"dx": expected.pop("dx")}, rounding_limit(world.dtype) + INT8_ROUNDING, what)
-        assert_close(got, expected, rounding_limit(world.dtype), what)
-        problem.x *= 0.5
-        problem.grad *= 2
-    if name == "off":
-        assert_close(problem.run(layer), problem.exact(), rounding_limit(world.dtype), what)
 
 
 def check_loud_tokens_leave_nvfp4s_weight_gradient_alone(world):
@@ -180,146 +123,6 @@ def check_a_non_finite_value_on_one_rank_stops_every_rank(world):
         assert all(np.isfinite(scaler.amax_history).all() for scaler in scalers), what
 
 
-def check_every_stop_gradient_pattern(world):
-    for kind, name in itertools.product(KINDS, RECIPES):
-        problem = Problem.draw(world, kind, (2,), depth=32, cols=16)
-        paddle.seed(0)
-        expected = problem.run(problem.layer(RECIPES[name]))
-        patterns = itertools.product((False, True), repeat=3)
-        for wanted, mode in itertools.product(patterns, ("keep", "recompute", "regather")):
-            if mode == "regather" and kind != "column_sequence":
-                continue
-            paddle.seed(0)
-            with regathering(mode == "regather"):
-                layer = problem.layer(RECIPES[name])
-            leaves = {"dx": tensor(problem.own_x, world.dtype), "dw": layer.weight, "db": layer.bias}
-            for leaf, is_wanted in zip(leaves.values(), wanted, strict=True):
-                leaf.stop_gradient = not is_wanted
-            again = mode == "recompute" and any(wanted)
-            if again:
-                y = recompute(layer, leaves["dx"], use_reentrant=wanted[0])
-            else:
-                y, kept = saved_activations(layer, leaves["dx"])
-            what = f"{kind}, {name}, {mode}, gradients for x, weight and bias: {wanted}"
-            assert y.stop_gradient != any(wanted), what
-            if any(wanted):
-                y.backward(tensor(problem.own_grad, world.dtype))
-            assert again or (kept > 0) == wanted[1], what
-            assert [leaf.grad is not None for leaf in leaves.values()] == list(wanted), what
-            got = {part: array(leaf.grad) for part, leaf in leaves.items() if leaf.grad is not None}
-            assert_close(expected, got, 0, what)
-
-
-def saved_activations(layer, x):
-    """Return the output, and the bytes of saved matrices beyond those that are saved for no tokens."""
-
-    def run(x):
-        sizes = []
-
-        def measure(t):
-            sizes.append(t.size * t.element_size() * (t.ndim == 2))
-            return t
-
-        with paddle.autograd.saved_tensors_hooks(measure, lambda t: t):
-            return layer(x), sum(sizes)
-
-    (_, fixed), (y, total) = run(x[:0]), run(x)
-    return y, total - fixed
-
-
-def check_regathering_saves_one_shard_and_changes_nothing(world):
-    for name, recipe in RECIPES.items():
-        problem, results, counts = Problem.draw(world, "column_sequence", (16,), cols=112), [], []
-        for on in (False, True):
-            paddle.seed(0)
-            with regathering(on):
-                layer = problem.layer(recipe)
-            meter.reset()
-            results.append(problem.run(layer))
-            gathered = meter.gathered_bytes
-            counts.append((saved_activations(layer, tensor(problem.own_x, world.dtype))[1], gathered))
-        assert_close(*results, 0, name)
-        assert counts[1][0] * world.size == counts[0][0] > 0, name
-        assert counts[1][1] == 2 * counts[0][1], name
-
-
-def check_regathering_at_a_size_that_mc2_takes_both_ways(world):
-    problem = Problem.draw(world, "column_sequence")
-    with regathering():
-        compare_with_plain_layers(problem, "fp4")
-
-
-def check_backward_computes_while_collectives_are_in_flight(world):
-    events = []
-
-    def logged(name, method):
-        def start(*args, **named):
-            events.append(f"start {name}")
-            wait = method(*args, **named)
-            return lambda: (events.append(f"wait {name}"), wait())[1]
-
-        return start
-
-    problem = Problem.draw(world, "column_sequence")
-    with regathering():
-        layer = problem.layer("fp4")
-    x = tensor(problem.own_x, world.dtype, grad=True)
-    y, gemm, bind_comm = layer(x), linear.gemm, linear.bind_comm
-
-    def logging_comm(ops, args):
-        comm = bind_comm(ops, args)
-        comm.all_gather = logged("gather", comm.all_gather)
-        comm.matmul_reduce_scatter = logged("dx", comm.matmul_reduce_scatter)
-        return comm
-
-    def logged_gemm(*args, **named):
-        events.append(f"dw with {named['spare_processors']} spare")
-        return gemm(*args, **named)
-
-    # A replay keeps the order of its recording.
-    ops_for(x).programs.clear()
-    with mock.patch.object(linear, "bind_comm", logging_comm), mock.patch.object(linear, "gemm", logged_gemm):
-        y.backward(tensor(problem.grad, world.dtype))
-    spare = 0 if world.name == "peer" else 32
-    assert events == ["start gather", "start dx", "wait gather", f"dw with {spare} spare", "wait dx"]
-
-
-def check_a_gathered_value_takes_at_most_0_6_bytes(world):
-    x = tensor(normal(0, 8, 4096), "bfloat16", grad=True)
-    for name, limit in (("fp4", 0.6), ("mxfp4", 0.6), ("nvfp4", 0.6), ("fp8", 1.0)):
-        layer = parallel_layer(world, "column_sequence", np.ones([4096, 8]), np.zeros(8), name)
-        ranks = connect(layer.fp4_config)
-        ops_for(x).programs.clear()
-        # Under MC2 this is the copy kept for backward. Its own op moves dequantized values as well.
-        if world.name == "peer":
-            before = ranks.peer_group.bytes_sent
-            layer(x)
-            # The amax that the ranks agree on takes 4 bytes.
-            sent = (ranks.peer_group.bytes_sent - before) / (world.size - 1) - 4 * (name in ("fp8", "nvfp4"))
-        else:
-            with mock.patch.object(ranks.group, "all_gather", wraps=ranks.group.all_gather) as gathers:
-                layer(x)
-            sent = sum(call.args[0].size * call.args[0].element_size() for call in gathers.call_args_list)
-            assert world.name == "pipelined" or gathers.call_count == 1
-        assert 0.5 <= sent / x.size <= limit, (name, sent / x.size)
-
-
-def check_a_packed_gather_needs_no_stride_kernels(world):
-    problem = Problem.draw(world, "column_sequence", (4,), cols=16)
-    for kernels in ("native", "portable") if world.name == "collective" else ("native",):
-        with mock.patch.dict(os.environ, PADDLE_FP4_KERNELS=kernels):
-            packed, w = (
-                fp4.quantize(tensor(problem.own_x, world.dtype), clip=0.97),
-                tensor(problem.weight, world.dtype),
-            )
-            expected = problem.run(problem.layer("fp4"))
-            whole = fp4.all_gather_matmul(packed, w, world.group, backend=world.backend)[1]
-            with stride_kernels(False):
-                assert_close(expected, problem.run(problem.layer("fp4")), 0, kernels)
-                again = fp4.all_gather_matmul(packed, w, world.group, backend=world.backend)[1]
-                assert_equal(again.dequantize(), array(whole.dequantize()))
-
-
 def check_whole_inputs_and_outputs(world):
     width = 8 * world.size
     x, weight, bias, grad = (
@@ -374,51 +177,6 @@ def check_a_resumed_run_equals_the_unbroken_one(world):
         assert_equal(train(resumed, range(20, 24)), train(unbroken, range(20, 24)), name)
 
 
-def check_memory_is_flat_while_outputs_are_kept(world):
-    def resident_bytes():
-        gc.collect()
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    layer = parallel_layer(world, "column_sequence", np.ones([2048, 1]), np.zeros(1), "off")
-    values, kept = np.ones([32, 2048], "float32"), []
-    for number in range(220):
-        if number == 20:
-            before = resident_bytes()
-        kept.append(layer(tensor(values, world.dtype)))
-        kept[-1].backward(tensor(np.ones(kept[-1].shape), world.dtype))
-    # Keeping the gathered inputs would take at least 50 MB.
-    assert resident_bytes() - before < 12e6
-
-
-def check_paddlenlps_mc2_names(world):
-    cores = (
-        mc2.MC2ColumnParallelCoreLinear,
-        mc2.MC2RowParallelCoreLinear,
-        mc2.MC2ColumnSeqParallelCoreLinear,
-        mc2.MC2RowSeqParallelCoreLinear,
-    )
-    assert mc2.is_mc2_valid() == (world.name == "mc2")
-    for (kind, core), flag in itertools.product(zip(KINDS, cores, strict=True), ("", "fp4")):
-        problem = Problem.draw(world, kind, (2, 2))
-        problem.bias[:] = 0
-        expected = problem.run(problem.layer(flag or "off"))
-        with mock.patch.dict(
-            os.environ, FLAGS_FP4_COMM=world.backend, FLAGS_FP4_RECIPE=flag, FLAGS_FP4_WIRE="16"
-        ):
-            x, weight = tensor(problem.own_x, world.dtype, grad=True), tensor(problem.weight, grad=True)
-            y = core.apply(x, weight, world.group)
-            y.backward(tensor(problem.own_grad, world.dtype))
-            assert_close(expected, {"y": array(y), "dx": array(x.grad), "dw": array(weight.grad)}, 0, kind)
-            if kind.endswith("sequence"):
-                is_column = kind.startswith("column")
-                build = mc2.MC2ColumnSeqParallelLinear if is_column else mc2.MC2RowSeqParallelLinear
-                sizes = (256, 256 * world.size) if is_column else (256 * world.size, 256)
-                layer = build(*sizes, has_bias=True, mp_group=world.group)
-                layer.weight.set_value(weight)
-                assert_close(problem.run(layer), expected, 0, kind)
-
-
 def check_bad_sizes_are_refused_before_any_collective(world):
     problem = Problem.draw(world, "row_sequence", (1,), 8, 8)
     layer = problem.layer("fp4")
@@ -435,19 +193,7 @@ def check_bad_sizes_are_refused_before_any_collective(world):
     assert problem.run(layer)["y"].shape == (1, 8)
 
 
-def main():
-    let_ranks_leave_in_any_order()
-    paddle.distributed.init_parallel_env()
-    paddle.seed(0)
-    logging.disable(logging.WARNING)  # recompute warns at each call without an input gradient
-    split_small_problems()
-    group = comm.backends.resolve_group(None)
-    name, *only = sys.argv[1:]
-    checks = {key: check for key, check in globals().items() if key in only or not only}
-    with using(name) as backend:
-        run_checks(checks, name, World(group, name, backend))
-    paddle.distributed.barrier()
-
-
 if __name__ == "__main__":
-    main()
+    paddle.seed(0)
+    backend, *only = sys.argv[1:]
+    run_on_backends({name: globals()[name] for name in only} or globals(), backend)

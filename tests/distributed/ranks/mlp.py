@@ -9,11 +9,16 @@ import numpy as np
 import paddle
 
 import paddle_fp4 as fp4
-from paddle_fp4 import comm
 from paddle_fp4.cli.memory import measure_kept
-from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
-from tests.distributed.ranks.common import array, run_checks, split_small_problems, tensor, using
-from tests.distributed.ranks.layer_parts import RECIPES, World, assert_close, assign, normal, rounding_limit
+from tests.distributed.ranks.common import array, tensor
+from tests.distributed.ranks.layer_parts import (
+    RECIPES,
+    assert_close,
+    assign,
+    normal,
+    rounding_limit,
+    run_on_backends,
+)
 
 WIDTH, HIDDEN, TOKENS = 256, 512, 8
 ACTIVATIONS = {
@@ -147,15 +152,5 @@ def check_eval_mode_keeps_nothing(world):
         assert kept_beside_input(mlp) == 0
 
 
-def main():
-    let_ranks_leave_in_any_order()
-    paddle.distributed.init_parallel_env()
-    split_small_problems()
-    name = sys.argv[1]
-    with using(name) as backend:
-        run_checks(globals(), name, World(comm.backends.resolve_group(None), name, backend))
-    paddle.distributed.barrier()
-
-
 if __name__ == "__main__":
-    main()
+    run_on_backends(globals(), sys.argv[1])

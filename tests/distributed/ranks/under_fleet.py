@@ -27,11 +27,11 @@ from tests.distributed.ranks.layer_parts import (
     World,
     assert_close,
     assign,
+    compare_with_plain_layers,
     normal,
     relative_error,
     step,
 )
-from tests.distributed.ranks.layers import compare_with_plain_layers
 
 
 def draw(world, kind):

@@ -14,10 +14,15 @@ from paddle_fp4 import comm
 from paddle_fp4.core.meter import meter
 from paddle_fp4.core.operand import as_operand
 from paddle_fp4.nn.function import connect
-from paddle_fp4.paddle_api.cpu_fleet import let_ranks_leave_in_any_order
 from tests import reference
-from tests.distributed.ranks.common import on_a_device, run_checks, split_small_problems, using
-from tests.distributed.ranks.layer_parts import KINDS, RECIPES, Problem, World, relative_error
+from tests.distributed.ranks.common import on_a_device
+from tests.distributed.ranks.layer_parts import (
+    KINDS,
+    RECIPES,
+    Problem,
+    relative_error,
+    run_on_backends,
+)
 from tests.tensors import DTYPES, array, normal, rounded, tensor
 
 
@@ -196,16 +201,5 @@ def check_a_step_sends_about_half_the_bytes(world):
         )
 
 
-def main(backends):
-    let_ranks_leave_in_any_order()
-    paddle.distributed.init_parallel_env()
-    split_small_problems()
-    group = comm.backends.resolve_group(None)
-    for name in backends.split(","):
-        with using(name) as backend:
-            run_checks(globals(), name, World(group, name, backend))
-    paddle.distributed.barrier()
-
-
 if __name__ == "__main__":
-    main(sys.argv[1])
+    run_on_backends(globals(), sys.argv[1])
